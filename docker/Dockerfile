@@ -1,0 +1,19 @@
+# One recipe for every environment. The build context is a folder that holds its lock.
+# The whole CUDA stack comes from the lock, and the harness is mounted at run time.
+
+# The digest is the image index that docker-library/repo-info lists for this tag.
+ARG BASE_IMAGE=python:3.12-slim-bookworm@sha256:34386ef0cb081344d7ec1c103ba398e6e9f64e9ab3a1509accc92a4e24a07258
+FROM ${BASE_IMAGE}
+
+# Triton and nvcc call the host compiler when a kernel is first used.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ libnuma1 \
+    && rm -rf /var/lib/apt/lists/*
+
+ENV PATH=/opt/env/bin:${PATH} \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+COPY requirements.txt /opt/requirements.txt
+RUN python3 -m venv /opt/env \
+    && /opt/env/bin/pip install --no-cache-dir --no-deps --require-hashes \
+        --only-binary :all: --requirement /opt/requirements.txt

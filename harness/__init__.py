@@ -1,0 +1,1 @@
+"""The part of narrowbench that runs inside a pinned environment."""

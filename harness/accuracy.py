@@ -1,0 +1,78 @@
+"""Distances between an output and its reference."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from harness.inputs import hashed_vector, rows_per_chunk
+from harness.records import sketch
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Relative errors, or the limits on them."""
+
+    whole: float
+    row: float
+    element: float
+
+    def excess_over(self, limits: "Errors") -> str | None:
+        for what, error, limit in (
+            ("kernel error", self.whole, limits.whole),
+            ("error of the worst row", self.row, limits.row),
+            ("error of the worst element", self.element, limits.element),
+        ):
+            if not math.isfinite(error):
+                return "the output holds NaN or infinity, or was not written"
+            if error > limit:
+                return f"{what} is {error:.3g}; the limit is {limit:.3g}"
+        return None
+
+
+def _chunks(first: Tensor, second: Tensor) -> list[tuple[Tensor, Tensor]]:
+    step = rows_per_chunk(first.shape[1])
+    return list(zip(first.split(step), second.split(step), strict=True))
+
+
+def _ratio(error: Tensor, size: Tensor) -> Tensor:
+    """Divide, taking an exact zero as right even where the reference is zero."""
+    return torch.where(error == 0, error, error / size)
+
+
+def errors(output: Tensor, reference: Tensor) -> Errors:
+    row_errors, row_norms, element_errors = [], [], []
+    for found, expected in _chunks(output, reference):
+        expected = expected.float()
+        residual = (found.float() - expected).abs_()
+        row_errors.append(torch.linalg.vector_norm(residual, dim=1))
+        row_norms.append(torch.linalg.vector_norm(expected, dim=1))
+        # A sum that cancels to near zero is judged on the scale of its row.
+        typical = row_norms[-1][:, None] / math.sqrt(reference.shape[1])
+        element_errors.append(_ratio(residual, torch.maximum(expected.abs(), typical)).max())
+    error, norm = torch.cat(row_errors).double(), torch.cat(row_norms).double()
+    return Errors(
+        whole=_ratio(error.norm(), norm.norm()).item(),
+        row=_ratio(error, norm).max().item(),
+        element=torch.stack(element_errors).max().item(),
+    )
+
+
+def _squared_norm(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=1, dtype=torch.float32).double().square().sum()
+
+
+def calc_diff(x: Tensor, y: Tensor) -> float:
+    """DeepGEMM's measure, 1 - 2<x,y> / (|x|^2 + |y|^2), in a form that does not cancel."""
+    distance = torch.stack([_squared_norm(a.float() - b.float()) for a, b in _chunks(x, y)]).sum()
+    return _ratio(distance, _squared_norm(x) + _squared_norm(y)).item()
+
+
+def residual_sketch(output: Tensor, reference: Tensor) -> str:
+    residual = (output.float() - reference.float()).flatten()
+    residual = torch.nn.functional.pad(residual, (0, -len(residual) % sketch.BUCKETS))
+    groups = residual.view(-1, sketch.BUCKETS)
+    signs = (hashed_vector(len(groups), "sketch", output.device) & 1) * 2 - 1
+    sums = groups.mul_(signs[:, None]).sum(dim=0)
+    return sketch.encode(_ratio(sums, _squared_norm(reference).sqrt()).tolist())

@@ -1,0 +1,55 @@
+"""The device that a worker measures on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from harness import nvml
+from harness.adapters import Capability
+from harness.records.cells import Device
+from harness.records.results import Gpu
+from harness.timing import Timing
+from harness.timing.host import time_on_host
+from harness.timing.trace import TraceTimer
+
+
+class CudaStartError(Exception):
+    """CUDA does not work in this environment."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    device: torch.device
+    timer: Callable[[Callable[[], Any]], Timing]
+    capability: Capability | None = None
+    gpu: Gpu | None = None
+
+    def is_usable(self) -> bool:
+        """One illegal memory access breaks a CUDA context for good."""
+        try:
+            torch.ones(1, device=self.device).item()
+        except RuntimeError:
+            return False
+        return True
+
+
+def open_bench(device: Device) -> Bench:
+    if device == "cpu":
+        return Bench(torch.device("cpu"), time_on_host)
+    try:
+        torch.cuda.init()
+        properties = torch.cuda.get_device_properties(0)
+    except (RuntimeError, AssertionError) as error:  # A CPU-only torch raises the second.
+        raise CudaStartError(
+            f"CUDA did not start with host driver {nvml.driver_version() or 'unknown'} and this "
+            f"environment's CUDA {torch.version.cuda or 'none'}: {error}"
+        ) from error
+    monitor, capability = nvml.Monitor(str(properties.uuid)), (properties.major, properties.minor)
+    return Bench(
+        torch.device("cuda"),
+        TraceTimer(monitor.clocks),
+        capability,
+        monitor.describe(properties.name, capability),
+    )

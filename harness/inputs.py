@@ -1,0 +1,76 @@
+"""Inputs that have the same bits on every device and in every version of torch.
+
+Changing a value made here changes the input digests, which ends comparison with stored results.
+"""
+
+import functools
+import hashlib
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+_WORD = 0xFFFFFFFF
+_QUANTILE_BITS = 16
+_CHUNK_ELEMENTS = 1 << 24
+
+
+def _mix(words: Tensor) -> Tensor:
+    """Scramble 32-bit words in place. They are held in int64, where no product overflows."""
+    for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        words ^= words >> shift
+        words.mul_(multiplier).bitwise_and_(_WORD)
+    words ^= words >> 15
+    return words
+
+
+def hashed_vector(length: int, stream: str, device: torch.device) -> Tensor:
+    """Give 32 pseudo-random bits for each index. Streams with different names are unrelated."""
+    seed = int.from_bytes(hashlib.sha256(stream.encode()).digest()[:4], "little")
+    return _mix(_mix(torch.arange(length, device=device)) ^ seed)
+
+
+@functools.cache
+def _normal_quantiles(device: torch.device) -> Tensor:
+    count, inverse_cdf = 1 << _QUANTILE_BITS, NormalDist().inv_cdf
+    quantiles = [inverse_cdf((index + 0.5) / count) for index in range(count)]
+    return torch.tensor(quantiles, dtype=torch.float32).bfloat16().to(device)
+
+
+def draw(table: Tensor, rows: int, columns: int, stream: str) -> Tensor:
+    """Fill a matrix with entries of `table`, chosen by a hash of each position."""
+    row_keys = hashed_vector(rows, f"{stream}/rows", table.device)
+    column_keys = hashed_vector(columns, f"{stream}/columns", table.device)
+    matrix = table.new_empty(rows, columns)
+    step = rows_per_chunk(columns)
+    for keys, target in zip(row_keys.split(step), matrix.split(step), strict=True):
+        target.copy_(table[_mix(keys[:, None] ^ column_keys) * len(table) >> 32])
+    return matrix
+
+
+def gaussian(rows: int, columns: int, stream: str, device: torch.device) -> Tensor:
+    """Give a standard normal BF16 matrix."""
+    return draw(_normal_quantiles(device), rows, columns, stream)
+
+
+def rows_per_chunk(columns: int) -> int:
+    """Bound the temporaries of a pass over a large matrix."""
+    return max(1, _CHUNK_ELEMENTS // columns)
+
+
+def digest(*tensors: Tensor) -> str:
+    """Fingerprint the tensors' bits.
+
+    Each 4 KiB page is reduced to an exact weighted sum where it lies, so little is copied to the
+    host, and the digest is cheap enough to repeat after every kernel.
+    """
+    page_bytes, hasher = 4096, hashlib.sha256()
+    for tensor in tensors:
+        hasher.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        # 21-bit weights keep the sum of 1024 products inside int64.
+        weights = (hashed_vector(page_bytes // 4, "digest", tensor.device) >> 11) | 1
+        for chunk in tensor.contiguous().view(-1).view(torch.uint8).split(4 * _CHUNK_ELEMENTS):
+            pages = torch.nn.functional.pad(chunk, (0, -len(chunk) % page_bytes))
+            words = pages.view(torch.int32).view(-1, len(weights))
+            hasher.update((words * weights).sum(dim=1).cpu().numpy().astype("<i8").tobytes())
+    return hasher.hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""What passes between the host and a worker, and what is stored. Standard library only."""

@@ -1,0 +1,69 @@
+"""The private protocol between the host and one worker: files in a shared folder."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from harness.records.cells import Cell, Device
+from harness.records.results import Gpu, Measurement
+
+JOB_FILE = "job.json"
+EVENTS_FILE = "events.jsonl"
+# The host holds a lock on this file for as long as it wants the worker to live.
+LEASE_FILE = "lease"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    run: str
+    device: Device
+    cells: list[Cell]
+    adapters: dict[str, str]  # By `adapter_key`, as "module:name".
+    jit_cache: str
+
+    @classmethod
+    def read(cls, folder: Path) -> "Job":
+        fields = json.loads((folder / JOB_FILE).read_text(encoding="utf-8"))
+        return cls(**fields | {"cells": [Cell(**cell) for cell in fields["cells"]]})
+
+
+def adapter_key(op: str, impl: str) -> str:
+    return f"{op} {impl}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ready:
+    """The worker has started, and this is what it found."""
+
+    event: Literal["ready"] = "ready"
+    gpu: Gpu | None
+    cuda: str | None
+    nvcc: str | None
+    packages: dict[str, str]
+    markers: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartFailed:
+    event: Literal["start-failed"] = "start-failed"
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Began:
+    """What is known of the current cell, for the host to store if the worker dies in it."""
+
+    event: Literal["began"] = "began"
+    row: Measurement
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished:
+    event: Literal["finished"] = "finished"
+    row: Measurement
+    # The worker exits now, and the next cell is not to blame.
+    retiring: bool = False
+
+
+Event = Ready | StartFailed | Began | Finished

@@ -1,0 +1,168 @@
+"""The three kinds of line in a results folder. docs/results.md describes each field.
+
+Stored results must open in every later release: add only fields that have a default, and
+raise FORMAT_VERSION, with a migration, for any other change.
+"""
+
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from harness.records.cells import Cell, Device
+
+FORMAT_VERSION = 1
+
+Status = Literal["ok", "wrong", "unsupported", "error", "timeout"]
+FAILURES: tuple[Status, ...] = ("wrong", "error", "timeout")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """How times were taken. Times from different methods are never compared."""
+
+    timer: str
+    cache: str
+    power: str
+
+
+METHODS: dict[Device, Method] = {
+    "cuda": Method(timer="trace", cache="cold", power="burst"),
+    "cpu": Method(timer="host", cache="warm", power="uncontrolled"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedEnvironment:
+    """A pin of the matrix, under its resolved name."""
+
+    name: str
+    vendor: str
+    version: str
+    lock_digest: str
+    libraries: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """The plan, written before anything is measured."""
+
+    format: int = FORMAT_VERSION
+    kind: Literal["run"] = "run"
+    run: str
+    started: str
+    narrowbench_version: str
+    narrowbench_commit: str | None
+    harness_digest: str
+    device: Device
+    gpu: str | None
+    method: Method
+    environments: list[PlannedEnvironment]
+    plan: list[Cell]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """The card that a worker saw. A value that NVML would not give is null."""
+
+    name: str
+    capability: str
+    card: str
+    memory_bytes: int | None = None
+    driver: str | None = None
+    power_limit_w: float | None = None
+    max_sm_mhz: int | None = None
+    max_memory_mhz: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """A package that is not installed as the lock says. Null means absent."""
+
+    package: str
+    locked: str | None
+    installed: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Process:
+    """The provenance of one worker process."""
+
+    format: int = FORMAT_VERSION
+    kind: Literal["process"] = "process"
+    run: str
+    process: str
+    env: str
+    runner: str
+    image_id: str | None
+    lock_digest: str
+    gpu: Gpu | None
+    python: str
+    cuda: str | None
+    nvcc: str | None
+    packages: dict[str, str]
+    lock_differences: list[Difference]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clocks:
+    """The GPU's state at one moment."""
+
+    sm_mhz: int | None = None
+    memory_mhz: int | None = None
+    power_w: float | None = None
+    temperature_c: int | None = None
+    throttle_reasons: list[str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activity:
+    """A kernel, copy or fill, timed from the start of its call's first one."""
+
+    name: str
+    start_us: float
+    end_us: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement(Cell):
+    """The outcome of one cell. An error that is not finite is null."""
+
+    format: int = FORMAT_VERSION
+    kind: Literal["measurement"] = "measurement"
+    run: str
+    process: str | None = None
+    timer: str
+    cache: str
+    power: str
+    op_revision: int | None = None
+    input_digest: str | None = None
+
+    status: Status
+    reason: str | None = None
+    notes: list[str] = field(default_factory=list)
+    library: str | None = None
+    tuned: bool | None = None
+
+    flops: int | None = None
+    bytes_moved: int | None = None
+    math_dtype: str | None = None
+
+    samples_us: list[float] = field(default_factory=list)
+    host_us: float | None = None
+    kernels: list[Activity] = field(default_factory=list)
+    clocks_before: Clocks | None = None
+    clocks_after: Clocks | None = None
+
+    kernel_error: float | None = None
+    worst_row_error: float | None = None
+    worst_element_error: float | None = None
+    format_error: float | None = None
+    calc_diff: float | None = None
+    residual_sketch: str | None = None
+
+    @classmethod
+    def pending(cls, cell: Cell, method: Method, run: str) -> "Measurement":
+        """The row of a cell that has no outcome yet. It counts as an error until it has one."""
+        return cls(**asdict(cell), **asdict(method), run=run, status="error")
+
+
+Record = Run | Process | Measurement

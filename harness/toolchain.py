@@ -1,0 +1,85 @@
+"""Point the vendors' JIT compilers at a CUDA toolkit and a cache, before any is imported."""
+
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+_CACHE_FOLDERS = {
+    "CUDA_CACHE_PATH": "driver",
+    "CUTE_DSL_CACHE_DIR": "cute",
+    "DG_JIT_CACHE_DIR": "deepgemm",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "SGLANG_DG_CACHE_DIR": "deepgemm",  # SGLang overwrites DG_JIT_CACHE_DIR with this.
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "TRTLLM_DG_CACHE_DIR": "trtllm",
+    "TVM_FFI_CACHE_DIR": "tvm-ffi",
+    "VLLM_CACHE_ROOT": "vllm",
+}
+_SETTINGS = {
+    "FLASHINFER_NO_DOWNLOAD": "1",
+    "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",  # Or each new weight compiles for every M.
+}
+
+
+def configure(jit_cache: Path) -> None:
+    os.environ.update({name: str(jit_cache / folder) for name, folder in _CACHE_FOLDERS.items()})
+    os.environ.update(_SETTINGS)
+    # Poisoning relies on the default allocator.
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        os.environ.pop(name, None)
+    _prepend_to_path(Path(sysconfig.get_path("scripts")))  # For ninja.
+    if "CUDA_HOME" not in os.environ and (wheels := _wheel_toolkit()):
+        os.environ["CUDA_HOME"] = str(link_toolkit(wheels, jit_cache / "cuda", _driver_library()))
+    if home := os.environ.get("CUDA_HOME"):
+        _prepend_to_path(Path(home) / "bin")
+
+
+def nvcc_version() -> str | None:
+    nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if nvcc is None:
+        return None
+    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False)
+    version = re.search(r"\bV(\d[\d.]*)", banner.stdout)
+    return version[1] if version else None
+
+
+def link_toolkit(wheels: Path, home: Path, driver: Path | None) -> Path:
+    """Give NVIDIA's wheels the layout of a toolkit, with the unversioned names a linker needs."""
+    links = {home / name: wheels / name for name in ("bin", "include", "nvvm")}
+    for library in sorted((wheels / "lib").iterdir()):
+        links[home / "lib64" / library.name] = library
+        links[home / "lib64" / re.sub(r"\.so\.[\d.]+$", ".so", library.name)] = library
+    if driver:
+        links[home / "lib64/stubs/libcuda.so"] = driver
+    (home / "lib64/stubs").mkdir(parents=True, exist_ok=True)
+    for link, target in links.items():
+        # Replaced in one step, since another run may share the cache.
+        fresh = link.with_name(f".{os.urandom(8).hex()}")
+        fresh.symlink_to(target)
+        fresh.replace(link)
+    return home
+
+
+def _prepend_to_path(folder: Path) -> None:
+    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+
+
+def _wheel_toolkit() -> Path | None:
+    compilers = (nvcc for entry in sys.path for nvcc in Path(entry).glob("nvidia/cu*/bin/nvcc"))
+    return next((nvcc.absolute().parents[1] for nvcc in compilers), None)
+
+
+def _driver_library() -> Path | None:
+    """Ask the dynamic loader: container runtimes mount the driver in various places."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    mapped = re.search(r"/.*/libcuda\.so[\d.]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    return Path(mapped[0]) if mapped else None

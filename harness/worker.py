@@ -1,0 +1,82 @@
+"""The process that a runner starts. It reads a job and reports each cell as an event."""
+
+import faulthandler
+import fcntl
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from harness import installed, toolchain
+from harness.records import jsonl
+from harness.records.job import (
+    EVENTS_FILE,
+    LEASE_FILE,
+    Began,
+    Event,
+    Finished,
+    Job,
+    Ready,
+    StartFailed,
+    adapter_key,
+)
+from harness.records.results import METHODS, Measurement
+
+
+def main() -> None:
+    if sys.argv[1] == "--fingerprint":
+        print(f"fingerprint {installed.fingerprint()}")
+        return
+    folder = Path(sys.argv[1])
+    faulthandler.enable()
+    threading.Thread(target=_die_with_host, args=(folder / LEASE_FILE,), daemon=True).start()
+    job = Job.read(folder)
+    toolchain.configure(Path(job.jit_cache))
+    work(job, folder / EVENTS_FILE)
+
+
+def _die_with_host(lease: Path) -> None:
+    """Free the GPU even if the host is killed outright. The lock crosses containers too."""
+    with lease.open() as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+    os.killpg(0, signal.SIGKILL)  # Runners give a worker and its compilers their own group.
+
+
+def work(job: Job, events: Path) -> None:
+    def emit(event: Event) -> None:
+        jsonl.append(events, event)
+
+    try:
+        # Imported late: the toolchain comes first, and a broken torch needs a reason too.
+        import torch
+
+        from harness import adapters
+        from harness.bench import open_bench
+        from harness.measure import Measurer
+
+        bench = open_bench(job.device)
+        loaded = {key: adapters.load(address) for key, address in job.adapters.items()}
+    except Exception as error:
+        traceback.print_exc()
+        emit(StartFailed(reason=f"{type(error).__name__}: {error}"))
+        return
+
+    emit(
+        Ready(
+            gpu=bench.gpu,
+            cuda=torch.version.cuda,
+            nvcc=toolchain.nvcc_version(),
+            packages=installed.packages(),
+            markers=installed.markers(),
+        )
+    )
+    measurer = Measurer(bench, announce=lambda row: emit(Began(row=row)))
+    for cell in job.cells:
+        row = Measurement.pending(cell, METHODS[job.device], job.run)
+        row = measurer.measure(row, loaded[adapter_key(cell.op, cell.impl)])
+        broken = not bench.is_usable()
+        emit(Finished(row=row, retiring=broken))
+        if broken:
+            return

@@ -1,0 +1,154 @@
+"""FP8 GEMM kernels with known faults. Each breaks one thing in a correct kernel."""
+
+import os
+import signal
+import subprocess
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from harness.adapters import Needs, Prepared
+
+
+def product(a, b):
+    return (a.dequantize() @ b.dequantize().T).bfloat16()
+
+
+def spoiled(spoil):
+    @Needs()
+    def adapter(inputs):
+        def run():
+            out = product(inputs.a, inputs.b)
+            spoil(out)
+            return out
+
+        return Prepared(run)
+
+    return adapter
+
+
+correct = spoiled(lambda out: None)
+one_bad_row = spoiled(lambda out: out[-1].mul_(1.02))
+one_bad_column = spoiled(lambda out: out[:, 7].mul_(1.05))
+one_bad_element = spoiled(lambda out: out[3, 5].zero_().add_(150))
+one_nan = spoiled(lambda out: out[3, 5].fill_(float("nan")))
+biased = spoiled(lambda out: out.mul_(1 + 2**-7))
+
+
+@Needs()
+def writes_nothing(inputs):
+    return Prepared(inputs.empty_output)
+
+
+@Needs()
+def leaves_a_right_answer_in_free_memory(inputs):
+    product(inputs.a, inputs.b)
+    return Prepared(inputs.empty_output)
+
+
+@Needs()
+def returns_a_prefilled_buffer(inputs):
+    out = product(inputs.a, inputs.b)
+    return Prepared(lambda: out)
+
+
+@Needs()
+def copies_a_cached_result(inputs):
+    cached = product(inputs.a, inputs.b)
+    return Prepared(cached.clone)
+
+
+@Needs()
+def lags_one_call(inputs):
+    history = [product(inputs.a, inputs.b)]
+
+    def run():
+        history.append(product(inputs.a, inputs.b))
+        return history.pop(0)
+
+    return Prepared(run)
+
+
+@Needs()
+def skips_the_last_row(inputs):
+    out = product(inputs.a, inputs.b)
+
+    def run():
+        out[:-1] = product(inputs.a, inputs.b)[:-1]
+        return out
+
+    return Prepared(run)
+
+
+@Needs()
+def drops_a_k_block(inputs):
+    scales = inputs.a.scales.clone()
+    scales[:, -1] = 0
+    return Prepared(lambda: product(replace(inputs.a, scales=scales), inputs.b))
+
+
+def _transposed(operand):
+    return replace(operand, scales=operand.scales.T.reshape(operand.scales.shape))
+
+
+@Needs()
+def transposes_a_scales(inputs):
+    return Prepared(lambda: product(_transposed(inputs.a), inputs.b))
+
+
+@Needs()
+def transposes_b_scales(inputs):
+    return Prepared(lambda: product(inputs.a, _transposed(inputs.b)))
+
+
+@Needs()
+def returns_float32(inputs):
+    return Prepared(lambda: product(inputs.a, inputs.b).float())
+
+
+@Needs()
+def returns_one_row(inputs):
+    return Prepared(lambda: product(inputs.a, inputs.b)[:1])
+
+
+def wrong_in_calls(is_bad):
+    @Needs()
+    def adapter(inputs):
+        calls = iter(range(10**6))
+        return Prepared(lambda: product(inputs.a, inputs.b) * (2 if is_bad(next(calls)) else 1))
+
+    return adapter
+
+
+@Needs()
+def scribbles_on_its_inputs(inputs):
+    def run():
+        # Too small a change to show in the output.
+        inputs.b.scales.view(torch.int32)[0, 0] += 1
+        return product(inputs.a, inputs.b)
+
+    return Prepared(run)
+
+
+def _raise(out):
+    raise RuntimeError(f"no kernel image in {Path.home()}/build/kernel.so")
+
+
+def _hang(out):
+    # The child stands for a compiler. Both are found by the marker in the command line.
+    subprocess.Popen(["sh", "-c", "sleep 600; :", f"hung-{os.environ.get('TEST_MARK')}"])
+    print("about to hang")
+    time.sleep(600)
+
+
+def _fault_the_gpu(out):
+    out.flatten()[torch.tensor([2**40], device=out.device)].sum().item()
+
+
+raises = spoiled(_raise)
+segfaults = spoiled(lambda out: os.kill(os.getpid(), signal.SIGSEGV))
+exits_quietly = spoiled(lambda out: os._exit(0))
+hangs = spoiled(_hang)
+faults_the_gpu = spoiled(_fault_the_gpu)

@@ -1,0 +1,1 @@
+"""Load stored results, derive figures from them, and render reports."""

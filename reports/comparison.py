@@ -1,0 +1,171 @@
+"""The speed and accuracy tables of one section."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from harness.records import sketch
+from reports import figures
+from reports.sections import Section, geometric_mean
+from reports.table import Table
+
+_UNTUNED = "†"
+_THROTTLED = "‡"
+
+
+def comparison_tables(section: Section, baselines: list[str]) -> list[Table]:
+    details = [
+        _grid(section, "TFLOPS", section.grid("tflops")),
+        _grid(section, "GB/s", section.grid("gb_s"), caption="Operands, scales and output, once."),
+        _grid(section, "Fraction of the roofline", section.grid("of_roofline"), figures.fraction),
+        *(_speedups(section, baseline) for baseline in baselines),
+        _pairwise(section),
+        *_launches(section),
+        _grid(section, "Kernel error", section.grid("kernel_error"), figures.error),
+        _grid(
+            section, "calc_diff against the BF16 product", section.grid("calc_diff"), figures.error
+        ),
+        *(_against_output(section, name) for name in baselines[:1] if name in section.contenders),
+    ]
+    main = [overview(section, baselines), _times(section), _accuracy(section)]
+    return main + [replace(table, detail=True) for table in details]
+
+
+def overview(section: Section, baselines: list[str]) -> Table:
+    times = section.times
+    wins = Counter(name for line in section.lines for name in section.ranking(line).index[:1])
+    ran = times.columns[times.notna().any()]
+    shared = times[ran].dropna().index if len(ran) else times.index[:0]
+    rates = [section.grid(value).loc[shared] for value in ("time_us", "tflops", "gb_s")]
+    planned = section.cells["column"].value_counts()
+    rows = [
+        [
+            column,
+            f"{times[column].count()}/{planned[column]}",
+            str(wins[column]) if column in section.contenders else figures.ABSENT,
+            *(figures.figure(geometric_mean(rate[column].dropna())) for rate in rates),
+            *(_mean_speedup(section, column, baseline) for baseline in baselines),
+        ]
+        for column in section.columns
+    ]
+    headers = ["Implementation", "ok", "Wins", "µs", "TFLOPS", "GB/s"]
+    headers += [f"vs {baseline}" for baseline in baselines]
+    caption = (
+        f"Geometric means. Times and rates cover the shapes that every implementation with a time "
+        f"ran ({len(shared)}). A speedup covers those that both sides ran (in brackets)."
+    )
+    if section.yardsticks:
+        caption += " A yardstick does other work, on unquantised inputs, and is never ranked."
+    return Table("Summary", headers, rows, range(1, len(headers)), caption)
+
+
+def _mean_speedup(section: Section, column: str, baseline: str) -> str:
+    speedup, count = section.speedup(column, baseline)
+    return f"{figures.ratio(speedup)} ({count})" if count else figures.ABSENT
+
+
+def _grid(
+    section: Section,
+    title: str,
+    values: pd.DataFrame,
+    write: Callable[[Any], str] = figures.figure,
+    caption: str = "",
+) -> Table:
+    """A cell that is not `ok` shows its status, never a figure."""
+    statuses = section.grid("status")[values.columns].to_numpy()
+    rows = [
+        [
+            line,
+            *(
+                write(value) if status == "ok" else figures.text(status)
+                for value, status in zip(line_values, line_statuses, strict=True)
+            ),
+        ]
+        for line, line_values, line_statuses in zip(
+            section.lines, values.to_numpy(), statuses, strict=True
+        )
+    ]
+    return Table(title, ["Shape", *values.columns], rows, range(1, values.shape[1] + 1), caption)
+
+
+def _times(section: Section) -> Table:
+    table = _grid(section, "Time (µs)", section.times)
+    marks = {
+        _UNTUNED: (section.grid("tuned").isin([False]), "No tuned configuration for this GPU."),
+        _THROTTLED: (section.grid("throttle_reasons").notna(), "The GPU reported throttling."),
+    }
+    legend = ["Lead is the runner-up's time over the winner's. One process can be 4% off."]
+    for mark, (applies, meaning) in marks.items():
+        where = (applies & section.times.notna()).to_numpy().nonzero()
+        for row, column in zip(*where, strict=True):
+            table.rows[row][column + 1] += mark
+        if len(where[0]):
+            legend.append(f"{mark} {meaning}")
+    if section.has_split_shapes:
+        legend.append("Rows whose input digests or revisions differ are not compared.")
+    rows = []
+    for line, *times in table.rows:
+        ranking = section.ranking(line)
+        winner = ranking.index[0] if len(ranking) else figures.ABSENT
+        lead = ranking.iloc[1] / ranking.iloc[0] if len(ranking) > 1 else None
+        rows.append([line, winner, figures.ratio(lead), *times])
+    headers = ["Shape", "Winner", "Lead", *section.columns]
+    return Table(table.title, headers, rows, range(2, len(headers)), " ".join(legend))
+
+
+def _speedups(section: Section, baseline: str) -> Table:
+    ratios = section.times.rdiv(section.times[baseline], axis="index")
+    return _grid(section, f"Speedup over {baseline}", ratios, figures.ratio)
+
+
+def _pairwise(section: Section) -> Table:
+    names = section.columns
+    rows = [[row, *(_mean_speedup(section, row, column) for column in names)] for row in names]
+    caption = "The row's speedup over the column: a geometric mean, and its number of shapes."
+    return Table("Pairwise speedups", ["", *names], rows, range(1, len(names) + 1), caption)
+
+
+def _launches(section: Section) -> list[Table]:
+    if section.cells["host_us"].isna().all():
+        return []
+    caption = "The CPU's time to launch one call. It is not part of the time above."
+    return [
+        _grid(section, "Host time per call (µs)", section.grid("host_us"), caption=caption),
+        _grid(section, "Kernels per call", section.grid("kernel_count"), figures.text),
+    ]
+
+
+def _accuracy(section: Section) -> Table:
+    values = ["kernel_error", "worst_row_error", "worst_element_error", "format_error", "calc_diff"]
+    worst = section.cells.groupby("column")[values].max().reindex(section.columns)
+    counts = section.cells[section.cells["status"] == "wrong"]["column"].value_counts()
+    rows = [
+        [column, str(counts.get(column, 0)), *map(figures.error, errors)]
+        for column, errors in zip(section.columns, worst.to_numpy(), strict=True)
+    ]
+    headers = ["Implementation", "Wrong", "Kernel error", "Worst row", "Worst element"]
+    headers += ["Format error", "calc_diff"]
+    caption = (
+        "The largest value over all shapes. Kernel error is what the implementation adds, and "
+        "format error is what quantising costs. calc_diff, against the BF16 product, holds both."
+    )
+    return Table("Accuracy", headers, rows, range(1, len(headers)), caption)
+
+
+def _against_output(section: Section, baseline: str) -> Table:
+    sketches = section.grid("sketch")[section.contenders].where(section.times.notna())
+    distances = pd.DataFrame(
+        {
+            column: [
+                None if pd.isna(own) or pd.isna(other) else sketch.calc_diff(own, other)
+                for own, other in zip(sketches[column], sketches[baseline], strict=True)
+            ]
+            for column in section.contenders
+        }
+    )
+    caption = "Estimated from stored sketches, with a standard error of 9%. Equal outputs give 0."
+    title = f"calc_diff against the output of {baseline}"
+    return _grid(section, title, distances, figures.error, caption)

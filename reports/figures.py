@@ -1,0 +1,36 @@
+"""How figures are written in tables."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+ABSENT = "-"
+
+
+def figure(value: Any) -> str:
+    """Three significant digits or more, never in exponent form."""
+    if pd.isna(value):
+        return ABSENT
+    decimals = max(0, 2 - math.floor(math.log10(abs(float(f"{value:.3g}"))))) if value else 0
+    return f"{value:.{decimals}f}"
+
+
+def fraction(value: Any) -> str:
+    return ABSENT if pd.isna(value) else f"{value:.2f}"
+
+
+def ratio(value: Any) -> str:
+    if pd.isna(value):
+        return ABSENT
+    return f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
+
+
+def error(value: Any) -> str:
+    if pd.isna(value):
+        return ABSENT
+    return f"{value:.1e}" if 0 < value < 1e-4 else figure(value)
+
+
+def text(value: Any) -> str:
+    return ABSENT if pd.isna(value) else str(value)

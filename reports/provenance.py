@@ -1,0 +1,127 @@
+"""What produced the results."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from harness.records.results import Difference, Gpu, PlannedEnvironment, Process
+from reports import figures
+from reports.load import Results
+from reports.table import Table
+
+
+def provenance_tables(results: Results, frame: pd.DataFrame) -> list[Table]:
+    return [
+        _runs(results),
+        _gpus(results),
+        _environments(results),
+        _libraries(frame),
+        *(_differences(process) for _, process in _first_processes(results)),
+    ]
+
+
+def lock_warnings(results: Results) -> list[str]:
+    warnings = []
+    for env, process in _first_processes(results):
+        if not (departures := _departures(process)):
+            continue
+        warning = f"{env.name} did not run from its lock: {len(departures)} of its pins differ"
+        named = [
+            f"{item.package} is {item.installed or 'absent'}, not {item.locked}"
+            for item in departures
+            if item.package in env.libraries
+        ]
+        warnings.append(f"{warning} ({'; '.join(named)})." if named else f"{warning}.")
+    return list(dict.fromkeys(warnings))
+
+
+def _departures(process: Process) -> list[Difference]:
+    """Packages that the lock does not name, such as pip, are no departure from it."""
+    return [item for item in process.lock_differences if item.locked]
+
+
+def _first_processes(results: Results) -> Iterator[tuple[PlannedEnvironment, Process]]:
+    """Workers that replaced a crashed one ran in the same installation."""
+    for run in results.runs.values():
+        for env in run.environments:
+            own = [
+                item for item in results.processes if (item.run, item.env) == (run.run, env.name)
+            ]
+            if own:
+                yield env, own[0]
+
+
+def _runs(results: Results) -> Table:
+    rows = [
+        [
+            run.run,
+            run.started,
+            run.narrowbench_version,
+            figures.text(run.narrowbench_commit),
+            run.harness_digest[:12],
+        ]
+        for run in results.runs.values()
+    ]
+    return Table("Runs", ["Run", "Started", "narrowbench", "Commit", "Harness digest"], rows)
+
+
+def _gpus(results: Results) -> Table:
+    cards: dict[Gpu, dict[str, None]] = {}
+    for process in results.processes:
+        if process.gpu:
+            cards.setdefault(process.gpu, {})[process.env] = None
+    rows = [
+        [
+            gpu.name,
+            gpu.card,
+            gpu.capability,
+            figures.text(gpu.driver),
+            figures.figure(gpu.power_limit_w),
+            figures.text(gpu.max_sm_mhz),
+            figures.text(gpu.max_memory_mhz),
+            ", ".join(envs),
+        ]
+        for gpu, envs in cards.items()
+    ]
+    headers = ["GPU", "Card", "Capability", "Driver", "Power limit (W)", "Max SM MHz"]
+    return Table("GPUs", [*headers, "Max memory MHz", "Environments"], rows, (4, 5, 6))
+
+
+def _environments(results: Results) -> Table:
+    rows = [
+        [
+            env.name,
+            process.run,
+            process.runner,
+            process.lock_digest[:12],
+            figures.text(process.image_id and process.image_id.removeprefix("sha256:")[:12]),
+            process.python,
+            figures.text(process.cuda),
+            figures.text(process.nvcc),
+            ", ".join(f"{name} {process.packages.get(name, 'absent')}" for name in env.libraries),
+        ]
+        for env, process in _first_processes(results)
+    ]
+    headers = ["Environment", "Run", "Runner", "Lock", "Image", "Python", "CUDA", "nvcc"]
+    return Table("Environments", [*headers, "Libraries"], rows)
+
+
+def _libraries(frame: pd.DataFrame) -> Table:
+    known = frame[frame["library"].notna() & (frame["role"] != "ceiling")]
+    rows = known[["impl", "env", "library"]].drop_duplicates().to_numpy().tolist()
+    return Table("Implementations", ["Implementation", "Environment", "Loaded from"], rows)
+
+
+def _differences(process: Process) -> Table:
+    rows = [
+        [item.package, figures.text(item.locked), item.installed or "absent"]
+        for item in _departures(process)
+    ]
+    extra = len(process.lock_differences) - len(rows)
+    return Table(
+        f"How {process.env} differed from its lock in run {process.run}",
+        ["Package", "Locked", "Installed"],
+        rows,
+        caption=f"Installed but not in the lock: {extra} more, listed in the results files.",
+        detail=True,
+    )

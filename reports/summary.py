@@ -1,0 +1,46 @@
+"""The short form of a report: what a reader must not miss."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pandas as pd
+
+from reports import outcomes
+from reports.baselines import choose_baselines
+from reports.collate import collate
+from reports.comparison import overview
+from reports.load import Results
+from reports.provenance import lock_warnings
+from reports.sections import SETTING, split_sections
+from reports.table import Table
+
+
+def summary_tables(results: Results, baselines: list[str]) -> list[Table]:
+    frame = collate(results)
+    tables = [
+        replace(overview(section, choose_baselines(section, baselines)[:1]), title=section.title)
+        for section in split_sections(frame)
+    ]
+    tables.append(outcomes.not_run(frame))
+    tables.append(Table("Warnings", [""], [[warning] for warning in warnings(results, frame)]))
+    return [table for table in tables if table.rows]
+
+
+def tally(frame: pd.DataFrame) -> str:
+    counts = Counter(frame["status"])
+    return (
+        f"{len(frame)} cells: {', '.join(f'{n} {status}' for status, n in counts.most_common())}."
+    )
+
+
+def warnings(results: Results, frame: pd.DataFrame) -> list[str]:
+    found = []
+    if any(run.device == "cpu" for run in results.runs.values()):
+        found.append("CPU run: times taken on a CPU say nothing about GPU kernels.")
+    wrong = frame[frame["status"] == "wrong"]
+    for (impl, env), count in Counter(zip(wrong["impl"], wrong["env"], strict=True)).items():
+        found.append(f"{impl} in {env} gave wrong results in {count} of its cases.")
+    for name in SETTING:
+        if len(values := frame[name].unique()) > 1:
+            found.append(f"Rows that differ in {name} are not compared: {', '.join(values)}.")
+    return [*found, *outcomes.ceiling_warnings(frame), *lock_warnings(results), *results.warnings]

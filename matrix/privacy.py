@@ -1,0 +1,35 @@
+"""Keep host names, user names and paths out of stored text, so that results can be published."""
+
+import contextlib
+import getpass
+import re
+import socket
+from pathlib import Path
+
+_URL_HOST = re.compile(r"\b([a-z][a-z0-9+.-]{1,15}://)[^\s/'\"]+")
+_SITE_PACKAGES = re.compile(r"(?<![\w./>])/[^\s'\"]*/(?:site|dist)-packages/")
+# An absolute path may also follow a compiler flag, as in -I/usr/include.
+_FOLDERS = re.compile(r"(?:(?<![\w./>])|(?<=-[IL]))/(?:[^\s/'\":,;()]+/)+")
+_GPU_UUID = re.compile(r"\b(GPU|MIG)-[0-9a-f]{8}-[0-9a-f-]+")
+# These identify nobody, and are ordinary words in error messages.
+_GENERIC_NAMES = {"", "root", "user", "localhost"}
+
+
+def scrub(text: str) -> str:
+    if len(home := str(Path.home())) > 1:
+        text = re.sub(rf"{re.escape(home)}(?![\w-])", "/<home>", text)
+    text = _URL_HOST.sub(r"\1<host>", text)
+    text = _SITE_PACKAGES.sub("<site>/", text)
+    text = _FOLDERS.sub("<path>/", text)
+    text = _GPU_UUID.sub(r"\1-<uuid>", text)
+    for name, placeholder in _names().items():
+        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", placeholder, text)
+    return text
+
+
+def _names() -> dict[str, str]:
+    host = socket.gethostname()
+    names = {host: "<host>", host.partition(".")[0]: "<host>"}
+    with contextlib.suppress(KeyError, OSError):  # A UID with no passwd entry has no name.
+        names[getpass.getuser()] = "<user>"
+    return {name: placeholder for name, placeholder in names.items() if name not in _GENERIC_NAMES}

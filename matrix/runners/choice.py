@@ -1,0 +1,79 @@
+"""Decide which runner each environment gets."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import docker
+
+from matrix.config import Environment, Matrix
+from matrix.errors import SetupError, UsageError
+from matrix.gpus import HostGpu
+from matrix.locks import Lock
+from matrix.runners import Runner, images
+from matrix.runners.container import DockerRunner
+from matrix.runners.local import ExistingRunner, VenvRunner
+
+
+def parse_interpreters(
+    texts: list[str], kind: str, matrix: Matrix, envs: list[Environment]
+) -> dict[str, Path]:
+    """Read `--python [ENV=]PATH`. A bare path serves each environment that has no other."""
+    if texts and kind not in ("auto", "existing"):
+        raise UsageError(f"--python belongs to the existing runner, not to --runner {kind}")
+    given: dict[str | None, Path] = {}
+    for text in texts:
+        name, equals, path = text.partition("=")
+        is_named = bool(equals) and os.sep not in name
+        target = matrix.select([name])[0].name if is_named else None
+        if target in given:
+            raise UsageError(f"--python is given twice for {target or 'all environments'}")
+        given[target] = _executable(path if is_named else text)
+    chosen = {env.name: found for env in envs if (found := given.get(env.name, given.get(None)))}
+    if kind == "existing" and (missing := [env.name for env in envs if env.name not in chosen]):
+        raise UsageError(f"--runner existing needs an interpreter: add --python {missing[0]}=PATH")
+    return chosen
+
+
+def _executable(text: str) -> Path:
+    found = shutil.which(str(Path(text).expanduser()) if text.startswith("~") else text)
+    if found is None:
+        raise UsageError(f"--python {text!r} is not an executable file")
+    # Not resolved: a virtual environment's interpreter is a link, known by where it lies.
+    return Path(found).absolute()
+
+
+def choose_runners(
+    kind: str,
+    envs: list[Environment],
+    locks: dict[str, Lock],
+    interpreters: dict[str, Path],
+    gpu: HostGpu | None,
+    say: Callable[[str], None],
+) -> dict[str, Runner]:
+    runners: dict[str, Runner] = {name: ExistingRunner(path) for name, path in interpreters.items()}
+    rest = [env for env in envs if env.name not in runners]
+    client = _engine(kind, gpu, say) if rest else None
+    for env in rest:
+        lock = locks[env.name]
+        runners[env.name] = DockerRunner(client, env, lock) if client else VenvRunner(env, lock)
+    return runners
+
+
+def _engine(
+    kind: str, gpu: HostGpu | None, say: Callable[[str], None]
+) -> docker.DockerClient | None:
+    if kind != "auto":
+        return images.connect() if kind == "docker" else None
+    obstacle = "this is a CPU run"
+    if gpu:
+        try:
+            client = images.connect()
+            if images.can_pass_gpus(client):
+                return client
+            obstacle = "Docker lacks the NVIDIA Container Toolkit"
+        except SetupError as error:
+            obstacle = str(error)
+    say(f"Using the venv runner, as no container engine can reach a GPU: {obstacle}.")
+    return None

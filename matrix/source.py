@@ -1,0 +1,48 @@
+"""Which narrowbench is running, and a copy of its harness for the environments."""
+
+import hashlib
+import json
+import shutil
+from importlib import metadata
+from pathlib import Path
+
+from matrix import paths
+from matrix.commands import run_command
+from matrix.errors import SetupError
+
+_ENTRY_POINT = "from harness.worker import main\n\nmain()\n"
+
+
+def stage_harness(stage: Path) -> str:
+    """Make `python STAGE` start a worker, and give the harness's digest.
+
+    Only the harness is copied: in an installed wheel, its parent folder holds the host's
+    packages, which must not leak into a vendor's environment.
+    """
+    shutil.copytree(paths.HARNESS, stage / "harness", ignore=shutil.ignore_patterns("__pycache__"))
+    (stage / "__main__.py").write_text(_ENTRY_POINT, encoding="utf-8")
+    hasher = hashlib.sha256()
+    for name in sorted(file.relative_to(stage).as_posix() for file in stage.rglob("*.py")):
+        hasher.update(f"{name}\0{(stage / name).read_text(encoding='utf-8')}\0".encode())
+    return hasher.hexdigest()
+
+
+def commit() -> str | None:
+    """The git commit, ending in "-dirty" if a tracked file differs from it."""
+    if not (paths.ROOT / ".git").exists():
+        return _installed_commit()
+    describe = ["describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return run_command("git", ["git", "-C", paths.ROOT, *describe]).splitlines()[-1]
+    except SetupError:
+        return None
+
+
+def _installed_commit() -> str | None:
+    """Installers record the commit when they install from a git URL."""
+    try:
+        origin = metadata.distribution("narrowbench").read_text("direct_url.json")
+    except metadata.PackageNotFoundError:
+        return None
+    found: str | None = json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")
+    return found

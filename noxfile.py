@@ -1,0 +1,66 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "nox>=2025.2.9",
+#     "docker>=7.1",
+#     "nvidia-ml-py>=12.535",
+#     "packaging>=23.2",
+#     "pandas>=2.2",
+#     "pydantic>=2.8",
+#     "rich>=13.7",
+#     "tabulate>=0.9",
+#     "typer>=0.15",
+#     "uv>=0.8",
+# ]
+# ///
+"""Benchmark sessions. Options after `--` go to `narrowbench run`."""
+
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from matrix import cli
+from matrix.config import load_matrix
+from matrix.demo import demo as run_demo
+
+queued: list[str] = []
+
+
+@nox.session(venv_backend="none")
+def demo(session: nox.Session) -> None:
+    """Run the torch environment's quick cases, on the CPU if there is no GPU."""
+    with session.chdir(session.invoked_from):
+        finish(session, run_demo(session.posargs))
+
+
+def add_bench_session(name: str, pin: str) -> None:
+    def bench(session: nox.Session) -> None:
+        session.notify("collate")
+        queued.append(pin)
+        session.log(f"Queued {pin}; the collate session runs it.")
+
+    bench.__doc__ = f"Benchmark {pin}."
+    nox.session(bench, name=f"bench-{name}", venv_backend="none", default=False)
+
+
+# A default pin has its full name too, which stays valid when the default moves on.
+for environment in load_matrix().environments():
+    for environment_name in environment.names:
+        add_bench_session(environment_name, environment.name)
+
+
+@nox.session(venv_backend="none", default=False)
+def collate(session: nox.Session) -> None:
+    """Run what the bench sessions queued and write one report. They call this themselves."""
+    if not queued:
+        session.error("Nothing is queued. Name only bench sessions: nox -s bench-sglang bench-vllm")
+    with session.chdir(session.invoked_from):
+        finish(session, cli.main(["run", *queued, *session.posargs]))
+
+
+def finish(session: nox.Session, status: int) -> None:
+    if status:
+        session.error(f"narrowbench ended with exit status {status}")

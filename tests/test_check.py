@@ -47,7 +47,7 @@ def test_ragged_and_tiny_shapes_pass(bench, shape):
         ("drops_a_k_block", "kernel error is 0.498"),
         ("one_bad_row", "worst row"),
         ("one_bad_column", "worst"),
-        ("one_bad_element", "worst row"),
+        ("one_bad_element", "kernel error is 0.016"),
         ("one_nan", "NaN"),
         ("biased", "kernel error"),
         ("transposes_a_scales", "kernel error"),

@@ -3,10 +3,12 @@
 # dependencies = [
 #     "nox>=2025.2.9",
 #     "docker>=7.1",
+#     "numpy>=1.26",
 #     "nvidia-ml-py>=12.535",
 #     "packaging>=23.2",
 #     "pandas>=2.2",
 #     "pydantic>=2.8",
+#     "requests>=2.31",
 #     "rich>=13.7",
 #     "tabulate>=0.9",
 #     "typer>=0.15",
@@ -43,7 +45,7 @@ def add_bench_session(name: str, pin: str) -> None:
         session.log(f"Queued {pin}; the collate session runs it.")
 
     bench.__doc__ = f"Benchmark {pin}."
-    nox.session(bench, name=f"bench-{name}", venv_backend="none", default=False)
+    nox.session(name=f"bench-{name}", venv_backend="none", default=False)(bench)
 
 
 # A default pin has its full name too, which stays valid when the default moves on.

@@ -60,7 +60,8 @@ def errors(output: Tensor, reference: Tensor) -> Errors:
 
 
 def _squared_norm(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=1, dtype=torch.float32).double().square().sum()
+    row_norms: Tensor = torch.linalg.vector_norm(x, dim=1, dtype=torch.float32)
+    return row_norms.double().square().sum()
 
 
 def calc_diff(x: Tensor, y: Tensor) -> float:

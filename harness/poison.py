@@ -13,7 +13,7 @@ _SMALL_REQUEST = 1 << 20
 def poison_outputs(raw: Any) -> None:
     """Spoil what a call returned, in case the next call hands back the same buffers."""
     if isinstance(raw, Tensor):
-        raw.untyped_storage().fill_(_POISON)
+        raw.new_empty(0, dtype=torch.uint8).set_(raw.untyped_storage()).fill_(_POISON)
     elif isinstance(raw, tuple | list):
         for item in raw:
             poison_outputs(item)

@@ -19,10 +19,11 @@ from matrix.locks import Lock, read_lock
 from matrix.plan import Selection, make_plan
 from matrix.runners.choice import choose_runners, parse_interpreters
 from matrix.supervisor import Context, Supervisor
+from reports import summary
 from reports.baselines import require_baselines
+from reports.collate import collate
 from reports.load import load_results
 from reports.render import RENDERERS, write_reports
-from reports.summary import summary_tables
 
 INTERRUPTED = 130
 
@@ -137,8 +138,10 @@ def _describe_run(
 def _report(folder: Path, baselines: list[str]) -> list[Measurement]:
     results = load_results([folder])
     written = write_reports(results, list(RENDERERS), folder, baselines)
-    terminal.show_tables(summary_tables(results, baselines))
-    terminal.say(f"Report: {written[0]}")
+    frame = collate(results)
+    terminal.show_tables(summary.summary_tables(frame, baselines))
+    for line in (*summary.warnings(results, frame), summary.tally(frame), f"Report: {written[0]}"):
+        terminal.say(line)
     return results.measurements
 
 

@@ -67,8 +67,9 @@ def write_lock(env: Environment, *, upgrade: bool) -> Lock:
         if (env.folder / LOCK_FILE).is_file() and not upgrade:
             shutil.copyfile(env.folder / LOCK_FILE, lock)
         options = "--generate-hashes --universal --no-header --no-annotate --only-binary :all:"
-        arguments = [*options.split(), "--python-version", _OLDEST_PYTHON, request, "-o", lock]
-        run_command(f"locking {env.name}", [find_uv_bin(), "pip", "compile", "-q", *arguments])
+        arguments = [*options.split(), "--python-version", _OLDEST_PYTHON, "-o", str(lock)]
+        compile_command = [find_uv_bin(), "pip", "compile", "-q", *arguments, str(request)]
+        run_command(f"locking {env.name}", compile_command)
         if "://" in lock.read_text(encoding="utf-8"):
             raise SetupError(f"the lock of {env.name} would name a URL; pin versions instead")
         env.folder.mkdir(parents=True, exist_ok=True)

@@ -7,9 +7,11 @@ import socket
 from pathlib import Path
 
 _URL_HOST = re.compile(r"\b([a-z][a-z0-9+.-]{1,15}://)[^\s/'\"]+")
-_SITE_PACKAGES = re.compile(r"(?<![\w./>])/[^\s'\"]*/(?:site|dist)-packages/")
-# An absolute path may also follow a compiler flag, as in -I/usr/include.
-_FOLDERS = re.compile(r"(?:(?<![\w./>])|(?<=-[IL]))/(?:[^\s/'\":,;()]+/)+")
+# An absolute path starts a word, or follows a compiler's -I or -L, or file://.
+_ROOT = r"(?:(?<![\w./>])|(?<=-[IL])|(?<=file://))/"
+_FOLDER = r"(?:[^\s/'\":,;()]+/+)"
+_SITE_PACKAGES = re.compile(rf"{_ROOT}{_FOLDER}*(?:site|dist)-packages/")
+_FOLDERS = re.compile(rf"{_ROOT}{_FOLDER}+")
 _GPU_UUID = re.compile(r"\b(GPU|MIG)-[0-9a-f]{8}-[0-9a-f-]+")
 # These identify nobody, and are ordinary words in error messages.
 _GENERIC_NAMES = {"", "root", "user", "localhost"}

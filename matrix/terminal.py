@@ -28,8 +28,8 @@ def show_tables(tables: list[Table]) -> None:
     for table in tables:
         grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for index, header in enumerate(table.headers):
-            justify = "right" if index in table.numeric else "left"
-            grid.add_column(header, justify=justify, overflow="fold")
+            is_number = index in table.numeric
+            grid.add_column(header, justify="right" if is_number else "left", overflow="fold")
         for row in table.rows:
             grid.add_row(*row)
         console.print(Text(table.title, style="bold"), grid)

@@ -47,8 +47,9 @@ def load_results(folders: list[Path]) -> Results:
         raise ReportError(f"{', '.join(map(str, folders))}: the results files hold no run")
     rows = {key: record for key, record in records.items() if isinstance(record, Measurement)}
     measurements = [
-        rows.pop((run.run, cell.key), None)
-        or replace(Measurement.pending(cell, run.method, run.run), reason=NOT_REACHED)
+        rows.pop((run.run, cell.key))
+        if (run.run, cell.key) in rows
+        else replace(Measurement.pending(cell, run.method, run.run), reason=NOT_REACHED)
         for run in runs.values()
         for cell in run.plan
     ]

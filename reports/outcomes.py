@@ -8,7 +8,7 @@ from reports.table import Table
 
 # Processes differ by up to 4%, so a wider spread points at the GPU's state.
 CEILING_SPREAD = 0.05
-_CASES_NAMED = 3
+_SHAPES_NAMED = 3
 
 
 def not_run(frame: pd.DataFrame) -> Table:
@@ -21,17 +21,19 @@ def notes(frame: pd.DataFrame) -> Table:
 
 
 def _grouped(title: str, frame: pd.DataFrame, shown: dict[str, str]) -> Table:
+    keys = ["env", "impl", *shown]
     rows = [
-        [*map(figures.text, group.iloc[0][["env", "impl", *shown]]), _cases(list(group["case"]))]
-        for _, group in frame.groupby(["env", "impl", *shown], sort=False, dropna=False)
+        [*map(figures.text, group.iloc[0][keys]), str(len(group)), _shapes(group)]
+        for _, group in frame.groupby(keys, sort=False, dropna=False)
     ]
-    return Table(title, ["Environment", "Implementation", *shown.values(), "Cases"], rows)
+    headers = ["Environment", "Implementation", *shown.values(), "Cells", "Shapes"]
+    return Table(title, headers, rows, numeric=[len(keys)])
 
 
-def _cases(cases: list[str]) -> str:
-    if len(cases) <= _CASES_NAMED:
-        return "; ".join(cases)
-    return f"{cases[0]} and {len(cases) - 1} more"
+def _shapes(rows: pd.DataFrame) -> str:
+    shapes = list(rows["shape"].unique())
+    more = f" and {len(shapes) - _SHAPES_NAMED} more" if len(shapes) > _SHAPES_NAMED else ""
+    return ", ".join(shapes[:_SHAPES_NAMED]) + more
 
 
 def _measured_ceilings(frame: pd.DataFrame) -> pd.DataFrame:

@@ -7,7 +7,6 @@ import pandas as pd
 
 from reports import outcomes
 from reports.baselines import choose_baselines
-from reports.collate import collate
 from reports.comparison import overview
 from reports.load import Results
 from reports.provenance import lock_warnings
@@ -15,14 +14,12 @@ from reports.sections import SETTING, split_sections
 from reports.table import Table
 
 
-def summary_tables(results: Results, baselines: list[str]) -> list[Table]:
-    frame = collate(results)
+def summary_tables(frame: pd.DataFrame, baselines: list[str]) -> list[Table]:
     tables = [
         replace(overview(section, choose_baselines(section, baselines)[:1]), title=section.title)
         for section in split_sections(frame)
     ]
     tables.append(outcomes.not_run(frame))
-    tables.append(Table("Warnings", [""], [[warning] for warning in warnings(results, frame)]))
     return [table for table in tables if table.rows]
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from harness.records.results import Activity, Clocks
@@ -83,5 +82,5 @@ def device_activities(profiler: Any) -> list[Activity]:
             end_us=(event.end_ns() - origin) / 1000,
         )
         for event in results.events()
-        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation()
+        if event.device_type().name == "CUDA" and not event.is_user_annotation()
     ]

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -137,8 +138,8 @@ def _raise(out):
 
 
 def _hang(out):
-    # The child stands for a compiler. Both are found by the marker in the command line.
-    subprocess.Popen(["sh", "-c", "sleep 600; :", f"hung-{os.environ.get('TEST_MARK')}"])
+    # The child stands for a compiler. Tests find it by the job's folder in its command line.
+    subprocess.Popen(["sh", "-c", "sleep 600; :", f"hung-compiler {sys.argv[1]}"])
     print("about to hang")
     time.sleep(600)
 

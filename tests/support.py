@@ -1,0 +1,78 @@
+"""Helpers for tests that drive the real command in a child process."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+ON_CPU = ["--device", "cpu", "--python", sys.executable]
+
+
+def narrowbench(*arguments, root=ROOT, **options):
+    command = [sys.executable, root / "narrowbench.py", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def start_narrowbench(*arguments, root):
+    command = [sys.executable, root / "narrowbench.py", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def checkout_with_kernels(folder, *names):
+    """Copy the product, with test kernels as the torch environment's implementations."""
+    ignored = shutil.ignore_patterns("__pycache__", "published")
+    for part in ("docker", "harness", "matrix", "reports"):
+        shutil.copytree(ROOT / part, folder / part, ignore=ignored)
+    for part in ("narrowbench.py", "noxfile.py"):
+        shutil.copy(ROOT / part, folder)
+    shutil.copy(ROOT / "tests/kernels.py", folder / "harness/adapters/faulty.py")
+
+    impls = [f"test/{index}-{name}" for index, name in enumerate(names)]
+    entries = [
+        f'"{impl}" = {{ adapter = "harness.adapters.faulty:{name}" }}'
+        for impl, name in zip(impls, names, strict=True)
+    ]
+    header, matrix = "[implementations.fp8-gemm]", folder / "matrix/matrix.toml"
+    text = matrix.read_text().replace('["torch/cublas", "torch/emulated"]', json.dumps(impls))
+    matrix.write_text(text.replace(header, "\n".join([header, *entries])))
+    return folder
+
+
+def strict_json(text):
+    def refuse(name):
+        raise ValueError(f"{name} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def records(folder, kind, **fields):
+    lines = [
+        line for file in sorted(folder.glob("*.jsonl")) for line in file.read_text().splitlines()
+    ]
+    wanted = {"kind": kind, **fields}.items()
+    return [record for record in map(strict_json, lines) if wanted <= record.items()]
+
+
+def contenders(folder):
+    return records(folder, "measurement", role="contender")
+
+
+def processes_with(text):
+    found = []
+    for cmdline in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            if text.encode() in cmdline.read_bytes():
+                found.append(cmdline.parent.name)
+        except OSError:
+            continue
+    return found
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)

@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+from harness import adapters
+from harness.adapters import UnsupportedError, layouts
+from harness.operations import OPERATIONS
+from matrix.config import load_matrix
+
+IMPLEMENTATIONS = load_matrix().implementations
+CASE = {"m": 64, "n": 256, "k": 256}
+
+
+def needs(impl):
+    return adapters.load(IMPLEMENTATIONS["fp8-gemm"][impl].adapter).needs
+
+
+def test_every_entry_of_the_matrix_names_an_adapter_that_loads_without_its_vendor():
+    assert IMPLEMENTATIONS.keys() == OPERATIONS.keys()
+    for table in IMPLEMENTATIONS.values():
+        for implementation in table.values():
+            assert isinstance(adapters.load(implementation.adapter), adapters.Adapter)
+
+
+@pytest.mark.parametrize(
+    ("impl", "capability", "change", "reason"),
+    [
+        ("vllm/deepgemm", (12, 0), {}, "needs compute capability 9.0 to 10.3; this GPU is 12.0"),
+        ("vllm/triton", (8, 0), {}, "needs compute capability 8.9 or later; this GPU is 8.0"),
+        ("torch/cublas", (10, 0), {}, "needs compute capability 9.0; this GPU is 10.0"),
+        ("flashinfer/blockscale", None, {}, "needs compute capability 9.0; this is a CPU run"),
+        ("vllm/cutlass", (9, 0), {"k": 200}, "needs K to be a multiple of 16; it is 200"),
+        # Q9: a kernel that cannot do a partial block says so.
+        ("sglang/cutlass", (9, 0), {"n": 576}, "needs N to be a multiple of 128; it is 576"),
+    ],
+)
+def test_a_refusal_names_the_need_and_what_was_found(impl, capability, change, reason):
+    with pytest.raises(UnsupportedError) as refusal:
+        needs(impl).require(CASE | change, capability)
+    assert str(refusal.value) == reason
+
+
+def admitted(capability):
+    found = set()
+    for impl in IMPLEMENTATIONS["fp8-gemm"]:
+        try:
+            needs(impl).require(CASE, capability)
+        except UnsupportedError:
+            continue
+        found.add(impl)
+    return found
+
+
+def test_which_gpus_admit_which_kernels():
+    everything = set(IMPLEMENTATIONS["fp8-gemm"])
+    assert admitted((9, 0)) == everything
+    assert admitted((10, 0)) == everything - {"torch/cublas", "flashinfer/blockscale"}
+    assert admitted((8, 9)) == {"vllm/triton", "sglang/triton", "torch/emulated"}
+    assert admitted((8, 0)) == admitted(None) == {"torch/emulated"}
+
+
+@pytest.mark.parametrize(("rows", "aligned"), [(1, 4), (6, 8), (64, 64)])
+def test_scale_layouts_keep_the_values(rows, aligned):
+    scales = torch.arange(rows * 3.0).view(rows, 3)
+    for laid_out, stride in (
+        (layouts.column_major(scales), rows),
+        (layouts.tma_aligned(scales), aligned),
+    ):
+        assert torch.equal(laid_out, scales)
+        assert laid_out.stride() == (1, stride)
+
+
+def inputs(scales):
+    return OPERATIONS["fp8-gemm"].build(CASE | {"scales": scales}, torch.device("cpu")).inputs
+
+
+def test_on_blackwell_deepgemm_takes_only_power_of_two_scales_and_packs_them_ahead(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))
+
+    def transform(scales, mn, k, recipe, is_sfa):
+        assert (torch.frexp(scales).mantissa == 0.5).all()
+        return tuple(scales.shape), mn, k, recipe, is_sfa
+
+    with pytest.raises(UnsupportedError, match="--set scales=pow2"):
+        layouts.deepgemm_scales(inputs("float32"), transform)
+    assert layouts.deepgemm_scales(inputs("pow2"), transform) == (
+        ((64, 2), 64, 256, (1, 128, 128), True),
+        ((2, 2), 256, 256, (1, 128, 128), False),
+    )

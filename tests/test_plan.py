@@ -1,0 +1,155 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from matrix import cli, paths
+from matrix.config import load_matrix, load_suites
+from matrix.errors import SetupError, UsageError
+from matrix.locks import Lock, read_lock, write_lock
+from matrix.plan import Selection, make_plan
+
+MATRIX = load_matrix()
+
+
+def plan(*envs, **selection):
+    return make_plan(MATRIX, load_suites(), MATRIX.select(list(envs)), Selection(**selection))
+
+
+def test_the_main_job_plans_the_upstream_shapes_for_each_vendors_own_kernels():
+    cells = plan("sglang", "vllm")
+    contenders = [cell for cell in cells if cell.role == "contender"]
+    weights = (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)
+    assert Counter((cell.case["m"], cell.case["n"], cell.case["k"]) for cell in contenders) == {
+        (m, n, k): 7 for m in (64, 128, 4096) for n, k in weights
+    }
+    assert Counter((cell.env, cell.role) for cell in cells) == {
+        ("sglang-0.5.15.post1", "ceiling"): 3,
+        ("sglang-0.5.15.post1", "contender"): 60,
+        ("sglang-0.5.15.post1", "yardstick"): 15,
+        ("vllm-0.26.0", "ceiling"): 3,
+        ("vllm-0.26.0", "contender"): 45,
+    }
+
+
+def test_variants_share_one_yardstick_which_prefers_the_torch_environment():
+    cells = plan("vllm", "torch", shapes=["8x128x128"], settings=["scales=float32, POW2"])
+    assert [cell.env for cell in cells if cell.role == "yardstick"] == ["torch-2.11.0"]
+    scales = [cell.case["scales"] for cell in cells if cell.impl == "vllm/triton"]
+    assert scales == ["float32", "pow2"]
+
+
+def test_an_environment_with_nothing_selected_is_left_out():
+    cells = plan("torch", "vllm", impls=["*/deepgemm"], quick=True)
+    assert {cell.env for cell in cells} == {"vllm-0.26.0"}
+    assert [cell.impl for cell in cells if cell.role != "ceiling"] == ["vllm/deepgemm"] * 3
+
+
+def test_repeats_and_other_spellings_give_the_same_plan():
+    shapes = ["64X128X256", " 64 x 128 x 256", "64\u00d7128\u00d7256"]
+    assert plan("vllm", "vllm-0.26.0", shapes=shapes) == plan("vllm", shapes=["64x128x256"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("vlm", "unknown environment 'vlm'; choose from torch,"),
+        ("--suite fp4", "unknown suite 'fp4'; choose from fp8-gemm"),
+        ("vllm --impl sglang/*", "--impl 'sglang/*' matches none of"),
+        ("--shape 64x128", "takes MxNxK"),
+        ("--shape 64,128,256", "is not MxNxK"),
+        ("--shape 0x128x128", "from 1 to"),
+        ("--shape 1x1x99999999999", "from 1 to"),
+        ("--set pow2", "is not FIELD=VALUE"),
+        ("--set scale=pow2", "unknown field 'scale'"),
+        ("--set scales=", "choose from float32, pow2"),
+        ("--baseline nobody", "--baseline 'nobody' matches none of"),
+        ("--python ./missing", "not an executable"),
+        ("--python vlm=sh", "unknown environment 'vlm'"),
+        ("--python sh --runner venv", "belongs to the existing runner"),
+        ("torch vllm --runner existing --python torch=sh", "--python vllm-0.26.0=PATH"),
+        ("--timeout 0", "--timeout must be more than 0"),
+        ("--timeout nan", "--timeout must be more than 0"),
+        ("--device cpu --gpu 0", "contradicts"),
+        ("--runner lxc", "'lxc' is not one of"),
+        ("--out used", "already holds run.jsonl"),
+        ("--out used/run.jsonl", "is a file"),
+    ],
+)
+def test_bad_usage_exits_2_at_once_and_names_the_cause(
+    tmp_path, monkeypatch, capsys, arguments, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "used").mkdir()
+    (tmp_path / "used/run.jsonl").write_text("precious")
+    assert cli.main(["run", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert [file.name for file in tmp_path.rglob("*")] == ["used", "run.jsonl"]
+    assert (tmp_path / "used/run.jsonl").read_text() == "precious"
+
+
+def test_a_matrix_saved_on_windows_reads_the_same(tmp_path):
+    text = (paths.PACKAGE / "matrix.toml").read_text()
+    (tmp_path / "m.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert load_matrix(tmp_path / "m.toml") == MATRIX
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('default = "0.26.0"', 'default = "0.99"', "the default of vllm, 0.99"),
+        ('default = "0.26.0"', "default = 0.26.0", r"line \d+"),
+        ('toolchain = "cuda-13.0"', 'toolchain = "cuda-9"', "unknown toolchain 'cuda-9'"),
+        ('"vllm/cutlass"]', '"vllm/cutlas"]', "unknown implementations"),
+        ("libraries = ", "librarys = ", r"vendors\.torch\.libraries"),
+    ],
+)
+def test_a_mistake_in_the_matrix_is_located(tmp_path, old, new, message):
+    (tmp_path / "m.toml").write_text((paths.PACKAGE / "matrix.toml").read_text().replace(old, new))
+    with pytest.raises(UsageError, match=message):
+        load_matrix(tmp_path / "m.toml")
+
+
+def markers(python):
+    return {"python_full_version": python, "sys_platform": "linux", "platform_machine": "x86_64"}
+
+
+@pytest.mark.parametrize("env", MATRIX.environments(), ids=lambda env: env.name)
+def test_each_lock_is_current_hashed_and_names_no_host(env):
+    lock = read_lock(env)
+    assert "://" not in lock.text
+    assert all("--hash=sha256:" in line for line in lock.text.replace("\\\n", "").splitlines())
+    for python in ("3.11.7", "3.12.3"):
+        pins = lock.pins(markers(python))
+        assert (pins[env.vendor], pins["torch"]) == (env.version, "2.11.0")
+        assert "nvidia-ml-py" in pins
+
+
+def test_differences_from_a_lock_follow_its_markers():
+    lock = Lock(
+        "a==1 ; python_full_version < '3.12' \\\n    --hash=sha256:0\n"
+        "a==2 ; python_full_version >= '3.12' \\\n    --hash=sha256:0\n"
+        "b==0.10 \\\n    --hash=sha256:0\nc==1\nwindows-only==1 ; sys_platform == 'win32'\n"
+    )
+    found = lock.differences({"a": "2", "b": "0.1", "d": "4"}, markers("3.12.3"))
+    assert [(item.package, item.locked, item.installed) for item in found] == [
+        ("b", "0.10", "0.1"),
+        ("c", "1", None),
+        ("d", None, "4"),
+    ]
+
+
+def test_locking_keeps_pins_until_asked_to_upgrade_and_a_failure_loses_nothing(tmp_path):
+    env = replace(MATRIX.environments()[0], requires=["six==1.15.0"], folder=tmp_path / "pin")
+    with pytest.raises(UsageError, match="has no lock"):
+        read_lock(env)
+    first = write_lock(env, upgrade=False)
+
+    wider = replace(env, requires=["six<=1.16.0"])
+    with pytest.raises(UsageError, match="the matrix has changed"):
+        read_lock(wider)
+    assert write_lock(wider, upgrade=False) == first
+    with pytest.raises(SetupError, match="locking"):
+        write_lock(replace(env, requires=["six==1.15.0", "six==1.16.0"]), upgrade=True)
+    assert read_lock(wider) == first
+    assert write_lock(wider, upgrade=True).pins({}) == {"six": "1.16.0"}

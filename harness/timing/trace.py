@@ -18,6 +18,8 @@ CALLS = 30
 ATTEMPTS = 3
 # Long enough for an H100 to leave its power cap after the check's float64 products.
 REST_S = 0.3
+# The profiler drops events that seem to end after it stops, and the two clocks can disagree.
+_TRACE_MARGIN_S = 0.01
 # Names of template kernels run to several kilobytes.
 _NAME_LIMIT = 200
 
@@ -45,6 +47,7 @@ class TraceTimer:
                 torch.cuda.synchronize()
                 _mark()
             after = self._read_clocks()
+            time.sleep(_TRACE_MARGIN_S)
         calls = split_calls(device_activities(profiler), CALLS)
         return Timing(
             samples_us=[busy_us(call) for call in calls],

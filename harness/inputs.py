@@ -5,6 +5,7 @@ Changing a value made here changes the input digests, which ends comparison with
 
 import functools
 import hashlib
+from collections.abc import Callable
 from statistics import NormalDist
 
 import torch
@@ -39,12 +40,24 @@ def _normal_quantiles(device: torch.device) -> Tensor:
 
 def draw(table: Tensor, rows: int, columns: int, stream: str) -> Tensor:
     """Fill a matrix with entries of `table`, chosen by a hash of each position."""
-    row_keys = hashed_vector(rows, f"{stream}/rows", table.device)
-    column_keys = hashed_vector(columns, f"{stream}/columns", table.device)
-    matrix = table.new_empty(rows, columns)
+    return _fill(
+        table.new_empty(rows, columns), stream, lambda word: table[word * len(table) >> 32]
+    )
+
+
+def uniform(rows: int, columns: int, stream: str, device: torch.device) -> Tensor:
+    """Give a float64 matrix of values in [0, 1)."""
+    matrix = torch.empty(rows, columns, dtype=torch.float64, device=device)
+    return _fill(matrix, stream, lambda word: word.double() * 2.0**-32)
+
+
+def _fill(matrix: Tensor, stream: str, from_words: Callable[[Tensor], Tensor]) -> Tensor:
+    rows, columns = matrix.shape
+    row_keys = hashed_vector(rows, f"{stream}/rows", matrix.device)
+    column_keys = hashed_vector(columns, f"{stream}/columns", matrix.device)
     step = rows_per_chunk(columns)
     for keys, target in zip(row_keys.split(step), matrix.split(step), strict=True):
-        target.copy_(table[_mix(keys[:, None] ^ column_keys) * len(table) >> 32])
+        target.copy_(from_words(_mix(keys[:, None] ^ column_keys)))
     return matrix
 
 
@@ -55,7 +68,7 @@ def gaussian(rows: int, columns: int, stream: str, device: torch.device) -> Tens
 
 def rows_per_chunk(columns: int) -> int:
     """Bound the temporaries of a pass over a large matrix."""
-    return max(1, _CHUNK_ELEMENTS // columns)
+    return max(1, _CHUNK_ELEMENTS // max(1, columns))
 
 
 def digest(*tensors: Tensor) -> str:

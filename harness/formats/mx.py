@@ -1,0 +1,66 @@
+"""MXFP8 and MXFP4: a power-of-two scale for each run of values."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from harness.formats.blocks import block_amax, per_tile, scaled, tiled, untiled
+from harness.formats.elements import Element, power_of_two
+
+_BIAS = 127
+_NAN_BYTE = 255
+
+
+@dataclass(frozen=True)
+class MxTensor:
+    """With dim=1, `data` and `scales` describe the transpose, so that blocks are contiguous."""
+
+    data: Tensor
+    scales: Tensor  # E8M0 bytes.
+    element: Element
+    block_size: int
+    dim: int
+    columns: int
+
+    def dequantize(self) -> Tensor:
+        multipliers = power_of_two(self.scales.long() - _BIAS)
+        multipliers[self.scales == _NAN_BYTE] = math.nan
+        values = self.element.decode(self.data, self.columns)
+        decoded = scaled(values, multipliers, (1, self.block_size)).float()
+        return decoded.T if self.dim == 1 else decoded
+
+
+def quantize_mx(
+    element: Element, x: Tensor, *, scaling: str = "floor", dim: int = 0, block_size: int = 32
+) -> MxTensor:
+    """FLOOR may clip a block's largest values. RCEIL takes the least scale that clips none."""
+    if scaling not in ("floor", "rceil"):
+        raise ValueError(f"scaling must be 'floor' or 'rceil', not {scaling!r}")
+    if dim not in (0, 1):
+        raise ValueError(f"dim must be 0 (blocks along rows) or 1 (down columns), not {dim!r}")
+    if not isinstance(block_size, int) or block_size < 1:
+        raise ValueError(f"block_size must be a positive integer, not {block_size!r}")
+    x = x.T if dim == 1 else x
+    tiles = tiled(x.double(), (1, block_size))
+    amax = block_amax(tiles)
+
+    # Comparing mantissas is exact, where a logarithm or a division would round.
+    mantissa, exponent = torch.frexp(amax)
+    top_mantissa, top_exponent = math.frexp(element.largest)
+    exponent = exponent - top_exponent
+    if scaling == "rceil":
+        exponent += mantissa > top_mantissa
+    exponent = torch.where(amax == 0, -_BIAS, exponent).clamp_(-_BIAS, _BIAS)
+
+    finite = amax.isfinite()
+    values = torch.where(per_tile(finite), tiles / per_tile(power_of_two(exponent)), 0)
+    return MxTensor(
+        data=element.encode(element.round(untiled(values, x.shape))),
+        scales=torch.where(finite, exponent + _BIAS, _NAN_BYTE).to(torch.uint8),
+        element=element,
+        block_size=block_size,
+        dim=dim,
+        columns=x.shape[1],
+    )

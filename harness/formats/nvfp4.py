@@ -1,0 +1,70 @@
+"""NVFP4: E2M1 elements, an E4M3 scale for each 16, and one float32 scale for the tensor.
+
+A product of two float32 values is exact in float64, and no quotient here lies close enough to
+a tie for float64 to move it there. So the codes are those of exact arithmetic.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from harness.formats.blocks import block_amax, per_tile, scaled, tiled, untiled
+from harness.formats.elements import E2M1, E4M3
+from harness.inputs import uniform
+
+_BLOCK = (1, 16)
+
+
+@dataclass(frozen=True)
+class Nvfp4Tensor:
+    data: Tensor  # Two codes a byte.
+    scales: Tensor  # E4M3, not swizzled.
+    global_scale: Tensor  # The encode scale: decoding divides by it.
+    columns: int
+
+    def dequantize(self) -> Tensor:
+        values = scaled(E2M1.decode(self.data, self.columns), self.scales.double(), _BLOCK)
+        return (values / self.global_scale.double()).float()
+
+
+def quantize_nvfp4(
+    x: Tensor,
+    *,
+    global_scale: float | Tensor | None = None,
+    rounding: str = "nearest",
+    seed: int = 0,
+) -> Nvfp4Tensor:
+    """Stochastic rounding applies to the elements. Block scales always round to nearest."""
+    if rounding not in ("nearest", "stochastic"):
+        raise ValueError(f"rounding must be 'nearest' or 'stochastic', not {rounding!r}")
+    encode_scale = _default_scale(x) if global_scale is None else _given_scale(global_scale)
+    encode_scale = encode_scale.to(x.device)
+    tiles = tiled(x.double(), _BLOCK) * encode_scale.double()
+    amax = block_amax(tiles)
+    # CUDA divides by a Python number through its reciprocal, which can differ by one bit.
+    scales = E4M3.round(amax / torch.full_like(amax, E2M1.largest))
+    scales[~amax.isfinite()] = math.nan
+
+    values = untiled(torch.where(per_tile(scales > 0), tiles / per_tile(scales), 0), x.shape)
+    rows, columns = x.shape
+    is_stochastic = rounding == "stochastic"
+    noise = uniform(rows, columns, f"rounding/{seed}", x.device) if is_stochastic else None
+    return Nvfp4Tensor(
+        E2M1.encode(E2M1.round(values, noise)), E4M3.encode(scales), encode_scale, columns
+    )
+
+
+def _default_scale(x: Tensor) -> Tensor:
+    """Map the largest finite magnitude to the top of the range, so NaN spoils only its block."""
+    amax = x.abs().nan_to_num(nan=0, posinf=0).max().item() if x.numel() else 0
+    scale = E4M3.largest * E2M1.largest / amax if amax else 1.0
+    return torch.tensor(min(scale, torch.finfo(torch.float32).max), dtype=torch.float32)
+
+
+def _given_scale(given: float | Tensor) -> Tensor:
+    scale = torch.as_tensor(given).detach().float()
+    if scale.numel() != 1 or not 0 < scale.item() < math.inf:
+        raise ValueError(f"global_scale must be one positive, finite float32, not {given!r}")
+    return scale.reshape(()).clone()

@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #     "nox>=2025.2.9",
-#     "docker>=7.1",
+#     "docker>=7.2",
 #     "numpy>=1.26",
 #     "nvidia-ml-py>=12.535",
 #     "packaging>=23.2",

@@ -47,9 +47,11 @@ def open_bench(device: Device) -> Bench:
             f"environment's CUDA {torch.version.cuda or 'none'}: {error}"
         ) from error
     monitor, capability = nvml.Monitor(str(properties.uuid)), (properties.major, properties.minor)
+    flush_bytes = max(256 << 20, 4 * properties.L2_cache_size)
+    flush_buffer = torch.ones(flush_bytes // 4, dtype=torch.float32, device="cuda")
     return Bench(
         torch.device("cuda"),
-        TraceTimer(monitor.clocks),
+        TraceTimer(flush_buffer, monitor.clocks),
         capability,
         monitor.describe(properties.name, capability),
     )

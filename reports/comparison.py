@@ -36,7 +36,7 @@ def comparison_tables(section: Section, baselines: list[str]) -> list[Table]:
 
 def overview(section: Section, baselines: list[str]) -> Table:
     times = section.times
-    wins = Counter(name for line in section.lines for name in section.ranking(line).index[:1])
+    wins = Counter(name for ranking in section.rankings.values() for name in ranking.index[:1])
     ran = times.columns[times.notna().any()]
     shared = times[ran].dropna().index if len(ran) else times.index[:0]
     rates = [section.grid(value).loc[shared] for value in ("time_us", "tflops", "gb_s")]
@@ -108,7 +108,7 @@ def _times(section: Section) -> Table:
         legend.append("Rows whose input digests or revisions differ are not compared.")
     rows = []
     for line, *times in table.rows:
-        ranking = section.ranking(line)
+        ranking = section.rankings[line]
         winner = ranking.index[0] if len(ranking) else figures.ABSENT
         lead = ranking.iloc[1] / ranking.iloc[0] if len(ranking) > 1 else None
         rows.append([line, winner, figures.ratio(lead), *times])

@@ -1,5 +1,6 @@
 """Group rows that may be compared: the same GPU model, method, operation and inputs."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,9 +42,11 @@ class Section:
         grid = self.cells.pivot(index="line", columns="column", values=value)
         return grid.reindex(index=self.lines, columns=self.columns)
 
-    def ranking(self, line: str) -> "pd.Series[float]":
-        """The times of the contenders that were right, fastest first."""
-        return self.times[self.contenders].T[line].dropna().sort_values(kind="stable")
+    @cached_property
+    def rankings(self) -> "dict[Hashable, pd.Series[float]]":
+        """For each line, the times of the contenders that were right, fastest first."""
+        lines = self.times[self.contenders].iterrows()
+        return {line: times.dropna().sort_values(kind="stable") for line, times in lines}
 
     def speedup(self, column: str, baseline: str) -> tuple[float, int]:
         """The geometric mean over the lines that both ran, and the number of those lines."""

@@ -41,6 +41,12 @@ def checkout_with_kernels(folder, *names):
     return folder
 
 
+def script(path, body):
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
 def strict_json(text):
     def refuse(name):
         raise ValueError(f"{name} is not JSON")

@@ -11,8 +11,7 @@ from matrix.errors import NoGpuError, UsageError
 from matrix.gpus import choose_gpu
 from tests import fake_nvml
 from tests.fake_nvml import MIG_UUID, UUIDS
-from tests.support import ROOT, records
-from tests.test_supervision import script
+from tests.support import ROOT, records, script
 
 
 @pytest.fixture(autouse=True)

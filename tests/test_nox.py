@@ -10,8 +10,7 @@ import tomllib
 import jsonschema
 import pytest
 
-from tests.support import ON_CPU, ROOT, narrowbench, records, strict_json
-from tests.test_supervision import script
+from tests.support import ON_CPU, ROOT, narrowbench, records, script, strict_json
 
 
 def nox(*arguments, cwd, script_mode="none"):

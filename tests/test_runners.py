@@ -23,8 +23,7 @@ from matrix.runners.choice import choose_runners, parse_interpreters
 from matrix.runners.container import container_settings
 from matrix.runners.local import ExistingRunner, VenvRunner
 from tests import fake_nvml
-from tests.support import records
-from tests.test_supervision import script
+from tests.support import records, script
 
 HOPPER = HostGpu("GPU-1", "H100", "9.0")
 MATRIX = load_matrix()

@@ -13,6 +13,7 @@ from tests.support import (
     narrowbench,
     processes_with,
     records,
+    script,
     start_narrowbench,
     wait_until,
 )
@@ -81,12 +82,6 @@ def test_a_stopped_run_keeps_finished_cells_and_frees_the_device(tmp_path, priva
     assert [row["status"] for row in contenders(out)] == ["ok"]
     report = narrowbench("report", out, "--format", "csv").stdout
     assert report.count("the run stopped before this cell") == 2
-
-
-def script(path, body):
-    path.write_text(f"#!/bin/sh\n{body}\n")
-    path.chmod(0o755)
-    return path
 
 
 @pytest.mark.parametrize(

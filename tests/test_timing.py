@@ -1,11 +1,13 @@
+import itertools
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from harness.bench import Bench
-from harness.records.results import Activity
-from harness.timing import Timing, trace
+from harness.records.results import Activity, Clocks
+from harness.timing import trace
 from harness.timing.spans import IncompleteTraceError, busy_us, from_first_start, split_calls
 from tests import kernels
 from tests.test_check import measure
@@ -51,18 +53,25 @@ def test_a_trace_with_lost_events_is_refused(events, message):
         split_calls(events, 2)
 
 
-def profiled_bench(event_lists):
-    """A CPU bench whose timer reads the given traces, as the GPU's reads the profiler's."""
-    remaining = iter(event_lists)
+@pytest.fixture
+def profiled_bench(monkeypatch):
+    """The GPU's timer on a CPU, with a profiler that gives the prepared traces in turn."""
 
-    def attempt(run):
-        events = next(remaining)
-        results = SimpleNamespace(events=lambda: events, trace_start_ns=lambda: 0)
-        profiler = SimpleNamespace(profiler=SimpleNamespace(kineto_results=results))
-        calls = split_calls(trace.device_activities(profiler), 1)
-        return Timing(samples_us=[busy_us(call) for call in calls], last_result=run())
+    def make(*traces):
+        remaining = iter(traces)
 
-    return Bench(torch.device("cpu"), lambda run: trace.retried(lambda: attempt(run)))
+        def profile(activities):
+            events = next(remaining)
+            results = SimpleNamespace(events=lambda: events, trace_start_ns=lambda: 0)
+            return nullcontext(SimpleNamespace(profiler=SimpleNamespace(kineto_results=results)))
+
+        monkeypatch.setattr(trace, "profile", profile)
+        monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: None)
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+        clocks = (Clocks(sm_mhz=mhz) for mhz in itertools.cycle([1980, 1200]))
+        return Bench(torch.device("cpu"), trace.TraceTimer(torch.ones(1), lambda: next(clocks)))
+
+    return make
 
 
 def event(name, start_ns, end_ns, device=torch.autograd.DeviceType.CUDA):
@@ -75,22 +84,29 @@ def event(name, start_ns, end_ns, device=torch.autograd.DeviceType.CUDA):
     )
 
 
-def test_t4_a_profiler_that_records_nothing_gives_an_error_row():
-    row = measure(profiled_bench([[]] * trace.ATTEMPTS), kernels.correct)
+def test_t4_a_profiler_that_records_nothing_gives_an_error_row(profiled_bench):
+    row = measure(profiled_bench([], [], []), kernels.correct)
     assert (row.status, row.samples_us) == ("error", [])
-    assert "the profiler recorded 0 of 2 markers" in row.reason
+    assert "the profiler recorded 0 of 60 markers" in row.reason
 
 
-def test_t4_an_empty_first_trace_is_retried_and_noted():
+def test_t4_an_empty_first_trace_is_retried_and_noted(profiled_bench):
     events = [
-        event("spin_kernel", 0, 1000),
-        event("cudaLaunchKernel", 1500, 90_000, torch.autograd.DeviceType.CPU),
-        event("gemm", 2000, 8500),
-        event("spin_kernel", 9000, 10_000),
+        item
+        for at in range(0, 30 * 100_000, 100_000)
+        for item in (
+            event("flush", at, at + 80_000),
+            event("spin_kernel", at + 81_000, at + 82_000),
+            event("cudaLaunchKernel", at + 83_000, at + 95_000, torch.autograd.DeviceType.CPU),
+            event("gemm", at + 84_000, at + 90_500),
+            event("spin_kernel", at + 96_000, at + 97_000),
+        )
     ]
-    row = measure(profiled_bench([[], events]), kernels.correct)
-    assert (row.status, row.samples_us) == ("ok", [6.5])
-    assert row.notes == ["traced again: the profiler recorded 0 of 2 markers"]
+    row = measure(profiled_bench([], events), kernels.correct)
+    assert (row.status, row.samples_us) == ("ok", [6.5] * 30)
+    assert row.notes == ["traced again: the profiler recorded 0 of 60 markers"]
+    assert row.kernels == [span(0, 6.5, "gemm")]
+    assert (row.clocks_before.sm_mhz, row.clocks_after.sm_mhz) == (1980, 1200)
 
 
 def test_the_trace_holds_the_call_and_nothing_else(gpu_bench):

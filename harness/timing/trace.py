@@ -25,15 +25,14 @@ _NAME_LIMIT = 200
 
 
 class TraceTimer:
-    def __init__(self, read_clocks: Callable[[], Clocks]) -> None:
+    def __init__(self, flush_buffer: torch.Tensor, read_clocks: Callable[[], Clocks]) -> None:
+        self._flush_buffer = flush_buffer
         self._read_clocks = read_clocks
-        l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
-        self._flush_buffer = torch.ones(max(256 << 20, 4 * l2_bytes) // 4, device="cuda")
 
     def __call__(self, run: Callable[[], Any]) -> Timing:
         # These calls also warm up. They are made outside the profiler, which slows launches.
         launches = time_on_host(run, settle=torch.cuda.synchronize).samples_us
-        return replace(retried(lambda: self._trace(run)), host_us=statistics.median(launches))
+        return replace(_retried(lambda: self._trace(run)), host_us=statistics.median(launches))
 
     def _trace(self, run: Callable[[], Any]) -> Timing:
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
@@ -48,7 +47,7 @@ class TraceTimer:
                 _mark()
             after = self._read_clocks()
             time.sleep(_TRACE_MARGIN_S)
-        calls = split_calls(device_activities(profiler), CALLS)
+        calls = split_calls(_device_activities(profiler), CALLS)
         return Timing(
             samples_us=[busy_us(call) for call in calls],
             last_result=result,
@@ -58,7 +57,7 @@ class TraceTimer:
         )
 
 
-def retried(attempt: Callable[[], Timing]) -> Timing:
+def _retried(attempt: Callable[[], Timing]) -> Timing:
     """CUPTI can lose events, above all on its first use in a process."""
     faults: list[str] = []
     for _ in range(ATTEMPTS):
@@ -75,7 +74,7 @@ def _mark() -> None:
     torch.cuda.synchronize()
 
 
-def device_activities(profiler: Any) -> list[Activity]:
+def _device_activities(profiler: Any) -> list[Activity]:
     results = profiler.profiler.kineto_results
     origin = results.trace_start_ns()
     return [

@@ -19,7 +19,7 @@ from matrix.errors import SetupError
 from matrix.locks import LOCK_FILE, Lock
 from matrix.runners import Installation, Launch
 
-# These would replace locked packages, libraries or compilers with the host's.
+# These would replace locked packages or compilers with the host's.
 _LEAKY_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "PYTHONHOME", "PYTHONPATH", "VIRTUAL_ENV")
 
 

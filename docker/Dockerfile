@@ -17,3 +17,10 @@ COPY requirements.txt /opt/requirements.txt
 RUN python3 -m venv /opt/env \
     && /opt/env/bin/pip install --no-cache-dir --no-deps --require-hashes \
         --only-binary :all: --requirement /opt/requirements.txt
+
+# A package with no wheel is built against the locked ones. Its file's comment names the variables.
+COPY *.txt /opt/lock/
+RUN [ ! -f /opt/lock/source.txt ] \
+    || env $(sed -n 's/^# Built with: //p' /opt/lock/source.txt) \
+        /opt/env/bin/pip install --no-cache-dir --no-deps --require-hashes \
+        --no-build-isolation --requirement /opt/lock/source.txt

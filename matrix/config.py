@@ -3,9 +3,9 @@
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
 
 from harness.records.cells import Device
 from matrix import paths
@@ -14,6 +14,17 @@ from matrix.errors import UsageError
 
 class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+# These pass through a shell in the image recipe.
+_Word = Annotated[str, StringConstraints(pattern=r"^[\w.+-]+$")]
+
+
+class SourceBuild(_Table):
+    """Packages that have no wheel. They are built against the rest of the lock."""
+
+    packages: list[_Word]
+    variables: dict[_Word, _Word] = {}
 
 
 class Pin(_Table):
@@ -26,6 +37,7 @@ class Vendor(_Table):
     libraries: list[str]
     implementations: list[str]
     versions: dict[str, Pin]
+    source_build: SourceBuild | None = None
 
 
 class Implementation(_Table):
@@ -67,6 +79,7 @@ class Environment:
     libraries: list[str]
     implementations: list[str]
     folder: Path
+    source_build: SourceBuild | None = None
 
     @property
     def name(self) -> str:
@@ -111,6 +124,7 @@ class Matrix(_Table):
                 libraries=vendor.libraries,
                 implementations=vendor.implementations,
                 folder=paths.RECIPES / f"{name}-{version}",
+                source_build=vendor.source_build,
             )
             for name, vendor in self.vendors.items()
             for version, pin in vendor.versions.items()

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,8 @@ from matrix.errors import SetupError, UsageError
 
 REQUEST_FILE = "requirements.in"
 LOCK_FILE = "requirements.txt"
+# The part of a lock that is built from source, after the wheels are installed.
+SOURCE_LOCK_FILE = "source.txt"
 # A universal lock made for the oldest supported Python also serves the newer ones.
 _OLDEST_PYTHON = "3.11"
 
@@ -50,34 +51,59 @@ class Lock:
 
 def read_lock(env: Environment) -> Lock:
     request, lock = env.folder / REQUEST_FILE, env.folder / LOCK_FILE
-    if not (request.is_file() and lock.is_file()):
+    needed = [request, lock, *([env.folder / SOURCE_LOCK_FILE] if env.source_build else [])]
+    if not all(file.is_file() for file in needed):
         raise UsageError(f"{env.name} has no lock: run `narrowbench lock {env.name}`")
     if request.read_text(encoding="utf-8") != _request(env):
         raise UsageError(
             f"the matrix has changed since {env.name} was locked: run `narrowbench lock {env.name}`"
         )
-    return Lock(lock.read_text(encoding="utf-8"))
+    return Lock(_locked_text(env))
 
 
 def write_lock(env: Environment, *, upgrade: bool) -> Lock:
     """Resolve the environment, keeping its present pins where they still fit."""
+    built = env.source_build.packages if env.source_build else []
     with tempfile.TemporaryDirectory() as scratch:
         request, lock = Path(scratch, REQUEST_FILE), Path(scratch, LOCK_FILE)
         request.write_text(_request(env), encoding="utf-8")
-        if (env.folder / LOCK_FILE).is_file() and not upgrade:
-            shutil.copyfile(env.folder / LOCK_FILE, lock)
+        lock.write_text("" if upgrade else _locked_text(env), encoding="utf-8")
         options = "--generate-hashes --universal --no-header --no-annotate --only-binary :all:"
         arguments = [*options.split(), "--python-version", _OLDEST_PYTHON, "-o", str(lock)]
+        arguments += [f"--no-binary={package}" for package in built]
         compile_command = [find_uv_bin(), "pip", "compile", "-q", *arguments, str(request)]
         run_command(f"locking {env.name}", compile_command)
-        if "://" in lock.read_text(encoding="utf-8"):
-            raise SetupError(f"the lock of {env.name} would name a URL; pin versions instead")
-        env.folder.mkdir(parents=True, exist_ok=True)
-        for file in (lock, request):
-            shutil.copyfile(file, env.folder / file.name)
+        resolved = lock.read_text(encoding="utf-8")
+    if "://" in resolved:
+        raise SetupError(f"the lock of {env.name} would name a URL; pin versions instead")
+
+    files = {LOCK_FILE: "", SOURCE_LOCK_FILE: _build_line(env), REQUEST_FILE: _request(env)}
+    for entry in re.split(r"^(?=\w)", resolved, flags=re.MULTILINE):
+        is_built = entry.partition("==")[0] in map(canonicalize_name, built)
+        files[SOURCE_LOCK_FILE if is_built else LOCK_FILE] += entry
+    env.folder.mkdir(parents=True, exist_ok=True)
+    (env.folder / SOURCE_LOCK_FILE).unlink(missing_ok=True)
+    for name, text in files.items():
+        if text:
+            (env.folder / name).write_text(text, encoding="utf-8")
     return read_lock(env)
 
 
+def _locked_text(env: Environment) -> str:
+    files = (env.folder / name for name in (LOCK_FILE, SOURCE_LOCK_FILE))
+    return "".join(file.read_text(encoding="utf-8") for file in files if file.is_file())
+
+
+def _build_line(env: Environment) -> str:
+    """The image recipe reads the build's variables from this comment."""
+    if env.source_build is None:
+        return ""
+    variables = " ".join(f"{name}={value}" for name, value in env.source_build.variables.items())
+    return f"# Built with: {variables}\n"
+
+
 def _request(env: Environment) -> str:
-    header = "# Written from matrix/matrix.toml by `narrowbench lock`."
-    return "\n".join([header, *env.requires, ""])
+    lines = ["# Written from matrix/matrix.toml by `narrowbench lock`.", *env.requires]
+    if env.source_build:
+        lines.append(f"# From source: {' '.join(env.source_build.packages)}")
+    return "\n".join([*lines, _build_line(env)])

@@ -16,7 +16,7 @@ from matrix import paths
 from matrix.commands import Echo, run_command
 from matrix.config import Environment
 from matrix.errors import SetupError
-from matrix.locks import LOCK_FILE, Lock
+from matrix.locks import LOCK_FILE, SOURCE_LOCK_FILE, Lock
 from matrix.runners import Installation, Launch
 
 # These would replace locked packages or compilers with the host's.
@@ -112,3 +112,14 @@ class VenvRunner(ExistingRunner):
         run_command(purpose, [uv, *create, self._folder], echo)
         sync = ["pip", "sync", "--require-hashes", "--only-binary", ":all:", "--python"]
         run_command(purpose, [uv, *sync, self._python, self._env.folder / LOCK_FILE], echo)
+        if build := self._env.source_build:
+            echo(f"compiling {', '.join(build.packages)}; this can take half an hour, once")
+            install = ["pip", "install", "--require-hashes", "--no-deps", "--no-build-isolation"]
+            # uv would reuse a wheel that was built against another torch.
+            options = ["--no-cache", "--python", str(self._python), "--requirement"]
+            run_command(
+                purpose,
+                [uv, *install, *options, self._env.folder / SOURCE_LOCK_FILE],
+                echo,
+                variables=self._variables() | build.variables,
+            )

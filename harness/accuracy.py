@@ -1,7 +1,7 @@
 """Distances between an output and its reference."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor
@@ -29,6 +29,14 @@ class Errors:
             if error > limit:
                 return f"{what} is {error:.3g}; the limit is {limit:.3g}"
         return None
+
+    def times(self, factor: float) -> "Errors":
+        return Errors(self.whole * factor, self.row * factor, self.element * factor)
+
+
+def worst(found: list[Errors]) -> Errors:
+    """Combine the errors of several outputs. NaN is kept."""
+    return Errors(*torch.tensor(list(map(astuple, found)), dtype=torch.float64).amax(0).tolist())
 
 
 def _chunks(first: Tensor, second: Tensor) -> list[tuple[Tensor, Tensor]]:

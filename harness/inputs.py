@@ -5,6 +5,7 @@ Changing a value made here changes the input digests, which ends comparison with
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable
 from statistics import NormalDist
 
@@ -64,6 +65,25 @@ def _fill(matrix: Tensor, stream: str, from_words: Callable[[Tensor], Tensor]) -
 def gaussian(rows: int, columns: int, stream: str, device: torch.device) -> Tensor:
     """Give a standard normal BF16 matrix."""
     return draw(_normal_quantiles(device), rows, columns, stream)
+
+
+def with_outliers(rows: int, columns: int, stream: str, device: torch.device) -> Tensor:
+    """Give a heavy-tailed BF16 matrix, in which about one column in 128 is 32 times larger."""
+    factors = torch.tensor([32.0] + [1.0] * 127, dtype=torch.bfloat16, device=device)
+    heavy_tailed = draw(_student_quantiles(device), rows, columns, stream)
+    return heavy_tailed.mul_(draw(factors, 1, columns, f"{stream}/channels"))
+
+
+@functools.cache
+def _student_quantiles(device: torch.device) -> Tensor:
+    """Student's t with four degrees of freedom, at unit variance. Its quantiles have a formula."""
+    count, quantiles = 1 << _QUANTILE_BITS, []
+    for index in range(count):
+        p = (index + 0.5) / count
+        root = math.sqrt(4 * p * (1 - p))
+        size = math.sqrt(2 * (math.cos(math.acos(root) / 3) / root - 1))
+        quantiles.append(math.copysign(size, p - 0.5))
+    return torch.tensor(quantiles, dtype=torch.float32).bfloat16().to(device)
 
 
 def rows_per_chunk(columns: int) -> int:

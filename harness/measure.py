@@ -8,20 +8,25 @@ from typing import Any
 import torch
 
 from harness import accuracy
-from harness.adapters import Adapter, Prepared, UnsupportedError
+from harness.adapters import Adapter, Prepared
 from harness.bench import Bench
-from harness.check import WrongResultError, check, judge
+from harness.check import check, judge
 from harness.inputs import digest
+from harness.judges import WrongResultError
 from harness.operations import OPERATIONS
 from harness.operations.problem import Problem
+from harness.records.cells import UnsupportedError
 from harness.records.results import Measurement
 
 
 class Measurer:
     """Measures cells in turn. Neighbours on the same case share inputs and references."""
 
-    def __init__(self, bench: Bench, announce: Callable[[Measurement], None]) -> None:
+    def __init__(
+        self, bench: Bench, announce: Callable[[Measurement], None], *, lift_gates: bool = False
+    ) -> None:
         self._bench = bench
+        self._lift_gates = lift_gates
         self._announce = announce
         self._shared: tuple[Any, Problem, str] | None = None
 
@@ -29,12 +34,14 @@ class Measurer:
         """Fill in `row`. Whatever the kernel does, short of ending the process, gives a status."""
         try:
             row = replace(row, op_revision=OPERATIONS[row.op].revision)
-            adapter.needs.require(row.case, self._bench.capability)
+            row = self._admit(row, adapter)
             problem, input_digest = self._problem(row)
             row = _with_problem(row, problem, input_digest)
             self._announce(row)
             kernel = adapter.prepare(problem.inputs)
-            row = replace(row, library=kernel.library, tuned=kernel.tuned, notes=_notes(kernel))
+            row = replace(
+                row, library=kernel.library, tuned=kernel.tuned, notes=row.notes + _notes(kernel)
+            )
             return self._check_and_time(row, adapter, kernel, problem)
         except UnsupportedError as refusal:
             return replace(row, status="unsupported", reason=str(refusal))
@@ -45,6 +52,14 @@ class Measurer:
             row = replace(row, status="error", reason=f"{type(error).__name__}: {error}")
         # A faulty kernel may have written anywhere, and must not get the next one blamed.
         self._shared = None
+        return row
+
+    def _admit(self, row: Measurement, adapter: Adapter) -> Measurement:
+        if refusal := adapter.needs.hardware_refusal(self._bench.capability):
+            if not self._lift_gates:
+                raise UnsupportedError(refusal)
+            row = replace(row, notes=[f"hardware gate lifted: {refusal}"])
+        adapter.needs.require_case(row.case)
         return row
 
     def _problem(self, row: Measurement) -> tuple[Problem, str]:
@@ -106,13 +121,14 @@ def _with_errors(row: Measurement, found: accuracy.Errors | None) -> Measurement
 
 
 def _with_accuracy(
-    row: Measurement, output: torch.Tensor, found: accuracy.Errors, problem: Problem
+    row: Measurement, output: Any, found: accuracy.Errors, problem: Problem
 ) -> Measurement:
     row = _with_errors(row, found)
-    if problem.unquantized_result is None:
+    if problem.products is None:
         return row
+    reference, unquantized = problem.products
     return replace(
         row,
-        calc_diff=accuracy.calc_diff(output, problem.unquantized_result),
-        residual_sketch=accuracy.residual_sketch(output, problem.reference),
+        calc_diff=accuracy.calc_diff(output, unquantized),
+        residual_sketch=accuracy.residual_sketch(output, reference),
     )

@@ -19,10 +19,10 @@ def poison_outputs(raw: Any) -> None:
             poison_outputs(item)
 
 
-def poison_free_memory(device: torch.device, output_bytes: int) -> None:
+def poison_free_memory(device: torch.device, output_sizes: list[int]) -> None:
     """Spoil what `torch.empty` will return next, which may be another kernel's right answer."""
     # The CPU allocator cannot list its free blocks, but reuses those of the same size first.
-    sizes = _free_cuda_blocks() if device.type == "cuda" else [output_bytes] * 4
+    sizes = _free_cuda_blocks() if device.type == "cuda" else output_sizes * 4
     # Largest first and all held at once, so that each request takes the block it was cut for.
     held = [torch.empty(size, dtype=torch.uint8, device=device) for size in sorted(sizes)[::-1]]
     for block in held:

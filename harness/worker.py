@@ -2,7 +2,9 @@
 
 import faulthandler
 import fcntl
+import json
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -14,12 +16,14 @@ from harness.records import jsonl
 from harness.records.job import (
     EVENTS_FILE,
     LEASE_FILE,
+    TASK_FILE,
     Began,
     Event,
     Finished,
     Job,
     Ready,
     StartFailed,
+    Task,
     adapter_key,
 )
 from harness.records.results import METHODS, Measurement
@@ -32,6 +36,12 @@ def main() -> None:
     folder = Path(sys.argv[1])
     faulthandler.enable()
     threading.Thread(target=_die_with_host, args=(folder / LEASE_FILE,), daemon=True).start()
+    if (folder / TASK_FILE).exists():
+        task = Task(**json.loads((folder / TASK_FILE).read_bytes()))
+        toolchain.configure(Path(task.jit_cache))
+        records = pkgutil.resolve_name(task.function)(**task.arguments)
+        jsonl.append(folder / EVENTS_FILE, list(records))
+        return
     job = Job.read(folder)
     toolchain.configure(Path(job.jit_cache))
     work(job, folder / EVENTS_FILE)
@@ -72,7 +82,7 @@ def work(job: Job, events: Path) -> None:
             markers=installed.markers(),
         )
     )
-    measurer = Measurer(bench, announce=lambda row: emit(Began(row=row)))
+    measurer = Measurer(bench, announce=lambda row: emit(Began(row=row)), lift_gates=job.lift_gates)
     for cell in job.cells:
         row = Measurement.pending(cell, METHODS[job.device], job.run)
         row = measurer.measure(row, loaded[adapter_key(cell.op, cell.impl)])

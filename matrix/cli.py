@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from matrix import __version__
 from matrix.errors import NarrowbenchError, UsageError
+from matrix.list_options import ListOptionsCommand
 from reports.errors import ReportError
 
 app = typer.Typer(
@@ -43,6 +44,13 @@ class Format(StrEnum):
 
 Texts = list[str] | None
 Envs = Annotated[Texts, Argument(metavar="[ENV]...", help="Default: each vendor's default pin.")]
+Sizes = list[int] | None
+RunnerChoice = Annotated[
+    RunnerKind, Option(help="auto is docker if a GPU is needed and it can reach one, else venv.")
+]
+Pythons = Annotated[
+    Texts, Option(metavar="[ENV=]PATH", help="Use this interpreter as it is. Repeatable.")
+]
 Baselines = Annotated[
     Texts, Option("--baseline", metavar="IMPL[@ENV]", help="Show speedups over this. Repeatable.")
 ]
@@ -72,7 +80,7 @@ def _common_options(
     pass
 
 
-@app.command()
+@app.command(cls=ListOptionsCommand)
 def run(
     envs: Envs = None,
     suite: Annotated[Texts, Option(metavar="NAME", help="Only this suite. Repeatable.")] = None,
@@ -81,7 +89,17 @@ def run(
         Texts, Option(metavar="GLOB", help="Only these implementations. Repeatable.")
     ] = None,
     shape: Annotated[
-        Texts, Option(metavar="MxNxK", help="Replaces the suite's shapes. Repeatable.")
+        Texts, Option(metavar="MxNxK|MxK", help="Replaces the suite's shapes. Repeatable.")
+    ] = None,
+    models: Annotated[
+        Texts, Option(metavar="NAME...", help="Take the shapes from these models' weights.")
+    ] = None,
+    tp_sizes: Annotated[
+        Sizes,
+        Option(metavar="N...", min=1, max=2**31 - 1, help="Tensor-parallel sizes. Default: 1."),
+    ] = None,
+    ms: Annotated[
+        Sizes, Option("--m", metavar="N...", min=1, max=2**31 - 1, help="Numbers of tokens.")
     ] = None,
     settings: Annotated[
         Texts, Option("--set", metavar="FIELD=VALUE", help="Such as scales=pow2. Repeatable.")
@@ -89,12 +107,8 @@ def run(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Default: results/<date and time>.")
     ] = None,
-    runner: Annotated[
-        RunnerKind, Option(help="auto is docker if it can reach the GPU, else venv.")
-    ] = RunnerKind.AUTO,
-    python: Annotated[
-        Texts, Option(metavar="[ENV=]PATH", help="Use this interpreter as it is. Repeatable.")
-    ] = None,
+    runner: RunnerChoice = RunnerKind.AUTO,
+    python: Pythons = None,
     device: Annotated[DeviceKind, Option(help="cpu is for trying things out.")] = DeviceKind.CUDA,
     gpu: Annotated[
         str | None, Option(metavar="INDEX|UUID", help="Default: the first visible GPU.")
@@ -102,6 +116,9 @@ def run(
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="The limit for one cell, compiling included.")
     ] = 900,
+    lift_gates: Annotated[
+        bool, Option("--lift-gates", help="Try kernels on GPUs that they are not meant for.")
+    ] = False,
     baseline: Baselines = None,
     verbose: Annotated[
         bool, Option("--verbose", "-v", help="Print each cell, and the output of builds.")
@@ -109,7 +126,7 @@ def run(
 ) -> None:
     """Check and time the kernels of each environment, then write one report."""
     from matrix.execute import RunOptions, execute
-    from matrix.plan import Selection
+    from matrix.selection import Selection
 
     with _plain_errors():
         if not timeout > 0:
@@ -121,6 +138,9 @@ def run(
             suites=suite or [],
             impls=impl or [],
             shapes=shape or [],
+            models=models or [],
+            tp_sizes=tp_sizes or [],
+            ms=ms or [],
             settings=settings or [],
             quick=quick,
         )
@@ -132,6 +152,7 @@ def run(
             pythons=python or [],
             gpu=gpu,
             timeout_s=timeout,
+            lift_gates=lift_gates,
             baselines=baseline or [],
             verbose=verbose,
         )
@@ -171,7 +192,7 @@ def report(
 
 @app.command("list")
 def list_matrix() -> None:
-    """Show the environments, suites and implementations."""
+    """Show the environments, suites, models and implementations."""
     from matrix import terminal
     from matrix.config import load_matrix, load_suites
     from matrix.listing import listing
@@ -209,6 +230,40 @@ def build(envs: Envs = None) -> None:
         for env, env_lock in wanted:
             image_id = images.ensure_image(client, env, env_lock, terminal.say)
             print(images.image_tag(env, env_lock), image_id)
+
+
+@app.command()
+def contract(
+    envs: Annotated[Texts, Argument(metavar="[ENV]...", help="Default: every pin.")] = None,
+    runner: RunnerChoice = RunnerKind.AUTO,
+    python: Pythons = None,
+    verbose: Annotated[bool, Option("--verbose", "-v", help="Print the workers' logs.")] = False,
+) -> None:
+    """Check the adapters against the installed libraries. This needs no GPU."""
+    from matrix.contract import check_contracts
+
+    with _plain_errors():
+        raise typer.Exit(check_contracts(envs or [], runner.value, python or [], verbose))
+
+
+@app.command("formats")
+def format_errors(
+    inputs: Annotated[
+        Texts,
+        Argument(
+            metavar="[INPUTS]...",
+            help="gaussian, outliers or FILE.safetensors[:GLOB]. Default: the first two.",
+        ),
+    ] = None,
+    runner: RunnerChoice = RunnerKind.AUTO,
+    python: Pythons = None,
+) -> None:
+    """Show each format's error, with and without the Hadamard transform. This needs no GPU."""
+    from matrix import terminal
+    from matrix.format_errors import error_table
+
+    with _plain_errors():
+        terminal.show_tables([error_table(inputs or [], runner.value, python or [])])
 
 
 def main(arguments: list[str]) -> int:

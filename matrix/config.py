@@ -1,13 +1,16 @@
-"""The matrix and the suites, read from TOML."""
+"""The matrix, the suites and the models, read from TOML."""
 
 import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
 
-from harness.records.cells import Device
+from harness.records.cells import Cell, Device
+from harness.records.job import adapter_key
 from matrix import paths
 from matrix.errors import UsageError
 
@@ -42,8 +45,7 @@ class Vendor(_Table):
 
 class Implementation(_Table):
     adapter: str
-    run_on: list[str] = []
-    unproven: str | None = None
+    modes: str = "*"
 
 
 class Ceiling(_Table):
@@ -52,20 +54,44 @@ class Ceiling(_Table):
     shapes: dict[Device, str]
 
 
-class Yardstick(_Table):
+class Companion(_Table):
+    """Another operation on a suite's shapes. It takes only these of the suite's fields."""
+
     op: str
-    impl: str
     fields: list[str]
+
+
+class Yardstick(Companion):
+    impl: str
+
+
+class Alias(_Table):
+    """A name for one value of a field, on one implementation."""
+
+    value: str
+    impl: str
 
 
 class Suite(_Table):
     description: str
     op: str
-    shapes: list[str]
+    also: list[Companion] = []
+    yardsticks: list[Yardstick] = []
+    shapes: list[str] = []  # Without any, those of the default model.
+    m: list[int] = []  # Empty where a model's layers do not give the shapes.
     quick_shapes: list[str]
     cpu_shapes: list[str]
-    fields: dict[str, list[str]]
-    yardsticks: list[Yardstick] = []
+    fields: dict[str, list[int | str]]
+    defaults: dict[str, list[int | str]] = {}
+    aliases: dict[str, dict[str, Alias]] = {}
+
+    @property
+    def ops(self) -> list[str]:
+        return [self.op, *(companion.op for companion in self.also)]
+
+
+class _Models(_Table):
+    models: dict[str, list[Annotated[str, StringConstraints(pattern=r"^\d+(\*x\d+|x\d+\*)$")]]]
 
 
 @dataclass(frozen=True)
@@ -99,16 +125,19 @@ class Matrix(_Table):
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
-        known = {name for table in self.implementations.values() for name in table}
         for name, vendor in self.vendors.items():
             if vendor.default not in vendor.versions:
                 raise ValueError(f"the default of {name}, {vendor.default}, is not in its versions")
-            if unknown := set(vendor.implementations) - known:
-                raise ValueError(f"{name} lists unknown implementations: {sorted(unknown)}")
+            if unknown := [glob for glob in vendor.implementations if not self._matching([glob])]:
+                raise ValueError(f"{name} lists unknown implementations: {unknown}")
             for pin in vendor.versions.values():
                 if pin.toolchain and pin.toolchain not in self.toolchains:
                     raise ValueError(f"{name} names the unknown toolchain {pin.toolchain!r}")
         return self
+
+    def _matching(self, globs: list[str]) -> list[str]:
+        names = dict.fromkeys(name for table in self.implementations.values() for name in table)
+        return [name for glob in globs for name in names if fnmatchcase(name, glob)]
 
     def environments(self) -> list[Environment]:
         return [
@@ -122,12 +151,27 @@ class Matrix(_Table):
                     *(self.toolchains[pin.toolchain] if pin.toolchain else []),
                 ],
                 libraries=vendor.libraries,
-                implementations=vendor.implementations,
+                implementations=self._matching(vendor.implementations),
                 folder=paths.RECIPES / f"{name}-{version}",
                 source_build=vendor.source_build,
             )
             for name, vendor in self.vendors.items()
             for version, pin in vendor.versions.items()
+        ]
+
+    def adapters(self, cells: Iterable[Cell]) -> dict[str, str]:
+        return {
+            adapter_key(cell.op, cell.impl): self.implementations[cell.op][cell.impl].adapter
+            for cell in cells
+        }
+
+    def runnable(self, suites: dict[str, Suite], envs: list[Environment]) -> list[str]:
+        """The suites that one of the environments has an implementation for."""
+        impls = {impl for env in envs for impl in env.implementations}
+        return [
+            name
+            for name, suite in suites.items()
+            if any(impls & self.implementations[op].keys() for op in suite.ops)
         ]
 
     def select(self, names: list[str]) -> list[Environment]:
@@ -146,6 +190,10 @@ def load_matrix(path: Path = paths.PACKAGE / "matrix.toml") -> Matrix:
 def load_suites() -> dict[str, Suite]:
     files = sorted((paths.PACKAGE / "suites").glob("*.toml"))
     return {path.stem: _load(Suite, path) for path in files}
+
+
+def load_models() -> dict[str, list[str]]:
+    return _load(_Models, paths.PACKAGE / "models.toml").models
 
 
 _Model = TypeVar("_Model", bound=_Table)

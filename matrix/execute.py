@@ -1,24 +1,23 @@
 """`narrowbench run`: plan, measure each environment, then report."""
 
-import signal
-import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 from harness.records.cells import Cell, Device
 from harness.records.results import FAILURES, METHODS, Measurement, PlannedEnvironment, Run
-from matrix import __version__, paths, source, store, terminal
+from matrix import __version__, source, store, terminal
 from matrix.config import Environment, load_matrix, load_suites
 from matrix.errors import NoGpuError
 from matrix.gpus import HostGpu, choose_gpu
+from matrix.launching import workspace
 from matrix.locks import Lock, read_lock
-from matrix.plan import Selection, make_plan
+from matrix.plan import make_plan
 from matrix.runners.choice import choose_runners, parse_interpreters
+from matrix.selection import Selection
 from matrix.supervisor import Context, Supervisor
+from matrix.tensor_files import stage_tensors
 from reports import summary
 from reports.baselines import require_baselines
 from reports.collate import collate
@@ -37,6 +36,7 @@ class RunOptions:
     pythons: list[str] = field(default_factory=list)
     gpu: str | None = None
     timeout_s: float = 900
+    lift_gates: bool = False
     baselines: list[str] = field(default_factory=list)
     verbose: bool = False
 
@@ -45,7 +45,8 @@ def execute(options: RunOptions) -> int:
     """Give the exit status. Every option is validated before anything is built or written."""
     matrix, device = load_matrix(), options.selection.device
     envs = matrix.select(options.envs)
-    plan = make_plan(matrix, load_suites(), envs, options.selection)
+    planned = make_plan(matrix, load_suites(), envs, options.selection)
+    plan = planned.cells
     envs = [env for env in envs if any(cell.env == env.name for cell in plan)]
     locks = {env.name: read_lock(env) for env in envs}
     require_baselines(options.baselines, plan)
@@ -55,9 +56,9 @@ def execute(options: RunOptions) -> int:
     gpu = _gpu(device, options.gpu)
     runners = choose_runners(options.runner, envs, locks, interpreters, gpu, terminal.say)
 
-    with _workspace() as workspace, _signals_interrupt():
-        stage = workspace / "stage"
+    with workspace() as stage:
         run = _describe_run(plan, envs, locks, device, gpu, source.stage_harness(stage))
+        stage_tensors(planned.tensors, [cell.case for cell in plan], stage)
         results = store.Store(folder, run, locks)
         progress, interrupted = terminal.RunProgress(len(plan), verbose=options.verbose), False
         context = Context(
@@ -67,15 +68,17 @@ def execute(options: RunOptions) -> int:
             stage=stage,
             gpu=gpu,
             timeout_s=options.timeout_s,
+            lift_gates=options.lift_gates,
             on_row=progress.advance,
             echo=progress.echo,
         )
         try:
             with progress:
-                for name, lock in locks.items():
-                    progress.begin(name, runners[name].kind)
-                    if failure := Supervisor(context, name, lock, runners[name]).run():
-                        terminal.say(f"{name} could not run: {failure}")
+                for env in envs:
+                    runner = runners[env.name]
+                    progress.begin(env.name, runner.kind)
+                    if failure := Supervisor(context, env, locks[env.name], runner).run():
+                        terminal.say(f"{env.name} could not run: {failure}")
         except KeyboardInterrupt:
             interrupted = True
             terminal.say("Interrupted. The finished cells are kept.")
@@ -143,26 +146,3 @@ def _report(folder: Path, baselines: list[str]) -> list[Measurement]:
     for line in (*summary.warnings(results, frame), summary.tally(frame), f"Report: {written[0]}"):
         terminal.say(line)
     return results.measurements
-
-
-@contextmanager
-def _workspace() -> Iterator[Path]:
-    # Not under /tmp, which some Docker installations cannot mount.
-    parent = paths.cache_root() / "work"
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
-
-
-@contextmanager
-def _signals_interrupt() -> Iterator[None]:
-    """Clean up after a scheduler's SIGTERM or a closed terminal just as after Ctrl-C."""
-    # A signal that is being ignored, as under nohup, stays so.
-    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)

@@ -1,47 +1,74 @@
 """`narrowbench list`."""
 
-from matrix.config import Implementation, Matrix, Suite
+from collections import defaultdict
+
+from matrix.config import Matrix, Suite, load_models
+from matrix.evidence import read_evidence
+from matrix.selection import Selection
+from matrix.shapes import shapes_of
 from reports.table import Table
 
 
 def listing(matrix: Matrix, suites: dict[str, Suite]) -> list[Table]:
-    return [_environments(matrix), _suites(suites), _implementations(matrix)]
+    return [
+        _environments(matrix, suites),
+        _suites(suites),
+        _fields(suites),
+        _models(),
+        implementations(matrix, suites),
+    ]
 
 
-def _environments(matrix: Matrix) -> Table:
+def _environments(matrix: Matrix, suites: dict[str, Suite]) -> Table:
     rows = [
-        [env.name, env.vendor if env.is_default else "", ", ".join(env.implementations)]
+        [env.name, env.vendor if env.is_default else "", ", ".join(matrix.runnable(suites, [env]))]
         for env in matrix.environments()
     ]
-    return Table("Environments", ["Name", "Short name", "Implementations"], rows)
+    return Table("Environments", ["Name", "Short name", "Suites"], rows)
 
 
 def _suites(suites: dict[str, Suite]) -> Table:
     rows = [
         [
             name,
-            f"{len(suite.shapes)} ({len(suite.quick_shapes)} quick)",
-            " ".join(f"{field}={','.join(values)}" for field, values in suite.fields.items()),
+            f"{len(shapes_of(suite, Selection()))} ({len(suite.quick_shapes)} quick)",
             suite.description,
         ]
         for name, suite in suites.items()
     ]
-    return Table("Suites", ["Name", "Shapes", "--set (default first)", "Work"], rows)
+    return Table("Suites", ["Name", "Shapes", "Work"], rows)
 
 
-def _implementations(matrix: Matrix) -> Table:
-    rows = [
-        [name, op, _evidence(implementation)]
-        for op, table in matrix.implementations.items()
-        for name, implementation in table.items()
-    ]
-    return Table("Implementations", ["Name", "Operation", "Evidence"], rows)
+def _fields(suites: dict[str, Suite]) -> Table:
+    rows = []
+    for name, suite in suites.items():
+        for field, values in suite.fields.items():
+            defaults = suite.defaults.get(field, values[:1])
+            others = [value for value in values if value not in defaults]
+            others += ["FILE.safetensors"] if field == "inputs" else []
+            others += ["any positive number"] if isinstance(values[0], int) else []
+            rows += [[name, field, str(value), "yes"] for value in defaults]
+            rows += [[name, field, str(value), ""] for value in others]
+            rows += [
+                [name, field, f"{alias} ({meaning.value} on {meaning.impl})", ""]
+                for alias, meaning in suite.aliases.get(field, {}).items()
+            ]
+    return Table("Values of --set", ["Suite", "Field", "Value", "Default"], rows)
 
 
-def _evidence(implementation: Implementation) -> str:
-    if not implementation.run_on:
-        return "not yet run on hardware"
-    proven = f"run on compute capability {', '.join(implementation.run_on)}"
-    if implementation.unproven:
-        return f"{proven}; {implementation.unproven}: not yet run on hardware"
-    return proven
+def _models() -> Table:
+    rows = [[name, " ".join(weights)] for name, weights in load_models().items()]
+    return Table("Models", ["Name", "Weights, K x N (* is divided by the TP size)"], rows)
+
+
+def implementations(matrix: Matrix, suites: dict[str, Suite]) -> Table:
+    evidence = [(env, read_evidence(env)) for env in matrix.environments()]
+    rows = []
+    for op in (op for suite in suites.values() for op in suite.ops):
+        for impl in matrix.implementations[op]:
+            by_evidence = defaultdict(list)
+            for env, known in evidence:
+                if impl in env.implementations:
+                    by_evidence[known.describe(op, impl)].append(env.name)
+            rows += [[impl, op, ", ".join(envs), text] for text, envs in by_evidence.items()]
+    return Table("Implementations", ["Name", "Operation", "Environments", "Evidence"], rows)

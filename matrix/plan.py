@@ -1,126 +1,147 @@
 """Turn a user's selection into the list of cells to measure."""
 
-import itertools
-import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from harness.records.cells import Case, Cell, Device
-from matrix.config import Environment, Matrix, Suite
+from harness.records.cells import DIMENSIONS, Case, Cell, Device
+from matrix.config import Companion, Environment, Matrix, Suite
 from matrix.errors import UsageError
+from matrix.selection import Selection
+from matrix.settings import Settings, Variant, parse_settings, variants_of
+from matrix.shapes import activation_rows, dimensions, parse_shape, shapes_of
+from matrix.tensor_files import StoredTensor
 
 CEILINGS = "ceilings"
-# Kernels take each dimension as a 32-bit integer.
-_MAX_DIMENSION = 2**31 - 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class Selection:
-    device: Device = "cuda"
-    suites: list[str] = field(default_factory=list)
-    impls: list[str] = field(default_factory=list)
-    shapes: list[str] = field(default_factory=list)
-    settings: list[str] = field(default_factory=list)
-    quick: bool = False
+@dataclass(frozen=True)
+class Plan:
+    cells: list[Cell]
+    tensors: list[StoredTensor]  # The user's own, which some cases name.
 
 
 def make_plan(
     matrix: Matrix, suites: dict[str, Suite], envs: list[Environment], selection: Selection
-) -> list[Cell]:
+) -> Plan:
     """Order cells by environment and then by case, so that rivals share their inputs."""
-    suites = _chosen_suites(suites, selection.suites)
-    settings = _parse_settings(selection.settings, suites)
-    by_env: dict[str, list[Cell]] = {env.name: [] for env in envs}
+    suites = _chosen_suites(matrix, suites, envs, selection.suites)
+    settings = parse_settings(selection.settings, suites.values())
+    _require_coherent(selection, settings, suites)
+    cells: list[Cell] = []
     for name, suite in suites.items():
-        cases = _cases(name, suite, selection, settings)
-        for env in envs:
-            impls = [i for i in env.implementations if i in matrix.implementations[suite.op]]
-            by_env[env.name] += [
-                Cell(env=env.name, suite=name, op=suite.op, case=case, impl=impl)
-                for case, impl in itertools.product(cases, impls)
-            ]
+        cases = _cases(suite, selection, settings)
+        if not cases and selection.suites:
+            raise UsageError(f"{name} has no such case: {_what_it_takes(suite)}")
+        contenders = [cell for env in envs for cell in _contenders(matrix, name, suite, cases, env)]
         # Every environment has torch, but one measurement of a yardstick is enough.
-        host = next((env for env in envs if env.vendor == "torch"), envs[0])
-        by_env[host.name] += _yardsticks(name, suite, cases, host.name)
+        hosts = [env.name for env in envs if env.vendor == "torch"] + [c.env for c in contenders]
+        cells += contenders + (_yardsticks(name, suite, cases, hosts[0]) if contenders else [])
+    if not cells:
+        raise UsageError(f"these options leave no case for {', '.join(env.name for env in envs)}")
 
-    _require_matches(selection.impls, {cell.impl for cells in by_env.values() for cell in cells})
-    plan = []
-    for env_name, cells in by_env.items():
-        if wanted := [cell for cell in cells if _matches(cell.impl, selection.impls or ["*"])]:
-            plan += _ceilings(matrix, env_name, selection.device) + wanted
-    return list({cell.key: cell for cell in plan}.values())
-
-
-def parse_shape(text: str) -> Case:
-    parts = re.split(r"\s*[xX\u00d7]\s*", text.strip())
-    if len(parts) not in (2, 3) or not all(re.fullmatch(r"[0-9]{1,20}", part) for part in parts):
-        raise UsageError(f"--shape {text!r} is not MxNxK or MxK, such as 64x7168x2048")
-    sizes = [int(part) for part in parts]
-    if not all(0 < size <= _MAX_DIMENSION for size in sizes):
-        raise UsageError(f"--shape {text!r}: each size must be from 1 to {_MAX_DIMENSION}")
-    return dict(zip("mnk" if len(sizes) == 3 else "mk", sizes, strict=True))
+    _require_matches(selection.impls, {cell.impl for cell in cells})
+    cells = [cell for cell in cells if _matches(cell.impl, selection.impls or ["*"])]
+    ordered = []
+    for env in envs:
+        if own := [cell for cell in cells if cell.env == env.name]:
+            ordered += _ceilings(matrix, env.name, selection.device) + own
+    return Plan(list({cell.key: cell for cell in ordered}.values()), settings.tensors)
 
 
-def _chosen_suites(suites: dict[str, Suite], names: list[str]) -> dict[str, Suite]:
+def _chosen_suites(
+    matrix: Matrix, suites: dict[str, Suite], envs: list[Environment], names: list[str]
+) -> dict[str, Suite]:
+    runnable = matrix.runnable(suites, envs)
     for name in names:
         if name not in suites:
             raise UsageError(f"unknown suite {name!r}; choose from {', '.join(suites)}")
-    return {name: suites[name] for name in names or suites}
+        if name not in runnable:
+            chosen = ", ".join(env.name for env in envs)
+            raise UsageError(f"{chosen} cannot run {name}, only {', '.join(runnable)}")
+    return {name: suites[name] for name in names or runnable}
 
 
-def _parse_settings(texts: list[str], suites: dict[str, Suite]) -> dict[str, list[str]]:
-    allowed: dict[str, list[str]] = {}
-    for suite in suites.values():
-        for name, values in suite.fields.items():
-            allowed[name] = list(dict.fromkeys([*allowed.get(name, []), *values]))
-    settings: dict[str, list[str]] = {}
-    for text in texts:
-        name, equals, given = (part.strip() for part in text.lower().partition("="))
-        if not equals:
-            raise UsageError(f"--set {text!r} is not FIELD=VALUE, such as scales=pow2")
-        if name not in allowed:
-            raise UsageError(f"--set: unknown field {name!r}; choose from {', '.join(allowed)}")
-        for value in map(str.strip, given.split(",")):
-            if value not in allowed[name]:
-                choices = ", ".join(allowed[name])
-                raise UsageError(f"--set: {name} cannot be {value!r}; choose from {choices}")
-            settings.setdefault(name, []).append(value)
-    return settings
+def _require_coherent(selection: Selection, settings: Settings, suites: dict[str, Suite]) -> None:
+    """Refuse an option that would be ignored."""
+    from_models = selection.models or selection.tp_sizes
+    for text in selection.shapes:
+        if all(list(parse_shape(text)) != dimensions(suite) for suite in suites.values()):
+            forms = [f"{name}, which takes {_form(suite)}" for name, suite in suites.items()]
+            raise UsageError(f"--shape {text!r} does not fit {', or '.join(forms)}")
+    if settings.tensors and not settings.values["inputs"] and (selection.shapes or from_models):
+        raise UsageError("a safetensors file gives its own shapes; leave out --shape and --models")
+    if selection.ms and selection.shapes and not (from_models or settings.tensors):
+        raise UsageError("--m contradicts --shape, which gives its own M")
 
 
-def _cases(
-    name: str, suite: Suite, selection: Selection, settings: dict[str, list[str]]
-) -> list[Case]:
-    built_in = suite.quick_shapes if selection.quick else suite.shapes
-    texts = selection.shapes or (suite.cpu_shapes if selection.device == "cpu" else built_in)
-    shapes, dimensions = [parse_shape(text) for text in texts], list(parse_shape(suite.shapes[0]))
-    for text, shape in zip(texts, shapes, strict=True):
-        if list(shape) != dimensions:
-            form = "x".join(dimension.upper() for dimension in dimensions)
-            raise UsageError(f"--shape {text!r} does not fit {name}, which takes {form}")
-    choices = [settings.get(key, values[:1]) for key, values in suite.fields.items()]
-    return [
-        shape | dict(zip(suite.fields, variant, strict=True))
-        for variant in itertools.product(*choices)
-        for shape in shapes
+def _form(suite: Suite) -> str:
+    return "x".join(dimensions(suite)).upper()
+
+
+def _what_it_takes(suite: Suite) -> str:
+    fields = " ".join(f"{name}={','.join(map(str, v))}" for name, v in suite.fields.items())
+    return (
+        f"it takes {_form(suite)} shapes, {'' if suite.m else 'no --models or --m, '}and {fields}"
+    )
+
+
+def _cases(suite: Suite, selection: Selection, settings: Settings) -> list[Variant]:
+    """Give variants whose fields include the shape."""
+    generated = [
+        Variant(shape | variant.fields, variant.only_impl)
+        for variant in variants_of(suite, settings.values)
+        for shape in shapes_of(suite, selection)
+    ]
+    # The file's name takes the place of the default for `inputs`.
+    values = {name: chosen for name, chosen in settings.values.items() if name != "inputs"}
+    return generated + [
+        Variant(shape | variant.fields | tensor.fields, variant.only_impl)
+        for variant in variants_of(suite, values)
+        for tensor in settings.tensors
+        for shape in _tensor_shapes(suite, selection, tensor)
     ]
 
 
-def _yardsticks(name: str, suite: Suite, cases: list[Case], env: str) -> list[Cell]:
+def _tensor_shapes(suite: Suite, selection: Selection, tensor: StoredTensor) -> list[Case]:
+    if "n" not in dimensions(suite):
+        return [{"m": tensor.rows, "k": tensor.columns}]
+    if tensor.is_activations:
+        return []
+    ms = [tensor.activations.rows] if tensor.activations else activation_rows(suite, selection)
+    return [{"m": m, "n": tensor.rows, "k": tensor.columns} for m in ms]
+
+
+def _contenders(
+    matrix: Matrix, name: str, suite: Suite, cases: list[Variant], env: Environment
+) -> Iterator[Cell]:
+    for part in [Companion(op=suite.op, fields=list(suite.fields)), *suite.also]:
+        table = matrix.implementations[part.op]
+        for variant in cases:
+            case, mode = _narrowed(variant.fields, part), str(variant.fields.get("mode", ""))
+            for impl in env.implementations:
+                is_chosen = impl in table and variant.only_impl in (None, impl)
+                if is_chosen and fnmatchcase(mode, table[impl].modes):
+                    yield Cell(env=env.name, suite=name, op=part.op, case=case, impl=impl)
+
+
+def _narrowed(case: Case, part: Companion) -> Case:
+    kept = {*DIMENSIONS, "tensor", *part.fields}
+    return {name: value for name, value in case.items() if name in kept}
+
+
+def _yardsticks(name: str, suite: Suite, cases: list[Variant], env: str) -> list[Cell]:
     return [
         Cell(
             env=env,
             suite=name,
             op=yardstick.op,
-            case={
-                key: value
-                for key, value in case.items()
-                if key in yardstick.fields or key not in suite.fields
-            },
+            case=_narrowed(variant.fields, yardstick),
             impl=yardstick.impl,
             role="yardstick",
         )
-        for yardstick, case in itertools.product(suite.yardsticks, cases)
+        for yardstick in suite.yardsticks
+        for variant in cases
     ]
 
 

@@ -1,7 +1,5 @@
 """Drive workers through one environment's cells, so that a crash or a hang costs one cell."""
 
-import fcntl
-import tempfile
 import time
 import uuid
 from collections import deque
@@ -14,24 +12,23 @@ from typing import Annotated, BinaryIO
 from pydantic import Field, TypeAdapter
 
 from harness.records import jsonl
-from harness.records.cells import Cell
 from harness.records.job import (
     EVENTS_FILE,
     JOB_FILE,
-    LEASE_FILE,
     Began,
     Event,
     Finished,
     Job,
     Ready,
     StartFailed,
-    adapter_key,
 )
 from harness.records.results import Measurement, Process, Run, Status
 from matrix.commands import Echo
-from matrix.config import Implementation, Matrix
+from matrix.config import Environment, Matrix
 from matrix.errors import SetupError
+from matrix.evidence import read_evidence
 from matrix.gpus import HostGpu
+from matrix.launching import last_words, open_launch
 from matrix.locks import Lock
 from matrix.privacy import scrub
 from matrix.runners import Installation, Launch, Runner, Worker
@@ -54,14 +51,16 @@ class Context:
     stage: Path
     gpu: HostGpu | None
     timeout_s: float
+    lift_gates: bool
     on_row: Callable[[Measurement], None]
     echo: Echo
 
 
 class Supervisor:
-    def __init__(self, context: Context, env: str, lock: Lock, runner: Runner) -> None:
-        self._context, self._env, self._lock, self._runner = context, env, lock, runner
-        self._pending = deque(cell for cell in context.run.plan if cell.env == env)
+    def __init__(self, context: Context, env: Environment, lock: Lock, runner: Runner) -> None:
+        self._context, self._env, self._lock, self._runner = context, env.name, lock, runner
+        self._evidence = read_evidence(env)
+        self._pending = deque(cell for cell in context.run.plan if cell.env == env.name)
         self._installation = Installation("")
         # The state of the current worker.
         self._process: str | None = None
@@ -97,14 +96,14 @@ class Supervisor:
                     # A cell that finished just before an interrupt or the deadline is kept.
                     late = self._handle_all(events)
 
-        last_words = _last_words(log)
+        last = last_words(log)
         if self._process is None:
             cause = f"ended with {ending}" if ending else "did not answer"
-            raise SetupError(f"the worker {cause} before it was ready{last_words}")
+            raise SetupError(f"the worker {cause} before it was ready{last}")
         if self._retired or not self._pending:
             return
         if ending:
-            self._fail_next("error", f"the worker ended with {ending}{last_words}")
+            self._fail_next("error", f"the worker ended with {ending}{last}")
         elif not late:
             limit = self._context.timeout_s
             self._fail_next("timeout", f"no result within {limit:g} s; --timeout sets the limit")
@@ -112,25 +111,16 @@ class Supervisor:
     @contextmanager
     def _launch(self) -> Iterator[Launch]:
         context = self._context
-        jit_cache = self._installation.jit_cache(context.gpu)
-        jit_cache.mkdir(parents=True, exist_ok=True)
-        job = Job(
-            run=context.run.run,
-            device=context.run.device,
-            cells=list(self._pending),
-            adapters={
-                adapter_key(cell.op, cell.impl): self._implementation(cell).adapter
-                for cell in self._pending
-            },
-            jit_cache=self._runner.jit_cache_seen_by_worker(jit_cache),
-        )
-        exchange = Path(tempfile.mkdtemp(prefix="job-", dir=context.stage.parent))
-        launch = Launch(context.stage, exchange, jit_cache, exchange / "log", context.gpu)
-        jsonl.append(exchange / JOB_FILE, job)
-        (exchange / EVENTS_FILE).touch()
-        launch.log.touch()
-        with (exchange / LEASE_FILE).open("w") as lease:
-            fcntl.flock(lease, fcntl.LOCK_EX)
+        with open_launch(context.stage, self._installation, context.gpu) as launch:
+            job = Job(
+                run=context.run.run,
+                device=context.run.device,
+                cells=list(self._pending),
+                adapters=context.matrix.adapters(self._pending),
+                jit_cache=self._runner.jit_cache_seen_by_worker(launch.jit_cache),
+                lift_gates=context.lift_gates,
+            )
+            jsonl.append(launch.exchange / JOB_FILE, job)
             yield launch
 
     def _watch(self, worker: Worker, events: "_EventReader") -> str | None:
@@ -188,17 +178,23 @@ class Supervisor:
     def _store_next(self, row: Measurement) -> None:
         self._pending.popleft()
         self._in_flight = None
-        notes, gpu = list(row.notes), self._context.gpu
-        ran = self._process and row.status != "unsupported"
-        if gpu and ran and gpu.capability not in self._implementation(row).run_on:
-            notes.append(f"adapter not yet run on hardware of compute capability {gpu.capability}")
-        reason = row.reason and _shortened(scrub(row.reason))
-        row = replace(row, process=self._process, reason=reason, notes=notes)
+        row = self._with_evidence(replace(row, reason=row.reason and _shortened(scrub(row.reason))))
+        row = replace(row, process=self._process)
         self._context.store.add(row)
         self._context.on_row(row)
 
-    def _implementation(self, cell: Cell) -> Implementation:
-        return self._context.matrix.implementations[cell.op][cell.impl]
+    def _with_evidence(self, row: Measurement) -> Measurement:
+        gpu = self._context.gpu
+        level = self._evidence.level(row.op, row.impl, gpu.capability if gpu else None)
+        if gpu and row.status == "ok":
+            level = "hardware"  # It has just passed there.
+        reason = row.reason
+        if gpu and row.status == "wrong" and level != "hardware":
+            reason = (
+                f"{reason}. This adapter is not yet proven on compute capability "
+                f"{gpu.capability}, so the fault may be narrowbench's."
+            )
+        return replace(row, evidence=level, reason=reason)
 
 
 class _EventReader:
@@ -213,13 +209,6 @@ class _EventReader:
             if line.endswith(b"\n"):
                 whole, self._partial = self._partial, b""
                 yield _EVENT.validate_json(whole)
-
-
-def _last_words(log: str) -> str:
-    """The line most likely to name the cause. A fatal signal's stack dump follows that line."""
-    lines = log.rpartition("Fatal Python error")[0] if "Fatal Python error" in log else log
-    last = lines.strip().rpartition("\n")[2]
-    return f"; its last output was: {last}" if last else ""
 
 
 def _shortened(reason: str) -> str:

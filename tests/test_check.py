@@ -118,6 +118,6 @@ def test_the_emulation_and_the_yardstick_pass(bench):
 def test_freed_gpu_blocks_are_poisoned(gpu_bench, size):
     freed = [torch.zeros(size, dtype=torch.uint8, device="cuda") for _ in range(5)]
     del freed
-    poison_free_memory(gpu_bench.device, output_bytes=0)
+    poison_free_memory(gpu_bench.device, output_sizes=[])
     reused = [torch.empty(size, dtype=torch.uint8, device="cuda") for _ in range(5)]
     assert all(bool((block == 0xFF).all()) for block in reused)

@@ -4,25 +4,24 @@ Vendors are imported inside each adapter, after its needs have been checked.
 """
 
 import importlib
-from collections.abc import Callable, Mapping
+import pkgutil
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from harness.records.cells import Case
+from harness.records.cells import Case, UnsupportedError, require_multiples
 
 Capability = tuple[int, int]
-
-
-class UnsupportedError(Exception):
-    """The implementation cannot do this case on this device. That is not a failure."""
+HOPPER, BLACKWELL = (9, 0), (10, 0)
 
 
 @dataclass(frozen=True)
 class Prepared:
     run: Callable[[], Any]  # The only code that is timed.
-    decode: Callable[[Any], Tensor] = lambda raw: raw
+    decode: Callable[[Any], Any] = lambda raw: raw  # To the form that the judge takes.
     library: str | None = None  # The name and version of the module that was really loaded.
     tuned: bool | None = None  # None for a kernel that has no tuning files.
     notes: tuple[str, ...] = ()
@@ -34,26 +33,27 @@ class Needs:
 
     min_capability: Capability | None = None  # None admits the CPU too.
     max_capability: Capability | None = None
+    on_cpu: bool = False  # Whether the CPU will do, although not every GPU does.
     multiples: Mapping[str, int] = field(default_factory=dict)
+    values: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
 
     def __call__(self, prepare: Callable[[Any], Prepared]) -> "Adapter":
         return Adapter(prepare, self)
 
-    def require(self, case: Case, capability: Capability | None) -> None:
-        self._require_hardware(capability)
-        for name, multiple in self.multiples.items():
-            if int(case[name]) % multiple:
-                raise UnsupportedError(
-                    f"needs {name.upper()} to be a multiple of {multiple}; it is {case[name]}"
-                )
+    def require_case(self, case: Case) -> None:
+        require_multiples(case, self.multiples)
+        for name, allowed in self.values.items():
+            if case[name] not in allowed:
+                wanted = " or ".join(map(str, allowed))
+                raise UnsupportedError(f"needs {name} to be {wanted}; it is {case[name]}")
 
-    def _require_hardware(self, found: Capability | None) -> None:
+    def hardware_refusal(self, found: Capability | None) -> str | None:
         low, high = self.min_capability, self.max_capability
-        if low is None or (found and low <= found <= (high or found)):
-            return
-        upper = "" if high == low else f" to {_dotted(high)}" if high else " or later"
-        device = f"this GPU is {_dotted(found)}" if found else "this is a CPU run"
-        raise UnsupportedError(f"needs compute capability {_dotted(low)}{upper}; {device}")
+        if low is None or (low <= found <= (high or found) if found else self.on_cpu):
+            return None
+        upper = "" if high == low else f" to {dotted(high)}" if high else " or later"
+        device = f"this GPU is {dotted(found)}" if found else "this is a CPU run"
+        return f"needs compute capability {dotted(low)}{upper}; {device}"
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,25 @@ class Adapter:
     needs: Needs
 
 
-def _dotted(capability: Capability) -> str:
+def dotted(capability: Capability) -> str:
     return f"{capability[0]}.{capability[1]}"
 
 
 def load(address: str) -> Adapter:
-    module, _, name = address.partition(":")
-    adapter: Adapter = getattr(importlib.import_module(module), name)
+    adapter: Adapter = pkgutil.resolve_name(address)
     return adapter
 
 
 def version_of(name: str) -> str:
     return f"{name} {importlib.import_module(name).__version__}"
+
+
+def release_of(name: str) -> tuple[int, ...]:
+    """The leading numbers of a module's version."""
+    return tuple(map(int, re.findall(r"\d+", importlib.import_module(name).__version__)[:3]))
+
+
+def require_gpu(low: Capability, why: str) -> None:
+    """For a gate that depends on the library's version."""
+    if refusal := Needs(min_capability=low).hardware_refusal(torch.cuda.get_device_capability()):
+        raise UnsupportedError(f"{why} {refusal}")

@@ -1,19 +1,108 @@
 """FlashInfer's kernels."""
 
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+
 import torch
+from torch import Tensor
 
-from harness.adapters import Needs, Prepared, version_of
-from harness.adapters.layouts import tma_aligned
-from harness.operations.gemm import Fp8GemmInputs
+from harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, layouts, version_of
+from harness.formats.nvfp4 import Nvfp4Tensor
+from harness.judges.casts import Cast
+from harness.operations.casts import MxInputs, Nvfp4Inputs
+from harness.operations.fp8_gemm import Fp8GemmInputs
+from harness.operations.nvfp4_gemm import Nvfp4GemmInputs
+from harness.records.cells import UnsupportedError
+
+_FP4_GEMM = Needs(min_capability=BLACKWELL, multiples={"n": 32, "k": 32})
+_DATA_CENTRE_FP4_GEMM = replace(_FP4_GEMM, max_capability=(10, 3))
+_EPILOGUE_ROWS = 128
 
 
-@Needs(min_capability=(9, 0), max_capability=(9, 0), multiples={"n": 64, "k": 128})
+@Needs(min_capability=HOPPER, max_capability=HOPPER, multiples={"n": 64, "k": 128})
 def blockscale_sm90(inputs: Fp8GemmInputs) -> Prepared:
     from flashinfer.gemm import fp8_blockscale_gemm_sm90
 
     # The kernel assumes this layout and does not look at the strides.
-    a, a_scales, b = inputs.a.data, tma_aligned(inputs.a.scales), inputs.b
+    a, a_scales, b = inputs.a.data, layouts.tma_aligned(inputs.a.scales), inputs.b
     return Prepared(
         lambda: fp8_blockscale_gemm_sm90(a, b.data, a_scales, b.scales, out_dtype=torch.bfloat16),
         library=version_of("flashinfer"),
     )
+
+
+@Needs(min_capability=BLACKWELL, multiples={"n": 128, "k": 128})
+def groupwise(inputs: Fp8GemmInputs) -> Prepared:
+    from flashinfer.gemm import gemm_fp8_nt_groupwise
+
+    operands = inputs.a.data, inputs.b.data, inputs.a.scales, inputs.b.scales
+    run = partial(gemm_fp8_nt_groupwise, *operands, scale_major_mode="K", out_dtype=torch.bfloat16)
+    return Prepared(run, library=version_of("flashinfer"))
+
+
+@_FP4_GEMM
+def cutlass_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
+    return _mm_fp4(inputs, "cutlass")
+
+
+@_FP4_GEMM
+def cudnn_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
+    return _mm_fp4(inputs, "cudnn")
+
+
+@_DATA_CENTRE_FP4_GEMM
+def cute_dsl_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
+    return _mm_fp4(inputs, "cute-dsl")
+
+
+@replace(_DATA_CENTRE_FP4_GEMM, multiples={"n": 128, "k": 64}, values={"dtype": ["bf16"]})
+def trtllm_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
+    if find_spec("flashinfer_cubin") is None:
+        raise UnsupportedError(f"needs the flashinfer-cubin package of {version_of('flashinfer')}")
+    return _mm_fp4(replace(inputs, b=_shuffled(inputs.b)), "trtllm")
+
+
+def _shuffled(b: Nvfp4Tensor) -> Nvfp4Tensor:
+    """TensorRT-LLM's kernels take B's rows in the order of their epilogue."""
+    from flashinfer.utils import get_shuffle_matrix_a_row_indices
+
+    order = get_shuffle_matrix_a_row_indices(b.data, _EPILOGUE_ROWS).to(b.data.device)
+    scales = b.scales.view(torch.uint8)[order].view(b.scales.dtype)
+    return replace(b, data=b.data[order], scales=scales)
+
+
+def _mm_fp4(inputs: Nvfp4GemmInputs, backend: str) -> Prepared:
+    """The backend is named, since "auto" depends on the CUDA and cuDNN versions."""
+    import flashinfer
+
+    a, b = inputs.a, inputs.b
+    a_scales, b_scales = (layouts.swizzled_scales(x).view(torch.uint8) for x in (a, b))
+    arguments = a.data, b.data.T, a_scales, b_scales.T, inputs.alpha(), inputs.dtype
+    run = partial(flashinfer.mm_fp4, *arguments, backend=backend)
+    # As in the servers, the tactic is chosen by timing, before the first real call.
+    with flashinfer.autotune():
+        run()
+    return Prepared(run, library=version_of("flashinfer"))
+
+
+# In 0.6.12 these two build on Hopper too, as kernels with an empty body.
+@Needs(min_capability=BLACKWELL)
+def nvfp4_quant(inputs: Nvfp4Inputs) -> Prepared:
+    import flashinfer
+
+    options = {"sf_vec_size": 16, "sf_use_ue8m0": False, "is_sf_swizzled_layout": True}
+    run = partial(flashinfer.fp4_quantize, inputs.x, inputs.global_scale, **options)
+    return Prepared(run, layouts.from_swizzled, version_of("flashinfer"))
+
+
+@Needs(min_capability=BLACKWELL, values={"block_size": [32]})
+def mxfp8_quant(inputs: MxInputs) -> Prepared:
+    import flashinfer
+
+    def decode(raw: tuple[Tensor, Tensor]) -> Cast:
+        data, scales = raw
+        return Cast(data, scales.view(len(data), -1))
+
+    run = partial(flashinfer.mxfp8_quantize, inputs.x, is_sf_swizzled_layout=False)
+    return Prepared(run, decode, version_of("flashinfer"))

@@ -1,12 +1,17 @@
-"""The scale layouts that FP8 block kernels ask for."""
+"""The layouts that kernels ask for, and that they write."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.adapters import UnsupportedError
-from harness.operations.gemm import Fp8GemmInputs
+from harness.formats.layouts import swizzle, unswizzle
+from harness.formats.nvfp4 import BLOCK_SIZE, Nvfp4Tensor
+from harness.judges.casts import Cast
+from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
+from harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
+from harness.records.cells import UnsupportedError
 
 
 def column_major(scales: Tensor, row_multiple: int = 1) -> Tensor:
@@ -38,3 +43,63 @@ def deepgemm_scales(
         transform(inputs.a.scales, m, k, recipe, is_sfa=True),
         transform(inputs.b.scales, n, k, recipe, is_sfa=False),
     )
+
+
+def swizzled_scales(x: Nvfp4Tensor) -> Tensor:
+    """In the nominal shape that GEMMs check: rows padded to 128, and columns to 4."""
+    columns = x.scales.shape[1]
+    return swizzle(x.scales).view(-1, columns + -columns % 4)
+
+
+def cutlass_fp4_arguments(inputs: Nvfp4GemmInputs) -> tuple[Tensor | torch.dtype, ...]:
+    """vLLM, SGLang and sgl-kernel share this signature. B is not transposed."""
+    a, b = inputs.a, inputs.b
+    return a.data, b.data, swizzled_scales(a), swizzled_scales(b), inputs.alpha(), inputs.dtype
+
+
+def from_swizzled(raw: tuple[Tensor, Tensor], global_scale: Tensor | None = None) -> Cast:
+    """Decode NVFP4 codes and their swizzled scales."""
+    data, scales = raw
+    linear = unswizzle(scales, len(data), 2 * data.shape[1] // BLOCK_SIZE)
+    return Cast(data.view(torch.uint8), linear.view(torch.float8_e4m3fn), global_scale)
+
+
+def scale_from_amax(amax: Tensor) -> Tensor:
+    return 448 * 6 / amax.double()
+
+
+def marlin_layer(inputs: W4A16Inputs) -> Any:
+    """A layer as loaded from a checkpoint: linear scales, and the global scale that decodes."""
+    b, layer = inputs.b, torch.nn.Module()
+    attributes = {
+        "weight": b.data,
+        "weight_scale": b.scales,
+        "weight_global_scale": (1 / b.global_scale).reshape(1),
+        "output_size_per_partition": len(b.data),
+        "input_size_per_partition": b.columns,
+        "params_dtype": inputs.a.dtype,
+        "workspace": None,  # Newer vLLM keeps its own.
+    }
+    for name, value in attributes.items():
+        setattr(layer, name, value)
+    return layer
+
+
+def marlin_arguments(inputs: W4A16Inputs, layer: Any) -> tuple[Any, ...]:
+    weights = layer.weight, layer.weight_scale, layer.weight_global_scale
+    return inputs.a, *weights, layer.workspace, len(inputs.b.data), inputs.b.columns
+
+
+def fits_marlin(inputs: W4A16Inputs) -> bool:
+    """Marlin's smallest tiles are 64 x 128 and 128 x 64."""
+    n, k = len(inputs.b.data), inputs.b.columns
+    return n % 64 == k % 64 == 0 and 0 in (n % 128, k % 128)
+
+
+def fp8_layer(inputs: Fp8LinearInputs) -> Any:
+    """A layer as loaded from a checkpoint. It holds copies, since loaders requantise in place."""
+    layer: Any = torch.nn.Module()
+    layer.weight = torch.nn.Parameter(inputs.b.data.clone(), requires_grad=False)
+    layer.weight_scale_inv = torch.nn.Parameter(inputs.b.scales.clone(), requires_grad=False)
+    layer.weight_block_size = list(inputs.b.block)
+    return layer

@@ -1,15 +1,19 @@
-"""cuBLAS and plain torch."""
+"""cuBLAS, and GEMMs in plain torch."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from harness.adapters import Needs, Prepared, version_of
-from harness.adapters.layouts import column_major
-from harness.operations.gemm import Fp8GemmInputs, Matrices
+from harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, version_of
+from harness.adapters.layouts import column_major, swizzled_scales
+from harness.formats.elements import E2M1
+from harness.formats.nvfp4 import Nvfp4Tensor
+from harness.operations.fp8_gemm import Fp8GemmInputs
+from harness.operations.gemm import Matrices
+from harness.operations.nvfp4_gemm import Nvfp4GemmInputs
 
 
-@Needs(min_capability=(9, 0), max_capability=(9, 0), multiples={"m": 4, "n": 16, "k": 16})
+@Needs(min_capability=HOPPER, max_capability=HOPPER, multiples={"m": 4, "n": 16, "k": 16})
 def cublas(inputs: Fp8GemmInputs) -> Prepared:
     a, a_scales, b = inputs.a.data, column_major(inputs.a.scales), inputs.b.data.T
     b_scales = functional.pad(inputs.b.scales, (0, -inputs.b.scales.shape[1] % 4)).T
@@ -28,6 +32,40 @@ def emulated(inputs: Fp8GemmInputs) -> Prepared:
         lambda: inputs.a.dequantize().bfloat16() @ inputs.b.dequantize().bfloat16().T,
         library=version_of("torch"),
         notes=("emulated: decodes both operands to BF16 inside the timed call",),
+    )
+
+
+@Needs(min_capability=BLACKWELL, multiples={"n": 16, "k": 32})
+def cublas_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
+    a, b = (x.data.view(torch.float4_e2m1fn_x2) for x in (inputs.a, inputs.b))
+    a_scales, b_scales = (
+        [swizzled_scales(x), (1 / x.global_scale).reshape(1)] for x in (inputs.a, inputs.b)
+    )
+    recipe = [functional.ScalingType.BlockWise1x16, functional.ScalingType.TensorWise]
+    swizzle = [functional.SwizzleType.SWIZZLE_32_4_4, functional.SwizzleType.NO_SWIZZLE]
+    arguments = a, b.T, a_scales, recipe, b_scales, recipe, swizzle, swizzle
+    return Prepared(
+        lambda: functional.scaled_mm(*arguments, output_dtype=inputs.dtype),
+        library=version_of("torch"),
+    )
+
+
+@Needs()
+def emulated_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
+    every_byte = torch.arange(256, dtype=torch.uint8, device=inputs.a.data.device)
+    pairs, alpha = E2M1.decode(every_byte[:, None], 2).to(inputs.dtype), inputs.alpha().item()
+
+    def decoded(x: Nvfp4Tensor) -> Tensor:
+        # A code times its scale is exact in either 16-bit type.
+        blocks = pairs[x.data.int()].view(*x.scales.shape, -1)
+        return (blocks * x.scales.to(inputs.dtype)[:, :, None]).flatten(1)
+
+    # As alpha, the global scales apply before the sum is rounded, which FP16 needs.
+    unused = pairs.new_zeros(())
+    return Prepared(
+        lambda: torch.addmm(unused, decoded(inputs.a), decoded(inputs.b).T, beta=0, alpha=alpha),
+        library=version_of("torch"),
+        notes=("emulated: decodes both operands to 16 bits inside the timed call",),
     )
 
 

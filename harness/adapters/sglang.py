@@ -1,22 +1,30 @@
 """SGLang's kernels, called as its server calls them."""
 
+import importlib
+from functools import partial
+from importlib.util import find_spec
+from types import ModuleType
+
 import torch
+from torch import Tensor
 
-from harness.adapters import Needs, Prepared, version_of
-from harness.adapters.layouts import column_major, deepgemm_scales
-from harness.operations.gemm import Fp8GemmInputs
+from harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, layouts, require_gpu, version_of
+from harness.judges.casts import Cast
+from harness.operations.casts import Nvfp4Inputs
+from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
+from harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
+from harness.records.cells import UnsupportedError
 
 
-@Needs(min_capability=(9, 0), max_capability=(10, 3), multiples={"n": 64, "k": 128})
+@Needs(min_capability=HOPPER, max_capability=(10, 3), multiples={"n": 64, "k": 128})
 def deepgemm(inputs: Fp8GemmInputs) -> Prepared:
     import deep_gemm
 
     deep_gemm.set_pdl(True)
-    a_scales, b_scales = deepgemm_scales(inputs, deep_gemm.transform_sf_into_required_layout)
-    a, b = (inputs.a.data, a_scales), (inputs.b.data, b_scales)
-    out = inputs.empty_output()
+    scales = layouts.deepgemm_scales(inputs, deep_gemm.transform_sf_into_required_layout)
+    a, b, out = (inputs.a.data, scales[0]), (inputs.b.data, scales[1]), inputs.empty_output()
 
-    def run() -> torch.Tensor:
+    def run() -> Tensor:
         # SGLang leaves `compiled_dims` empty, so unlike vLLM it does not compile N and K in.
         deep_gemm.fp8_gemm_nt(a, b, out)
         return out
@@ -26,9 +34,7 @@ def deepgemm(inputs: Fp8GemmInputs) -> Prepared:
 
 @Needs(min_capability=(8, 9))
 def triton(inputs: Fp8GemmInputs) -> Prepared:
-    from sglang.srt.layers.quantization import fp8_kernel
-
-    a, b, (_, n, k) = inputs.a, inputs.b, inputs.shape
+    fp8_kernel, a, b, (_, n, k) = _fp8_kernels("gemm"), inputs.a, inputs.b, inputs.shape
     return Prepared(
         lambda: fp8_kernel.w8a8_block_fp8_matmul_triton(
             a.data, b.data, a.scales, b.scales, [128, 128], output_dtype=torch.bfloat16
@@ -38,14 +44,88 @@ def triton(inputs: Fp8GemmInputs) -> Prepared:
     )
 
 
-@Needs(min_capability=(9, 0), multiples={"n": 128, "k": 128})
+@Needs(min_capability=HOPPER, multiples={"n": 128, "k": 128})
 def cutlass(inputs: Fp8GemmInputs) -> Prepared:
     import sgl_kernel
 
-    a, a_scales = inputs.a.data, column_major(inputs.a.scales)
+    module, library = sgl_kernel, version_of("sgl_kernel")
+    if not hasattr(module, "fp8_blockwise_scaled_mm"):
+        require_gpu((12, 0), f"in {version_of('sglang')} this kernel")
+        module = importlib.import_module("sglang.kernels.ops.gemm.fp8_blockwise_gemm")
+        library = version_of("sglang")
+    a, a_scales = inputs.a.data, layouts.column_major(inputs.a.scales)
     b, b_scales = inputs.b.data.T, inputs.b.scales.T
     return Prepared(
-        lambda: sgl_kernel.fp8_blockwise_scaled_mm(a, b, a_scales, b_scales, torch.bfloat16),
-        library=version_of("sgl_kernel"),
+        lambda: module.fp8_blockwise_scaled_mm(a, b, a_scales, b_scales, torch.bfloat16),
+        library=library,
         notes=("pads M to a multiple of 4 inside the timed call",) if len(a) % 4 else (),
     )
+
+
+# On later GPUs, the default is settled while a server reads its arguments.
+@Needs(min_capability=(8, 9), max_capability=(10, 3), multiples={"k": 128})
+def default(inputs: Fp8LinearInputs) -> Prepared:
+    from sglang.srt.layers.quantization import fp8_utils
+
+    linear, layer = fp8_utils.dispatch_w8a8_block_fp8_linear(), layouts.fp8_layer(inputs)
+    weight, scales, block = layer.weight, layer.weight_scale_inv, layer.weight_block_size
+    if uses_deepgemm := linear is fp8_utils.deepgemm_w8a8_block_fp8_linear_with_fallback:
+        importlib.import_module("deep_gemm").set_pdl(True)
+    if layouts.is_blackwell():
+        fp8_utils.requant_block_scale_ue8m0_for_deepgemm(
+            weight, scales, block, uses_deepgemm, torch.bfloat16, weight.shape
+        )
+    return Prepared(
+        partial(linear, inputs.a, weight, block, scales),
+        library=version_of("sglang"),
+        notes=(f"dispatched to {linear.__name__}",),
+    )
+
+
+@Needs(min_capability=(8, 9))
+def fp8_quant(x: Tensor) -> Prepared:
+    quantize = _fp8_kernels("quantization").sglang_per_token_group_quant_fp8
+    run = partial(quantize, x, 128, column_major_scales=True, scale_tma_aligned=True)
+    return Prepared(run, lambda raw: Cast(*raw), version_of("sglang"))
+
+
+@Needs(min_capability=BLACKWELL)
+def nvfp4_quant(inputs: Nvfp4Inputs) -> Prepared:
+    run = partial(_nvfp4_kernels().scaled_fp4_quant, inputs.x, inputs.global_scale)
+    return Prepared(run, layouts.from_swizzled, version_of("sglang"))
+
+
+@Needs(min_capability=BLACKWELL, multiples={"n": 32, "k": 32})
+def cutlass_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
+    run = partial(_nvfp4_kernels().cutlass_scaled_fp4_mm, *layouts.cutlass_fp4_arguments(inputs))
+    return Prepared(run, library=version_of("sglang"))
+
+
+@Needs(min_capability=(8, 0), multiples={"n": 64, "k": 64})
+def marlin(inputs: W4A16Inputs) -> Prepared:
+    from sglang.srt.layers.quantization import marlin_utils_fp4
+
+    if not layouts.fits_marlin(inputs):
+        raise UnsupportedError("needs N or K to be a multiple of 128")
+    layer = layouts.marlin_layer(inputs)
+    marlin_utils_fp4.prepare_nvfp4_layer_for_marlin(layer)
+    run = partial(
+        marlin_utils_fp4.apply_fp4_marlin_linear, *layouts.marlin_arguments(inputs, layer)
+    )
+    return Prepared(run, library=version_of("sglang"))
+
+
+def _has_jit_kernel() -> bool:
+    """Later releases moved its kernels to `sglang.kernels`, or dropped them."""
+    return find_spec("sglang.jit_kernel") is not None
+
+
+def _fp8_kernels(kind: str) -> ModuleType:
+    package = "srt.layers.quantization" if _has_jit_kernel() else f"kernels.ops.{kind}"
+    return importlib.import_module(f"sglang.{package}.fp8_kernel")
+
+
+def _nvfp4_kernels() -> ModuleType:
+    if not _has_jit_kernel():
+        raise UnsupportedError(f"{version_of('sglang')} has no NVFP4 kernels of its own")
+    return importlib.import_module("sglang.jit_kernel.nvfp4")

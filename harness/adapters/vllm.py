@@ -1,13 +1,21 @@
 """vLLM's kernels."""
 
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+
 import torch
+from torch import Tensor
 
-from harness.adapters import Needs, Prepared, UnsupportedError, version_of
-from harness.adapters.layouts import column_major, deepgemm_scales, is_blackwell
-from harness.operations.gemm import Fp8GemmInputs
+from harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, dotted, layouts, version_of
+from harness.judges.casts import Cast
+from harness.operations.casts import Nvfp4Inputs
+from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
+from harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
+from harness.records.cells import UnsupportedError
 
 
-@Needs(min_capability=(9, 0), max_capability=(10, 3), multiples={"n": 64, "k": 128})
+@Needs(min_capability=HOPPER, max_capability=(10, 3), multiples={"n": 64, "k": 128})
 def deepgemm(inputs: Fp8GemmInputs) -> Prepared:
     from vllm.utils import deep_gemm as wrapper
 
@@ -15,11 +23,11 @@ def deepgemm(inputs: Fp8GemmInputs) -> Prepared:
     module = wrapper._import_deep_gemm()
     if module is None:
         raise ImportError("vLLM could not import DeepGEMM; the log has the cause")
-    a_scales, b_scales = deepgemm_scales(inputs, wrapper.transform_sf_into_required_layout)
+    a_scales, b_scales = layouts.deepgemm_scales(inputs, wrapper.transform_sf_into_required_layout)
     a, b = (inputs.a.data, a_scales), (inputs.b.data, b_scales)
-    out, packed = inputs.empty_output(), is_blackwell()
+    out, packed = inputs.empty_output(), layouts.is_blackwell()
 
-    def run() -> torch.Tensor:
+    def run() -> Tensor:
         wrapper.fp8_gemm_nt(a, b, out, is_deep_gemm_e8m0_used=packed)
         return out
 
@@ -41,16 +49,88 @@ def triton(inputs: Fp8GemmInputs) -> Prepared:
 
 
 # Other values of N and K are diverted to a Triton kernel, which must not pass for CUTLASS.
-@Needs(min_capability=(9, 0), multiples={"n": 16, "k": 16})
+@Needs(min_capability=HOPPER, multiples={"n": 16, "k": 16})
 def cutlass(inputs: Fp8GemmInputs) -> Prepared:
     from vllm import _custom_ops as ops
 
-    major, minor = torch.cuda.get_device_capability()
-    if not ops.cutlass_scaled_mm_supports_block_fp8(10 * major + minor):
-        raise UnsupportedError(f"this build has no kernel for compute capability {major}.{minor}")
-    a, a_scales = inputs.a.data, column_major(inputs.a.scales)
+    _require_built(ops.cutlass_scaled_mm_supports_block_fp8)
+    a, a_scales = inputs.a.data, layouts.column_major(inputs.a.scales)
     b, b_scales = inputs.b.data.T, inputs.b.scales.T
     return Prepared(
         lambda: ops.cutlass_scaled_mm(a, b, a_scales, b_scales, torch.bfloat16),
         library=version_of("vllm"),
     )
+
+
+@Needs(min_capability=(8, 9), multiples={"k": 128})
+def default(inputs: Fp8LinearInputs) -> Prepared:
+    from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+    from vllm.model_executor.kernels.linear import init_fp8_linear_kernel
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
+    # A server turns these custom ops on for block FP8. The dispatcher asks a model only its type.
+    config = VllmConfig(compilation_config=CompilationConfig(custom_ops=["+quant_fp8"]))
+    config.model_config = SimpleNamespace(hf_text_config=None, dtype=torch.bfloat16)
+    layer = layouts.fp8_layer(inputs)
+    with set_current_vllm_config(config):
+        kernel = init_fp8_linear_kernel(
+            activation_quant_key=quant_utils.kFp8Dynamic128Sym,
+            weight_quant_key=quant_utils.kFp8Static128BlockSym,
+            input_dtype=torch.bfloat16,
+            out_dtype=torch.bfloat16,
+            weight_shape=inputs.b.data.shape,
+        )
+        kernel.process_weights_after_loading(layer)
+    return Prepared(
+        partial(kernel.apply_weights, layer, inputs.a),
+        library=version_of("vllm"),
+        notes=(f"dispatched to {type(kernel).__name__}",),
+    )
+
+
+@Needs(min_capability=(8, 9))
+def fp8_quant(x: Tensor) -> Prepared:
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+    # Left unset, use_ue8m0 turns itself on wherever DeepGEMM is usable.
+    options = {"column_major_scales": True, "tma_aligned_scales": True, "use_ue8m0": False}
+    run = partial(fp8_utils.per_token_group_quant_fp8, x, 128, **options)
+    return Prepared(run, lambda raw: Cast(*raw), version_of("vllm"))
+
+
+@Needs(min_capability=BLACKWELL)
+def nvfp4_quant(inputs: Nvfp4Inputs) -> Prepared:
+    from vllm import _custom_ops as ops
+
+    run = partial(ops.scaled_fp4_quant, inputs.x, inputs.global_scale, is_sf_swizzled_layout=True)
+    return Prepared(run, layouts.from_swizzled, version_of("vllm"))
+
+
+@Needs(min_capability=BLACKWELL, multiples={"n": 32, "k": 32})
+def cutlass_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
+    from vllm import _custom_ops as ops
+
+    _require_built(ops.cutlass_scaled_mm_supports_fp4)
+    run = partial(ops.cutlass_scaled_fp4_mm, *layouts.cutlass_fp4_arguments(inputs))
+    return Prepared(run, library=version_of("vllm"))
+
+
+@Needs(min_capability=(8, 0))
+def marlin(inputs: W4A16Inputs) -> Prepared:
+    from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4
+
+    layer = layouts.marlin_layer(inputs)
+    marlin_utils_fp4.prepare_fp4_layer_for_marlin(layer)
+    run = partial(
+        marlin_utils_fp4.apply_fp4_marlin_linear, *layouts.marlin_arguments(inputs, layer)
+    )
+    notes = () if layouts.fits_marlin(inputs) else ("pads N or K inside the timed call",)
+    return Prepared(run, library=version_of("vllm"), notes=notes)
+
+
+def _require_built(supports: Callable[[int], bool]) -> None:
+    major, minor = capability = torch.cuda.get_device_capability()
+    if not supports(10 * major + minor):
+        raise UnsupportedError(
+            f"this build has no kernel for compute capability {dotted(capability)}"
+        )

@@ -5,7 +5,8 @@ from torch import Tensor
 
 SIZE = 16
 # Bit i is set where element i is negated. This is TransformerEngine's fixed mask.
-SIGN_MASK = 0xD7E8
+_SIGN_MASK = 0xD7E8
+SIGNS = [-1 if _SIGN_MASK >> index & 1 else 1 for index in range(SIZE)]
 
 
 def hadamard_transform(x: Tensor, *, inverse: bool = False) -> Tensor:
@@ -16,7 +17,7 @@ def hadamard_transform(x: Tensor, *, inverse: bool = False) -> Tensor:
     """
     if x.shape[-1] % SIZE:
         raise ValueError(f"the row length must be a multiple of {SIZE}, not {x.shape[-1]}")
-    signs = x.new_tensor([-1 if SIGN_MASK >> index & 1 else 1 for index in range(SIZE)])
+    signs = x.new_tensor(SIGNS)
     runs = x.double().reshape(-1, SIZE)
     runs = _butterflies(runs) * signs if inverse else _butterflies(runs * signs)
     return (runs / 4).float().reshape(x.shape)

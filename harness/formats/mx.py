@@ -25,10 +25,8 @@ class MxTensor:
     columns: int
 
     def dequantize(self) -> Tensor:
-        multipliers = power_of_two(self.scales.long() - _BIAS)
-        multipliers[self.scales == _NAN_BYTE] = math.nan
         values = self.element.decode(self.data, self.columns)
-        decoded = scaled(values, multipliers, (1, self.block_size)).float()
+        decoded = scaled(values, decode_e8m0(self.scales), (1, self.block_size)).float()
         return decoded.T if self.dim == 1 else decoded
 
 
@@ -45,15 +43,7 @@ def quantize_mx(
     x = x.T if dim == 1 else x
     tiles = tiled(x.double(), (1, block_size))
     amax = block_amax(tiles)
-
-    # Comparing mantissas is exact, where a logarithm or a division would round.
-    mantissa, exponent = torch.frexp(amax)
-    top_mantissa, top_exponent = math.frexp(element.largest)
-    exponent = exponent - top_exponent
-    if scaling == "rceil":
-        exponent += mantissa > top_mantissa
-    exponent = torch.where(amax == 0, -_BIAS, exponent).clamp_(-_BIAS, _BIAS)
-
+    exponent = block_exponents(element, amax, scaling)
     finite = amax.isfinite()
     values = torch.where(per_tile(finite), tiles / per_tile(power_of_two(exponent)), 0)
     return MxTensor(
@@ -64,3 +54,17 @@ def quantize_mx(
         dim=dim,
         columns=x.shape[1],
     )
+
+
+def block_exponents(element: Element, amax: Tensor, scaling: str) -> Tensor:
+    """Comparing mantissas is exact, where a logarithm or a division would round."""
+    mantissa, exponent = torch.frexp(amax)
+    top_mantissa, top_exponent = math.frexp(element.largest)
+    exponent = exponent - top_exponent
+    if scaling == "rceil":
+        exponent += mantissa > top_mantissa
+    return torch.where(amax == 0, -_BIAS, exponent).clamp_(-_BIAS, _BIAS)
+
+
+def decode_e8m0(scale_bytes: Tensor) -> Tensor:
+    return power_of_two(scale_bytes.long() - _BIAS).masked_fill_(scale_bytes == _NAN_BYTE, math.nan)

@@ -14,7 +14,8 @@ from harness.formats.blocks import block_amax, per_tile, scaled, tiled, untiled
 from harness.formats.elements import E2M1, E4M3
 from harness.inputs import uniform
 
-_BLOCK = (1, 16)
+BLOCK_SIZE = 16
+_BLOCK = (1, BLOCK_SIZE)
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,10 @@ def quantize_nvfp4(
     """Stochastic rounding applies to the elements. Block scales always round to nearest."""
     if rounding not in ("nearest", "stochastic"):
         raise ValueError(f"rounding must be 'nearest' or 'stochastic', not {rounding!r}")
-    encode_scale = _default_scale(x) if global_scale is None else _given_scale(global_scale)
+    encode_scale = default_global_scale(x) if global_scale is None else _given_scale(global_scale)
     encode_scale = encode_scale.to(x.device)
     tiles = tiled(x.double(), _BLOCK) * encode_scale.double()
-    amax = block_amax(tiles)
-    # CUDA divides by a Python number through its reciprocal, which can differ by one bit.
-    scales = E4M3.round(amax / torch.full_like(amax, E2M1.largest))
-    scales[~amax.isfinite()] = math.nan
+    scales = block_scales(block_amax(tiles))
 
     values = untiled(torch.where(per_tile(scales > 0), tiles / per_tile(scales), 0), x.shape)
     rows, columns = x.shape
@@ -56,7 +54,14 @@ def quantize_nvfp4(
     )
 
 
-def _default_scale(x: Tensor) -> Tensor:
+def block_scales(amax: Tensor) -> Tensor:
+    """`amax` is float64, and already multiplied by the global scale."""
+    # CUDA divides by a Python number through its reciprocal, which can differ by one bit.
+    scales = E4M3.round(amax / torch.full_like(amax, E2M1.largest))
+    return scales.masked_fill_(~amax.isfinite(), math.nan)
+
+
+def default_global_scale(x: Tensor) -> Tensor:
     """Map the largest finite magnitude to the top of the range, so NaN spoils only its block."""
     amax = x.abs().nan_to_num(nan=0, posinf=0).max().item() if x.numel() else 0
     scale = E4M3.largest * E2M1.largest / amax if amax else 1.0

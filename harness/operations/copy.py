@@ -2,20 +2,17 @@
 
 import torch
 
-from harness.accuracy import Errors
-from harness.inputs import gaussian
+from harness.judges.dense import EXACT, DenseJudge
+from harness.operations.operands import operand
 from harness.operations.problem import Problem
 from harness.records.cells import Case
 
 
 def copy(case: Case, device: torch.device) -> Problem:
-    source = gaussian(int(case["m"]), int(case["k"]), "a", device)
+    source = operand(case, "a", device)
     return Problem(
         inputs=source,
         operands=(source,),
-        reference=source.clone(),
-        output_dtype=source.dtype,
-        tolerance=Errors(whole=0.0, row=0.0, element=0.0),
+        judge=DenseJudge(source.clone(), source.dtype, EXACT),
         live_operand=source,
-        flops=0,
     )

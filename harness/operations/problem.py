@@ -7,37 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.accuracy import Errors
+from harness.judges import Judge
 from harness.records.cells import Case
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """Inputs and the right answer, shared by every implementation."""
+    """Inputs and the judge of the answer, shared by every implementation."""
 
     inputs: Any
     operands: tuple[Tensor, ...]  # Every tensor in `inputs`. Their bits make the digest.
-    reference: Tensor
-    output_dtype: torch.dtype
-    tolerance: Errors
+    judge: Judge
     # Adapters pass this operand on without copying it. Negating it negates the result.
     live_operand: Tensor
 
-    flops: int
+    flops: int = 0
+    reads: int = 1  # How often the work needs each operand to be read.
     math_dtype: str | None = None
-    format_error: float = 0.0
-    unquantized_result: Tensor | None = None
+    format_error: float | None = 0.0
+    # Of a GEMM: the exact product of the decoded operands, and the BF16 product of the originals.
+    products: tuple[Tensor, Tensor] | None = None
     # The same shape with inputs that expose faults which the timed inputs would hide.
     probe: "Problem | None" = None
 
     @property
-    def output_bytes(self) -> int:
-        return self.reference.numel() * self.output_dtype.itemsize
-
-    @property
     def bytes_moved(self) -> int:
-        """The least possible traffic: each input read once and the output written once."""
-        return footprint(*self.operands) + self.output_bytes
+        """The least possible traffic. Padding is not counted."""
+        read = sum(operand.nbytes for operand in self.operands)
+        return self.reads * read + sum(self.judge.output_sizes)
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,3 @@ class Operation:
     # Raise the revision when the inputs, the reference or the counts change.
     revision: int
     build: Callable[[Case, torch.device], Problem]
-
-
-def footprint(*tensors: Tensor) -> int:
-    return sum(tensor.nbytes for tensor in tensors)

@@ -1,5 +1,6 @@
 """What is to be measured."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +10,18 @@ Device = Literal["cuda", "cpu"]
 Role = Literal["contender", "yardstick", "ceiling"]
 
 DIMENSIONS = ("m", "n", "k")
+
+
+class UnsupportedError(Exception):
+    """This case cannot be done by this implementation, or on this device. That is not a failure."""
+
+
+def require_multiples(case: Case, multiples: Mapping[str, int]) -> None:
+    for name, multiple in multiples.items():
+        if int(case[name]) % multiple:
+            raise UnsupportedError(
+                f"needs {name.upper()} to be a multiple of {multiple}; it is {case[name]}"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

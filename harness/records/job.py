@@ -3,12 +3,13 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from harness.records.cells import Cell, Device
 from harness.records.results import Gpu, Measurement
 
 JOB_FILE = "job.json"
+TASK_FILE = "task.json"
 EVENTS_FILE = "events.jsonl"
 # The host holds a lock on this file for as long as it wants the worker to live.
 LEASE_FILE = "lease"
@@ -21,11 +22,21 @@ class Job:
     cells: list[Cell]
     adapters: dict[str, str]  # By `adapter_key`, as "module:name".
     jit_cache: str
+    lift_gates: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
         fields = json.loads((folder / JOB_FILE).read_text(encoding="utf-8"))
         return cls(**fields | {"cells": [Cell(**cell) for cell in fields["cells"]]})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """In place of a job: call a function, and write what it yields as one line of JSON."""
+
+    function: str  # As "module:name".
+    arguments: dict[str, Any]
+    jit_cache: str
 
 
 def adapter_key(op: str, impl: str) -> str:

@@ -13,6 +13,8 @@ FORMAT_VERSION = 1
 
 Status = Literal["ok", "wrong", "unsupported", "error", "timeout"]
 FAILURES: tuple[Status, ...] = ("wrong", "error", "timeout")
+# How far an adapter is proven: it has passed on such a GPU, or only the contract check, or neither.
+EvidenceLevel = Literal["hardware", "contract", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +143,7 @@ class Measurement(Cell):
     notes: list[str] = field(default_factory=list)
     library: str | None = None
     tuned: bool | None = None
+    evidence: EvidenceLevel | None = None
 
     flops: int | None = None
     bytes_moved: int | None = None

@@ -1,0 +1,23 @@
+"""The ahead-of-time NVFP4 kernels that sgl-kernel shipped before SGLang moved them to its JIT."""
+
+from functools import partial
+
+from harness.adapters import BLACKWELL, Needs, Prepared, layouts, version_of
+from harness.operations.casts import Nvfp4Inputs
+from harness.operations.nvfp4_gemm import Nvfp4GemmInputs
+
+
+@Needs(min_capability=BLACKWELL)
+def nvfp4_quant(inputs: Nvfp4Inputs) -> Prepared:
+    import sgl_kernel
+
+    run = partial(sgl_kernel.scaled_fp4_quant, inputs.x, inputs.global_scale)
+    return Prepared(run, layouts.from_swizzled, version_of("sgl_kernel"))
+
+
+@Needs(min_capability=BLACKWELL, multiples={"n": 32, "k": 32})
+def cutlass_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
+    import sgl_kernel
+
+    run = partial(sgl_kernel.cutlass_scaled_fp4_mm, *layouts.cutlass_fp4_arguments(inputs))
+    return Prepared(run, library=version_of("sgl_kernel"))

@@ -1,0 +1,50 @@
+"""TransformerEngine's NVFP4 training cast."""
+
+import torch
+from torch import Tensor
+
+from harness.adapters import BLACKWELL, Needs, Prepared, version_of
+from harness.adapters.layouts import scale_from_amax
+from harness.formats.nvfp4 import BLOCK_SIZE
+from harness.judges.casts import Cast
+from harness.operations.casts import RhtInputs
+from harness.records.cells import UnsupportedError
+
+
+@Needs(min_capability=BLACKWELL)
+def nvfp4_rht(inputs: RhtInputs) -> Prepared:
+    from transformer_engine.pytorch import NVFP4Quantizer
+
+    x, is_desktop = inputs.x, torch.cuda.get_device_capability() >= (12, 0)
+    if inputs.stochastic and is_desktop:
+        raise UnsupportedError("stochastic rounding needs an instruction that this GPU lacks")
+    quantizer = NVFP4Quantizer(
+        rowwise=True,
+        columnwise=True,
+        with_rht=True,
+        with_post_rht_amax=True,
+        with_random_sign_mask=True,
+        stochastic_rounding=inputs.stochastic,
+    )
+    out = quantizer.make_empty(x.shape, dtype=x.dtype, device=x.device)
+
+    def run() -> list[tuple[Tensor, Tensor, Tensor]]:
+        quantizer.update_quantized(x, out)
+        return [
+            (out._rowwise_data, out._rowwise_scale_inv, out._amax_rowwise),
+            (out._columnwise_data, out._columnwise_scale_inv, out._amax_columnwise),
+        ]
+
+    is_fused = not (is_desktop or x.shape[0] % 64 or x.shape[1] % 128)
+    return Prepared(
+        run,
+        lambda raw: [decode(*part) for part in raw],
+        version_of("transformer_engine"),
+        notes=() if is_fused else ("takes the unfused path for this shape or GPU",),
+    )
+
+
+def decode(data: Tensor, scales: Tensor, amax: Tensor) -> Cast:
+    """The scales are padded, but not swizzled."""
+    linear = scales[: len(data), : 2 * data.shape[1] // BLOCK_SIZE]
+    return Cast(data, linear.view(torch.float8_e4m3fn), scale_from_amax(amax))

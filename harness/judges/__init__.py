@@ -1,0 +1,62 @@
+"""A judge gives the errors of a decoded output, or raises if it is wrong."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from harness.accuracy import Errors, worst
+
+
+class WrongResultError(Exception):
+    def __init__(self, reason: str, found: Errors | None = None) -> None:
+        super().__init__(reason)
+        self.found = found
+
+
+class Judge(Protocol):
+    @property
+    def output_sizes(self) -> list[int]:
+        """The bytes of each tensor that an implementation must write."""
+
+    def __call__(self, output: Any, sign: int) -> Errors:
+        """`sign` is -1 if the live operand was negated for the call."""
+
+
+@dataclass(frozen=True)
+class Several:
+    """For an operation with more than one output. Its errors are the worst of theirs."""
+
+    parts: dict[str, Judge]
+
+    @property
+    def output_sizes(self) -> list[int]:
+        return [size for judge in self.parts.values() for size in judge.output_sizes]
+
+    def __call__(self, output: Sequence[Any], sign: int) -> Errors:
+        if len(output) != len(self.parts):
+            raise WrongResultError(f"there are {len(output)} outputs, not {len(self.parts)}")
+        found = []
+        for (name, judge), part in zip(self.parts.items(), output, strict=True):
+            try:
+                found.append(judge(part, sign))
+            except WrongResultError as fault:
+                raise WrongResultError(f"{name}: {fault}", fault.found) from None
+        return worst(found)
+
+
+def require_form(
+    what: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> None:
+    given = f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device.type}"
+    wanted = f"{tuple(shape)} {dtype} on {device.type}"
+    if given != wanted:
+        raise WrongResultError(f"{what} is {given}, not {wanted}")
+
+
+def require_contiguous(tensor: Tensor) -> None:
+    """A cast down the columns that skipped the transpose would have done less work."""
+    if not tensor.is_contiguous():
+        raise WrongResultError("the values of each block do not lie together in memory")

@@ -1,0 +1,47 @@
+"""Options that take several values, as in `--m 1 16 64`. Typer's take one each time."""
+
+import re
+from typing import Any
+
+from typer.core import TyperCommand
+
+_NUMBER_LISTS = ("--m", "--tp-sizes")
+_NAME_LISTS = ("--models",)
+
+
+class ListOptionsCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, _repeat_options(args))
+
+
+def _repeat_options(arguments: list[str]) -> list[str]:
+    """Give each value its own option. Commas separate values too."""
+    repeated: list[str] = []
+    option = None
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        if name in (*_NUMBER_LISTS, *_NAME_LISTS):
+            option = name
+            repeated += _each(option, value) if equals else [option]
+        elif option and repeated[-1] == option and not argument.startswith("--"):
+            repeated[-1:] = _each(option, argument)
+        elif option and _continues(option, argument):
+            repeated += _each(option, argument)
+        else:
+            option = None
+            repeated.append(argument)
+    return repeated
+
+
+def _each(option: str, text: str) -> list[str]:
+    return [f"{option}={value}" for value in re.findall(r"[^,\s]+", text) or [""]]
+
+
+def _continues(option: str, argument: str) -> bool:
+    """A list ends at an option or an environment."""
+    if option in _NUMBER_LISTS:
+        return bool(re.match(r"-?\d", argument))
+    from matrix.config import load_matrix
+
+    is_environment = any(argument in env.names for env in load_matrix().environments())
+    return not (argument.startswith("-") or is_environment)

@@ -102,7 +102,7 @@ def mxfp8_quant(inputs: MxInputs) -> Prepared:
 
     def decode(raw: tuple[Tensor, Tensor]) -> Cast:
         data, scales = raw
-        return Cast(data, scales.view(len(data), -1))
+        return Cast(data.view(torch.float8_e4m3fn), scales.view(len(data), -1))
 
     run = partial(flashinfer.mxfp8_quantize, inputs.x, is_sf_swizzled_layout=False)
     return Prepared(run, decode, version_of("flashinfer"))

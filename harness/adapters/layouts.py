@@ -30,6 +30,11 @@ def is_blackwell() -> bool:
     return torch.cuda.get_device_capability()[0] >= 10
 
 
+def require_stochastic_rounding() -> None:
+    if torch.cuda.get_device_capability() > (10, 3):
+        raise UnsupportedError("needs an instruction for stochastic rounding that this GPU lacks")
+
+
 def deepgemm_scales(
     inputs: Fp8GemmInputs, transform: Callable[..., Tensor]
 ) -> tuple[Tensor, Tensor]:

@@ -115,17 +115,17 @@ def marlin(inputs: W4A16Inputs) -> Prepared:
     return Prepared(run, library=version_of("sglang"))
 
 
-def _has_jit_kernel() -> bool:
+def has_jit_kernel() -> bool:
     """Later releases moved its kernels to `sglang.kernels`, or dropped them."""
     return find_spec("sglang.jit_kernel") is not None
 
 
 def _fp8_kernels(kind: str) -> ModuleType:
-    package = "srt.layers.quantization" if _has_jit_kernel() else f"kernels.ops.{kind}"
+    package = "srt.layers.quantization" if has_jit_kernel() else f"kernels.ops.{kind}"
     return importlib.import_module(f"sglang.{package}.fp8_kernel")
 
 
 def _nvfp4_kernels() -> ModuleType:
-    if not _has_jit_kernel():
+    if not has_jit_kernel():
         raise UnsupportedError(f"{version_of('sglang')} has no NVFP4 kernels of its own")
     return importlib.import_module("sglang.jit_kernel.nvfp4")

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from harness.adapters import BLACKWELL, Needs, Prepared, version_of
-from harness.adapters.layouts import scale_from_amax
+from harness.adapters.layouts import require_stochastic_rounding, scale_from_amax
 from harness.formats.nvfp4 import BLOCK_SIZE
 from harness.judges.casts import Cast
 from harness.operations.casts import RhtInputs
-from harness.records.cells import UnsupportedError
 
 
 @Needs(min_capability=BLACKWELL)
@@ -16,8 +15,8 @@ def nvfp4_rht(inputs: RhtInputs) -> Prepared:
     from transformer_engine.pytorch import NVFP4Quantizer
 
     x, is_desktop = inputs.x, torch.cuda.get_device_capability() >= (12, 0)
-    if inputs.stochastic and is_desktop:
-        raise UnsupportedError("stochastic rounding needs an instruction that this GPU lacks")
+    if inputs.stochastic:
+        require_stochastic_rounding()
     quantizer = NVFP4Quantizer(
         rowwise=True,
         columnwise=True,

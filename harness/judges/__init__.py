@@ -1,6 +1,6 @@
 """A judge gives the errors of a decoded output, or raises if it is wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -21,6 +21,9 @@ class Judge(Protocol):
     def output_sizes(self) -> list[int]:
         """The bytes of each tensor that an implementation must write."""
 
+    def check_form(self, output: Any) -> None:
+        """Judge only shapes, dtypes and layouts."""
+
     def __call__(self, output: Any, sign: int) -> Errors:
         """`sign` is -1 if the live operand was negated for the call."""
 
@@ -35,16 +38,22 @@ class Several:
     def output_sizes(self) -> list[int]:
         return [size for judge in self.parts.values() for size in judge.output_sizes]
 
+    def check_form(self, output: Sequence[Any]) -> None:
+        self._for_each(output, lambda judge, part: judge.check_form(part))
+
     def __call__(self, output: Sequence[Any], sign: int) -> Errors:
+        return worst(self._for_each(output, lambda judge, part: judge(part, sign)))
+
+    def _for_each(self, output: Sequence[Any], step: Callable[[Judge, Any], Any]) -> list[Any]:
         if len(output) != len(self.parts):
             raise WrongResultError(f"there are {len(output)} outputs, not {len(self.parts)}")
         found = []
         for (name, judge), part in zip(self.parts.items(), output, strict=True):
             try:
-                found.append(judge(part, sign))
+                found.append(step(judge, part))
             except WrongResultError as fault:
                 raise WrongResultError(f"{name}: {fault}", fault.found) from None
-        return worst(found)
+        return found
 
 
 def require_form(

@@ -47,12 +47,14 @@ class CastJudge:
     def output_sizes(self) -> list[int]:
         return [rows * columns * dtype.itemsize for (rows, columns), dtype in self._forms]
 
-    def __call__(self, output: Cast, sign: int) -> Errors:
+    def check_form(self, output: Cast) -> None:
         data_form, scale_form = self._forms
         require_form("the data", output.data, *data_form, self.source.device)
         require_form("the scale matrix", output.scales, *scale_form, self.source.device)
         require_contiguous(output.data)
 
+    def __call__(self, output: Cast, sign: int) -> Errors:
+        self.check_form(output)
         inspection = _Inspection(self, self._global_scale_of(output), sign)
         step = rows_per_chunk(self.source.shape[1])
         for start in range(0, len(self.source), step):

@@ -29,10 +29,13 @@ class DenseJudge:
     def output_sizes(self) -> list[int]:
         return [self.reference.numel() * self.dtype.itemsize]
 
-    def __call__(self, output: Tensor, sign: int) -> Errors:
+    def check_form(self, output: Tensor) -> None:
         require_form("the output", output, self.reference.shape, self.dtype, self.reference.device)
         if self.contiguous:
             require_contiguous(output)
+
+    def __call__(self, output: Tensor, sign: int) -> Errors:
+        self.check_form(output)
         found = errors(-output if sign < 0 and self.follows_sign else output, self.reference)
         if excess := found.excess_over(self.tolerance):
             raise WrongResultError(excess, found)

@@ -39,6 +39,16 @@ class Task:
     jit_cache: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class Clause:
+    """The outcome of one step of the contract check."""
+
+    op: str
+    impl: str
+    status: Literal["ok", "unsupported", "error"]
+    details: list[str]  # What was reached, or else the reason.
+
+
 def adapter_key(op: str, impl: str) -> str:
     return f"{op} {impl}"
 

@@ -1,0 +1,35 @@
+"""vLLM without a GPU."""
+
+import importlib
+
+import torch
+
+from harness.adapters import layouts
+from harness.adapters.contracts import deepgemm, flashinfer, ragged_nvfp4, require_equal
+from harness.contract.launches import Launches
+
+
+def set_up(launches: Launches) -> None:
+    # vLLM finds its platform through NVML. With none, it would load no operators.
+    platforms = importlib.import_module("vllm.platforms")
+    importlib.import_module("vllm._C_stable_libtorch")
+    platforms._current_platform = importlib.import_module(
+        "vllm.platforms.cuda"
+    ).NonNvmlCudaPlatform()  # type: ignore[attr-defined]
+    deepgemm.set_up(launches, "vllm.third_party.deep_gemm")
+    flashinfer.set_up(launches)
+
+
+def _nvfp4_operand() -> str:
+    from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils as theirs
+
+    x = ragged_nvfp4()
+    scales = theirs.convert_swizzled_to_linear(
+        layouts.swizzled_scales(x), *x.dequantize().shape, 16
+    )
+    values = theirs.break_fp4_bytes(x.data, torch.float32).unflatten(1, (-1, 16))
+    decoded = values * scales.float()[:, : values.shape[1], None] / x.global_scale
+    return require_equal(x.dequantize(), decoded.flatten(1), "NVFP4 packing and swizzle")
+
+
+COMPARISONS = [_nvfp4_operand]

@@ -1,0 +1,133 @@
+"""`narrowbench contract`."""
+
+import textwrap
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from harness.records.cells import Cell
+from harness.records.job import Clause, adapter_key
+from harness.records.jsonl import plain
+from matrix import source, terminal
+from matrix.config import Environment, Matrix, load_matrix, load_suites
+from matrix.errors import SetupError
+from matrix.evidence import read_evidence, write_evidence
+from matrix.launching import workspace
+from matrix.plan import make_plan
+from matrix.privacy import scrub
+from matrix.runners import Runner
+from matrix.selection import Selection
+from matrix.shapes import dimensions, parse_shape
+from matrix.tasks import run_task, task_runners
+from reports.table import Table
+
+# Hopper, and data-centre and desktop Blackwell.
+CAPABILITIES = ("9.0", "10.0", "12.0")
+# No two sides are equal, and the first of each kind needs padding.
+_SHAPES = ["6x384x256", "128x384x512", "144x160", "256x384"]
+
+Findings = dict[tuple[str, str], dict[str, list[Clause]]]
+
+
+def check_contracts(names: list[str], runner_kind: str, pythons: list[str], verbose: bool) -> int:
+    """Give the exit status."""
+    matrix = load_matrix()
+    envs = matrix.select(names) if names else matrix.environments()
+    runners, status = task_runners(matrix, envs, runner_kind, pythons), 0
+    with workspace() as stage:
+        source.stage_harness(stage)
+        for env in envs:
+            runner = runners[env.name]
+            try:
+                findings = _rehearse(matrix, env, runner, stage, verbose)
+            except SetupError as error:
+                terminal.say(f"{env.name} could not be checked: {error}")
+                status = 1
+                continue
+            terminal.show_tables([_table(env, findings)])
+            status |= any(_verdict(found) == "error" for found in findings.values())
+            # Someone's own interpreter shows nothing about the lock.
+            if runner.kind != "existing":
+                _record(env, findings)
+    return status
+
+
+def _cells(matrix: Matrix, env: Environment) -> list[Cell]:
+    """Every value of every field, except the choice of inputs."""
+    suites, cells = load_suites(), []
+    for name in matrix.runnable(suites, [env]):
+        suite = suites[name]
+        selection = Selection(
+            suites=[name],
+            shapes=[text for text in _SHAPES if list(parse_shape(text)) == dimensions(suite)],
+            settings=[
+                f"{field}={value}"
+                for field, values in suite.fields.items()
+                for value in values
+                if field != "inputs"
+            ],
+        )
+        cells += make_plan(matrix, suites, [env], selection).cells
+    return [cell for cell in cells if cell.role == "contender"]
+
+
+def _rehearse(
+    matrix: Matrix, env: Environment, runner: Runner, stage: Path, verbose: bool
+) -> Findings:
+    cells = _cells(matrix, env)
+    findings: Findings = defaultdict(lambda: defaultdict(list))
+    for capability in CAPABILITIES:
+        terminal.say(f"{env.name}: as if on compute capability {capability}")
+        arguments = {"capability": capability, "cells": plain(cells)}
+        arguments["addresses"] = matrix.adapters(cells)
+        answer = run_task(runner, stage, "harness.contract.rehearsal:rehearse", arguments)
+        if verbose:
+            terminal.say(answer.log)
+        for clause in (Clause(**record) for record in answer.records):
+            findings[clause.op, clause.impl][capability].append(clause)
+    return findings
+
+
+def _with_status(found: dict[str, list[Clause]], status: str) -> dict[str, list[str]]:
+    """By capability, the details of the clauses that have this status."""
+    details = {
+        capability: [
+            text for clause in clauses if clause.status == status for text in clause.details
+        ]
+        for capability, clauses in found.items()
+    }
+    return {capability: texts for capability, texts in details.items() if texts}
+
+
+def _verdict(found: dict[str, list[Clause]]) -> str:
+    return next(status for status in ("error", "ok", "unsupported") if _with_status(found, status))
+
+
+def _table(env: Environment, findings: Findings) -> Table:
+    rows = []
+    for (op, impl), found in findings.items():
+        verdict = _verdict(found)
+        details = _with_status(found, verdict)
+        texts = list(dict.fromkeys(_brief(text) for texts in details.values() for text in texts))
+        if verdict == "unsupported":
+            # A refusal that only starts with a need is about one case, not about the library.
+            texts = [text for text in texts if not text.startswith("needs ")] or texts
+        rows.append([impl, op, verdict, ", ".join(details), "; ".join(texts)])
+    return Table(env.name, ["Implementation", "Operation", "Status", "As if on", "Reached"], rows)
+
+
+def _brief(text: str) -> str:
+    """--verbose shows it all."""
+    return textwrap.shorten(scrub(text), 300)
+
+
+def _record(env: Environment, findings: Findings) -> None:
+    checked = {
+        adapter_key(op, impl): list(_with_status(found, "ok"))
+        for (op, impl), found in findings.items()
+        if impl in env.implementations and _verdict(found) == "ok"
+    }
+    try:
+        write_evidence(env, replace(read_evidence(env), contract_checked=checked))
+    except OSError as error:
+        terminal.say(f"The result for {env.name} could not be kept: {error}")

@@ -52,6 +52,7 @@ class Ceiling(_Table):
     op: str
     impl: str
     shapes: dict[Device, str]
+    only_if_planned: bool = False  # Measured only where other cells have its operation.
 
 
 class Companion(_Table):

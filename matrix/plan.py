@@ -45,7 +45,7 @@ def make_plan(
     ordered = []
     for env in envs:
         if own := [cell for cell in cells if cell.env == env.name]:
-            ordered += _ceilings(matrix, env.name, selection.device) + own
+            ordered += _ceilings(matrix, own, selection.device) + own
     return Plan(list({cell.key: cell for cell in ordered}.values()), settings.tensors)
 
 
@@ -76,7 +76,7 @@ def _require_coherent(selection: Selection, settings: Settings, suites: dict[str
 
 
 def _form(suite: Suite) -> str:
-    return "x".join(dimensions(suite)).upper()
+    return "x".join(map(str.upper, dimensions(suite)))
 
 
 def _what_it_takes(suite: Suite) -> str:
@@ -145,10 +145,11 @@ def _yardsticks(name: str, suite: Suite, cases: list[Variant], env: str) -> list
     ]
 
 
-def _ceilings(matrix: Matrix, env: str, device: Device) -> list[Cell]:
+def _ceilings(matrix: Matrix, cells: list[Cell], device: Device) -> list[Cell]:
+    ops = {cell.op for cell in cells}
     return [
         Cell(
-            env=env,
+            env=cells[0].env,
             suite=CEILINGS,
             op=ceiling.op,
             case=parse_shape(ceiling.shapes[device]),
@@ -156,7 +157,7 @@ def _ceilings(matrix: Matrix, env: str, device: Device) -> list[Cell]:
             role="ceiling",
         )
         for ceiling in matrix.ceilings
-        if device in ceiling.shapes
+        if device in ceiling.shapes and (ceiling.op in ops or not ceiling.only_if_planned)
     ]
 
 

@@ -8,7 +8,10 @@ from reports.errors import ReportError
 from reports.sections import Section
 
 # Two baselines by default, as in vLLM's comparison. In each list the first that ran is taken.
-_DEFAULTS = [["vllm/deepgemm", "*/deepgemm", "torch/cublas", "*"], ["vllm/triton", "*/triton"]]
+_DEFAULTS = [
+    ["vllm/deepgemm", "*/deepgemm", "torch/cublas", "torch/compiled", "*"],
+    ["vllm/triton", "sglang/triton"],
+]
 
 
 def _names(baseline: str, impl: str, env: str) -> bool:

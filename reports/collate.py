@@ -19,13 +19,18 @@ COLUMNS = [
     *("worst_row_error", "worst_element_error", "calc_diff"),
     *("role", "vendor", "library", "tuned", "notes", "kernel_count", "host_us"),
     *("sm_mhz", "throttle_reasons", "timer", "cache", "power", "op_revision", "input_digest"),
-    *("rounds", "run"),
+    *("rounds", "run", "evidence"),
 ]
 _INTEGERS = [*DIMENSIONS, "kernel_count", "sm_mhz", "op_revision"]
 _ERRORS = ["kernel_error", "format_error", "worst_row_error", "worst_element_error", "calc_diff"]
 _FLOATS = ["time_us", "tflops", "gb_s", "of_roofline", "ceiling_value", "host_us", *_ERRORS]
 _WORST_FIRST: list[Status] = ["wrong", "error", "timeout", "unsupported", "ok"]
-_CEILING_DTYPES = {"copy": None, "bf16-gemm": "bf16", "fp8-unscaled-gemm": "fp8"}
+_CEILING_DTYPES = {
+    "copy": None,
+    "bf16-gemm": "bf16",
+    "fp8-unscaled-gemm": "fp8",
+    "nvfp4-gemm": "fp4",
+}
 
 Row = dict[str, Any]
 
@@ -56,7 +61,8 @@ def _combine(rounds: list[Measurement], run: Run) -> Row:
     # One bad round spoils the cell: its other rounds give no time.
     worst = min(rounds, key=lambda row: _WORST_FIRST.index(row.status))
     copied = ["suite", "op", "env", "impl", "status", "reason", "role", "library", "tuned", "run"]
-    copied += ["timer", "cache", "power", "op_revision", "input_digest", "math_dtype", *_ERRORS]
+    copied += ["timer", "cache", "power", "op_revision", "input_digest", "math_dtype", "evidence"]
+    copied += _ERRORS
     combined: Row = {name: getattr(worst, name) for name in copied}
     combined |= {name: worst.case.get(name) for name in DIMENSIONS}
     combined |= {

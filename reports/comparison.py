@@ -31,7 +31,13 @@ def comparison_tables(section: Section, baselines: list[str]) -> list[Table]:
         *(_against_output(section, name) for name in baselines[:1] if name in section.contenders),
     ]
     main = [overview(section, baselines), _times(section), _accuracy(section)]
-    return main + [replace(table, detail=True) for table in details]
+    details = [replace(table, detail=True) for table in details if _has_figures(table)]
+    return main + details
+
+
+def _has_figures(table: Table) -> bool:
+    """A cast has no TFLOPS, and a kernel that cannot run has nothing."""
+    return any(cell[:1].isdigit() for row in table.rows for cell in row[1:])
 
 
 def overview(section: Section, baselines: list[str]) -> Table:
@@ -58,7 +64,7 @@ def overview(section: Section, baselines: list[str]) -> Table:
         f"ran ({len(shared)}). A speedup covers those that both sides ran (in brackets)."
     )
     if section.yardsticks:
-        caption += " A yardstick does other work, on unquantised inputs, and is never ranked."
+        caption += " A name with a bracket does other work, and is not ranked here."
     return Table("Summary", headers, rows, range(1, len(headers)), caption)
 
 

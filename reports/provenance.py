@@ -9,6 +9,12 @@ from reports import figures
 from reports.load import Results
 from reports.table import Table
 
+_EVIDENCE = {
+    "hardware": "run on hardware",
+    "contract": "contract checked; not yet run on this hardware",
+    "none": "unchecked; not yet run on this hardware",
+}
+
 
 def provenance_tables(results: Results, frame: pd.DataFrame) -> list[Table]:
     return [
@@ -107,9 +113,23 @@ def _environments(results: Results) -> Table:
 
 
 def _libraries(frame: pd.DataFrame) -> Table:
-    known = frame[frame["library"].notna() & (frame["role"] != "ceiling")]
-    rows = known[["impl", "env", "library"]].drop_duplicates().to_numpy().tolist()
-    return Table("Implementations", ["Implementation", "Environment", "Loaded from"], rows)
+    rows = [
+        [*map(str, names), figures.text(_last(group["library"])), _evidence(group["evidence"])]
+        for names, group in frame[frame["role"] != "ceiling"].groupby(
+            ["op", "impl", "env"], sort=False
+        )
+    ]
+    headers = ["Operation", "Implementation", "Environment", "Loaded from", "Evidence"]
+    return Table("Implementations", headers, rows)
+
+
+def _last(values: "pd.Series[str]") -> str | None:
+    return next(iter(values.dropna()[::-1]), None)
+
+
+def _evidence(levels: "pd.Series[str]") -> str:
+    found = set(levels.dropna())
+    return next((text for level, text in _EVIDENCE.items() if level in found), figures.ABSENT)
 
 
 def _differences(process: Process) -> Table:

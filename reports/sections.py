@@ -19,7 +19,7 @@ class Section:
     setting: str
     cells: pd.DataFrame  # Collated rows, with their "line" and "column".
     contenders: list[str]
-    yardsticks: list[str]
+    yardsticks: list[str]  # Other work, which is shown but not ranked.
 
     @property
     def columns(self) -> list[str]:
@@ -63,9 +63,13 @@ def split_sections(frame: pd.DataFrame) -> list[Section]:
     for _, rows in frame[frame["role"] != "ceiling"].groupby([*SETTING, "suite"], sort=False):
         yardsticks = rows[rows["role"] == "yardstick"]
         used = pd.Series(False, index=yardsticks.index)
-        for _, contenders in rows[rows["role"] == "contender"].groupby(_WORK, sort=False):
+        rivals = rows[rows["role"] == "contender"]
+        for (suite, op, _), contenders in rivals.groupby(_WORK, sort=False):
             fits = _fitting(yardsticks, contenders)
-            sections.append(_section(contenders, yardsticks[fits]))
+            # A suite's other operations have their own tables, and also stand beside its main one.
+            others = rivals[(rivals["op"] != op) & (op == suite)]
+            beside = [others[_fitting(others, contenders)], yardsticks[fits]]
+            sections.append(_section(contenders, pd.concat(beside)))
             used |= fits
         # With nothing to stand beside, a yardstick is shown as the operation that it is.
         for _, alone in yardsticks[~used].groupby(_WORK, sort=False):
@@ -83,7 +87,8 @@ def _section(contenders: pd.DataFrame, yardsticks: pd.DataFrame) -> Section:
     first = contenders.iloc[0]
     contenders = contenders.assign(line=_line_labels(contenders), column=_column_labels(contenders))
     lines = contenders[["shape", "line"]].drop_duplicates()
-    yardsticks = yardsticks.assign(column=_column_labels(yardsticks, " (yardstick)"))
+    kinds = yardsticks["op"].where(yardsticks["role"] != "yardstick", "yardstick").astype("string")
+    yardsticks = yardsticks.assign(column=_column_labels(yardsticks) + " (" + kinds + ")")
     yardsticks = yardsticks.merge(lines, on="shape")
     return Section(
         title=f"{first['op']} on {first['gpu']}: {first['variant']}",
@@ -104,10 +109,10 @@ def _line_labels(rows: pd.DataFrame) -> "pd.Series[str]":
     return shapes.where(by_shape.transform("nunique") <= 1, shapes + " (inputs " + inputs + ")")
 
 
-def _column_labels(rows: pd.DataFrame, suffix: str = "") -> "pd.Series[str]":
+def _column_labels(rows: pd.DataFrame) -> "pd.Series[str]":
     """Name the environment and the run only where the implementation alone is ambiguous."""
     impls, envs, runs = (rows[name].astype("string") for name in ("impl", "env", "run"))
     labels = impls.where(envs.groupby(impls).transform("nunique") <= 1, impls + "@" + envs)
     repeats = runs.groupby([labels, rows["shape"]]).transform("nunique")
     is_single = repeats.groupby(labels).transform("max") <= 1
-    return labels.where(is_single, labels + " (run " + runs + ")") + suffix
+    return labels.where(is_single, labels + " (run " + runs + ")")

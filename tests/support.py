@@ -1,6 +1,7 @@
 """Helpers for tests that drive the real command in a child process."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -36,7 +37,8 @@ def checkout_with_kernels(folder, *names):
         for impl, name in zip(impls, names, strict=True)
     ]
     header, matrix = "[implementations.fp8-gemm]", folder / "matrix/matrix.toml"
-    text = matrix.read_text().replace('["torch/cublas", "torch/emulated"]', json.dumps(impls))
+    text = matrix.read_text()
+    text = re.sub(r'\["torch/cublas", .*\]', json.dumps(impls), text)
     matrix.write_text(text.replace(header, "\n".join([header, *entries])))
     return folder
 

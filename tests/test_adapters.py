@@ -2,16 +2,21 @@ import pytest
 import torch
 
 from harness import adapters
-from harness.adapters import UnsupportedError, layouts
+from harness.adapters import layouts
+from harness.adapters.compiling import bind_compiled
 from harness.operations import OPERATIONS
+from harness.records.cells import UnsupportedError
 from matrix.config import load_matrix
 
 IMPLEMENTATIONS = load_matrix().implementations
 CASE = {"m": 64, "n": 256, "k": 256}
 
 
-def needs(impl):
-    return adapters.load(IMPLEMENTATIONS["fp8-gemm"][impl].adapter).needs
+def require(impl, case, capability, op="fp8-gemm"):
+    needs = adapters.load(IMPLEMENTATIONS[op][impl].adapter).needs
+    if refusal := needs.hardware_refusal(capability):
+        raise UnsupportedError(refusal)
+    needs.require_case(case)
 
 
 def test_every_entry_of_the_matrix_names_an_adapter_that_loads_without_its_vendor():
@@ -35,15 +40,15 @@ def test_every_entry_of_the_matrix_names_an_adapter_that_loads_without_its_vendo
 )
 def test_a_refusal_names_the_need_and_what_was_found(impl, capability, change, reason):
     with pytest.raises(UnsupportedError) as refusal:
-        needs(impl).require(CASE | change, capability)
+        require(impl, CASE | change, capability)
     assert str(refusal.value) == reason
 
 
-def admitted(capability):
+def admitted(capability, op="fp8-gemm"):
     found = set()
-    for impl in IMPLEMENTATIONS["fp8-gemm"]:
+    for impl in IMPLEMENTATIONS[op]:
         try:
-            needs(impl).require(CASE, capability)
+            require(impl, CASE | {"dtype": "bf16"}, capability, op)
         except UnsupportedError:
             continue
         found.add(impl)
@@ -52,10 +57,33 @@ def admitted(capability):
 
 def test_which_gpus_admit_which_kernels():
     everything = set(IMPLEMENTATIONS["fp8-gemm"])
-    assert admitted((9, 0)) == everything
+    assert admitted((9, 0)) == everything - {"flashinfer/groupwise"}
     assert admitted((10, 0)) == everything - {"torch/cublas", "flashinfer/blockscale"}
     assert admitted((8, 9)) == {"vllm/triton", "sglang/triton", "torch/emulated"}
     assert admitted((8, 0)) == admitted(None) == {"torch/emulated"}
+
+
+def test_no_kernel_that_needs_fp4_hardware_is_let_onto_hopper():
+    assert admitted((9, 0), "nvfp4-gemm") == {"torch/emulated"}
+    assert admitted((9, 0), "nvfp4-quant") == {"torch/eager", "torch/compiled", "torchao/compiled"}
+    assert admitted((9, 0), "nvfp4-rht") == {"torch/compiled"}
+    for op in ("nvfp4-gemm", "nvfp4-quant"):
+        assert admitted((10, 0), op) == set(IMPLEMENTATIONS[op])
+
+
+def test_t7_each_of_twelve_shapes_gets_its_own_static_kernel():
+    shapes = []
+
+    def counting_backend(graph, example_inputs):
+        shapes.extend(tuple(x.shape) for x in example_inputs)
+        return graph.forward
+
+    def double(x):
+        return 2 * x
+
+    for rows in range(2, 14):
+        assert bind_compiled(double, torch.ones(rows, 3), counting_backend)().sum() == 6 * rows
+    assert shapes == [(rows, 3) for rows in range(2, 14)]
 
 
 @pytest.mark.parametrize(("rows", "aligned"), [(1, 4), (6, 8), (64, 64)])

@@ -20,7 +20,7 @@ from tests.support import (
     wait_until,
 )
 
-IN_DOCKER = ["run", "torch", "--device", "cpu", "--runner", "docker"]
+IN_DOCKER = ["run", "torch", "--suite", "fp8-gemm", "--device", "cpu", "--runner", "docker"]
 ONE_CASE = [*IN_DOCKER, "--shape", "16x256x256", "--impl", "test/*"]
 
 

@@ -24,7 +24,17 @@ def test_the_wheel_runs_outside_the_checkout_without_torch(tmp_path):
 
     run(uv, "venv", "--python", sys.executable, venv)
     run(uv, "pip", "install", "--python", venv / "bin/python", wheel)
-    run(venv / "bin/narrowbench", "run", "torch", *ON_CPU, "--out", "out", cwd=tmp_path)
+    run(
+        venv / "bin/narrowbench",
+        "run",
+        "torch",
+        *ON_CPU,
+        "--suite",
+        "fp8-gemm",
+        "--out",
+        "out",
+        cwd=tmp_path,
+    )
     assert [row["status"] for row in contenders(tmp_path / "out")] == ["unsupported", "ok"] * 3
 
     probe = "import narrowbench\ntry: narrowbench.quantize\nexcept ImportError as e: print(e)"

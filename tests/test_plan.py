@@ -7,13 +7,15 @@ from matrix import cli, paths
 from matrix.config import load_matrix, load_suites
 from matrix.errors import SetupError, UsageError
 from matrix.locks import Lock, read_lock, write_lock
-from matrix.plan import Selection, make_plan
+from matrix.plan import make_plan
+from matrix.selection import Selection
 
 MATRIX = load_matrix()
 
 
 def plan(*envs, **selection):
-    return make_plan(MATRIX, load_suites(), MATRIX.select(list(envs)), Selection(**selection))
+    chosen = Selection(**{"suites": ["fp8-gemm"]} | selection)
+    return make_plan(MATRIX, load_suites(), MATRIX.select(list(envs)), chosen).cells
 
 
 def test_the_main_job_plans_the_upstream_shapes_for_each_vendors_own_kernels():
@@ -21,14 +23,14 @@ def test_the_main_job_plans_the_upstream_shapes_for_each_vendors_own_kernels():
     contenders = [cell for cell in cells if cell.role == "contender"]
     weights = (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)
     assert Counter((cell.case["m"], cell.case["n"], cell.case["k"]) for cell in contenders) == {
-        (m, n, k): 7 for m in (64, 128, 4096) for n, k in weights
+        (m, n, k): 10 for m in (64, 128, 4096) for n, k in weights
     }
     assert Counter((cell.env, cell.role) for cell in cells) == {
         ("sglang-0.5.15.post1", "ceiling"): 3,
-        ("sglang-0.5.15.post1", "contender"): 60,
+        ("sglang-0.5.15.post1", "contender"): 90,
         ("sglang-0.5.15.post1", "yardstick"): 15,
         ("vllm-0.26.0", "ceiling"): 3,
-        ("vllm-0.26.0", "contender"): 45,
+        ("vllm-0.26.0", "contender"): 60,
     }
 
 
@@ -56,7 +58,22 @@ def test_repeats_and_other_spellings_give_the_same_plan():
         ("vlm", "unknown environment 'vlm'; choose from torch,"),
         ("--suite fp4", "unknown suite 'fp4'; choose from fp8-gemm"),
         ("vllm --impl sglang/*", "--impl 'sglang/*' matches none of"),
-        ("--shape 64x128", "takes MxNxK"),
+        ("--suite fp8-gemm --shape 64x128", "takes MxNxK"),
+        ("--suite mx-cast --suite fp8-gemm --shape 64x128", "fp8-gemm has no such case"),
+        ("--suite mx-cast --suite nvfp4-gemm --set dtype=fp16", "mx-cast has no such case"),
+        ("--suite mx-cast --models all", "no --models or --m"),
+        ("torchao --suite fp8-gemm", "torchao-0.18.0 cannot run fp8-gemm"),
+        ("transformer-engine --m 16", "leave no case for transformer-engine-2.21.0"),
+        ("--set block_size=0", "must be a positive whole number"),
+        ("--set inputs=weights.pt", "or a .safetensors file"),
+        ("--models llama", "could be any of meta-llama/Llama-3.1-8B-Instruct, meta-llama/"),
+        ("--models gpt", "'gpt' is not one of"),
+        ("--tp-sizes 1 3", "3 does not divide K = 4096 of the 4096x4096 weight of meta-llama/"),
+        ("--tp-sizes 0", "--tp-sizes"),
+        ("--m 1 -5", "--m"),
+        ("--m 1.5", "--m"),
+        ("--m --quick", "--m"),
+        ("--m 4 --shape 8x128x128", "--m contradicts --shape"),
         ("--shape 64,128,256", "is not MxNxK"),
         ("--shape 0x128x128", "from 1 to"),
         ("--shape 1x1x99999999999", "from 1 to"),
@@ -100,7 +117,8 @@ def test_a_matrix_saved_on_windows_reads_the_same(tmp_path):
         ('default = "0.26.0"', 'default = "0.99"', "the default of vllm, 0.99"),
         ('default = "0.26.0"', "default = 0.26.0", r"line \d+"),
         ('toolchain = "cuda-13.0"', 'toolchain = "cuda-9"', "unknown toolchain 'cuda-9'"),
-        ('"vllm/cutlass"]', '"vllm/cutlas"]', "unknown implementations"),
+        ('["vllm/*"]', '["vllm/cutlas"]', "unknown implementations"),
+        ('FORCE_BUILD = "TRUE"', 'FORCE_BUILD = "a; b"', "source_build"),
         ("libraries = ", "librarys = ", r"vendors\.torch\.libraries"),
     ],
 )
@@ -118,11 +136,12 @@ def markers(python):
 def test_each_lock_is_current_hashed_and_names_no_host(env):
     lock = read_lock(env)
     assert "://" not in lock.text
-    assert all("--hash=sha256:" in line for line in lock.text.replace("\\\n", "").splitlines())
+    lines = lock.text.replace("\\\n", "").splitlines()
+    assert all("--hash=sha256:" in line for line in lines if not line.startswith("#"))
     for python in ("3.11.7", "3.12.3"):
         pins = lock.pins(markers(python))
-        assert (pins[env.vendor], pins["torch"]) == (env.version, "2.11.0")
-        assert "nvidia-ml-py" in pins
+        assert pins[env.libraries[0]] == env.version
+        assert {"torch", "numpy", "nvidia-ml-py"} <= pins.keys()
 
 
 def test_differences_from_a_lock_follow_its_markers():

@@ -3,9 +3,7 @@ import io
 from dataclasses import replace
 
 import pytest
-import torch
 
-from harness.operations.problem import footprint
 from harness.records import sketch
 from harness.records.results import Clocks, Difference, Process
 from matrix import cli
@@ -31,16 +29,11 @@ def column(table, name):
 
 
 def test_r1_rates_are_decimal_and_times_are_microseconds(tmp_path, report):
-    cast_bytes = footprint(
-        torch.empty(16384, 16384, dtype=torch.bfloat16, device="meta"),
-        torch.empty(16384, 16384, dtype=torch.float8_e4m3fn, device="meta"),
-        torch.empty(16384, 512, dtype=torch.float8_e8m0fnu, device="meta"),
-    )
+    cast_bytes = 813694976
     cast = row("b/cast", 400, op="cast", case={"m": 16384, "k": 16384}, flops=0, math_dtype=None)
     write(tmp_path, [row("a/gemm", 100, m=4096), replace(cast, bytes_moved=cast_bytes)])
 
     gemm, cast = csv_rows(report(tmp_path, "--format", "csv"))
-    assert cast_bytes == 813694976
     assert (float(gemm["time_us"]), round(float(gemm["tflops"]), 1)) == (100, 1374.4)
     assert round(float(cast["gb_s"]), 1) == 2034.2
     assert (cast["m"], cast["n"], cast["k"], cast["tflops"]) == ("16384", "", "16384", "")

@@ -11,6 +11,7 @@ from harness.formats.nvfp4 import Nvfp4Tensor
 from harness.operations.fp8_gemm import Fp8GemmInputs
 from harness.operations.gemm import Matrices
 from harness.operations.nvfp4_gemm import Nvfp4GemmInputs
+from harness.records.cells import UnsupportedError
 
 
 @Needs(min_capability=HOPPER, max_capability=HOPPER, multiples={"m": 4, "n": 16, "k": 16})
@@ -37,6 +38,8 @@ def emulated(inputs: Fp8GemmInputs) -> Prepared:
 
 @Needs(min_capability=BLACKWELL, multiples={"n": 16, "k": 32})
 def cublas_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
+    if not hasattr(functional, "scaled_mm"):
+        raise UnsupportedError(f"{version_of('torch')} has no GEMM with two levels of scales")
     a, b = (x.data.view(torch.float4_e2m1fn_x2) for x in (inputs.a, inputs.b))
     a_scales, b_scales = (
         [swizzled_scales(x), (1 / x.global_scale).reshape(1)] for x in (inputs.a, inputs.b)

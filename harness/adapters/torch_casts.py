@@ -122,5 +122,5 @@ def _encode(element: Element, blocks: Tensor, stochastic: bool = False) -> Tenso
     if stochastic:
         steps = steps.floor() + (torch.rand_like(steps) < steps - steps.floor())
     codes = (start + steps.round().int() + 8 * (values < 0)).to(torch.uint8)
-    pairs = codes.unflatten(1, (-1, 2))
+    pairs: Tensor = codes.unflatten(1, (-1, 2))
     return pairs[..., 0] | pairs[..., 1] << 4

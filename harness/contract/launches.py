@@ -25,7 +25,7 @@ class Launches(TorchDispatchMode):
     """Records what would have run on the GPU."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.seen: list[str] = []
 
     @contextlib.contextmanager

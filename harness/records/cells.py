@@ -10,6 +10,7 @@ Device = Literal["cuda", "cpu"]
 Role = Literal["contender", "yardstick", "ceiling"]
 
 DIMENSIONS = ("m", "n", "k")
+_LINE_FIELDS = ("mode", "tensor")
 
 
 class UnsupportedError(Exception):
@@ -42,11 +43,15 @@ class Cell:
 
 
 def shape_label(case: Case) -> str:
-    return "x".join(str(case[name]) for name in DIMENSIONS if name in case)
+    """What sets one line of a table apart from the next."""
+    shape = "x".join(str(case[name]) for name in DIMENSIONS if name in case)
+    return " ".join([shape, *(str(case[name]) for name in _LINE_FIELDS if name in case)])
 
 
 def variant_label(case: Case) -> str:
-    return " ".join(f"{name}={case[name]}" for name in sorted(case) if name not in DIMENSIONS)
+    """What the lines of one table share."""
+    shared = sorted(case.keys() - {*DIMENSIONS, *_LINE_FIELDS})
+    return " ".join(f"{name}={case[name]}" for name in shared)
 
 
 def case_label(case: Case) -> str:

@@ -13,9 +13,8 @@ def set_up(launches: Launches) -> None:
     # vLLM finds its platform through NVML. With none, it would load no operators.
     platforms = importlib.import_module("vllm.platforms")
     importlib.import_module("vllm._C_stable_libtorch")
-    platforms._current_platform = importlib.import_module(
-        "vllm.platforms.cuda"
-    ).NonNvmlCudaPlatform()  # type: ignore[attr-defined]
+    cuda = importlib.import_module("vllm.platforms.cuda")
+    vars(platforms)["_current_platform"] = cuda.NonNvmlCudaPlatform()
     deepgemm.set_up(launches, "vllm.third_party.deep_gemm")
     flashinfer.set_up(launches)
 

@@ -153,3 +153,12 @@ segfaults = spoiled(lambda out: os.kill(os.getpid(), signal.SIGSEGV))
 exits_quietly = spoiled(lambda out: os._exit(0))
 hangs = spoiled(_hang)
 faults_the_gpu = spoiled(_fault_the_gpu)
+
+
+_operators = torch.library.Library("testing", "FRAGMENT")
+_operators.define("declared_only(Tensor a) -> Tensor")
+
+misspelt_operator = spoiled(lambda out: torch.ops.aten._scaled_mm_v9(out))
+misspelt_module = spoiled(lambda out: __import__("torch._C_stabel"))
+operator_with_wrong_arguments = spoiled(lambda out: torch.ops.aten._scaled_mm_v2.default(out, 3))
+operator_with_no_kernel = spoiled(lambda out: torch.ops.testing.declared_only(out))

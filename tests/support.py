@@ -22,13 +22,23 @@ def start_narrowbench(*arguments, root):
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
-def checkout_with_kernels(folder, *names):
-    """Copy the product, with test kernels as the torch environment's implementations."""
+def copy_checkout(folder):
     ignored = shutil.ignore_patterns("__pycache__", "published")
     for part in ("docker", "harness", "matrix", "reports"):
         shutil.copytree(ROOT / part, folder / part, ignore=ignored)
     for part in ("narrowbench.py", "noxfile.py"):
         shutil.copy(ROOT / part, folder)
+    return folder
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def checkout_with_kernels(folder, *names):
+    """Copy the product, with test kernels as the torch environment's implementations."""
+    copy_checkout(folder)
     shutil.copy(ROOT / "tests/kernels.py", folder / "harness/adapters/faulty.py")
 
     impls = [f"test/{index}-{name}" for index, name in enumerate(names)]

@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 
 from matrix import source
+from matrix.config import load_matrix
 from matrix.runners import Launch, images
 from matrix.runners.container import LABEL, container_settings
 from tests.support import (
     checkout_with_kernels,
     contenders,
+    copy_checkout,
     narrowbench,
     processes_with,
     records,
@@ -109,9 +111,15 @@ def test_c3_a_user_with_no_passwd_entry_can_use_torchs_caches_and_has_no_network
     assert (tmp_path / "cache/inductor").stat().st_uid == 12345
 
 
-@pytest.mark.parametrize("env", ["vllm", "sglang"])
-def test_a_vendor_image_imports_its_kernels_and_compiles_for_hopper(tmp_path, env):
-    output = run_in(build(env), tmp_path, "without_driver.py", command=["/narrowbench/stage", env])
-    print(output)
+@pytest.mark.parametrize("env", ["vllm", "sglang", "flashinfer"])
+def test_a_vendor_image_compiles_for_hopper(tmp_path, env):
+    output = run_in(build(env), tmp_path, "compile_cuda.py")
     assert "compiled wgmma for sm_90a with nvcc 13.0" in output
-    assert f"imported the kernels of {env}" in output
+
+
+@pytest.mark.parametrize("env", [env.names[0] for env in load_matrix().environments()])
+def test_the_contract_check_passes_in_the_image(tmp_path, env):
+    build(env)
+    result = narrowbench("contract", env, "--runner", "docker", root=copy_checkout(tmp_path))
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert " ok " in result.stdout

@@ -42,7 +42,7 @@ def test_t8_a_broken_cuda_context_costs_one_cell(tmp_path, gpu_bench):
     first, faulted, third = contenders(tmp_path / "out")
     assert [row["status"] for row in (first, faulted, third)] == ["ok", "error", "ok"]
     assert faulted["process"] != third["process"]
-    assert "not yet run on hardware" in first["notes"][-1]
+    assert [row["evidence"] for row in (first, faulted)] == ["hardware", "none"]
 
 
 def test_every_kind_of_failure_gets_its_row_and_leaves_no_process(tmp_path, private_cache):

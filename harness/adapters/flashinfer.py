@@ -59,7 +59,7 @@ def cute_dsl_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
 @replace(_DATA_CENTRE_FP4_GEMM, multiples={"n": 128, "k": 64}, values={"dtype": ["bf16"]})
 def trtllm_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
     if find_spec("flashinfer_cubin") is None:
-        raise UnsupportedError(f"needs the flashinfer-cubin package of {version_of('flashinfer')}")
+        raise UnsupportedError(f"{version_of('flashinfer')} lacks its flashinfer-cubin package")
     return _mm_fp4(replace(inputs, b=_shuffled(inputs.b)), "trtllm")
 
 

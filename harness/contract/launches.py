@@ -75,6 +75,8 @@ class Launches(TorchDispatchMode):
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
                 native(*args, **kwargs)
+            except NoOutputError:
+                pass
             except RuntimeError as error:
                 if not _NO_DEVICE.search(str(error)):
                     raise
@@ -110,7 +112,7 @@ def _unwritten_output(operator: Any, args: Any, kwargs: Any) -> Any:
     """The operator's own shape function checks its arguments further, where it has one."""
     args, kwargs = tree_map_only(Tensor, lambda x: _like(x, "meta"), (args, kwargs))
     if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Meta"):
-        raise NoOutputError
+        raise NoOutputError(f"{operator.name()} needs a GPU")
     return tree_map_only(Tensor, lambda x: _like(x, "cpu"), operator(*args, **kwargs))
 
 

@@ -3,7 +3,11 @@
 import importlib
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from harness.adapters.contracts import deepgemm
+from harness.adapters.layouts import tma_aligned
 from harness.adapters.sglang import has_jit_kernel
 from harness.contract.launches import Launches
 
@@ -14,5 +18,13 @@ def set_up(launches: Launches) -> None:
 
     importlib.import_module("sgl_kernel")
     deepgemm.set_up(launches, "deep_gemm")
+    layout = importlib.import_module("deep_gemm.utils.layout")
+    launches.bind_native(layout, "get_mn_major_tma_aligned_packed_ue8m0_tensor", _packed_scales)
     package = "sglang.jit_kernel" if has_jit_kernel() else "sglang.kernels.jit"
     importlib.import_module(f"{package}.utils").load_jit = load_jit  # type: ignore[attr-defined]
+
+
+def _packed_scales(scales: Tensor) -> Tensor:
+    """Four exponents to a word."""
+    rows, columns = scales.shape
+    return tma_aligned(torch.empty(rows, -(-columns // 4), dtype=torch.int32))

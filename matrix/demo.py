@@ -6,7 +6,7 @@ from matrix.gpus import choose_gpu
 
 _WHAT_A_GPU_ADDS = """\
 This was a CPU run: it shows the path from lock to report, and its times say nothing about GPUs.
-A GPU adds the real FP8 kernels (cuBLAS, DeepGEMM, Triton, CUTLASS, FlashInfer) on full-size
+A GPU adds the real kernels (cuBLAS, DeepGEMM, Triton, CUTLASS, FlashInfer, Marlin) on full-size
 shapes, device-side timing with a cold cache, and clocks: nox -s bench-sglang bench-vllm"""
 
 

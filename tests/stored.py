@@ -54,7 +54,7 @@ def write(folder, rows, processes=(), run="run", **changes):
     return folder
 
 
-def tables(markdown):
+def tables(markdown, plain=True):
     """Parse as GitHub would. Gives, for each title, its tables as lists of dicts."""
     found, title, rows, previous = {}, None, None, None
     for token in MarkdownIt().enable(["table", "strikethrough"]).parse(markdown):
@@ -65,7 +65,8 @@ def tables(markdown):
         elif token.type == "tr_open":
             rows.append([])
         elif token.type == "inline":
-            assert {child.type for child in token.children} <= {"text", "softbreak"}, token.content
+            has_markup = {child.type for child in token.children} - {"text", "softbreak"}
+            assert not (plain and has_markup), token.content
             text = "".join(child.content for child in token.children)
             if previous == "heading_open":
                 title = text

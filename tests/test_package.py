@@ -6,6 +6,7 @@ import zipfile
 
 from uv import find_uv_bin
 
+from matrix.config import load_matrix
 from reports.schema import schema_text
 from tests.support import ON_CPU, ROOT, contenders, narrowbench
 
@@ -43,10 +44,12 @@ def test_the_wheel_runs_outside_the_checkout_without_torch(tmp_path):
 
 def test_list_names_every_kernel_and_labels_unproven_hardware():
     lines = narrowbench("list").stdout.splitlines()
-    for vendor in ("vllm", "sglang"):
-        for kernel in ("deepgemm", "triton", "cutlass"):
-            (line,) = [line for line in lines if line.strip().startswith(f"{vendor}/{kernel} ")]
-            assert "Blackwell: not yet run on hardware" in line
+    for op, table in load_matrix().implementations.items():
+        for impl in table.keys() - {"torch/bf16", "torch/fp8", "torch/copy"}:
+            own = [line for line in lines if line.split()[:2] == [impl, op]]
+            assert own, (impl, op)
+            is_for_hopper = op == "fp8-gemm" and impl in ("flashinfer/blockscale", "torch/cublas")
+            assert is_for_hopper or all("not yet run on hardware" in line for line in own), own
 
 
 def test_the_published_schema_is_current():

@@ -1,0 +1,113 @@
+"""The published runs: real results, which every release must still read and render."""
+
+import csv
+from collections import defaultdict
+
+import jsonschema
+import pytest
+import torch
+
+from harness.inputs import digest
+from harness.operations import OPERATIONS
+from matrix.config import load_matrix
+from matrix.evidence import published_proofs, read_evidence
+from reports.load import load_results
+from reports.render import RENDERERS
+from tests.stored import tables
+from tests.support import ROOT, contenders, records, strict_json
+
+PUBLISHED = ROOT / "reports/published"
+FOLDERS = sorted(file.parent for file in PUBLISHED.rglob("run.jsonl"))
+every_folder = pytest.mark.parametrize(
+    "folder", FOLDERS, ids=lambda f: str(f.relative_to(PUBLISHED))
+)
+
+
+@every_folder
+def test_each_report_is_what_the_code_gives(folder):
+    results = load_results([folder])
+    for name, render in RENDERERS.items():
+        assert render(results, []).encode() == (folder / f"report.{name}").read_bytes(), name
+
+
+@every_folder
+def test_each_record_fits_the_schema_and_names_no_path(folder):
+    validator = jsonschema.Draft202012Validator(
+        strict_json((ROOT / "reports/results.schema.json").read_text())
+    )
+    for kind in ("run", "process", "measurement"):
+        for record in records(folder, kind):
+            validator.validate(record)
+    for file in (*folder.glob("*.json*"), *folder.glob("logs/*")):
+        assert not any(root in file.read_text() for root in ("/home/", "/root/", "/tmp/"))
+
+
+def test_all_eight_fp8_kernels_were_right_on_the_same_bits():
+    rows = [row for row in contenders(PUBLISHED / "h100") if row["op"] == "fp8-gemm"]
+    by_case = defaultdict(list)
+    for row in rows:
+        if row["impl"] not in ("torch/emulated", "flashinfer/groupwise"):
+            by_case[str(row["case"])].append(row)
+    assert [len(rivals) for rivals in by_case.values()] == [8] * 15
+    for rivals in by_case.values():
+        assert len({(row["status"], row["input_digest"]) for row in rivals}) == 1
+        assert rivals[0]["status"] == "ok"
+        assert all(row["calc_diff"] == pytest.approx(0.000684, rel=0.015) for row in rivals)
+
+
+@pytest.mark.parametrize(
+    ("folder", "op", "shape"),
+    [
+        ("h100", "fp8-gemm", (64, 7168, 2048)),
+        ("h100", "fp8-linear", (64, 7168, 2048)),
+        ("h100/casts", "fp8-quant", (128, None, 2048)),
+        ("h100/casts", "nvfp4-quant", (128, None, 2048)),
+        ("h100/casts", "nvfp4-rht", (512, None, 8192)),
+        ("h200/nvfp4-gemm", "nvfp4-w4a16-gemm", (1, 4096, 4096)),
+    ],
+)
+def test_this_cpu_builds_the_bits_that_the_gpu_did(folder, op, shape):
+    row = next(
+        row
+        for row in records(PUBLISHED / folder, "measurement", op=op, status="ok")
+        if tuple(map(row["case"].get, "mnk")) == shape
+    )
+    problem = OPERATIONS[op].build(row["case"], torch.device("cpu"))
+    assert (digest(*problem.operands), problem.bytes_moved) == (
+        row["input_digest"],
+        row["bytes_moved"],
+    )
+
+
+def test_the_empty_flashinfer_kernel_is_wrong_and_never_ranked():
+    folder = PUBLISHED / "h100/gate-lifted"
+    rows = list(csv.DictReader((folder / "report.csv").read_text().splitlines()))
+    rows = [row for row in rows if row["impl"] == "flashinfer/cuda"]
+    assert [(row["status"], row["time_us"]) for row in rows] == [("wrong", "")] * 4
+    assert all("the fault may be narrowbench's" in row["reason"] for row in rows)
+    (times,) = tables((folder / "report.md").read_text())["Time (µs)"]
+    assert {line["Winner"] for line in times} == {"-"}
+
+
+def test_marlin_stands_beside_w4a4_but_wins_only_among_its_own():
+    report = (PUBLISHED / "h200/nvfp4-gemm/report.md").read_text()
+    w4a4, w4a16 = tables(report)["Time (µs)"]
+    assert {"vllm/marlin (nvfp4-w4a16-gemm)", "torch/bf16 (yardstick)"} <= w4a4[0].keys()
+    assert {line["Winner"] for line in w4a4} == {"-"}
+    assert {line["Winner"] for line in w4a16} == {"vllm/marlin", "sglang/marlin"}
+
+
+def test_no_adapter_is_said_to_have_run_without_a_published_row():
+    proofs = published_proofs(PUBLISHED)
+    for env in load_matrix().environments():
+        known = read_evidence(env)
+        assert known.run_on_hardware == proofs.get(known.lock_digest, {}), env.name
+
+
+def test_the_readme_quotes_the_published_table():
+    report = tables((PUBLISHED / "h100/report.md").read_text())
+    published = {line["Shape"]: line for line in report["Time (µs)"][0]}
+    quoted = next(iter(tables((ROOT / "README.md").read_text(), plain=False).values()))[0]
+    assert len(quoted) >= 3
+    for line in quoted:
+        assert line.items() <= published[line["Shape"]].items()

@@ -69,6 +69,12 @@ def from_swizzled(raw: tuple[Tensor, Tensor], global_scale: Tensor | None = None
     return Cast(data.view(torch.uint8), linear.view(torch.float8_e4m3fn), global_scale)
 
 
+def mx_casts(raw: list[tuple[Tensor, Tensor]]) -> Cast | list[Cast]:
+    """Decode the codes and scales of one dimension, or of both."""
+    casts = [Cast(*part) for part in raw]
+    return casts if len(casts) > 1 else casts[0]
+
+
 def scale_from_amax(amax: Tensor) -> Tensor:
     return 448 * 6 / amax.double()
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from harness.adapters import Needs, Prepared, version_of
 from harness.adapters.compiling import compiled
-from harness.adapters.layouts import from_swizzled
+from harness.adapters.layouts import from_swizzled, mx_casts
 from harness.formats import hadamard
 from harness.formats.elements import E2M1, E4M3, Element
 from harness.formats.layouts import swizzle
@@ -42,11 +42,11 @@ def mx_cast(inputs: MxInputs) -> Prepared:
 
     if mode.format is None:
         return compiled(normalize, inputs.x, lambda raw: raw, version_of("torch"))
-    element, rceil, (dim,) = ELEMENTS[mode.format], mode.scaling == "rceil", mode.dims
+    element, rceil = ELEMENTS[mode.format], mode.scaling == "rceil"
     return compiled(
-        lambda x: _mx(along(x, dim), size, element, rceil),
+        lambda x: [_mx(along(x, dim), size, element, rceil) for dim in mode.dims],
         inputs.x,
-        lambda raw: Cast(*raw),
+        mx_casts,
         version_of("torch"),
     )
 

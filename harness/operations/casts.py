@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -76,13 +77,12 @@ def mx_cast(case: Case, device: torch.device) -> Problem:
         }
         return Problem(inputs=inputs, operands=(x,), judge=Several(parts), live_operand=x)
 
-    element, scaling, (view,) = ELEMENTS[mode.format], str(mode.scaling), views.values()
-    judge = _judge(
-        view,
-        mx_scheme(element, scaling, size),
-        lambda rows: quantize_mx(element, rows, scaling=scaling, block_size=size),
-    )
-    return _problem(inputs, x, judge)
+    element, scaling = ELEMENTS[mode.format], str(mode.scaling)
+    quantize = partial(quantize_mx, element, scaling=scaling, block_size=size)
+    scheme = mx_scheme(element, scaling, size)
+    judges = {f"dim{dim}": _judge(view, scheme, quantize) for dim, view in views.items()}
+    problem = _problem(inputs, x, next(iter(judges.values())))
+    return replace(problem, judge=Several(dict(judges))) if len(judges) > 1 else problem
 
 
 def nvfp4_rht(case: Case, device: torch.device) -> Problem:

@@ -1,0 +1,64 @@
+"""narrowbench's own Triton kernels."""
+
+from functools import partial
+
+from torch import Tensor
+
+from harness.adapters import Needs, Prepared, layouts, version_of
+from harness.judges.casts import Cast
+from harness.kernels import fp8, gemm, mx, nvfp4, rht
+from harness.kernels.launch import MAX_SIDE
+from harness.operations.casts import MxInputs, Nvfp4Inputs, RhtInputs
+from harness.operations.nvfp4_gemm import Nvfp4GemmInputs
+from harness.records.cells import UnsupportedError
+
+_AMPERE = (8, 0)
+
+
+def _fitting(x: Tensor) -> Tensor:
+    if max(x.shape) > MAX_SIDE:
+        raise UnsupportedError(f"needs M and K to be at most {MAX_SIDE}")
+    return x
+
+
+@Needs(min_capability=_AMPERE)
+def fp8_quant(x: Tensor) -> Prepared:
+    return Prepared(
+        partial(fp8.cast_fp8, _fitting(x)), lambda raw: Cast(*raw), version_of("triton")
+    )
+
+
+@Needs(min_capability=_AMPERE, values={"block_size": [mx.BLOCK_SIZE]})
+def mx_cast(inputs: MxInputs) -> Prepared:
+    mode = inputs.mode
+    run = partial(mx.cast_mx, _fitting(inputs.x), str(mode.format), str(mode.scaling), mode.dims)
+    return Prepared(run, layouts.mx_casts, version_of("triton"))
+
+
+@Needs(min_capability=_AMPERE)
+def nvfp4_quant(inputs: Nvfp4Inputs) -> Prepared:
+    run = partial(nvfp4.cast_nvfp4, _fitting(inputs.x), inputs.global_scale)
+    return Prepared(run, layouts.from_swizzled, version_of("triton"))
+
+
+@Needs(min_capability=_AMPERE)
+def nvfp4_rht(inputs: RhtInputs) -> Prepared:
+    def decode(raw: list[tuple[Tensor, Tensor, Tensor]]) -> list[Cast]:
+        return [
+            layouts.from_swizzled((data, scales), layouts.scale_from_amax(amax))
+            for data, scales, amax in raw
+        ]
+
+    run = partial(rht.cast_rht, _fitting(inputs.x), 0 if inputs.stochastic else None)
+    return Prepared(run, decode, version_of("triton"))
+
+
+@Needs(min_capability=_AMPERE)
+def nvfp4_gemm(inputs: Nvfp4GemmInputs) -> Prepared:
+    a, b, alpha = inputs.a, inputs.b, inputs.alpha().item()
+    how = "as it multiplies" if len(a.data) <= gemm.FUSED_ROWS else "for cuBLAS"
+    return Prepared(
+        partial(gemm.gemm_nvfp4, a.data, a.scales, b.data, b.scales, alpha, inputs.dtype),
+        library=version_of("triton"),
+        notes=(f"emulated: decodes both operands to 16 bits {how}, inside the timed call",),
+    )

@@ -11,7 +11,7 @@ from harness.kernels.rounding import e4m3_pair, float_of, is_finite
 
 _SIZE = tl.constexpr(128)
 # Small inputs need many short programs to fill the GPU.
-SMALL_TILE, LARGE_TILE = Tile(4, 128, 4), Tile(8, 512, 4)
+SMALL_TILE, LARGE_TILE = Tile(4, 128, 4), Tile(8, 128, 1)
 _LARGE_ELEMENTS = 1 << 21
 
 

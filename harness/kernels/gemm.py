@@ -25,7 +25,7 @@ class Tile:
     programs: int  # K is split until there are this many.
 
 
-TILE = Tile(64, 32, 4, 3, 256)
+TILE = Tile(64, 32, 4, 3, 512)
 
 
 def gemm_nvfp4(

@@ -14,10 +14,10 @@ _SIZE = tl.constexpr(BLOCK_SIZE)
 _WIDTHS = {"mxfp8": 8, "mxfp4": 4}
 # By the dimensions and the width of a code.
 TILES = {
-    ((0,), 8): Tile(4, 1024, 4),
-    ((0,), 4): Tile(4, 1024, 4),
-    ((1,), 8): Tile(128, 64, 4, group=8),
-    ((1,), 4): Tile(128, 64, 4, group=8),
+    ((0,), 8): Tile(1, 2048, 4),
+    ((0,), 4): Tile(4, 1024, 2),
+    ((1,), 8): Tile(256, 64, 4, group=2),
+    ((1,), 4): Tile(128, 128, 4),
     ((0, 1), 8): Tile(128, 64, 4, group=8),
     ((0, 1), 4): Tile(128, 64, 4, group=8),
 }

@@ -20,7 +20,7 @@ from harness.kernels.rounding import (
 )
 
 SIZE = tl.constexpr(16)
-SMALL_TILE, LARGE_TILE = Tile(16, 64, 4), Tile(32, 256, 4)
+SMALL_TILE, LARGE_TILE = Tile(16, 64, 4), Tile(8, 256, 2)
 _LARGE_ELEMENTS = 1 << 21
 
 

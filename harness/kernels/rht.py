@@ -18,7 +18,7 @@ from harness.kernels.rounding import (
     random_word,
 )
 
-AMAX_TILE, CAST_TILE = Tile(64, 128, 4), Tile(64, 64, 4, group=2)
+AMAX_TILE, CAST_TILE = Tile(64, 256, 4), Tile(64, 64, 4, group=2)
 _NEGATED = tl.constexpr(sum(1 << index for index, sign in enumerate(SIGNS) if sign < 0))
 
 

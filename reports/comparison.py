@@ -12,6 +12,7 @@ from reports import figures
 from reports.sections import Section, geometric_mean
 from reports.table import Table
 
+_OWN = "narrowbench/"
 _UNTUNED = "†"
 _THROTTLED = "‡"
 
@@ -112,14 +113,19 @@ def _times(section: Section) -> Table:
             legend.append(f"{mark} {meaning}")
     if section.has_split_shapes:
         legend.append("Rows whose input digests or revisions differ are not compared.")
+    own = [name for name in section.contenders if name.startswith(_OWN)]
+    if own:
+        legend.append(f"{own[0]} is this project's own kernel.")
     rows = []
     for line, *times in table.rows:
         ranking = section.rankings[line]
-        winner = ranking.index[0] if len(ranking) else figures.ABSENT
+        winners = [ranking.index, *([ranking.index.drop(own, errors="ignore")] if own else [])]
         lead = ranking.iloc[1] / ranking.iloc[0] if len(ranking) > 1 else None
-        rows.append([line, winner, figures.ratio(lead), *times])
-    headers = ["Shape", "Winner", "Lead", *section.columns]
-    return Table(table.title, headers, rows, range(2, len(headers)), " ".join(legend))
+        best = [names[0] if len(names) else figures.ABSENT for names in winners]
+        rows.append([line, *best, figures.ratio(lead), *times])
+    headers = ["Shape", "Winner", *(["Best but ours"] if own else []), "Lead", *section.columns]
+    numeric = range(headers.index("Lead"), len(headers))
+    return Table(table.title, headers, rows, numeric, " ".join(legend))
 
 
 def _speedups(section: Section, baseline: str) -> Table:

@@ -250,3 +250,11 @@ def test_out_writes_each_format_and_nothing_to_stdout(tmp_path, report):
             "kernel_error,format_error,"
         )
     )
+
+
+def test_our_own_kernel_is_marked_and_the_best_vendor_is_named_too(tmp_path, report):
+    write(tmp_path, [row("narrowbench/triton", 5), row("a/slow", 20), row("b/quick", 10)])
+    text = report(tmp_path)
+    (line,) = tables(text)["Time (µs)"][0]
+    assert (line["Winner"], line["Best but ours"]) == ("narrowbench/triton", "b/quick")
+    assert "narrowbench/triton is this project's own kernel" in text

@@ -25,7 +25,7 @@ _LARGE_ELEMENTS = 1 << 21
 
 
 def cast_nvfp4(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    """`global_scale` is one float32 on x's device: the encode scale. Padding is written as zero."""
+    """`global_scale` is one float32 on x's device: the encode scale, up to 2^117."""
     m, k = require_castable(x, 1, SIZE.value)
     data, scales = empty_nvfp4(x, m, k)
     tile = LARGE_TILE if x.numel() >= _LARGE_ELEMENTS else SMALL_TILE

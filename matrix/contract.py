@@ -103,16 +103,25 @@ def _verdict(found: dict[str, list[Clause]]) -> str:
     return next(status for status in ("error", "ok", "unsupported") if _with_status(found, status))
 
 
+def _summary(found: dict[str, list[Clause]]) -> str:
+    verdict = _verdict(found)
+    details = _with_status(found, verdict).values()
+    texts = list(dict.fromkeys(_brief(text) for texts in details for text in texts))
+    if verdict == "unsupported":
+        # A refusal that starts with a need is about one case or GPU, not about the library.
+        texts = [text for text in texts if not text.startswith("needs ")] or texts
+    return "; ".join(texts)
+
+
+def _capabilities(found: dict[str, list[Clause]]) -> list[str]:
+    return list(_with_status(found, _verdict(found)))
+
+
 def _table(env: Environment, findings: Findings) -> Table:
-    rows = []
-    for (op, impl), found in findings.items():
-        verdict = _verdict(found)
-        details = _with_status(found, verdict)
-        texts = list(dict.fromkeys(_brief(text) for texts in details.values() for text in texts))
-        if verdict == "unsupported":
-            # A refusal that only starts with a need is about one case, not about the library.
-            texts = [text for text in texts if not text.startswith("needs ")] or texts
-        rows.append([impl, op, verdict, ", ".join(details), "; ".join(texts)])
+    rows = [
+        [impl, op, _verdict(found), ", ".join(_capabilities(found)), _summary(found)]
+        for (op, impl), found in findings.items()
+    ]
     return Table(env.name, ["Implementation", "Operation", "Status", "As if on", "Reached"], rows)
 
 
@@ -122,12 +131,13 @@ def _brief(text: str) -> str:
 
 
 def _record(env: Environment, findings: Findings) -> None:
-    checked = {
-        adapter_key(op, impl): list(_with_status(found, "ok"))
-        for (op, impl), found in findings.items()
-        if impl in env.implementations and _verdict(found) == "ok"
-    }
+    own = {adapter_key(*key): f for key, f in findings.items() if key[1] in env.implementations}
+    evidence = replace(
+        read_evidence(env),
+        contract_checked={key: _capabilities(f) for key, f in own.items() if _verdict(f) == "ok"},
+        absent={key: _summary(f) for key, f in own.items() if _verdict(f) == "unsupported"},
+    )
     try:
-        write_evidence(env, replace(read_evidence(env), contract_checked=checked))
+        write_evidence(env, evidence)
     except OSError as error:
         terminal.say(f"The result for {env.name} could not be kept: {error}")

@@ -26,6 +26,8 @@ class Evidence:
     lock_digest: str
     contract_checked: Proofs = field(default_factory=dict)
     run_on_hardware: Proofs = field(default_factory=dict)
+    # Why the contract check found no such kernel in this version, by adapter key.
+    absent: dict[str, str] = field(default_factory=dict)
 
     def level(self, op: str, impl: str, capability: str | None) -> EvidenceLevel:
         key = adapter_key(op, impl)
@@ -35,6 +37,8 @@ class Evidence:
 
     def describe(self, op: str, impl: str) -> str:
         key = adapter_key(op, impl)
+        if key in self.absent:
+            return f"absent: {self.absent[key]}"
         ran, checked = self.run_on_hardware.get(key, []), self.contract_checked.get(key, [])
         if not ran:
             return f"{'contract checked' if checked else 'unchecked'}; not yet run on hardware"

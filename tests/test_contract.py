@@ -62,6 +62,7 @@ def test_torchao_from_its_lock_passes_except_where_the_adapter_was_spoiled(tmp_p
     assert "sign_vector" in found["torchao/triton", "nvfp4-rht"][1]
     assert "MSLK" in found["torchao/triton", "nvfp4-quant"][1]
     kept = json.loads((root / "docker/torchao-0.18.0/evidence.json").read_text())
+    assert list(kept["absent"]) == ["nvfp4-quant torchao/triton"]
     assert kept["contract_checked"] == {
         "mx-cast torchao/compiled": ["10.0"],
         "mx-cast torchao/triton": ["10.0"],

@@ -1,5 +1,6 @@
 """The wheel, and the names that other programs rely on."""
 
+import re
 import subprocess
 import sys
 import zipfile
@@ -49,7 +50,9 @@ def test_list_names_every_kernel_and_labels_unproven_hardware():
             own = [line for line in lines if line.split()[:2] == [impl, op]]
             assert own, (impl, op)
             is_for_hopper = op == "fp8-gemm" and impl in ("flashinfer/blockscale", "torch/cublas")
-            assert is_for_hopper or all("not yet run on hardware" in line for line in own), own
+            assert is_for_hopper or all(
+                re.search("not yet run on hardware|absent: ", x) for x in own
+            ), own
 
 
 def test_the_published_schema_is_current():

@@ -64,9 +64,12 @@ def test_which_gpus_admit_which_kernels():
 
 
 def test_no_kernel_that_needs_fp4_hardware_is_let_onto_hopper():
-    assert admitted((9, 0), "nvfp4-gemm") == {"torch/emulated"}
-    assert admitted((9, 0), "nvfp4-quant") == {"torch/eager", "torch/compiled", "torchao/compiled"}
-    assert admitted((9, 0), "nvfp4-rht") == {"torch/compiled"}
+    for op, expected in {
+        "nvfp4-gemm": {"torch/emulated"},
+        "nvfp4-quant": {"torch/eager", "torch/compiled", "torchao/compiled"},
+        "nvfp4-rht": {"torch/compiled"},
+    }.items():
+        assert admitted((9, 0), op) == expected | {"narrowbench/triton"}
     for op in ("nvfp4-gemm", "nvfp4-quant"):
         assert admitted((10, 0), op) == set(IMPLEMENTATIONS[op])
 

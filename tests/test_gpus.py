@@ -136,12 +136,22 @@ def test_c2_a_driver_clash_is_one_failure_and_other_environments_still_run(tmp_p
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("matrix.execute.load_matrix", lambda: matrix)
         pythons = [f"--python=vllm={clashing}", f"--python=torch={working}"]
-        status = cli.main(["run", "vllm", "torch", "--shape=16x128x128", *pythons, f"--out={out}"])
+        status = cli.main(
+            [
+                "run",
+                "vllm",
+                "torch",
+                "--suite=fp8-gemm",
+                "--shape=16x128x128",
+                *pythons,
+                f"--out={out}",
+            ]
+        )
 
     failed = records(out, "measurement", env="vllm-0.26.0")
     (reason,) = {row["reason"] for row in failed}
     assert status == 1
-    assert [row["status"] for row in failed] == ["error"] * 3
+    assert [row["status"] for row in failed] == ["error"] * 4
     assert "host driver 535.10 and this environment's CUDA 13.0: Error 803" in reason
     assert capsys.readouterr().err.count("Error 803") == 1
     assert records(out, "measurement", impl="torch/emulated")[0]["status"] == "ok"

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 import narrowbench as api
 from harness.inputs import digest, gaussian, with_outliers
 from matrix import cli
-from tests.support import ON_CPU, contenders, narrowbench
+from tests.support import ON_CPU, contenders, narrowbench, records
 
 CPU = torch.device("cpu")
 WEIGHT, ACTIVATIONS = with_outliers(128, 256, "w", CPU), gaussian(32, 256, "x", CPU)
@@ -66,7 +66,7 @@ def test_a_matrix_that_is_not_finite_is_refused_by_name(tmp_path):
     save_file({"big": torch.full((2, 128), 1e9)}, tmp_path / "t.safetensors")
     options = ["--suite", "fp8-quant", "--set", "inputs=t.safetensors", "--set", "dtype=fp16"]
     narrowbench("run", "torch", *ON_CPU, *options, "--out", "out", cwd=tmp_path)
-    (row,) = contenders(tmp_path / "out")
+    (row,) = records(tmp_path / "out", "measurement", impl="torch/compiled")
     assert row["reason"] == "big holds NaN or infinity as torch.float16"
 
 

@@ -98,7 +98,8 @@ def test_a_stopped_run_keeps_finished_cells_and_frees_the_device(tmp_path, priva
 )
 def test_an_environment_that_cannot_start_fails_each_cell_with_the_cause(tmp_path, body, reason):
     python, out = script(tmp_path / "python", body), tmp_path / "out"
-    result = narrowbench("run", "torch", "--device", "cpu", "--python", python, "--out", out)
+    options = ["--suite", "fp8-gemm", "--device", "cpu", "--python", python, "--out", out]
+    result = narrowbench("run", "torch", *options)
 
     rows = records(out, "measurement")
     assert result.returncode == 1

@@ -1,6 +1,7 @@
 """The published runs: real results, which every release must still read and render."""
 
 import csv
+import re
 from collections import defaultdict
 
 import jsonschema
@@ -39,7 +40,7 @@ def test_each_record_fits_the_schema_and_names_no_path(folder):
         for record in records(folder, kind):
             validator.validate(record)
     for file in (*folder.glob("*.json*"), *folder.glob("logs/*")):
-        assert not any(root in file.read_text() for root in ("/home/", "/root/", "/tmp/"))
+        assert not re.search(r"/(home|root|tmp)/", file.read_text())
 
 
 def test_all_eight_fp8_kernels_were_right_on_the_same_bits():

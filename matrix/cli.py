@@ -13,6 +13,7 @@ from typer import Argument, Option
 from matrix import __version__
 from matrix.errors import NarrowbenchError, UsageError
 from matrix.list_options import ListOptionsCommand
+from matrix.selection import MAX_DIMENSION, Selection
 from reports.errors import ReportError
 
 app = typer.Typer(
@@ -96,10 +97,10 @@ def run(
     ] = None,
     tp_sizes: Annotated[
         Sizes,
-        Option(metavar="N...", min=1, max=2**31 - 1, help="Tensor-parallel sizes. Default: 1."),
+        Option(metavar="N...", min=1, max=MAX_DIMENSION, help="Tensor-parallel sizes. Default: 1."),
     ] = None,
     ms: Annotated[
-        Sizes, Option("--m", metavar="N...", min=1, max=2**31 - 1, help="Numbers of tokens.")
+        Sizes, Option("--m", metavar="N...", min=1, max=MAX_DIMENSION, help="Numbers of tokens.")
     ] = None,
     settings: Annotated[
         Texts, Option("--set", metavar="FIELD=VALUE", help="Such as scales=pow2. Repeatable.")
@@ -126,7 +127,6 @@ def run(
 ) -> None:
     """Check and time the kernels of each environment, then write one report."""
     from matrix.execute import RunOptions, execute
-    from matrix.selection import Selection
 
     with _plain_errors():
         if not timeout > 0:

@@ -88,10 +88,11 @@ def _what_it_takes(suite: Suite) -> str:
 
 def _cases(suite: Suite, selection: Selection, settings: Settings) -> list[Variant]:
     """Give variants whose fields include the shape."""
+    shapes = shapes_of(suite, selection)
     generated = [
         Variant(shape | variant.fields, variant.only_impl)
         for variant in variants_of(suite, settings.values)
-        for shape in shapes_of(suite, selection)
+        for shape in shapes
     ]
     # The file's name takes the place of the default for `inputs`.
     values = {name: chosen for name, chosen in settings.values.items() if name != "inputs"}

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 from harness.records.cells import Device
 
+# Kernels take each dimension as a 32-bit integer.
+MAX_DIMENSION = 2**31 - 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:

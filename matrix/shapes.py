@@ -6,10 +6,7 @@ from harness.records.cells import Case
 from matrix import models
 from matrix.config import Suite
 from matrix.errors import UsageError
-from matrix.selection import Selection
-
-# Kernels take each dimension as a 32-bit integer.
-MAX_DIMENSION = 2**31 - 1
+from matrix.selection import MAX_DIMENSION, Selection
 
 
 def parse_shape(text: str) -> Case:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.formats.layouts import swizzle, unswizzle
+from harness.formats.elements import E2M1, E4M3
+from harness.formats.layouts import round_up, swizzle, unswizzle
 from harness.formats.nvfp4 import BLOCK_SIZE, Nvfp4Tensor
 from harness.judges.casts import Cast
 from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
@@ -17,7 +18,7 @@ from harness.records.cells import UnsupportedError
 def column_major(scales: Tensor, row_multiple: int = 1) -> Tensor:
     """Give the same values with strides (1, rows rounded up to `row_multiple`)."""
     rows, columns = scales.shape
-    padded = scales.new_zeros(columns, rows + -rows % row_multiple)
+    padded = scales.new_zeros(columns, round_up(rows, row_multiple))
     return padded.T[:rows].copy_(scales)
 
 
@@ -52,8 +53,7 @@ def deepgemm_scales(
 
 def swizzled_scales(x: Nvfp4Tensor) -> Tensor:
     """In the nominal shape that GEMMs check: rows padded to 128, and columns to 4."""
-    columns = x.scales.shape[1]
-    return swizzle(x.scales).view(-1, columns + -columns % 4)
+    return swizzle(x.scales).view(-1, round_up(x.scales.shape[1], 4))
 
 
 def cutlass_fp4_arguments(inputs: Nvfp4GemmInputs) -> tuple[Tensor | torch.dtype, ...]:
@@ -76,7 +76,7 @@ def mx_casts(raw: list[tuple[Tensor, Tensor]]) -> Cast | list[Cast]:
 
 
 def scale_from_amax(amax: Tensor) -> Tensor:
-    return 448 * 6 / amax.double()
+    return E4M3.largest * E2M1.largest / amax.double()
 
 
 def marlin_layer(inputs: W4A16Inputs) -> Any:

@@ -8,6 +8,10 @@ from harness.formats.blocks import tiled, untiled
 _TILE = (128, 4)
 
 
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
 def pack_nibbles(codes: Tensor) -> Tensor:
     """Element 2i is the low nibble of byte i. An odd last element is paired with zero."""
     codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from harness.formats.layouts import round_up
 from harness.kernels import tiles
-from harness.kernels.launch import Tile, converts_fp8, require_castable, round_up
+from harness.kernels.launch import Tile, converts_fp8, require_castable
 from harness.kernels.rounding import e4m3_pair, float_of, is_finite
 
 _SIZE = tl.constexpr(128)

@@ -44,7 +44,3 @@ def require_castable(x: Tensor, m_multiple: int, k_multiple: int) -> tuple[int, 
 
 def converts_fp8(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 9)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from harness.formats.layouts import round_up
 from harness.kernels import tiles
-from harness.kernels.launch import Tile, require_castable, round_up
+from harness.kernels.launch import Tile, require_castable
 from harness.kernels.rounding import (
     bits_of,
     e2m1_pair,

@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from harness.formats.hadamard import SIGNS
+from harness.formats.layouts import round_up
 from harness.kernels import nvfp4, tiles
-from harness.kernels.launch import Tile, require_castable, round_up
+from harness.kernels.launch import Tile, require_castable
 from harness.kernels.nvfp4 import SIZE
 from harness.kernels.rounding import (
     bits_of,

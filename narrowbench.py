@@ -7,11 +7,32 @@ from matrix import __version__
 
 if TYPE_CHECKING:
     from harness.formats import quantize
+    from harness.kernels.fp8 import cast_fp8
+    from harness.kernels.gemm import gemm_nvfp4
+    from harness.kernels.mx import cast_mx
+    from harness.kernels.nvfp4 import cast_nvfp4
+    from harness.kernels.rht import cast_nvfp4_rht
 
-__all__ = ["__version__", "quantize"]
+__all__ = [
+    "__version__",
+    "cast_fp8",
+    "cast_mx",
+    "cast_nvfp4",
+    "cast_nvfp4_rht",
+    "gemm_nvfp4",
+    "quantize",
+]
 
 # Loaded on first use, so that importing narrowbench does not need torch.
-_HOMES = {"quantize": "harness.formats"}
+_HOMES = {
+    "cast_fp8": "harness.kernels.fp8",
+    "cast_mx": "harness.kernels.mx",
+    "cast_nvfp4": "harness.kernels.nvfp4",
+    "cast_nvfp4_rht": "harness.kernels.rht",
+    "gemm_nvfp4": "harness.kernels.gemm",
+    "quantize": "harness.formats",
+}
+_NEEDS = {"torch": "PyTorch", "triton": "Triton"}
 
 
 def __getattr__(name: str) -> Any:
@@ -20,10 +41,11 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(importlib.import_module(_HOMES[name]), name)
     except ModuleNotFoundError as error:
-        if error.name != "torch":
+        if error.name not in _NEEDS:
             raise
         raise ModuleNotFoundError(
-            f"narrowbench.{name} needs PyTorch: pip install torch", name="torch"
+            f"narrowbench.{name} needs {_NEEDS[error.name]}: pip install {error.name}",
+            name=error.name,
         ) from error
 
 

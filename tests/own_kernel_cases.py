@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import narrowbench
 from harness.adapters import own
 from harness.formats import hadamard, quantize
 from harness.formats.layouts import swizzle
@@ -14,6 +15,7 @@ from harness.kernels.launch import Tile
 from harness.operations import OPERATIONS
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+on_gpu = pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 
@@ -39,17 +41,16 @@ def every_value(dtype):
 def few_programs(monkeypatch):
     """The interpreter's time goes by the number of programs. A GPU gets the real tiles."""
     if DEVICE.type == "cpu":
-        tile = Tile(128, 256, 4, group=2)
+        tile = Tile(128, 256, 4, group=2, span=16)
         monkeypatch.setattr(mx, "TILES", dict.fromkeys(mx.TILES, tile))
         for module in (fp8, nvfp4, rht):
-            for name in (name for name in vars(module) if name.endswith("_TILE")):
+            for name in (name for name in vars(module) if name.endswith("TILE")):
                 monkeypatch.setattr(module, name, tile)
 
 
 @pytest.fixture(params=["SMALL_TILE", "LARGE_TILE"][: 1 + (DEVICE.type == "cuda")])
 def each_tile(request, monkeypatch):
-    for module in (fp8, nvfp4):
-        monkeypatch.setattr(module, "SMALL_TILE", getattr(module, request.param))
+    monkeypatch.setattr(nvfp4, "SMALL_TILE", getattr(nvfp4, request.param))
 
 
 @pytest.mark.parametrize("dims", [(0,), (1,), (0, 1)], ids=str)
@@ -64,12 +65,11 @@ def each_tile(request, monkeypatch):
 )
 def test_mx_casts_give_the_references_bytes(format, scaling, dtype, dims):
     x = every_value(dtype).view(-1, 32 * 17)[:224].contiguous()
-    for dim, found in zip(dims, mx.cast_mx(x, format, scaling, dims), strict=True):
+    for dim, found in zip(dims, mx.cast_mx(x, format, scaling=scaling, dims=dims), strict=True):
         expected = quantize(x, format, scaling=scaling, dim=dim)
         assert_same(found, (expected.data, expected.scales))
 
 
-@pytest.mark.usefixtures("each_tile")
 @both_dtypes
 def test_fp8_gives_the_references_bytes(dtype):
     x = every_value(dtype).view(-1, 128 * 17)[:63]
@@ -97,16 +97,41 @@ def test_nvfp4_gives_the_references_bytes_even_on_near_ties(dtype, g):
     )
 
 
+def every_pair(dtype, size, exponent):
+    """Blocks in which each mantissa of an amax meets each value of the four binades below it."""
+    count = {torch.bfloat16: 128, torch.float16: 1024}[dtype]
+    mantissas = 1 + torch.arange(count, device=DEVICE) / count
+    values = torch.cat([mantissas / 2**binade for binade in range(1, 5)]).view(-1, size // 2)
+    blocks = values.repeat(count, 1, 2)
+    blocks[:, :, size // 2 :] = -mantissas[:, None, None]
+    return (blocks.flatten(1) * 2.0**exponent).to(dtype)
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("dtype", "exponent"), [(torch.float16, 0), *((torch.bfloat16, e) for e in (0, -110, 110))]
+)
+def test_approximate_reciprocals_round_no_pair_of_mantissas_wrongly(dtype, exponent):
+    x = every_pair(dtype, 128, exponent)
+    expected = quantize(x, "fp8-block")
+    assert_same(fp8.cast_fp8(x), (expected.data, expected.scales))
+    x = every_pair(dtype, 16, exponent)
+    for mantissa in range(128, 256):
+        g = torch.tensor([2688 / mantissa * 2.0 ** (5 - exponent)], device=DEVICE)
+        expected = quantize(x, "nvfp4", global_scale=g.item())
+        assert_same(nvfp4.cast_nvfp4(x, g), (expected.data, swizzle(expected.scales)))
+
+
 @pytest.mark.parametrize("bad", [math.nan, -math.inf])
 def test_a_block_that_is_not_finite_spoils_only_itself_and_zeros_stay_zeros(bad):
     x = torch.ones(32, 384, dtype=torch.bfloat16, device=DEVICE)
     x[:, 256:], x[5, 7] = 0, bad
-    for dim, (_, scales) in enumerate(mx.cast_mx(x, "mxfp8", "rceil", (0, 1))):
+    for dim, (_, scales) in enumerate(mx.cast_mx(x, "mxfp8", scaling="rceil", dims=(0, 1))):
         assert_same([scales], [quantize(x, "mxfp8", scaling="rceil", dim=dim).scales])
     data, scales = fp8.cast_fp8(x)
     decoded, expected = data.float() * scales.repeat_interleave(128, 1), quantize(x, "fp8-block")
     torch.testing.assert_close(decoded, expected.dequantize(), rtol=0, atol=0, equal_nan=True)
-    (_, row_scales, amax), (_, column_scales, _) = rht.cast_rht(x, None)
+    (_, row_scales, amax), (_, column_scales, _) = rht.cast_nvfp4_rht(x)
     assert amax == 1
     for found, source in ((row_scales, x), (column_scales, hadamard.hadamard_transform(x.T))):
         wanted = as_bytes(swizzle(quantize(source, "nvfp4").scales))
@@ -128,21 +153,65 @@ def test_the_training_cast_passes_the_check(rounding, inputs):
 
 def test_seeds_give_unrelated_roundings():
     x = gaussian(128, 128, "a", DEVICE)
-    first, again, second = (rht.cast_rht(x, seed) for seed in (1, 1, 2))
+    first, again, second = (rht.cast_nvfp4_rht(x, seed=seed) for seed in (1, 1, 2))
     for output in (0, 1):
         assert torch.equal(first[output][0], again[output][0])
         assert (first[output][0] != second[output][0]).float().mean() > 0.4
 
 
-@pytest.mark.parametrize("m", [1, 16, 17, gemm.FUSED_ROWS, gemm.FUSED_ROWS + 1])
-@pytest.mark.parametrize("k", [16, 1040])
-def test_the_gemm_passes_the_check(m, k):
+GEMM_TILES = [(rows - 3, warps) for rows, choices in gemm.WARPS.items() for warps in choices]
+GEMM_TILES = GEMM_TILES if DEVICE.type == "cuda" else [(1, 16), (17, 4)]
+
+
+@pytest.mark.parametrize(("m", "warps"), [*GEMM_TILES, (gemm.FUSED_ROWS, 8), (129, 4)])
+@pytest.mark.parametrize("k", [1040, 4224 if DEVICE.type == "cuda" else 16])
+def test_the_gemm_passes_the_check(monkeypatch, m, warps, k):
+    monkeypatch.setattr(gemm, "WARPS", dict.fromkeys(gemm.WARPS, (warps,)))
     # The interpreter truncates to BF16.
     for dtype in ("fp16", "bf16") if DEVICE.type == "cuda" else ("fp16",):
         found = judged(
             "nvfp4-gemm", own.nvfp4_gemm, m=m, n=200, k=k, dtype=dtype, inputs="outliers"
         )
         assert found.whole < {"fp16": 0.0004, "bf16": 0.0025}[dtype]
+
+
+def cast(x):
+    g = (2688 / x.nan_to_num().abs().max().float()).reshape(1)
+    return *narrowbench.cast_nvfp4(x, g), g
+
+
+@pytest.mark.parametrize("m", [3, 130])
+def test_the_public_cast_feeds_the_public_gemm_and_nan_reaches_the_output(m):
+    a, b = gaussian(m, 256, "a", DEVICE), gaussian(40, 256, "b", DEVICE)
+    a[1, 200], b[7, 3] = math.nan, math.nan
+    (*a_parts, a_g), (*b_parts, b_g) = cast(a), cast(b)
+    found = narrowbench.gemm_nvfp4(*a_parts, *b_parts, 1 / (a_g * b_g).item(), dtype=torch.float16)
+
+    a, b = (quantize(x, "nvfp4", global_scale=g.item()) for x, g in ((a, a_g), (b, b_g)))
+    assert found.isnan().sum() == 40 + m - 1
+    expected = a.dequantize() @ b.dequantize().T
+    torch.testing.assert_close(found.float(), expected, rtol=2**-10, atol=1e-4, equal_nan=True)
+
+
+def test_the_public_functions_name_what_is_wrong_with_their_arguments():
+    x = torch.ones(32, 64, dtype=torch.bfloat16, device=DEVICE)
+    data, scales, _ = cast(x)
+    narrow = cast(x[:, :32].contiguous())[:2]
+    for call, message in [
+        (lambda: narrowbench.cast_mx(x, "mxfp6"), "format must be 'mxfp8' or 'mxfp4', not 'mxfp6'"),
+        (lambda: narrowbench.cast_mx(x, "mxfp8", scaling="ceil"), "scaling must be"),
+        (lambda: narrowbench.cast_mx(x, "mxfp8", dims=(2,)), "dims must be"),
+        (lambda: narrowbench.cast_fp8(x), "K must be a multiple of 128"),
+        (lambda: narrowbench.cast_nvfp4(x, 2.0), "tensor of one float32"),
+        (lambda: narrowbench.cast_nvfp4(x, torch.ones(1, device="meta")), "on one device"),
+        (lambda: narrowbench.cast_nvfp4_rht(x.half()), "must be BF16"),
+        (lambda: narrowbench.cast_nvfp4_rht(x, seed=-1), "seed must be from 0"),
+        (lambda: narrowbench.gemm_nvfp4(data, scales[:32], data, scales, 1), "must be swizzled"),
+        (lambda: narrowbench.gemm_nvfp4(data, scales, *narrow, 1), "K is 64 in a, but 32 in b"),
+        (lambda: narrowbench.gemm_nvfp4(x, scales, data, scales, 1), "a must be a uint8 matrix"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
 
 
 @pytest.mark.parametrize(
@@ -157,10 +226,10 @@ def test_the_gemm_passes_the_check(m, k):
 )
 def test_q6_what_a_kernel_cannot_take_is_refused(x, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        mx.cast_mx(x, "mxfp8", "floor", (0,))
+        mx.cast_mx(x, "mxfp8", scaling="floor", dims=(0,))
 
 
-@pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")
+@on_gpu
 def test_q8_the_last_rows_past_two_to_the_31_elements():
     x = gaussian(128, 4096, "a", DEVICE).repeat(4097, 1)
     x[-128:] = gaussian(128, 4096, "b", DEVICE)
@@ -173,8 +242,8 @@ def test_q8_the_last_rows_past_two_to_the_31_elements():
 
     assert_same(ends(fp8.cast_fp8(x)), fp8.cast_fp8(last))
     assert_same(ends(nvfp4.cast_nvfp4(x, g)), nvfp4.cast_nvfp4(last, g))
-    large, small = (mx.cast_mx(y, "mxfp8", "floor", (0, 1)) for y in (x, last))
+    large, small = (mx.cast_mx(y, "mxfp8", scaling="floor", dims=(0, 1)) for y in (x, last))
     assert_same(ends(large[0]) + ends(large[1], True), small[0] + small[1])
-    large, small = (rht.cast_rht(y, None) for y in (x, x[-256:].clone()))
+    large, small = (rht.cast_nvfp4_rht(y) for y in (x, x[-256:].clone()))
     assert_same(ends(large[0][:2]), ends(small[0][:2]))
     assert_same([large[1][0][:, -64:]], [small[1][0][:, -64:]])

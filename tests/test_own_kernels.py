@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+import narrowbench as api
 from tests.support import ROOT, copy_checkout, edit, narrowbench
 
 
@@ -29,3 +30,8 @@ def test_the_kernels_compile(tmp_path, capability):
     own = [line for line in result.stdout.splitlines() if "narrowbench/triton" in line]
     assert len(own) == 5
     assert all(" ok " in line and "(Triton, compiled)" in line for line in own)
+
+
+def test_a_tensor_on_the_cpu_is_refused():
+    with pytest.raises(ValueError, match="needs tensors on an NVIDIA GPU, not on cpu"):
+        api.cast_mx(torch.ones(32, 32, dtype=torch.bfloat16), "mxfp8")

@@ -31,7 +31,9 @@ def fp8_quant(x: Tensor) -> Prepared:
 @Needs(min_capability=_AMPERE, values={"block_size": [mx.BLOCK_SIZE]})
 def mx_cast(inputs: MxInputs) -> Prepared:
     mode = inputs.mode
-    run = partial(mx.cast_mx, _fitting(inputs.x), str(mode.format), str(mode.scaling), mode.dims)
+    run = partial(
+        mx.cast_mx, _fitting(inputs.x), str(mode.format), scaling=str(mode.scaling), dims=mode.dims
+    )
     return Prepared(run, layouts.mx_casts, version_of("triton"))
 
 
@@ -49,7 +51,7 @@ def nvfp4_rht(inputs: RhtInputs) -> Prepared:
             for data, scales, amax in raw
         ]
 
-    run = partial(rht.cast_rht, _fitting(inputs.x), 0 if inputs.stochastic else None)
+    run = partial(rht.cast_nvfp4_rht, _fitting(inputs.x), seed=0 if inputs.stochastic else None)
     return Prepared(run, decode, version_of("triton"))
 
 
@@ -57,8 +59,9 @@ def nvfp4_rht(inputs: RhtInputs) -> Prepared:
 def nvfp4_gemm(inputs: Nvfp4GemmInputs) -> Prepared:
     a, b, alpha = inputs.a, inputs.b, inputs.alpha().item()
     how = "as it multiplies" if len(a.data) <= gemm.FUSED_ROWS else "for cuBLAS"
+    operands = a.data, layouts.swizzled_scales(a), b.data, layouts.swizzled_scales(b)
     return Prepared(
-        partial(gemm.gemm_nvfp4, a.data, a.scales, b.data, b.scales, alpha, inputs.dtype),
+        partial(gemm.gemm_nvfp4, *operands, alpha, dtype=inputs.dtype),
         library=version_of("triton"),
         notes=(f"emulated: decodes both operands to 16 bits {how}, inside the timed call",),
     )

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from harness.formats.layouts import round_up
 from harness.kernels import tiles
-from harness.kernels.launch import Tile, converts_fp8, require_castable
-from harness.kernels.rounding import e4m3_pair, float_of, is_finite
+from harness.kernels.launch import Tile, on_device_of, require_castable
+from harness.kernels.packed import INTERPRETED, float_of, reciprocal
+from harness.kernels.rounding import e4m3_words, is_finite
 
 _SIZE = tl.constexpr(128)
-# Small inputs need many short programs to fill the GPU.
-SMALL_TILE, LARGE_TILE = Tile(4, 128, 4), Tile(8, 128, 1)
-_LARGE_ELEMENTS = 1 << 21
+TILE = Tile(16, 128, 4, span=16)
 
 
 def cast_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,33 +20,27 @@ def cast_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     m, k = require_castable(x, 1, _SIZE.value)
     data = torch.empty_like(x, dtype=torch.uint8)
     scales = x.new_empty(k // _SIZE.value, round_up(m, 4), dtype=torch.float32)
-    tile = LARGE_TILE if x.numel() >= _LARGE_ELEMENTS else SMALL_TILE
-    _cast[tile.grid(m, k)](
-        x,
-        data,
-        scales,
-        m,
-        k,
-        scales.stride(0),
-        fp16=x.dtype == torch.float16,
-        native=converts_fp8(x),
-        **tile.options,
-    )
+    with on_device_of(x):
+        _cast[TILE.grid(m, k)](
+            x, data, scales, m, k, scales.stride(0), fp16=x.dtype == torch.float16, **TILE.options
+        )
     return data.view(torch.float8_e4m3fn), scales.T[:m]
 
 
 @triton.jit
-def _quotient(x: tl.tensor, scale: tl.tensor, native: tl.constexpr) -> tl.tensor:
-    """x / scale, rounded as a division would be, from one reciprocal for the block."""
-    if native:
-        # The remainder of a tiny value would underflow.
-        boost = tl.where(scale < 2.0**-60, 2.0**60, 1.0)
-        x, scale = x * boost, scale * boost
-        reciprocal = tl.div_rn(1.0, scale)
-        estimate = x * reciprocal
-        return tl.fma(tl.fma(estimate, scale, x * -1.0), reciprocal * -1.0, estimate)
-    # Triton's interpreter does not fuse.
-    return tl.div_rn(x, scale)
+def _quotient(x: tl.tensor, divisor: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """Round as a division would, for an x of 11 bits and an inverse that is nearly right."""
+    if INTERPRETED:  # Its multiply-add is not fused.
+        return tl.div_rn(x, divisor)
+    estimate = x * inverse
+    return tl.fma(tl.fma(estimate, divisor, x * -1.0), inverse * -1.0, estimate)
+
+
+@triton.jit
+def _scaled(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    # The remainder of a tiny value would underflow.
+    boost = tl.where(scale < 2.0**-60, 2.0**60, 1.0)
+    return _quotient(x * boost, scale * boost, reciprocal(scale * boost))
 
 
 @triton.jit
@@ -56,20 +49,22 @@ def _cast(
     data: tl.tensor,
     scales: tl.tensor,
     m: int,
-    k: int,
+    k: tl.constexpr,  # Small inputs feel every instruction, and a layer has only one K.
     scale_stride: int,
     fp16: tl.constexpr,
-    native: tl.constexpr,
     rows: tl.constexpr,
     columns: tl.constexpr,
     group: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
-    top, left = tiles.corner(k, rows, columns, group)
-    _, even, odd, largest = tiles.load_along_rows(x, top, left, m, k, rows, columns, _SIZE, fp16)
-    scale = tl.maximum(tl.div_rn(float_of(largest), 448.0), 2.0**-126)
-    pairs = e4m3_pair(_quotient(even, scale, native), _quotient(odd, scale, native), native)
-    tiles.store_along_rows(data, pairs, top, left, m, k, rows, 8)
-    row, block = tiles.row_blocks(rows, columns // _SIZE)
-    row, block = top + row, left // _SIZE + block
+    top, left = tiles.corner(tl.program_id(0), k, rows, columns, group)
+    run = tiles.load_along_rows(x, top, left, m, k, rows, columns, span)
+    largest = tiles.block_largest(run, _SIZE, fp16)
+    scale = tl.maximum(_quotient(float_of(largest), 448.0, 1 / 448), 2.0**-126)
+    words = e4m3_words(run, _scaled, scale, fp16)
+    tiles.store_along_rows(data, words, top, left, m, k, rows, columns, span)
+    row, column = tiles.row_runs(rows, columns, span)
+    inside = (row < (m - top).to(tl.int32)) & (column < (k - left).to(tl.int32))
+    target = scales + left // _SIZE * scale_stride + top + (column // _SIZE * scale_stride + row)
     scale = tl.where(is_finite(largest), scale, float("nan"))
-    tl.store(scales + block * scale_stride + row, scale, (row < m) & (block < k // _SIZE))
+    tl.store(target, scale, inside & (column % _SIZE == 0))

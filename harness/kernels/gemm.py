@@ -1,112 +1,155 @@
 """NVFP4 x NVFP4 on 16-bit tensor cores. A code times its scale is exact there."""
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from harness.formats.layouts import round_up
+from harness.kernels.launch import on_device_of, require_dense, require_side
+from harness.kernels.nvfp4 import SIZE, scale_shape, swizzled_offset
+from harness.kernels.packed import fp16_products, pick_bytes, widen
+
 # Up to here a product is bound by reading B, so B is decoded on its way to the tensor cores.
 # Above, it pays to decode each operand once and leave the product to cuBLAS.
-FUSED_ROWS = 64
+FUSED_ROWS = 128
+# For each height of tile, the numbers of warps that may share out K, the most first.
+WARPS = {8: (16, 8, 4), 16: (16, 8, 4), 32: (8, 4), 64: (8, 4)}
+# A warp takes so many registers that an H100 holds about this many at once.
+_RESIDENT_WARPS = 132 * 16
+_COLUMNS = tl.constexpr(32)
 _DECODE_WORDS = 512
-_SUM_ELEMENTS = 512
 # Decoded FP16 values are 2^-7 of the true ones, since their scales must stay finite.
 _FP16_GAIN = tl.constexpr(2.0**7)
 
 
-@dataclass(frozen=True)
-class Tile:
-    columns: int
-    words: int  # Of eight codes each, along K.
-    warps: int
-    stages: int
-    programs: int  # K is split until there are this many.
-
-
-TILE = Tile(64, 32, 4, 3, 512)
-
-
 def gemm_nvfp4(
-    a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, alpha: float, dtype: torch.dtype
+    a: Tensor,
+    a_scales: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    alpha: float,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """Give alpha A B^T. Codes are packed, and scales are E4M3, not swizzled."""
-    if len(a) > FUSED_ROWS:
-        operands = _decode(a, a_scales, dtype), _decode(b, b_scales, dtype).T
-        return torch.addmm(operands[0].new_empty(len(a), len(b)), *operands, beta=0, alpha=alpha)
-    m, n, words, tile = len(a), len(b), a.shape[1] // 4, TILE
-    across, steps = triton.cdiv(n, tile.columns), triton.cdiv(words, tile.words)
-    steps_each = triton.cdiv(steps, triton.cdiv(tile.programs, across))
-    splits = triton.cdiv(steps, steps_each)
+    """Give alpha A B^T, of packed codes and swizzled E4M3 scales."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise TypeError(f"dtype must be BF16 or FP16, not {dtype}")
+    operands = _as_words("a", a, a_scales), _as_words("b", b, b_scales)
+    if a.shape[1] != b.shape[1]:
+        raise ValueError(f"K is {2 * a.shape[1]} in a, but {2 * b.shape[1]} in b")
+    m, n, alpha = len(a), len(b), float(alpha)
     out = a.new_empty(m, n, dtype=dtype)
-    parts = a.new_empty(splits, m, n, dtype=torch.float32) if splits > 1 else out
-    _multiply[across, splits](
-        *_as_words(a, a_scales),
-        *_as_words(b, b_scales),
-        parts,
-        alpha,
-        m,
-        n,
-        words,
-        steps_each,
-        rows=max(16, triton.next_power_of_2(m)),
-        columns=tile.columns,
-        depth=tile.words,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
-    if splits > 1:
-        _sum[(triton.cdiv(m * n, _SUM_ELEMENTS),)](parts, out, m * n, splits, _SUM_ELEMENTS)
+    with on_device_of(a, a_scales, b, b_scales):
+        if m > FUSED_ROWS:
+            wide_a, wide_b = (_decode(*operand, dtype) for operand in operands)
+            return out.addmm_(wide_a, wide_b.T, beta=0, alpha=alpha)
+        rows = next((rows for rows in WARPS if m <= rows), max(WARPS))
+        programs = triton.cdiv(m, rows) * round_up(n, 128) // _COLUMNS.value
+        warps = next((w for w in WARPS[rows] if w * programs <= _RESIDENT_WARPS), WARPS[rows][-1])
+        arguments = *operands[0], *operands[1], out, alpha, m, n, a.shape[1] // 4
+        _multiply[(programs,)](*arguments, rows, warps, num_warps=warps)
     return out
 
 
-def _as_words(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    return codes.view(torch.int32), scales.view(torch.uint8)
+def _as_words(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    if codes.ndim != 2 or codes.dtype not in (torch.uint8, torch.float4_e2m1fn_x2):
+        raise TypeError(f"{name} must be a uint8 matrix, not {tuple(codes.shape)} of {codes.dtype}")
+    rows, k = len(codes), 2 * codes.shape[1]
+    require_side(f"the number of rows in {name}", rows, 1)
+    require_side("K", k, SIZE.value)
+    # Linear scales can have the same size, so the layout itself cannot be checked.
+    shape = scale_shape(rows, k)
+    if scales.dtype != torch.float8_e4m3fn or scales.numel() != shape[0] * shape[1]:
+        raise TypeError(
+            f"{name}_scales must be swizzled, {shape} of torch.float8_e4m3fn, "
+            f"not {tuple(scales.shape)} of {scales.dtype}"
+        )
+    require_dense(name, codes)
+    require_dense(f"{name}_scales", scales)
+    return codes.view(torch.uint8).view(torch.int32), scales.view(torch.uint8)
 
 
 def _decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    out, blocks = codes.new_empty(len(codes), 2 * codes.shape[1], dtype=dtype), scales.numel()
-    grid = (triton.cdiv(2 * blocks, _DECODE_WORDS),)
-    _decode_all[grid](*_as_words(codes, scales), out, 2 * blocks, _DECODE_WORDS)
+    rows, words = codes.shape
+    out = codes.new_empty(rows, 8 * words, dtype=dtype)
+    grid = (rows * triton.cdiv(words, _DECODE_WORDS),)
+    _decode_rows[grid](codes, scales, out, words, _DECODE_WORDS)
     return out
 
 
 @triton.jit
-def _factors(scale_bytes: tl.tensor) -> tl.tensor:
-    """E4M3 times 2^7, as FP16."""
-    shifted = (scale_bytes.to(tl.int16) << 7).to(tl.float16, bitcast=True)
-    return shifted * tl.full((), 2.0**15, tl.float16)
+def _factors(scales: tl.tensor) -> tl.tensor:
+    """Turn two E4M3 bytes into two FP16 values, 2^7 times as large."""
+    zero = tl.zeros_like(scales)
+    factors = fp16_products(pick_bytes(scales, zero, 0x4140) << 7, zero + 0x78007800)
+    # Only NaN's code, or one with a sign, overflows at 9/8 of its size. Times zero, that is NaN.
+    return factors | fp16_products(fp16_products(factors, zero + 0x3C803C80), zero)
 
 
 @triton.jit
-def _pair(words: tl.tensor, factors: tl.tensor, place: tl.constexpr) -> tl.tensor:
-    """Decode codes `place` and `place + 4` of each word at once, into a new last dimension.
+def _pairs(words: tl.tensor, factors: tl.tensor) -> tl.tuple:
+    """Decode codes i and i + 4 of each word together, for each i.
 
     Below FP16's top three exponent bits, a code's own bits mean 2^-14 of its value.
     """
-    top = words << (12 - 4 * place)
-    halves = top & -0x7FFF8000 | (top >> 3) & 0x0E000E00
-    values = tl.join(halves.to(tl.int16), (halves >> 16).to(tl.int16))
-    return values.to(tl.float16, bitcast=True) * tl.expand_dims(factors, -1)
+    odd = words & -0x7F7F7F80 | words >> 3 & 0x0E0E0E0E
+    even = words * 16 & -0x7F7F7F80 | words * 2 & 0x0E0E0E0E
+    zero = tl.zeros_like(words)
+    return (
+        fp16_products(pick_bytes(even, zero, 0x2404), factors),
+        fp16_products(pick_bytes(odd, zero, 0x2404), factors),
+        fp16_products(even & -0xFF0100, factors),
+        fp16_products(odd & -0xFF0100, factors),
+    )
 
 
 @triton.jit
 def _load(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    row: tl.tensor,
-    first: tl.tensor,
-    words: int,
-    depth: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    word, block = (
-        first + tl.arange(0, depth)[None, :],
-        first // 2 + tl.arange(0, depth // 2)[None, :],
-    )
-    packed = tl.load(codes + row * words + word, word < words, other=0)
-    factors = _factors(tl.load(scales + row * (words // 2) + block, block < words // 2, other=0))
-    return packed, tl.reshape(tl.join(factors, factors), packed.shape)
+    codes: tl.tensor, scales: tl.tensor, row: tl.tensor, first: tl.tensor, words: tl.constexpr
+) -> tl.tuple:
+    """Decode 16 words of each row, from `first` on. A thread takes four, and their two scales.
+
+    Threads are dealt out along the contiguous dimension, and then along the others in order. So
+    (8 rows, warps, groups of rows) gives each thread what the tensor cores will ask of it.
+    """
+    word = first[:, :, :, None] + tl.arange(0, 16)
+    packed = tl.load(codes + row[:, :, :, None] * words + word, word < words, other=0)
+    start = first[None] + 4 * tl.arange(0, 4)[:, None, None, None]
+    offset = swizzled_offset(row[None], start // 2, 8 * words)
+    two = tl.load((scales + offset).to(tl.pointer_type(tl.uint16)), start < words, other=0)
+    both = _factors(two.to(tl.int32) & tl.where(start + 2 < words, 0xFFFF, 0xFF))
+    low, high = pick_bytes(both, both, 0x1010), pick_bytes(both, both, 0x3232)
+    factors = tl.permute(tl.join(tl.join(low, high), tl.join(low, high)), 1, 2, 3, 0, 4, 5)
+    return _pairs(packed, tl.reshape(factors, packed.shape))
+
+
+@triton.jit
+def _operand(pairs: tl.tensor) -> tl.tensor:
+    """Give (warp, row, k), with k ordered so that no value has to leave its thread."""
+    warps: tl.constexpr = pairs.shape[1]
+    groups: tl.constexpr = pairs.shape[2]
+    values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+    values = tl.permute(tl.reshape(values, 8, warps, groups, 4, 2, 4), 1, 2, 0, 4, 3, 5)
+    return tl.reshape(values, warps, 8 * groups, 32)
+
+
+@triton.jit
+def _sum_of_warps(parts: tl.tensor) -> tl.tensor:
+    """Splitting gathers the parts of each sum in one thread. `tl.sum` would shuffle them."""
+    parts = tl.permute(parts, 1, 2, 0)
+    for _ in tl.static_range(5):
+        if parts.shape[2] > 1:
+            halves = tl.reshape(parts, parts.shape[0], parts.shape[1], parts.shape[2] // 2, 2)
+            first, second = tl.split(halves)
+            parts = first + second
+    return tl.reshape(parts, parts.shape[:2])
+
+
+@triton.jit
+def _b_rows(tile: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """A tile takes four groups of eight rows that lie 32 apart, since their scales lie together."""
+    return tile // 4 * 128 + index // 8 * 32 + tile % 4 * 8 + index % 8
 
 
 @triton.jit
@@ -119,48 +162,46 @@ def _multiply(
     alpha: float,
     m: int,
     n: int,
-    words: int,
-    steps: tl.constexpr,
+    words: tl.constexpr,
     rows: tl.constexpr,
-    columns: tl.constexpr,
-    depth: tl.constexpr,
+    warps: tl.constexpr,
 ) -> None:
-    """B is the left operand, since tensor cores want that one tall. Both permute K alike."""
-    row, column = tl.arange(0, rows), tl.program_id(0) * columns + tl.arange(0, columns)
-    a_row, b_row = tl.minimum(row, m - 1)[:, None], tl.minimum(column, n - 1)[:, None].to(tl.int64)
-    total = tl.zeros((columns, rows), tl.float32)
-    for step in range(steps):
-        first = (tl.program_id(1) * steps + step) * depth
-        a_words, a_factors = _load(a, a_scales, a_row, first, words, depth)
-        b_words, b_factors = _load(b, b_scales, b_row, first, words, depth)
+    """Each warp multiplies its own part of K, in registers. B is the left operand, since tensor
+    cores want that one tall. Both permute K alike.
+    """
+    down = tl.cdiv(m, rows)
+    top, tile = tl.program_id(0) % down * rows, tl.program_id(0) // down
+    in_group = tl.arange(0, 8)[:, None, None]
+    a_row = top + 8 * tl.arange(0, rows // 8)[None, None, :] + in_group
+    b_row = _b_rows(tile, 8 * tl.arange(0, _COLUMNS // 8)[None, None, :] + in_group)
+    a_row, b_row = tl.minimum(a_row, m - 1), tl.minimum(b_row, n - 1).to(tl.int64)
+    first = 16 * tl.arange(0, warps)[None, :, None]
+    total = tl.zeros((warps, _COLUMNS, rows), tl.float32)
+    # Pipelining would send the codes through shared memory, which is slower.
+    for step in tl.range(0, words, 16 * warps, num_stages=1):
+        b_pairs = _load(b, b_scales, b_row, first + step, words)
+        a_pairs = _load(a, a_scales, a_row, first + step, words)
         for place in tl.static_range(4):
-            a_part = tl.reshape(_pair(a_words, a_factors, place), rows, 2 * depth)
-            b_part = tl.reshape(_pair(b_words, b_factors, place), columns, 2 * depth)
-            total = tl.dot(b_part, tl.trans(a_part), total)
-    target = out + (tl.program_id(1) * m + row[None, :]) * n + column[:, None]
-    inside = (row[None, :] < m) & (column[:, None] < n)
-    tl.store(target, total * (alpha * _FP16_GAIN * _FP16_GAIN), inside)
+            left, right = _operand(b_pairs[place]), _operand(a_pairs[place])
+            total = tl.dot(left, tl.trans(right, 0, 2, 1), total)
+    row, column = top + tl.arange(0, rows)[None, :], _b_rows(tile, tl.arange(0, _COLUMNS))[:, None]
+    product = _sum_of_warps(total) * (_FP16_GAIN * _FP16_GAIN * alpha)
+    tl.store(out + row * n + column, product, (row < m) & (column < n))
 
 
 @triton.jit
-def _sum(
-    parts: tl.tensor, out: tl.tensor, count: int, splits: tl.constexpr, size: tl.constexpr
-) -> None:
-    index = tl.program_id(0) * size + tl.arange(0, size)
-    total = tl.zeros((size,), tl.float32)
-    for split in tl.static_range(splits):
-        total += tl.load(parts + split * count + index, index < count)
-    tl.store(out + index, total, index < count)
-
-
-@triton.jit
-def _decode_all(
+def _decode_rows(
     codes: tl.tensor, scales: tl.tensor, out: tl.tensor, words: int, size: tl.constexpr
 ) -> None:
-    word = tl.program_id(0).to(tl.int64) * size + tl.arange(0, size)[:, None]
-    packed = tl.load(codes + word, word < words)
-    factors = _factors(tl.load(scales + word // 2, word < words)).to(tl.float32)
+    across = tl.cdiv(words, size)
+    row = (tl.program_id(0) // across).to(tl.int64)
+    word = tl.program_id(0) % across * size + tl.arange(0, size)[:, None]
+    packed = tl.load(codes + row * words + word, word < words)
+    row_scales = scales + swizzled_offset(row, 0, 8 * words)
+    scale = tl.load(row_scales + swizzled_offset(0, word // 2, 8 * words), word < words)
+    factors = widen(_factors(scale.to(tl.int32)), True)
     place = tl.arange(0, 8)[None, :]
     top = packed << (28 - 4 * place)
     values = (top & -0x80000000 | (top >> 6) & 0x01C00000).to(tl.float32, bitcast=True)
-    tl.store(out + word * 8 + place, values * (factors * 2.0**110) * 2.0**9, word < words)
+    target = out + row * words * 8 + (word * 8 + place)
+    tl.store(target, values * (factors * 2.0**110) * 2.0**9, word < words)

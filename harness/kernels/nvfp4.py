@@ -7,83 +7,108 @@ from torch import Tensor
 
 from harness.formats.layouts import round_up
 from harness.kernels import tiles
-from harness.kernels.launch import Tile, require_castable
-from harness.kernels.rounding import (
-    bits_of,
-    e2m1_pair,
-    e2m1_signs,
-    e4m3_code,
-    e4m3_value,
-    float_of,
-    is_finite,
-    noise_from,
-    random_word,
-)
+from harness.kernels.launch import Tile, on_device_of, require_castable
+from harness.kernels.packed import bits_of, float_of, reciprocal
+from harness.kernels.rounding import e2m1_words, e4m3_pair, e4m3_value, is_finite
 
 SIZE = tl.constexpr(16)
-SMALL_TILE, LARGE_TILE = Tile(16, 64, 4), Tile(8, 256, 2)
+# Small inputs need many short programs to fill the GPU.
+SMALL_TILE, LARGE_TILE = Tile(16, 64, 4), Tile(32, 128, 4, span=16)
 _LARGE_ELEMENTS = 1 << 21
 
 
 def cast_nvfp4(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     """`global_scale` is one float32 on x's device: the encode scale, up to 2^117."""
     m, k = require_castable(x, 1, SIZE.value)
+    is_tensor = isinstance(global_scale, Tensor)
+    if not (is_tensor and global_scale.dtype == torch.float32 and global_scale.numel() == 1):
+        raise TypeError("global_scale must be a tensor of one float32")
     data, scales = empty_nvfp4(x, m, k)
     tile = LARGE_TILE if x.numel() >= _LARGE_ELEMENTS else SMALL_TILE
-    _cast[tile.grid(len(scales), k)](
-        x, global_scale, data, scales, m, k, fp16=x.dtype == torch.float16, **tile.options
-    )
+    with on_device_of(x, global_scale):
+        _cast[tile.grid(len(scales), k)](
+            x, global_scale, data, scales, m, k, fp16=x.dtype == torch.float16, **tile.options
+        )
     return data, scales.view(torch.float8_e4m3fn)
+
+
+def scale_shape(rows: int, columns: int) -> tuple[int, int]:
+    return round_up(rows, 128), round_up(columns // SIZE.value, 4)
 
 
 def empty_nvfp4(x: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
     data = x.new_empty(rows, columns // 2, dtype=torch.uint8)
-    return data, data.new_empty(round_up(rows, 128), round_up(columns // SIZE.value, 4))
+    return data, data.new_empty(scale_shape(rows, columns))
 
 
 @triton.jit
 def settle_ties(g: tl.tensor, fp16: tl.constexpr) -> tl.tensor:
     """Nudge the global scale, so that float32 arithmetic rounds as exact arithmetic would.
 
-    A value x is near a tie when x g is near a number of 7 bits, so when g is near a ratio of 7
-    bits to x's 8 or 11. Such ratios lie 2^-18 apart, so at most one is near g, and every near tie
-    of the tensor falls on the same side. This finds that side by trying each mantissa of x.
+    A value x is near a tie when x g is near an odd number below 128, times a power of two. So g is
+    near a ratio of 7 bits to x's 8 or 11. Such ratios lie 2^-18 apart, so at most one is near g,
+    and every near tie of the tensor falls on the same side. This finds that side by trying each
+    odd number, two in each lane of a warp.
     """
-    count: tl.constexpr = 1024 if fp16 else 128
-    x = (count + tl.arange(0, count)).to(tl.float32)
     mantissa = float_of(bits_of(g) & 0x7FFFFF | 0x3F800000)
-    high = float_of(bits_of(mantissa) & -0x1000)
-    nearest = float_of(bits_of(x * mantissa) + 0x10000 & -0x20000)
-    excess = (x * high - nearest) + x * (mantissa - high)  # Each product is exact.
-    side = tl.sum(tl.where(tl.abs(excess) < nearest * 2.0**-19, excess, 0.0))
-    return g * (1 + tl.where(side > 0, 1.5, tl.where(side < 0, -1.5, 0.0)) * 2.0**-20)
+    high, last_bit = float_of(bits_of(mantissa) & -0x1000), 1 << (13 if fp16 else 16)
+    sides = tl.zeros((32,), tl.int32)
+    for first in tl.static_range(1, 128, 64):
+        odd = (first + 2 * tl.arange(0, 32)).to(tl.float32)
+        x = float_of(bits_of(odd * reciprocal(mantissa)) + last_bit // 2 & -last_bit)
+        excess = (x * high - odd) + x * (mantissa - high)  # Each product is exact.
+        is_near = (excess != 0) & (tl.abs(excess) < odd * (1.25 * 2.0**-20))
+        sides += tl.where(is_near, tl.where(excess > 0, 1, -1), 0)
+    side = tl.sum(sides)
+    return g * (1 + tl.where(side > 0, 1.375, tl.where(side < 0, -1.375, 0.0)) * 2.0**-20)
 
 
 @triton.jit
-def block_scale(largest: tl.tensor, g: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Give a block's E4M3 byte, and the factor that encodes its values."""
+def encode(
+    run: tl.tuple, largest: tl.tensor, g: tl.tensor, fp16: tl.constexpr, key: tl.tensor
+) -> tuple[tl.tuple, tl.tensor]:
+    """Give the words of a run's codes, and its block's E4M3 byte."""
+    sixth = g * (1 / 6)
     # Dropping three bits brings a true tie back from float32's errors.
-    size = float_of(bits_of(tl.minimum(float_of(largest) * g * (1 / 6), 448.0)) + 4 & -8)
-    code = e4m3_code(size)
-    factor = tl.where(code > 0, tl.div_rn(g, e4m3_value(tl.maximum(code, 1))), 0.0)
-    return tl.where(is_finite(largest), code, 0x7F).to(tl.uint8), factor
+    size = float_of(bits_of(float_of(largest) * sixth) + 4 & -8)
+    code = e4m3_pair(size, tl.zeros_like(size))
+    to_unit = tl.where(code > 0, sixth * reciprocal(e4m3_value(code)), 0.0)
+    scale = tl.where(is_finite(largest), code, 0x7F).to(tl.uint8)
+    return e2m1_words(run, to_unit, fp16, key), scale
+
+
+@triton.jit
+def swizzled_offset(row: tl.tensor, block: tl.tensor, k: int) -> tl.tensor:
+    tile = (row >> 7) * tl.cdiv(k, 4 * SIZE) + (block >> 2)
+    return tile * 512 + ((row & 31) * 16 + (row >> 5 & 3) * 4 + (block & 3))
 
 
 @triton.jit
 def store_swizzled(
-    target: tl.tensor, scales: tl.tensor, row: tl.tensor, block: tl.tensor, m: int, k: int
+    target: tl.tensor,
+    scales: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    m: int,
+    k: int,
 ) -> None:
-    """Blocks past the matrix were loaded as zeros, and so fill the padding."""
-    across, row, block = tl.cdiv(k, 4 * SIZE), row.to(tl.int32), block.to(tl.int32)
-    tile = (row >> 7).to(tl.int64) * across + (block >> 2)
-    within = (row & 31) * 16 + (row >> 5 & 3) * 4 + (block & 3)
-    inside = (row >> 7 < tl.cdiv(m, 128)) & (block >> 2 < across)
-    tl.store(target + tile * 512 + within, scales, inside)
+    """Blocks past the matrix were loaded as zeros, and so fill the padding.
+
+    Offsets add up, because a tile's sides are powers of two that divide its corner.
+    """
+    rows_left, columns_left = tl.cdiv(m, 128) * 128 - top, tl.cdiv(k, 64) * 64 - left
+    inside = (row < rows_left.to(tl.int32)) & (column < columns_left.to(tl.int32))
+    target += swizzled_offset(top, left // SIZE, k)
+    tl.store(
+        target + swizzled_offset(row, column // SIZE, k), scales, inside & (column % SIZE == 0)
+    )
 
 
 @triton.jit
 def cast_rows(
-    x: tl.tensor,
+    run: tl.tuple,
     g: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
@@ -96,18 +121,13 @@ def cast_rows(
     fp16: tl.constexpr,
     key: tl.tensor = None,
 ) -> None:
-    """With a `key`, rounding is stochastic."""
-    words, even, odd, largest = tiles.load_along_rows(x, top, left, m, k, rows, columns, SIZE, fp16)
-    scale, factor = block_scale(largest, settle_ties(g, fp16))
-    row, block = tiles.row_blocks(rows, columns // SIZE)
-    if key is None:
-        pairs = e2m1_pair(even, odd, factor, e2m1_signs(words))
-    else:
-        word = random_word(key + (row * columns + block * SIZE + tl.arange(0, SIZE // 2)[None, :]))
-        noises = noise_from(word, 2), noise_from(word, 3)
-        pairs = e2m1_pair(even, odd, factor, e2m1_signs(words), noises[0], noises[1])
-    tiles.store_along_rows(data, pairs, top, left, m, k, rows, 4)
-    store_swizzled(scales, scale, top + row, left // SIZE + block, m, k)
+    """With a `key`, rounding is stochastic, and uses the next rows x columns / 4 counters."""
+    span: tl.constexpr = 2 * len(run)
+    row, column = tiles.row_runs(rows, columns, span)
+    keys = None if key is None else key + (row * columns + column) // 4
+    words, scale = encode(run, tiles.block_largest(run, SIZE, fp16), g, fp16, keys)
+    tiles.store_along_rows(data, words, top, left, m, k, rows, columns, span)
+    store_swizzled(scales, scale, top, left, row, column, m, k)
 
 
 @triton.jit
@@ -122,6 +142,9 @@ def _cast(
     rows: tl.constexpr,
     columns: tl.constexpr,
     group: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
-    top, left = tiles.corner(k, rows, columns, group)
-    cast_rows(x, tl.load(global_scale), data, scales, top, left, m, k, rows, columns, fp16)
+    top, left = tiles.corner(tl.program_id(0), k, rows, columns, group)
+    g = tl.load(global_scale)
+    run = tiles.load_along_rows(x, top, left, m, k, rows, columns, span)
+    cast_rows(run, settle_ties(g, fp16), data, scales, top, left, m, k, rows, columns, fp16)

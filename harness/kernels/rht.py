@@ -1,5 +1,7 @@
 """The NVFP4 training cast: one pass for both amaxes, and one for both outputs."""
 
+import operator
+
 import torch
 import triton
 import triton.language as tl
@@ -7,23 +9,18 @@ from torch import Tensor
 
 from harness.formats.hadamard import SIGNS
 from harness.formats.layouts import round_up
-from harness.kernels import nvfp4, tiles
-from harness.kernels.launch import Tile, require_castable
+from harness.kernels import nvfp4, packed, tiles
+from harness.kernels.launch import Tile, on_device_of, require_castable
 from harness.kernels.nvfp4 import SIZE
-from harness.kernels.rounding import (
-    bits_of,
-    e2m1_pair,
-    float_of,
-    is_finite,
-    noise_from,
-    random_word,
-)
+from harness.kernels.rounding import is_finite, largest_of, random_word
 
-AMAX_TILE, CAST_TILE = Tile(64, 256, 4), Tile(64, 64, 4, group=2)
+AMAX_TILE, CAST_TILE = Tile(32, 256, 4), Tile(64, 128, 4, group=2, span=16)
+# Left alone, the compiler takes 148, and a quarter fewer warps fit.
+_REGISTERS = 128
 _NEGATED = tl.constexpr(sum(1 << index for index, sign in enumerate(SIGNS) if sign < 0))
 
 
-def cast_rht(x: Tensor, seed: int | None) -> list[tuple[Tensor, Tensor, Tensor]]:
+def cast_nvfp4_rht(x: Tensor, *, seed: int | None = None) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Give codes, swizzled scales and amax, of x and then of RHT(x transposed).
 
     With a `seed`, rounding is stochastic.
@@ -31,12 +28,16 @@ def cast_rht(x: Tensor, seed: int | None) -> list[tuple[Tensor, Tensor, Tensor]]
     m, k = require_castable(x, SIZE.value, SIZE.value)
     if x.dtype != torch.bfloat16:
         raise TypeError(f"x must be BF16, not {x.dtype}")
+    if seed is not None and not 0 <= operator.index(seed) < 2**31:
+        raise ValueError(f"seed must be from 0 to 2^31 - 1, not {seed}")
     amaxes = x.new_zeros(2, dtype=torch.int32)
-    _find_amaxes[AMAX_TILE.grid(m, k)](x, amaxes, m, k, **AMAX_TILE.options)
     outputs = nvfp4.empty_nvfp4(x, m, k), nvfp4.empty_nvfp4(x, k, m)
-    _cast[CAST_TILE.grid(round_up(m, 128), round_up(k, 128))](
-        x, amaxes, *outputs[0], *outputs[1], m, k, seed or 0, seed is not None, **CAST_TILE.options
-    )
+    arguments = x, amaxes, *outputs[0], *outputs[1], m, k, int(seed or 0), seed is not None
+    with on_device_of(x):
+        _find_amaxes[AMAX_TILE.grid(m, k)](x, amaxes, m, k, **AMAX_TILE.options)
+        _cast[CAST_TILE.grid(round_up(m, 128), round_up(k, 128))](
+            *arguments, maxnreg=_REGISTERS, **CAST_TILE.options
+        )
     return [
         (data, scales.view(torch.float8_e4m3fn), amax)
         for (data, scales), amax in zip(outputs, amaxes.view(torch.float32), strict=True)
@@ -45,22 +46,20 @@ def cast_rht(x: Tensor, seed: int | None) -> list[tuple[Tensor, Tensor, Tensor]]
 
 @triton.jit
 def _transformed(slices: tl.tuple) -> tl.tuple:
-    """Each thread holds whole blocks, so the butterflies are plain additions."""
+    """Give a run in BF16. Each thread holds whole blocks, so the butterflies are additions."""
     values = ()
     for place in tl.static_range(SIZE):
-        values += (slices[place] * (-0.25 if _NEGATED >> place & 1 else 0.25),)
+        values += (packed.widen(slices[place], False) * (-0.25 if _NEGATED >> place & 1 else 0.25),)
     for stage in tl.static_range(4):
         mixed = ()
         for place in tl.static_range(SIZE):
             own, other = values[place], values[place ^ (1 << stage)]
             mixed += (other - own if place >> stage & 1 else own + other,)
         values = mixed
-    return values
-
-
-@triton.jit
-def _as_bf16(bits: tl.tensor) -> tl.tensor:
-    return bits + 0x7FFF + (bits >> 16 & 1) & -0x10000
+    run = ()
+    for place in tl.static_range(0, SIZE, 2):
+        run += (packed.bf16_pair(values[place], values[place + 1]),)
+    return run
 
 
 @triton.jit
@@ -72,20 +71,23 @@ def _find_amaxes(
     rows: tl.constexpr,
     columns: tl.constexpr,
     group: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
     """Blocks that hold NaN or infinity are left out."""
-    top, left = tiles.corner(k, rows, columns, group)
-    slices = tiles.load_down_columns(x, top, left, m, k, rows, columns, SIZE, False)
-    plain, rotated = tiles.largest_of(slices), tiles.largest_of(_transformed(slices))
-    plain = tl.max(tl.where(is_finite(plain), plain, 0))
-    rotated = tl.max(tl.where(is_finite(rotated), rotated, 0))
-    tl.atomic_max(amaxes, plain, sem="relaxed")
-    tl.atomic_max(amaxes + 1, _as_bf16(rotated), sem="relaxed")
+    top, left = tiles.corner(tl.program_id(0), k, rows, columns, group)
+    slices = tiles.load_down_columns(x, top, left, m, k, rows, columns, SIZE)
+    runs = tiles.as_run(slices), _transformed(slices)
+    for which in tl.static_range(2):
+        largest = largest_of(runs[which], False)
+        tl.atomic_max(
+            amaxes + which, tl.max(tl.where(is_finite(largest), largest, 0)), sem="relaxed"
+        )
 
 
 @triton.jit
 def _global_scale(amax: tl.tensor) -> tl.tensor:
-    return tl.where(amax > 0, tl.minimum(tl.div_rn(2688.0, float_of(amax)), 2.0**117), 1.0)
+    g = tl.where(amax > 0, tl.minimum(tl.div_rn(2688.0, packed.float_of(amax)), 2.0**117), 1.0)
+    return nvfp4.settle_ties(g, False)
 
 
 @triton.jit(do_not_specialize=["seed"])
@@ -103,29 +105,22 @@ def _cast(
     rows: tl.constexpr,
     columns: tl.constexpr,
     group: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
-    top, left = tiles.corner(tl.cdiv(k, 128) * 128, rows, columns, group)
-    key = random_word(random_word(seed) + tl.program_id(0)) if stochastic else None
-    slices = _transformed(tiles.load_down_columns(x, top, left, m, k, rows, columns, SIZE, False))
-    largest = tiles.largest_of(slices)
-    largest = tl.where(is_finite(largest), _as_bf16(largest), largest)
-    g = nvfp4.settle_ties(_global_scale(tl.load(amaxes + 1)), False)
-    scale, factor = nvfp4.block_scale(largest, g)
+    # Backwards, since L2 still holds what the first pass read last.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    top, left = tiles.corner(program, tl.cdiv(k, 128) * 128, rows, columns, group)
+    slices = tiles.load_down_columns(x, top, left, m, k, rows, columns, SIZE)
+    along = tiles.load_along_rows(x, top, left, m, k, rows, columns, span)
+    row_amax, column_amax = tl.load(amaxes), tl.load(amaxes + 1)
+    row_g, column_g = _global_scale(row_amax), _global_scale(column_amax)
 
-    block, column = tl.arange(0, rows // SIZE)[:, None], tl.arange(0, columns)[None, :]
-    pairs = ()
-    for place in tl.static_range(0, SIZE, 2):
-        even, odd = slices[place], slices[place + 1]
-        if stochastic:
-            # The rows use the counters below rows * columns.
-            word = random_word(key + ((rows + block * SIZE + place // 4) * columns + column))
-            noises = noise_from(word, place % 4), noise_from(word, place % 4 + 1)
-            pairs += (e2m1_pair(even, odd, factor, None, noises[0], noises[1]),)
-        else:
-            even, odd = float_of(_as_bf16(bits_of(even))), float_of(_as_bf16(bits_of(odd)))
-            pairs += (e2m1_pair(even, odd, factor),)
-    tiles.store_down_columns(column_data, pairs, top, left, m, k, 4)
-    nvfp4.store_swizzled(column_scales, scale, left + column, top // SIZE + block, k, m)
+    key = random_word(random_word(seed) + program) if stochastic else None
+    nvfp4.cast_rows(along, row_g, row_data, row_scales, top, left, m, k, rows, columns, False, key)
 
-    g = _global_scale(tl.load(amaxes))
-    nvfp4.cast_rows(x, g, row_data, row_scales, top, left, m, k, rows, columns, False, key)
+    row, column = SIZE * tl.arange(0, rows // SIZE)[:, None], tl.arange(0, columns)[None, :]
+    keys = key + ((columns + column) * rows + row) // 4 if stochastic else None
+    down = _transformed(slices)
+    words, scale = nvfp4.encode(down, largest_of(down, False), column_g, False, keys)
+    tiles.store_down_columns(column_data, words, top, left, m, k, SIZE)
+    nvfp4.store_swizzled(column_scales, scale, left, top, column, row, k, m)

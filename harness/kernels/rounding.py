@@ -1,24 +1,19 @@
-"""Device functions that turn float32 values into E4M3 and E2M1 codes."""
+"""Device functions that turn 16-bit values into E4M3 and E2M1 codes.
+
+A run of values is a tuple of words, two values in each, that one thread holds.
+"""
 
 import triton
 import triton.language as tl
 
+from harness.kernels import packed
+from harness.kernels.packed import bits_of, float_of, pick_bytes
+
 _EXPONENT = tl.constexpr(0x7F800000)
-
-
-@triton.jit
-def bits_of(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def float_of(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def larger_size(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.abs(x), tl.abs(y), propagate_nan=tl.PropagateNan.ALL)
+# Times 2^-14, E2M1's values are FP16's, so a code is the top of an FP16's bits.
+_SIX_IN_FP16 = tl.constexpr(6 * 2.0**-14)
+# More than float32's errors in a scaled value, and less than `nvfp4.settle_ties` moves one.
+_TIE_WIDTH = tl.constexpr(0.75 * 2.0**-20)
 
 
 @triton.jit
@@ -28,24 +23,18 @@ def is_finite(size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def widen(half: tl.tensor, fp16: tl.constexpr) -> tl.tensor:
-    """Read the low 16 bits of each integer as FP16 or BF16."""
-    if fp16:
-        return half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    return float_of(half.to(tl.int32) << 16)
+def largest_of(run: tl.tuple, fp16: tl.constexpr) -> tl.tensor:
+    """The bits of the amax, as a float32."""
+    sizes = run[0]
+    for place in tl.static_range(1, len(run)):
+        sizes = packed.larger_sizes(sizes, run[place], fp16)
+    sizes = packed.larger_sizes(sizes, pick_bytes(sizes, sizes, 0x1032), fp16)
+    return bits_of(packed.widen(sizes & 0x7FFF, True)) if fp16 else sizes & 0x7FFF0000
 
 
 @triton.jit
-def widen_pairs(words: tl.tensor, fp16: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    high = widen(words >> 16, True) if fp16 else float_of(words & -0x10000)
-    return widen(words, fp16), high
-
-
-@triton.jit
-def e4m3_code(x: tl.tensor) -> tl.tensor:
-    """Round to nearest, saturating.
-
-    Adding a large power of two makes the float adder round to even at the right place, and
+def _e4m3_code(x: tl.tensor) -> tl.tensor:
+    """Adding a large power of two makes the float adder round to even at the right place, and
     leaves the number of steps in the sum's lowest bits.
     """
     size = tl.minimum(tl.abs(x), 448.0)
@@ -55,51 +44,25 @@ def e4m3_code(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def e4m3_pair(even: tl.tensor, odd: tl.tensor, native: tl.constexpr) -> tl.tensor:
-    """Two codes in 16 bits. `native` uses the instruction that GPUs have from 8.9."""
-    if native:
+def e4m3_pair(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """Two codes in 16 bits, rounded to nearest and saturated."""
+    if tl.target_info.cuda_capability_geq(8, 9) and not packed.INTERPRETED:
         convert: tl.constexpr = "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;"
         pair = tl.inline_asm_elementwise(convert, "=h,r,r", [even, odd], tl.uint16, True, 1)
         return pair.to(tl.int32)
-    return e4m3_code(even) + (e4m3_code(odd) << 8)
+    return _e4m3_code(even) + (_e4m3_code(odd) << 8)
 
 
 @triton.jit
-def _e2m1_size(x: tl.tensor, factor: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    """The code rises with the magnitude along three straight lines.
-
-    They are raised by 8, where float32 keeps 20 bits after the point. That brings a true tie back
-    from the error of `factor`.
-    """
-    size = tl.abs(x)
-    code = tl.minimum(size * (2 * factor) + 8, size * factor + 10)
-    code = tl.minimum(code, tl.minimum(size * (0.5 * factor) + 12, 15.0))
-    if noise is not None:
-        code += noise
-    return bits_of(code + (1.5 * 2**23 - 8)) - 0x4B400000
-
-
-@triton.jit
-def e2m1_pair(
-    even: tl.tensor,
-    odd: tl.tensor,
-    factor: tl.tensor,
-    signs: tl.tensor = None,
-    even_noise: tl.tensor = None,
-    odd_noise: tl.tensor = None,
-) -> tl.tensor:
-    """Two codes in a byte, of the values times `factor`. With noise, rounding is stochastic."""
-    if signs is None:
-        signs = bits_of(even) >> 28 & 8 | bits_of(odd) >> 24 & 0x80
-    return _e2m1_size(even, factor, even_noise) + 16 * _e2m1_size(odd, factor, odd_noise) + signs
-
-
-@triton.jit
-def e2m1_signs(words: tl.tensor) -> tl.tensor:
-    """One product moves both sign bits of two 16-bit values. Only the lowest byte is valid."""
-    return tl.umulhi(
-        (words & -0x7FFF8000).to(tl.uint32), tl.full(words.shape, 0x100100, tl.uint32)
-    ).to(tl.int32)
+def e4m3_words(run: tl.tuple, scaled: tl.constexpr, by: tl.tensor, fp16: tl.constexpr) -> tl.tuple:
+    """Four codes in each word, of `scaled(value, by)`."""
+    words = ()
+    for place in tl.static_range(0, len(run), 2):
+        a, b = packed.widen_pair(run[place], fp16)
+        c, d = packed.widen_pair(run[place + 1], fp16)
+        low, high = e4m3_pair(scaled(a, by), scaled(b, by)), e4m3_pair(scaled(c, by), scaled(d, by))
+        words += (low | high << 16,)
+    return words
 
 
 @triton.jit
@@ -109,15 +72,62 @@ def e4m3_value(code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def e2m1_words(
+    run: tl.tuple, to_unit: tl.tensor, fp16: tl.constexpr, key: tl.tensor = None
+) -> tl.tuple:
+    """Eight codes in each word. A value times `to_unit` is its fraction of 6.
+
+    With a `key`, rounding is stochastic. The counters from `key` on are used, one for four values.
+    """
+    words = ()
+    for place in tl.static_range(0, len(run), 4):
+        fours = ()
+        for first in tl.static_range(place, place + 4, 2):
+            noise = None if key is None else random_word(key + first // 2)
+            fours += (_e2m1_four(run[first], run[first + 1], to_unit, fp16, noise),)
+        words += (pick_bytes(fours[0], fours[1], 0x7531),)
+    return words
+
+
+@triton.jit
+def _e2m1_four(
+    first: tl.tensor, second: tl.tensor, to_unit: tl.tensor, fp16: tl.constexpr, noise: tl.tensor
+) -> tl.tensor:
+    """Give four codes, in bytes 1 and 3."""
+    values, sizes = packed.widen_pair(first, fp16) + packed.widen_pair(second, fp16), ()
+    for place in tl.static_range(4):
+        sizes += (packed.saturated_size(values[place], to_unit),)
+    above = _fixed_point(sizes, 1 + _TIE_WIDTH)
+    if noise is None:
+        # A tie rounds up from just above, and down from just below. The even code is the upper
+        # one with its last bit cleared, unless the lower one has that bit too.
+        below = _fixed_point(sizes, 1 - _TIE_WIDTH)
+        up = pick_bytes(above[0], above[1], 0x7531) * 8 + 0x08080808
+        down = pick_bytes(below[0], below[1], 0x7531) * 8 + 0x08080808
+        codes = up & (down | 0x60606060)
+    else:
+        # Each value gets one of the 256 odd numbers below a step.
+        low = above[0] + (noise & 0x01FE01FE | 0x00010001)
+        high = above[1] + (pick_bytes(noise, noise, 0x0321) & 0x01FE01FE | 0x00010001)
+        codes = pick_bytes(low, high, 0x7531) * 8
+    signs = pick_bytes(first, second, 0x7531)
+    # The product copies each byte's code into the byte above.
+    return (codes & 0x70707070 | signs & -0x7F7F7F80) * 17
+
+
+@triton.jit
+def _fixed_point(sizes: tl.tuple, gain: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Give each of four sizes as an unrounded code, with nine bits after the point."""
+    factor: tl.constexpr = _SIX_IN_FP16 * gain
+    return (
+        packed.truncated_fp16_pair(sizes[0] * factor, sizes[1] * factor),
+        packed.truncated_fp16_pair(sizes[2] * factor, sizes[3] * factor),
+    )
+
+
+@triton.jit
 def random_word(counter: tl.tensor) -> tl.tensor:
     word = counter.to(tl.uint32) * 0x9E3779B1
     word = (word ^ (word >> 16)) * 0x21F0AAAD
     word = (word ^ (word >> 15)) * 0x735A2D97
     return (word ^ (word >> 15)).to(tl.int32)
-
-
-@triton.jit
-def noise_from(word: tl.tensor, byte: tl.constexpr) -> tl.tensor:
-    """One of 256 values, evenly spread over (-1/2, 1/2)."""
-    moved = word << (15 - 8 * byte) if byte < 2 else word >> (8 * byte - 15)
-    return float_of(moved & 0x7F8000 | 0x3F804000) - 1.5

@@ -9,10 +9,10 @@ import torch
 from harness import nvml
 from harness.adapters import Capability
 from harness.records.cells import Device
-from harness.records.results import Gpu
+from harness.records.results import METHODS, Gpu, Method
 from harness.timing import Timing
+from harness.timing.gpu import GpuTimer
 from harness.timing.host import time_on_host
-from harness.timing.trace import TraceTimer
 
 
 class CudaStartError(Exception):
@@ -25,6 +25,11 @@ class Bench:
     timer: Callable[[Callable[[], Any]], Timing]
     capability: Capability | None = None
     gpu: Gpu | None = None
+    flush_buffer: torch.Tensor | None = None
+
+    def make_cold(self) -> None:
+        if self.flush_buffer is not None:
+            self.flush_buffer.sum().item()
 
     def is_usable(self) -> bool:
         """One illegal memory access breaks a CUDA context for good."""
@@ -35,7 +40,7 @@ class Bench:
         return True
 
 
-def open_bench(device: Device) -> Bench:
+def open_bench(device: Device, method: Method = METHODS["cuda"]) -> Bench:
     if device == "cpu":
         return Bench(torch.device("cpu"), time_on_host)
     try:
@@ -51,7 +56,8 @@ def open_bench(device: Device) -> Bench:
     flush_buffer = torch.ones(flush_bytes // 4, dtype=torch.float32, device="cuda")
     return Bench(
         torch.device("cuda"),
-        TraceTimer(flush_buffer, monitor.clocks),
+        GpuTimer(method, flush_buffer, monitor),
         capability,
         monitor.describe(properties.name, capability),
+        flush_buffer,
     )

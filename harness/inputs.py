@@ -91,6 +91,12 @@ def rows_per_chunk(columns: int) -> int:
     return max(1, _CHUNK_ELEMENTS // max(1, columns))
 
 
+@functools.cache
+def _digest_weights(count: int, device: torch.device) -> Tensor:
+    """21-bit weights keep the sum of 1024 products inside int64."""
+    return (hashed_vector(count, "digest", device) >> 11) | 1
+
+
 def digest(*tensors: Tensor) -> str:
     """Fingerprint the tensors' bits.
 
@@ -100,8 +106,7 @@ def digest(*tensors: Tensor) -> str:
     page_bytes, hasher = 4096, hashlib.sha256()
     for tensor in tensors:
         hasher.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        # 21-bit weights keep the sum of 1024 products inside int64.
-        weights = (hashed_vector(page_bytes // 4, "digest", tensor.device) >> 11) | 1
+        weights = _digest_weights(page_bytes // 4, tensor.device)
         for chunk in tensor.contiguous().view(-1).view(torch.uint8).split(4 * _CHUNK_ELEMENTS):
             pages = torch.nn.functional.pad(chunk, (0, -len(chunk) % page_bytes))
             words = pages.view(torch.int32).view(-1, len(weights))

@@ -1,5 +1,6 @@
 """One cell: inputs, prepare, check, time, check again."""
 
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +19,8 @@ from harness.operations.problem import Problem
 from harness.records.cells import UnsupportedError
 from harness.records.results import Measurement
 
+_POOL_BYTES = 3 << 30
+
 
 class Measurer:
     """Measures cells in turn. Neighbours on the same case share inputs and references."""
@@ -32,9 +35,17 @@ class Measurer:
 
     def measure(self, row: Measurement, adapter: Adapter) -> Measurement:
         """Fill in `row`. Whatever the kernel does, short of ending the process, gives a status."""
+        start = time.perf_counter()
+        row = self._outcome(row, adapter)
+        return replace(row, wall_s=round(time.perf_counter() - start, 4))
+
+    def _outcome(self, row: Measurement, adapter: Adapter) -> Measurement:
         try:
             row = replace(row, op_revision=OPERATIONS[row.op].revision)
-            row = self._admit(row, adapter)
+            gates = adapter.needs.admit(
+                row.case, self._bench.capability, lift_gates=self._lift_gates
+            )
+            row = replace(row, notes=gates)
             problem, input_digest = self._problem(row)
             row = _with_problem(row, problem, input_digest)
             self._announce(row)
@@ -54,19 +65,11 @@ class Measurer:
         self._shared = None
         return row
 
-    def _admit(self, row: Measurement, adapter: Adapter) -> Measurement:
-        if refusal := adapter.needs.hardware_refusal(self._bench.capability):
-            if not self._lift_gates:
-                raise UnsupportedError(refusal)
-            row = replace(row, notes=[f"hardware gate lifted: {refusal}"])
-        adapter.needs.require_case(row.case)
-        return row
-
     def _problem(self, row: Measurement) -> tuple[Problem, str]:
         key = row.op, row.case
         if self._shared is None or self._shared[0] != key:
             self._shared = None
-            torch.cuda.empty_cache()
+            _trim_memory_pool(self._bench.device)
             problem = OPERATIONS[row.op].build(row.case, self._bench.device)
             self._shared = key, problem, digest(*problem.operands)
         return self._shared[1:]
@@ -92,8 +95,16 @@ class Measurer:
             kernels=timing.kernels,
             clocks_before=timing.clocks_before,
             clocks_after=timing.clocks_after,
+            rest_s=timing.rest_s,
+            joules=timing.joules,
             notes=row.notes + timing.notes,
         )
+
+
+def _trim_memory_pool(device: torch.device) -> None:
+    """Allocating afresh is slow, but so is poisoning a large pool before every checked call."""
+    if device.type == "cuda" and torch.cuda.memory_reserved() > _POOL_BYTES:
+        torch.cuda.empty_cache()
 
 
 def _notes(kernel: Prepared) -> list[str]:

@@ -52,6 +52,8 @@ class Monitor:
 
     def describe(self, name: str, capability: tuple[int, int]) -> Gpu:
         memory = self._read(pynvml.nvmlDeviceGetMemoryInfo)
+        memory_mhz = self._read(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_MEM)
+        bus_bits = self._read(pynvml.nvmlDeviceGetMemoryBusWidth)
         return Gpu(
             name=name,
             capability=f"{capability[0]}.{capability[1]}",
@@ -61,17 +63,26 @@ class Monitor:
             driver=driver_version(),
             power_limit_w=self._watts(pynvml.nvmlDeviceGetEnforcedPowerLimit),
             max_sm_mhz=self._read(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM),
-            max_memory_mhz=self._read(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_MEM),
+            max_memory_mhz=memory_mhz,
+            # Two transfers in each cycle.
+            peak_gb_s=2 * memory_mhz * bus_bits / 8000 if memory_mhz and bus_bits else None,
         )
+
+    def joules(self) -> float | None:
+        """The board's energy since the driver started. It rises in steps, about ten a second."""
+        millijoules = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        return None if millijoules is None else millijoules / 1000
 
     def clocks(self) -> Clocks:
         mask = self._read(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
+        reasons = [reason for bit, reason in _THROTTLE_REASONS.items() if (mask or 0) & bit]
+        processes = self._read(pynvml.nvmlDeviceGetComputeRunningProcesses)
         return Clocks(
             sm_mhz=self._read(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM),
             memory_mhz=self._read(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM),
             power_w=self._watts(pynvml.nvmlDeviceGetPowerUsage),
             temperature_c=self._read(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
-            throttle_reasons=None
-            if mask is None
-            else [reason for bit, reason in _THROTTLE_REASONS.items() if mask & bit],
+            throttle_reasons=None if mask is None else reasons,
+            # Counted, since a process in a container does not know its number on the host.
+            other_processes=len(processes) - 1 if processes else None,
         )

@@ -12,12 +12,14 @@ import traceback
 from pathlib import Path
 
 from harness import installed, toolchain
+from harness.ahead import HELPER_FLAG, Compilers, mark_tried
 from harness.records import jsonl
 from harness.records.job import (
     EVENTS_FILE,
     LEASE_FILE,
     TASK_FILE,
     Began,
+    Compiling,
     Event,
     Finished,
     Job,
@@ -26,7 +28,7 @@ from harness.records.job import (
     Task,
     adapter_key,
 )
-from harness.records.results import METHODS, Measurement
+from harness.records.results import Measurement
 
 
 def main() -> None:
@@ -35,16 +37,22 @@ def main() -> None:
         return
     folder = Path(sys.argv[1])
     faulthandler.enable()
+    if HELPER_FLAG in sys.argv:
+        from harness.ahead.helper import compile_cells
+
+        compile_cells(Job.read(folder), folder)
+        return
     threading.Thread(target=_die_with_host, args=(folder / LEASE_FILE,), daemon=True).start()
     if (folder / TASK_FILE).exists():
         task = Task(**json.loads((folder / TASK_FILE).read_bytes()))
         toolchain.configure(Path(task.jit_cache))
+        os.chdir(folder)
         records = pkgutil.resolve_name(task.function)(**task.arguments)
         jsonl.append(folder / EVENTS_FILE, list(records))
         return
     job = Job.read(folder)
     toolchain.configure(Path(job.jit_cache))
-    work(job, folder / EVENTS_FILE)
+    work(job, folder)
 
 
 def _die_with_host(lease: Path) -> None:
@@ -54,10 +62,11 @@ def _die_with_host(lease: Path) -> None:
     os.killpg(0, signal.SIGKILL)  # Runners give a worker and its compilers their own group.
 
 
-def work(job: Job, events: Path) -> None:
+def work(job: Job, folder: Path) -> None:
     def emit(event: Event) -> None:
-        jsonl.append(events, event)
+        jsonl.append(folder / EVENTS_FILE, event, durable=False)
 
+    compilers = Compilers(job, folder)
     try:
         # Imported late: the toolchain comes first, and a broken torch needs a reason too.
         import torch
@@ -66,13 +75,17 @@ def work(job: Job, events: Path) -> None:
         from harness.bench import open_bench
         from harness.measure import Measurer
 
-        bench = open_bench(job.device)
+        bench = open_bench(job.device, job.method)
         loaded = {key: adapters.load(address) for key, address in job.adapters.items()}
     except Exception as error:
         traceback.print_exc()
         emit(StartFailed(reason=f"{type(error).__name__}: {error}"))
         return
 
+    compilers.begin()
+    for key, adapter in loaded.items():
+        if not adapter.needs.hardware_refusal(bench.capability):
+            adapters.preload(job.adapters[key])
     emit(
         Ready(
             gpu=bench.gpu,
@@ -82,10 +95,13 @@ def work(job: Job, events: Path) -> None:
             markers=installed.markers(),
         )
     )
+    compilers.finish(lambda done, total: emit(Compiling(done=done, total=total)))
+
     measurer = Measurer(bench, announce=lambda row: emit(Began(row=row)), lift_gates=job.lift_gates)
     for cell in job.cells:
-        row = Measurement.pending(cell, METHODS[job.device], job.run)
+        row = Measurement.pending(cell, job.method, job.run)
         row = measurer.measure(row, loaded[adapter_key(cell.op, cell.impl)])
+        mark_tried(job, cell)
         broken = not bench.is_usable()
         emit(Finished(row=row, retiring=broken))
         if broken:

@@ -3,17 +3,28 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from matrix import __version__
+from matrix import __version__, options
 from matrix.errors import NarrowbenchError, UsageError
 from matrix.list_options import ListOptionsCommand
-from matrix.selection import MAX_DIMENSION, Selection
+from matrix.options import (
+    MOST_ROUNDS,
+    CacheKind,
+    DeviceKind,
+    Form,
+    Format,
+    PowerKind,
+    Profiler,
+    RunnerKind,
+    Texts,
+    TimerKind,
+)
+from matrix.selection import Selection, Where
 from reports.errors import ReportError
 
 app = typer.Typer(
@@ -23,38 +34,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-class RunnerKind(StrEnum):
-    AUTO = "auto"
-    DOCKER = "docker"
-    VENV = "venv"
-    EXISTING = "existing"
-
-
-class DeviceKind(StrEnum):
-    CUDA = "cuda"
-    CPU = "cpu"
-
-
-class Format(StrEnum):
-    MARKDOWN = "md"
-    CSV = "csv"
-    JSON = "json"
-
-
-Texts = list[str] | None
-Envs = Annotated[Texts, Argument(metavar="[ENV]...", help="Default: each vendor's default pin.")]
-Sizes = list[int] | None
-RunnerChoice = Annotated[
-    RunnerKind, Option(help="auto is docker if a GPU is needed and it can reach one, else venv.")
-]
-Pythons = Annotated[
-    Texts, Option(metavar="[ENV=]PATH", help="Use this interpreter as it is. Repeatable.")
-]
-Baselines = Annotated[
-    Texts, Option("--baseline", metavar="IMPL[@ENV]", help="Show speedups over this. Repeatable.")
-]
 
 
 @contextmanager
@@ -83,80 +62,64 @@ def _common_options(
 
 @app.command(cls=ListOptionsCommand)
 def run(
-    envs: Envs = None,
-    suite: Annotated[Texts, Option(metavar="NAME", help="Only this suite. Repeatable.")] = None,
+    envs: options.Envs = None,
+    suites: options.Suites = None,
     quick: Annotated[bool, Option("--quick", help="Only each suite's quick shapes.")] = False,
-    impl: Annotated[
-        Texts, Option(metavar="GLOB", help="Only these implementations. Repeatable.")
-    ] = None,
-    shape: Annotated[
-        Texts, Option(metavar="MxNxK|MxK", help="Replaces the suite's shapes. Repeatable.")
-    ] = None,
-    models: Annotated[
-        Texts, Option(metavar="NAME...", help="Take the shapes from these models' weights.")
-    ] = None,
-    tp_sizes: Annotated[
-        Sizes,
-        Option(metavar="N...", min=1, max=MAX_DIMENSION, help="Tensor-parallel sizes. Default: 1."),
-    ] = None,
-    ms: Annotated[
-        Sizes, Option("--m", metavar="N...", min=1, max=MAX_DIMENSION, help="Numbers of tokens.")
-    ] = None,
-    settings: Annotated[
-        Texts, Option("--set", metavar="FIELD=VALUE", help="Such as scales=pow2. Repeatable.")
-    ] = None,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="Default: results/<date and time>.")
-    ] = None,
-    runner: RunnerChoice = RunnerKind.AUTO,
-    python: Pythons = None,
-    device: Annotated[DeviceKind, Option(help="cpu is for trying things out.")] = DeviceKind.CUDA,
-    gpu: Annotated[
-        str | None, Option(metavar="INDEX|UUID", help="Default: the first visible GPU.")
-    ] = None,
-    timeout: Annotated[
-        float, Option(metavar="SECONDS", help="The limit for one cell, compiling included.")
-    ] = 900,
+    impls: options.Impls = None,
+    shapes: options.Shapes = None,
+    models: options.Models = None,
+    tp_sizes: options.TpSizes = None,
+    ms: options.Tokens = None,
+    settings: options.Settings = None,
+    rounds: Annotated[
+        int, Option(metavar="N", min=1, max=MOST_ROUNDS, help="Fresh processes for each cell.")
+    ] = 1,
+    timer: Annotated[TimerKind | None, Option(help="Default: trace.")] = None,
+    cache: Annotated[CacheKind | None, Option(help="Default: cold, if the timer can.")] = None,
+    power: Annotated[PowerKind | None, Option(help="Default: burst.")] = None,
+    out: options.Out = None,
+    runner: options.RunnerChoice = RunnerKind.AUTO,
+    python: options.Pythons = None,
+    device: options.DeviceChoice = DeviceKind.CUDA,
+    gpu: options.Gpu = None,
+    timeout: options.Timeout = 900,
+    jobs: options.Jobs = None,
     lift_gates: Annotated[
         bool, Option("--lift-gates", help="Try kernels on GPUs that they are not meant for.")
     ] = False,
-    baseline: Baselines = None,
-    verbose: Annotated[
-        bool, Option("--verbose", "-v", help="Print each cell, and the output of builds.")
-    ] = False,
+    baseline: options.Baselines = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Check and time the kernels of each environment, then write one report."""
-    from matrix.execute import RunOptions, execute
+    from matrix import run as command
+    from matrix.methods import choose_method
 
     with _plain_errors():
-        if not timeout > 0:
-            raise UsageError(f"--timeout must be more than 0, not {timeout:g}")
-        if gpu is not None and device is DeviceKind.CPU:
-            raise UsageError("--gpu contradicts --device cpu")
+        where = Where(
+            out=out and out.expanduser(),
+            runner=runner.value,
+            pythons=python or [],
+            gpu=gpu,
+            timeout_s=timeout,
+            jobs=jobs,
+            verbose=verbose,
+        )
         selection = Selection(
             device=device.value,
-            suites=suite or [],
-            impls=impl or [],
-            shapes=shape or [],
+            suites=suites or [],
+            impls=impls or [],
+            shapes=shapes or [],
             models=models or [],
             tp_sizes=tp_sizes or [],
             ms=ms or [],
             settings=settings or [],
             quick=quick,
         )
-        options = RunOptions(
-            envs=envs or [],
-            selection=selection,
-            out=out and out.expanduser(),
-            runner=runner.value,
-            pythons=python or [],
-            gpu=gpu,
-            timeout_s=timeout,
-            lift_gates=lift_gates,
-            baselines=baseline or [],
-            verbose=verbose,
+        method = choose_method(
+            device.value, *(kind and kind.value for kind in (timer, cache, power))
         )
-        raise typer.Exit(execute(options))
+        order = command.make_order(envs or [], selection, method, rounds, lift_gates=lift_gates)
+        raise typer.Exit(command.run(order, where, baseline or []))
 
 
 @app.command()
@@ -168,7 +131,7 @@ def report(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Write report.<format> here, not to stdout.")
     ] = None,
-    baseline: Baselines = None,
+    baseline: options.Baselines = None,
 ) -> None:
     """Collate stored results. This needs no GPU and no vendor library."""
     from reports.baselines import require_baselines
@@ -190,6 +153,101 @@ def report(
             print(f"Report: {path}", file=sys.stderr)
 
 
+@app.command()
+def compare(
+    old: Annotated[str, Argument(metavar="OLD", help="DIR, or DIR@ENV for one environment.")],
+    new: Annotated[str, Argument(metavar="NEW", help="The same.")],
+    threshold: options.Threshold = 3,
+    form: options.FormChoice = Form.TEXT,
+) -> None:
+    """Judge each cell as faster, slower or the same, and fail on a regression."""
+    from matrix.judging import show_comparison
+    from reports import compare as gate
+    from reports.compare.sides import open_side
+
+    with _plain_errors():
+        fraction = gate.require_threshold(threshold)
+        comparison = gate.compare(open_side(old), open_side(new), fraction)
+        raise typer.Exit(show_comparison(comparison, gate.as_gate(comparison), form.value))
+
+
+@app.command()
+def reproduce(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The results to repeat.")],
+    rounds: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=MOST_ROUNDS, help="Default: as stored, or 3 if that is 1."),
+    ] = None,
+    threshold: options.Threshold = 5,
+    inputs: Annotated[
+        Texts, Option(metavar="FILE", help="A safetensors file that the run used. Repeatable.")
+    ] = None,
+    form: options.FormChoice = Form.TEXT,
+    out: options.Out = None,
+    runner: options.RunnerChoice = RunnerKind.AUTO,
+    python: options.Pythons = None,
+    gpu: options.Gpu = None,
+    timeout: options.Timeout = 900,
+    jobs: options.Jobs = None,
+    verbose: options.Verbose = False,
+) -> None:
+    """Rebuild a run's environments from its locks, run its cases again, and judge."""
+    from matrix import reproduce as command
+    from reports.compare import require_threshold
+
+    with _plain_errors():
+        where = Where(
+            out=out and out.expanduser(),
+            runner=runner.value,
+            pythons=python or [],
+            gpu=gpu,
+            timeout_s=timeout,
+            jobs=jobs,
+            verbose=verbose,
+        )
+        judging = require_threshold(threshold), form.value
+        raise typer.Exit(
+            command.reproduce(folder.expanduser(), where, rounds, inputs or [], *judging)
+        )
+
+
+@app.command()
+def profile(
+    env: Annotated[str, Argument(metavar="ENV")],
+    suites: options.Suites = None,
+    impls: options.Impls = None,
+    shapes: options.Shapes = None,
+    settings: options.Settings = None,
+    tool: Annotated[Profiler, Option(help="Nsight Compute, or a Chrome trace.")] = Profiler.NCU,
+    ncu_options: Annotated[str | None, Option(metavar="TEXT", help="Default: --set full.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Default: profile.ncu-rep or profile.json.")
+    ] = None,
+    runner: options.RunnerChoice = RunnerKind.AUTO,
+    python: options.Pythons = None,
+    device: options.DeviceChoice = DeviceKind.CUDA,
+    gpu: options.Gpu = None,
+) -> None:
+    """Check one cell, then profile one call of it."""
+    from harness.records.results import METHODS
+    from matrix import profiling
+    from matrix.run import make_order
+
+    with _plain_errors():
+        where = Where(
+            out=out and out.expanduser(), runner=runner.value, pythons=python or [], gpu=gpu
+        )
+        selection = Selection(
+            device=device.value,
+            suites=suites or [],
+            impls=impls or [],
+            shapes=shapes or [],
+            settings=settings or [],
+        )
+        order = make_order([env], selection, METHODS[device.value], 1, lift_gates=False)
+        raise typer.Exit(profiling.profile(order, where, tool.value, ncu_options))
+
+
 @app.command("list")
 def list_matrix() -> None:
     """Show the environments, suites, models and implementations."""
@@ -203,7 +261,7 @@ def list_matrix() -> None:
 
 @app.command()
 def lock(
-    envs: Annotated[Texts, Argument(metavar="[ENV]...", help="Default: every pin.")] = None,
+    envs: options.Pins = None,
     upgrade: Annotated[bool, Option("--upgrade", help="Take the newest dependencies.")] = False,
 ) -> None:
     """Resolve environments into hash locks."""
@@ -217,7 +275,7 @@ def lock(
 
 
 @app.command()
-def build(envs: Envs = None) -> None:
+def build(envs: options.Envs = None) -> None:
     """Build each environment's image, unless it exists for the present lock."""
     from matrix import terminal
     from matrix.config import load_matrix
@@ -234,9 +292,9 @@ def build(envs: Envs = None) -> None:
 
 @app.command()
 def contract(
-    envs: Annotated[Texts, Argument(metavar="[ENV]...", help="Default: every pin.")] = None,
-    runner: RunnerChoice = RunnerKind.AUTO,
-    python: Pythons = None,
+    envs: options.Pins = None,
+    runner: options.RunnerChoice = RunnerKind.AUTO,
+    python: options.Pythons = None,
     verbose: Annotated[bool, Option("--verbose", "-v", help="Print the workers' logs.")] = False,
 ) -> None:
     """Check the adapters against the installed libraries. This needs no GPU."""
@@ -255,8 +313,8 @@ def format_errors(
             help="gaussian, outliers or FILE.safetensors[:GLOB]. Default: the first two.",
         ),
     ] = None,
-    runner: RunnerChoice = RunnerKind.AUTO,
-    python: Pythons = None,
+    runner: options.RunnerChoice = RunnerKind.AUTO,
+    python: options.Pythons = None,
 ) -> None:
     """Show each format's error, with and without the Hadamard transform. This needs no GPU."""
     from matrix import terminal

@@ -1,8 +1,9 @@
 """The matrix, the suites and the models, read from TOML."""
 
+import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -107,10 +108,11 @@ class Environment:
     implementations: list[str]
     folder: Path
     source_build: SourceBuild | None = None
+    label: str = ""  # Names a user's own build, which runs beside the pin.
 
     @property
     def name(self) -> str:
-        return f"{self.vendor}-{self.version}"
+        return f"{self.vendor}-{self.version}{'+' * bool(self.label)}{self.label}"
 
     @property
     def names(self) -> list[str]:
@@ -175,10 +177,16 @@ class Matrix(_Table):
             if any(impls & self.implementations[op].keys() for op in suite.ops)
         ]
 
-    def select(self, names: list[str]) -> list[Environment]:
+    def full_name(self, name: str) -> str:
+        return self.select([name], own_builds=True)[0].name
+
+    def select(self, names: list[str], *, own_builds: bool = False) -> list[Environment]:
         """Resolve names, keeping their order. No names means each vendor's default."""
         known = {name: env for env in self.environments() for name in env.names}
         for name in names:
+            pin, _, label = name.partition("+")
+            if own_builds and pin in known and re.fullmatch(r"[\w.-]{1,40}", label, re.ASCII):
+                known[name] = replace(known[pin], label=label)
             if name not in known:
                 raise UsageError(f"unknown environment {name!r}; choose from {', '.join(known)}")
         return list({known[name].name: known[name] for name in names or self.vendors}.values())

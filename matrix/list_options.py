@@ -43,5 +43,7 @@ def _continues(option: str, argument: str) -> bool:
         return bool(re.match(r"-?\d", argument))
     from matrix.config import load_matrix
 
-    is_environment = any(argument in env.names for env in load_matrix().environments())
+    is_environment = any(
+        argument.partition("+")[0] in env.names for env in load_matrix().environments()
+    )
     return not (argument.startswith("-") or is_environment)

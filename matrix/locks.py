@@ -3,7 +3,7 @@
 import hashlib
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -12,7 +12,7 @@ from uv import find_uv_bin
 
 from harness.records.results import Difference
 from matrix.commands import run_command
-from matrix.config import Environment
+from matrix.config import Environment, SourceBuild
 from matrix.errors import SetupError, UsageError
 
 REQUEST_FILE = "requirements.in"
@@ -21,6 +21,13 @@ LOCK_FILE = "requirements.txt"
 SOURCE_LOCK_FILE = "source.txt"
 # A universal lock made for the oldest supported Python also serves the newer ones.
 _OLDEST_PYTHON = "3.11"
+_BUILT_WITH = "# Built with: "
+_LOCK_LINE = re.compile(
+    r"""\w[\w.-]*==[\w.+!]+( ; (?!.*\s-)[\w .'"()<>=!*~-]+)? \\"""
+    r"| +--hash=sha256:[0-9a-f]{64}( \\)?"
+    rf"|{_BUILT_WITH}([\w.+-]+=[\w.+-]+( |$))*",
+    re.ASCII,
+)
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,31 @@ def write_lock(env: Environment, *, upgrade: bool) -> Lock:
     return read_lock(env)
 
 
+def restore_lock(env: Environment, stored: Path, digest: str) -> SourceBuild | None:
+    """Write a stored lock as the environment's own. Give what it builds from source."""
+    if not stored.is_file():
+        raise UsageError(f"{stored} is missing, so {env.name} cannot be rebuilt")
+    text = stored.read_text(encoding="utf-8-sig", errors="replace")
+    if Lock(text).digest != digest:
+        raise UsageError(f"{stored} is not the lock that the run used: its digest differs")
+    # Anything else could make an installer fetch from elsewhere, or skip a hash.
+    for number, line in enumerate(text.splitlines(), start=1):
+        if not _LOCK_LINE.fullmatch(line):
+            raise UsageError(f"{stored}, line {number} is neither a pin nor a hash")
+    wheels, comment, sources = text.partition(_BUILT_WITH)
+    files, build = {LOCK_FILE: wheels}, None
+    if comment:
+        settings = (word.split("=") for word in sources.partition("\n")[0].split())
+        packages = re.findall(r"^([\w.-]+)==", sources, re.MULTILINE)
+        build = SourceBuild(packages=packages, variables=dict(settings))
+        files[SOURCE_LOCK_FILE] = comment + sources
+    files[REQUEST_FILE] = _request(replace(env, source_build=build))
+    env.folder.mkdir(parents=True)
+    for name, part in files.items():
+        (env.folder / name).write_text(part, encoding="utf-8")
+    return build
+
+
 def _locked_text(env: Environment) -> str:
     files = (env.folder / name for name in (LOCK_FILE, SOURCE_LOCK_FILE))
     return "".join(file.read_text(encoding="utf-8") for file in files if file.is_file())
@@ -99,7 +131,7 @@ def _build_line(env: Environment) -> str:
     if env.source_build is None:
         return ""
     variables = " ".join(f"{name}={value}" for name, value in env.source_build.variables.items())
-    return f"# Built with: {variables}\n"
+    return f"{_BUILT_WITH}{variables}\n"
 
 
 def _request(env: Environment) -> str:

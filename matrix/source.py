@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
@@ -13,18 +14,26 @@ from matrix.errors import SetupError
 _ENTRY_POINT = "from harness.worker import main\n\nmain()\n"
 
 
-def stage_harness(stage: Path) -> str:
-    """Make `python STAGE` start a worker, and give the harness's digest.
+@dataclass(frozen=True)
+class Harness:
+    digest: str
+    files: dict[str, str]  # A short digest of each, so that a difference can be named.
+
+
+def stage_harness(stage: Path) -> Harness:
+    """Make `python STAGE` start a worker.
 
     Only the harness is copied: in an installed wheel, its parent folder holds the host's
     packages, which must not leak into a vendor's environment.
     """
     shutil.copytree(paths.HARNESS, stage / "harness", ignore=shutil.ignore_patterns("__pycache__"))
     (stage / "__main__.py").write_text(_ENTRY_POINT, encoding="utf-8")
-    hasher = hashlib.sha256()
+    hasher, files = hashlib.sha256(), {}
     for name in sorted(file.relative_to(stage).as_posix() for file in stage.rglob("*.py")):
-        hasher.update(f"{name}\0{(stage / name).read_text(encoding='utf-8')}\0".encode())
-    return hasher.hexdigest()
+        text = (stage / name).read_text(encoding="utf-8")
+        hasher.update(f"{name}\0{text}\0".encode())
+        files[name] = hashlib.sha256(text.encode()).hexdigest()[:8]
+    return Harness(hasher.hexdigest(), files)
 
 
 def commit() -> str | None:

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,10 +12,12 @@ from typing import Annotated, BinaryIO
 from pydantic import Field, TypeAdapter
 
 from harness.records import jsonl
+from harness.records.cells import Cell
 from harness.records.job import (
     EVENTS_FILE,
     JOB_FILE,
     Began,
+    Compiling,
     Event,
     Finished,
     Job,
@@ -51,8 +53,9 @@ class Context:
     stage: Path
     gpu: HostGpu | None
     timeout_s: float
-    lift_gates: bool
+    compile_jobs: int | None
     on_row: Callable[[Measurement], None]
+    on_compiling: Callable[[int, int], None]
     echo: Echo
 
 
@@ -60,25 +63,29 @@ class Supervisor:
     def __init__(self, context: Context, env: Environment, lock: Lock, runner: Runner) -> None:
         self._context, self._env, self._lock, self._runner = context, env.name, lock, runner
         self._evidence = read_evidence(env)
-        self._pending = deque(cell for cell in context.run.plan if cell.env == env.name)
+        self._pending: deque[Cell] = deque()
         self._installation = Installation("")
+        self._failure: str | None = None
         # The state of the current worker.
         self._process: str | None = None
         self._in_flight: Measurement | None = None
         self._retired = False
 
-    def run(self) -> str | None:
-        """Store a row for every cell. If the environment could not start, say why."""
+    def run(self, cells: Iterable[Cell]) -> str | None:
+        """Store a row for each cell, from fresh processes. Say why if the environment fails."""
+        self._pending.extend(cells)
+        failed_before = self._failure
         try:
-            self._installation = self._runner.install(self._context.stage, self._context.echo)
-            while self._pending:
+            if not (self._installation.identity or failed_before):
+                self._installation = self._runner.install(self._context.stage, self._context.echo)
+            while self._pending and not failed_before:
                 self._run_worker()
         except SetupError as error:
-            self._process = self._in_flight = None
-            while self._pending:
-                self._fail_next("error", str(error))
-            return str(error)
-        return None
+            self._failure = str(error)
+        self._process = self._in_flight = None
+        while self._pending:
+            self._fail_next("error", str(self._failure))
+        return None if failed_before else self._failure
 
     def _run_worker(self) -> None:
         self._process, self._in_flight, self._retired = None, None, False
@@ -118,7 +125,11 @@ class Supervisor:
                 cells=list(self._pending),
                 adapters=context.matrix.adapters(self._pending),
                 jit_cache=self._runner.jit_cache_seen_by_worker(launch.jit_cache),
-                lift_gates=context.lift_gates,
+                method=context.run.method,
+                lift_gates=context.run.lift_gates,
+                compile_jobs=context.compile_jobs,
+                timeout_s=context.timeout_s,
+                harness_digest=context.run.harness_digest,
             )
             jsonl.append(launch.exchange / JOB_FILE, job)
             yield launch
@@ -143,6 +154,8 @@ class Supervisor:
                     raise SetupError(event.reason)
                 case Ready():
                     self._store_process(event)
+                case Compiling():
+                    self._context.on_compiling(event.done, event.total)
                 case Began():
                     self._in_flight = event.row
                 case Finished():

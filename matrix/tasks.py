@@ -1,7 +1,8 @@
-"""Have a worker do something other than measure. It gets no GPU."""
+"""Have a worker do something other than measure."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from harness.records.job import EVENTS_FILE, TASK_FILE, Task
 from matrix import terminal
 from matrix.config import Environment, Matrix
 from matrix.errors import SetupError
+from matrix.gpus import HostGpu
 from matrix.launching import last_words, open_launch
 from matrix.locks import read_lock
 from matrix.runners import Runner
@@ -22,24 +24,33 @@ _TIMEOUT_S = 3600
 class Answer:
     records: list[Any]
     log: str
+    folder: Path  # Where the function ran. It lasts as long as the stage.
 
 
 def task_runners(
     matrix: Matrix, envs: list[Environment], kind: str, pythons: list[str]
 ) -> dict[str, Runner]:
-    interpreters = parse_interpreters(pythons, kind, matrix, envs)
+    interpreters = parse_interpreters(pythons, kind, matrix.full_name, envs)
     locks = {env.name: read_lock(env) for env in envs}
     kind = "venv" if kind == "auto" else kind
     return choose_runners(kind, envs, locks, interpreters, None, terminal.say)
 
 
-def run_task(runner: Runner, stage: Path, function: str, arguments: dict[str, Any]) -> Answer:
-    """`function`, as "module:name", yields the records."""
-    with open_launch(stage, runner.install(stage, terminal.say), None) as launch:
+def run_task(
+    runner: Runner,
+    stage: Path,
+    function: str,
+    arguments: dict[str, Any],
+    *,
+    gpu: HostGpu | None = None,
+    prefix: Sequence[str] = (),
+) -> Answer:
+    """`function`, as "module:name", yields the records. `prefix` is a program to run it under."""
+    with open_launch(stage, runner.install(stage, terminal.say), gpu) as launch:
         jit_cache = runner.jit_cache_seen_by_worker(launch.jit_cache)
         task = Task(function=function, arguments=arguments, jit_cache=jit_cache)
         jsonl.append(launch.exchange / TASK_FILE, task)
-        worker = runner.start(launch)
+        worker = runner.start(replace(launch, prefix=prefix))
         try:
             ending = worker.wait(_TIMEOUT_S) or f"no result within {_TIMEOUT_S} s"
         finally:
@@ -48,4 +59,4 @@ def run_task(runner: Runner, stage: Path, function: str, arguments: dict[str, An
         answer = (launch.exchange / EVENTS_FILE).read_text(encoding="utf-8")
     if not answer.endswith("\n"):
         raise SetupError(f"the worker ended with {ending}{last_words(log)}")
-    return Answer(json.loads(answer), log)
+    return Answer(json.loads(answer), log, launch.exchange)

@@ -61,9 +61,12 @@ class RunProgress:
     ) -> None:
         self._bar.stop()
 
-    def begin(self, env: str, runner: str) -> None:
-        say(f"{env}: {runner} runner")
+    def begin(self, env: str, runner: str, round_number: int, rounds: int) -> None:
+        say(f"{env}: {runner} runner{f', round {round_number} of {rounds}' if rounds > 1 else ''}")
         self._describe(env)
+
+    def compiling(self, done: int, total: int) -> None:
+        self.echo(f"compiling ahead: {done} of {total} cells")
 
     def echo(self, line: str) -> None:
         """Show a line from an installer or an image build."""

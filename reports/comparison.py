@@ -15,10 +15,14 @@ from reports.table import Table
 _OWN = "narrowbench/"
 _UNTUNED = "†"
 _THROTTLED = "‡"
+_SHARED = "§"
+_CACHED = "¶"
 
 
 def comparison_tables(section: Section, baselines: list[str]) -> list[Table]:
     details = [
+        _intervals(section),
+        _grid(section, "Energy per call (mJ)", 1000 * section.grid("joules")),
         _grid(section, "TFLOPS", section.grid("tflops")),
         _grid(section, "GB/s", section.grid("gb_s"), caption="Operands, scales and output, once."),
         _grid(section, "Fraction of the roofline", section.grid("of_roofline"), figures.fraction),
@@ -43,7 +47,8 @@ def _has_figures(table: Table) -> bool:
 
 def overview(section: Section, baselines: list[str]) -> Table:
     times = section.times
-    wins = Counter(name for ranking in section.rankings.values() for name in ranking.index[:1])
+    wins = Counter(names[0] for names in section.leaders.values() if len(names) == 1)
+    ties = Counter(name for names in section.leaders.values() if len(names) > 1 for name in names)
     ran = times.columns[times.notna().any()]
     shared = times[ran].dropna().index if len(ran) else times.index[:0]
     rates = [section.grid(value).loc[shared] for value in ("time_us", "tflops", "gb_s")]
@@ -52,7 +57,9 @@ def overview(section: Section, baselines: list[str]) -> Table:
         [
             column,
             f"{times[column].count()}/{planned[column]}",
-            str(wins[column]) if column in section.contenders else figures.ABSENT,
+            str(wins[column]) + f" + {ties[column]} tied" * bool(ties[column])
+            if column in section.contenders
+            else figures.ABSENT,
             *(figures.figure(geometric_mean(rate[column].dropna())) for rate in rates),
             *(_mean_speedup(section, column, baseline) for baseline in baselines),
         ]
@@ -102,9 +109,18 @@ def _times(section: Section) -> Table:
     table = _grid(section, "Time (µs)", section.times)
     marks = {
         _UNTUNED: (section.grid("tuned").isin([False]), "No tuned configuration for this GPU."),
-        _THROTTLED: (section.grid("throttle_reasons").notna(), "The GPU reported throttling."),
+        _THROTTLED: (section.grid("throttled").isin([True]), "The GPU was throttling."),
+        _SHARED: (section.grid("other_processes").fillna(0) > 0, "Another process was on the GPU."),
+        _CACHED: (
+            section.grid("above_peak").isin([True]),
+            "Above the memory's peak rate: L2 took part of the traffic.",
+        ),
     }
-    legend = ["Lead is the runner-up's time over the winner's. One process can be 4% off."]
+    legend = ["Lead is the runner-up's time over the winner's."]
+    if section.cells["time_low_us"].notna().any():
+        legend.append("Names joined by = are tied: the lead is inside the noise between rounds.")
+    else:
+        legend.append("One round gives no interval, and one process can be 4% off.")
     for mark, (applies, meaning) in marks.items():
         where = (applies & section.times.notna()).to_numpy().nonzero()
         for row, column in zip(*where, strict=True):
@@ -119,13 +135,22 @@ def _times(section: Section) -> Table:
     rows = []
     for line, *times in table.rows:
         ranking = section.rankings[line]
-        winners = [ranking.index, *([ranking.index.drop(own, errors="ignore")] if own else [])]
+        winners = [
+            section.leaders[line],
+            *([[name for name in ranking.index if name not in own][:1]] if own else []),
+        ]
         lead = ranking.iloc[1] / ranking.iloc[0] if len(ranking) > 1 else None
-        best = [names[0] if len(names) else figures.ABSENT for names in winners]
+        best = [" = ".join(names) or figures.ABSENT for names in winners]
         rows.append([line, *best, figures.ratio(lead), *times])
     headers = ["Shape", "Winner", *(["Best but ours"] if own else []), "Lead", *section.columns]
     numeric = range(headers.index("Lead"), len(headers))
     return Table(table.title, headers, rows, numeric, " ".join(legend))
+
+
+def _intervals(section: Section) -> Table:
+    spans = section.grid("time_high_us") / section.times - 1
+    caption = "The true median lies within this much of the time, with 95% confidence."
+    return _grid(section, "Interval (± %)", 100 * spans, caption=caption)
 
 
 def _speedups(section: Section, baseline: str) -> Table:

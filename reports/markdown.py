@@ -22,15 +22,14 @@ def render_markdown(results: Results, baselines: list[str]) -> str:
     frame = collate(results)
     devices = ", ".join("CPU run" if gpu == "CPU" else gpu for gpu in frame["gpu"].unique())
     blocks = [f"# narrowbench: {escape(devices)}", summary.tally(frame)]
-    if warnings := summary.warnings(results, frame):
-        blocks.append("\n".join(f"- {escape(warning)}" for warning in warnings))
+    blocks += bullets(summary.warnings(results, frame))
     for section in split_sections(frame):
         blocks += [f"## {escape(section.title)}", escape(section.setting)]
-        blocks += _tables(comparison_tables(section, choose_baselines(section, baselines)))
+        blocks += table_blocks(comparison_tables(section, choose_baselines(section, baselines)))
     not_run = outcomes.not_run(frame)
     blocks += ["## Not measured", _pipe_table(not_run) if not_run.rows else "Every cell ran."]
-    blocks += ["## Conditions", *_tables([outcomes.ceilings(frame), outcomes.notes(frame)])]
-    blocks += ["## Provenance", *_tables(provenance_tables(results, frame))]
+    blocks += ["## Conditions", *table_blocks([outcomes.ceilings(frame), outcomes.notes(frame)])]
+    blocks += ["## Provenance", *table_blocks(provenance_tables(results, frame))]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -40,7 +39,12 @@ def escape(text: str) -> str:
     return _SPECIAL.sub(r"\\\g<0>", html.escape(one_line, quote=False))
 
 
-def _tables(tables: list[Table]) -> list[str]:
+def bullets(lines: list[str]) -> list[str]:
+    """One block, or none."""
+    return ["\n".join(f"- {escape(line)}" for line in lines)] if lines else []
+
+
+def table_blocks(tables: list[Table]) -> list[str]:
     blocks = []
     for table in (table for table in tables if table.rows):
         body = [_pipe_table(table), *([escape(table.caption)] if table.caption else [])]

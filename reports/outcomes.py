@@ -69,4 +69,9 @@ def ceiling_warnings(frame: pd.DataFrame) -> list[str]:
                 f"The {fast['op']} ceiling was {spread:.0%} higher in {fast['env']} than in "
                 f"{slow['env']}: they may not have seen the {fast['gpu']} in the same state."
             )
+        for env, times in zip(rows["env"], rows["round_times"], strict=True):
+            if (drift := max(times) / min(times) - 1) > CEILING_SPREAD:
+                warnings.append(
+                    f"The {fast['op']} ceiling drifted by {drift:.0%} between the rounds of {env}."
+                )
     return warnings

@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from reports import noise
+
 SETTING = ["gpu", "timer", "cache", "power"]
 _WORK = ["suite", "op", "variant"]
 
@@ -47,6 +49,19 @@ class Section:
         """For each line, the times of the contenders that were right, fastest first."""
         lines = self.times[self.contenders].iterrows()
         return {line: times.dropna().sort_values(kind="stable") for line, times in lines}
+
+    @cached_property
+    def leaders(self) -> dict[Hashable, list[str]]:
+        """For each line, the fastest contender and those that it does not lead beyond the noise."""
+        rounds = self.grid("round_times").to_dict("index")
+        return {
+            line: [
+                name
+                for place, name in enumerate(ranking.index)
+                if not place or noise.is_tie(rounds[line][ranking.index[0]], rounds[line][name])
+            ]
+            for line, ranking in self.rankings.items()
+        }
 
     def speedup(self, column: str, baseline: str) -> tuple[float, int]:
         """The geometric mean over the lines that both ran, and the number of those lines."""

@@ -8,7 +8,7 @@ import pandas as pd
 from reports import outcomes
 from reports.baselines import choose_baselines
 from reports.comparison import overview
-from reports.load import Results
+from reports.load import NOT_REACHED, Results
 from reports.provenance import lock_warnings
 from reports.sections import SETTING, split_sections
 from reports.table import Table
@@ -37,7 +37,19 @@ def warnings(results: Results, frame: pd.DataFrame) -> list[str]:
     wrong = frame[frame["status"] == "wrong"]
     for (impl, env), count in Counter(zip(wrong["impl"], wrong["env"], strict=True)).items():
         found.append(f"{impl} in {env} gave wrong results in {count} of its cases.")
+    if unreached := sum(row.reason == NOT_REACHED for row in results.measurements):
+        found.append(f"The run stopped early: {unreached} planned measurements were not made.")
+    if ((frame["rounds"] == 1) & (frame["status"] == "ok")).any():
+        found.append("One round gives no interval, so a small lead may be noise. Use --rounds 3.")
     for name in SETTING:
         if len(values := frame[name].unique()) > 1:
             found.append(f"Rows that differ in {name} are not compared: {', '.join(values)}.")
-    return [*found, *outcomes.ceiling_warnings(frame), *lock_warnings(results), *results.warnings]
+    return [*found, *condition_warnings(frame), *lock_warnings(results), *results.warnings]
+
+
+def condition_warnings(frame: pd.DataFrame) -> list[str]:
+    """Signs that the GPU was not quiet and steady."""
+    found = outcomes.ceiling_warnings(frame)
+    for env, count in Counter(frame[frame["other_processes"] > 0]["env"]).items():
+        found.append(f"Another process was on the GPU during {count} cells of {env}.")
+    return found

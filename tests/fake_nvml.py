@@ -38,6 +38,8 @@ FUNCTIONS = {
     "nvmlDeviceGetPowerUsage": lambda handle: 123_500,
     "nvmlDeviceGetTemperature": lambda handle, sensor: 40,
     "nvmlDeviceGetCurrentClocksEventReasons": lambda handle: 0x05,
+    "nvmlDeviceGetMemoryBusWidth": lambda handle: 5120,
+    "nvmlDeviceGetComputeRunningProcesses": lambda handle: ["ours", "another"],
 }
 
 

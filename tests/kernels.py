@@ -162,3 +162,20 @@ misspelt_operator = spoiled(lambda out: torch.ops.aten._scaled_mm_v9(out))
 misspelt_module = spoiled(lambda out: __import__("torch._C_stabel"))
 operator_with_wrong_arguments = spoiled(lambda out: torch.ops.aten._scaled_mm_v2.default(out, 3))
 operator_with_no_kernel = spoiled(lambda out: torch.ops.testing.declared_only(out))
+
+
+def _compile_once(out):
+    """Stands for a JIT compiler and its tuner, and says who did what."""
+    cache, is_helper = Path(os.environ["TRITON_CACHE_DIR"]), "--compile-ahead" in sys.argv
+    cache.mkdir(exist_ok=True)
+    for name in (f"{len(out)}.cubin", f"{len(out)}.best_config"):
+        if not (cache / name).exists():
+            (cache / name).write_text("helper" if is_helper else "worker")
+    if not is_helper:
+        children = Path(f"/proc/self/task/{os.getpid()}/children").read_text()
+        assert not children, "a helper is still running"
+
+
+compiles = spoiled(_compile_once)
+# A user's own build is slower where its interpreter sets this.
+dawdles = spoiled(lambda out: time.sleep(0.25 if os.environ.get("BUILD") == "slow" else 0.025))

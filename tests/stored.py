@@ -28,6 +28,10 @@ def row(impl, time_us, m=64, **changes):
     return replace(Measurement.pending(cell, GPU_METHOD, "run"), **measured | changes)
 
 
+def rounds(impl, times_us, m=64, **changes):
+    return [row(impl, time, m, round=turn + 1, **changes) for turn, time in enumerate(times_us)]
+
+
 def write(folder, rows, processes=(), run="run", **changes):
     folder.mkdir(exist_ok=True)
     envs = dict.fromkeys(item.env for item in rows)
@@ -42,7 +46,11 @@ def write(folder, rows, processes=(), run="run", **changes):
         method=GPU_METHOD,
         environments=[
             PlannedEnvironment(
-                name=env, vendor="v", version="1", lock_digest="1", libraries=["lib"]
+                name=env,
+                vendor=env.partition("-")[0],
+                version=env.partition("-")[2].partition("+")[0],
+                lock_digest="1",
+                libraries=["lib"],
             )
             for env in envs
         ],

@@ -59,13 +59,16 @@ def test_c5_a_worker_finds_its_card_by_the_uuid_that_cuda_gives():
 
 def readings():
     monitor = Monitor(UUIDS[0][4:])
-    return asdict(monitor.describe("Fake GPU", (9, 0))) | asdict(monitor.clocks())
+    found = asdict(monitor.describe("Fake GPU", (9, 0))) | asdict(monitor.clocks())
+    del found["measured_mhz"]  # The timer's, not NVML's.
+    return found
 
 
 def test_readings_have_their_units():
     found = readings()
     assert (found["power_w"], found["sm_mhz"], found["driver"]) == (123.5, 1200, "535.10")
     assert found["throttle_reasons"] == ["power cap"]
+    assert (found["peak_gb_s"], found["other_processes"]) == (2534.4, 1)
 
 
 @pytest.mark.parametrize("code", [pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION])
@@ -75,7 +78,9 @@ def test_readings_have_their_units():
         ("nvmlSystemGetDriverVersion", ["driver"]),
         ("nvmlDeviceGetMemoryInfo", ["memory_bytes"]),
         ("nvmlDeviceGetEnforcedPowerLimit", ["power_limit_w"]),
-        ("nvmlDeviceGetMaxClockInfo", ["max_sm_mhz", "max_memory_mhz"]),
+        ("nvmlDeviceGetMaxClockInfo", ["max_sm_mhz", "max_memory_mhz", "peak_gb_s"]),
+        ("nvmlDeviceGetMemoryBusWidth", ["peak_gb_s"]),
+        ("nvmlDeviceGetComputeRunningProcesses", ["other_processes"]),
         ("nvmlDeviceGetClockInfo", ["sm_mhz", "memory_mhz"]),
         ("nvmlDeviceGetPowerUsage", ["power_w"]),
         ("nvmlDeviceGetTemperature", ["temperature_c"]),
@@ -128,13 +133,13 @@ def python_with(folder, name, hardware):
 def test_c2_a_driver_clash_is_one_failure_and_other_environments_still_run(tmp_path, capsys):
     clashing = python_with(tmp_path, "clashing", "torch.cuda.init = clash")
     working = python_with(
-        tmp_path, "working", "cpu = bench.open_bench('cpu'); bench.open_bench = lambda device: cpu"
+        tmp_path, "working", "cpu = bench.open_bench('cpu'); bench.open_bench = lambda *_: cpu"
     )
     # The stand-in device is a CPU, which would take minutes over a GPU's ceilings.
     matrix = load_matrix().model_copy(update={"ceilings": []})
     out = tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("matrix.execute.load_matrix", lambda: matrix)
+        patch.setattr("matrix.run.load_matrix", lambda: matrix)
         pythons = [f"--python=vllm={clashing}", f"--python=torch={working}"]
         status = cli.main(
             [

@@ -215,11 +215,13 @@ def test_a_named_interpreter_beats_the_bare_one_and_links_are_not_followed(tmp_p
     (link := tmp_path / "my env=1/python").parent.mkdir()
     link.symlink_to(sys.executable)
     chosen = parse_interpreters(
-        [f"vllm={sys.executable}", str(link)], "auto", MATRIX, [TORCH, VLLM]
+        [f"vllm={sys.executable}", str(link)], "auto", MATRIX.full_name, [TORCH, VLLM]
     )
     assert chosen == {TORCH.name: link, VLLM.name: Path(sys.executable)}
     with pytest.raises(UsageError, match=r"twice for vllm-0\.26\.0"):
-        parse_interpreters([f"vllm={link}", f"vllm-0.26.0={link}"], "auto", MATRIX, [VLLM])
+        parse_interpreters(
+            [f"vllm={link}", f"vllm-0.26.0={link}"], "auto", MATRIX.full_name, [VLLM]
+        )
 
 
 def test_a_venv_refuses_a_wheel_whose_hash_differs_from_the_lock(tmp_path):

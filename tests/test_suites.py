@@ -120,7 +120,10 @@ def test_each_shape_goes_to_the_suites_that_take_its_form():
 )
 def test_lists_may_be_spelt_in_any_usual_way(arguments, monkeypatch):
     given = []
-    monkeypatch.setattr("matrix.execute.execute", lambda options: given.append(options) or 0)
+    monkeypatch.setattr("matrix.run.make_order", lambda *asked, **options: given.extend(asked))
+    monkeypatch.setattr("matrix.run.run", lambda *order: 0)
     assert cli.main(["run", *arguments.split()]) == 0
-    assert given[0].envs == ["vllm"]
-    assert given[0].selection == Selection(models=["8B", "Qwen2.5-7B"], tp_sizes=[1, 2], ms=[1, 16])
+    assert given[:2] == [
+        ["vllm"],
+        Selection(models=["8B", "Qwen2.5-7B"], tp_sizes=[1, 2], ms=[1, 16]),
+    ]

@@ -3,6 +3,7 @@
 Vendors are imported inside each adapter, after its needs have been checked.
 """
 
+import contextlib
 import importlib
 import pkgutil
 import re
@@ -47,6 +48,14 @@ class Needs:
                 wanted = " or ".join(map(str, allowed))
                 raise UnsupportedError(f"needs {name} to be {wanted}; it is {case[name]}")
 
+    def admit(self, case: Case, found: Capability | None, *, lift_gates: bool) -> list[str]:
+        """Raise if the cell cannot run. Give the notes for its row."""
+        refusal = self.hardware_refusal(found)
+        if refusal and not lift_gates:
+            raise UnsupportedError(refusal)
+        self.require_case(case)
+        return [f"hardware gate lifted: {refusal}"] if refusal else []
+
     def hardware_refusal(self, found: Capability | None) -> str | None:
         low, high = self.min_capability, self.max_capability
         if low is None or (low <= found <= (high or found) if found else self.on_cpu):
@@ -69,6 +78,14 @@ def dotted(capability: Capability) -> str:
 def load(address: str) -> Adapter:
     adapter: Adapter = pkgutil.resolve_name(address)
     return adapter
+
+
+def preload(address: str) -> None:
+    """Import the vendor modules that an adapter's module lists as slow."""
+    for name in getattr(importlib.import_module(address.partition(":")[0]), "SLOW_IMPORTS", ()):
+        # The adapter meets the same fault again, and its row gets the reason.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
 
 
 def version_of(name: str) -> str:

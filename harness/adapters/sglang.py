@@ -15,6 +15,8 @@ from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
 from harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
 from harness.records.cells import UnsupportedError
 
+SLOW_IMPORTS = ("sglang.srt.layers.quantization.fp8_kernel",)
+
 
 @Needs(min_capability=HOPPER, max_capability=(10, 3), multiples={"n": 64, "k": 128})
 def deepgemm(inputs: Fp8GemmInputs) -> Prepared:

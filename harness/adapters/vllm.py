@@ -14,6 +14,8 @@ from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
 from harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
 from harness.records.cells import UnsupportedError
 
+SLOW_IMPORTS = ("vllm._custom_ops", "vllm.model_executor.layers.quantization.utils.fp8_utils")
+
 
 @Needs(min_capability=HOPPER, max_capability=(10, 3), multiples={"n": 64, "k": 128})
 def deepgemm(inputs: Fp8GemmInputs) -> Prepared:

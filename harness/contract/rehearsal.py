@@ -58,9 +58,7 @@ class _Rehearsal:
     def run(self, cell: Cell, address: str) -> list[str]:
         """Give what the adapter would have launched."""
         adapter: Adapter = adapters.load(address)
-        if refusal := adapter.needs.hardware_refusal(self._capability):
-            raise UnsupportedError(refusal)
-        adapter.needs.require_case(cell.case)
+        adapter.needs.admit(cell.case, self._capability, lift_gates=False)
         problem = OPERATIONS[cell.op].build(cell.case, torch.device("cpu"))
         self._set_up(address.partition(":")[0].rpartition(".")[2])
         with self._launches.watching():

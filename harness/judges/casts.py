@@ -5,7 +5,7 @@ can cause, and so would admit real faults. Instead, each scale and each code mus
 exact rounding gives for a value within the scheme's slack of the true one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -35,6 +35,10 @@ class CastJudge:
     global_scale: float = 1.0
     finds_global_scale: bool = False
     stochastic: bool = False
+    # For each sign, the last output that passed. The same bytes would get the same verdict.
+    _passed: dict[int, tuple[Tensor, Tensor, float, Errors]] = field(
+        default_factory=dict, init=False
+    )
 
     @property
     def _forms(self) -> list[tuple[tuple[int, int], torch.dtype]]:
@@ -55,7 +59,19 @@ class CastJudge:
 
     def __call__(self, output: Cast, sign: int) -> Errors:
         self.check_form(output)
-        inspection = _Inspection(self, self._global_scale_of(output), sign)
+        global_scale = self._global_scale_of(output)
+        data, scales = (
+            x.contiguous().flatten().view(torch.uint8) for x in (output.data, output.scales)
+        )
+        known = self._passed.get(sign)
+        if known and known[0].equal(data) and known[1].equal(scales) and known[2] == global_scale:
+            return known[3]
+        found = self._inspect(output, global_scale, sign)
+        self._passed[sign] = data.clone(), scales.clone(), global_scale, found
+        return found
+
+    def _inspect(self, output: Cast, global_scale: float, sign: int) -> Errors:
+        inspection = _Inspection(self, global_scale, sign)
         step = rows_per_chunk(self.source.shape[1])
         for start in range(0, len(self.source), step):
             inspection.add(output, slice(start, start + step))

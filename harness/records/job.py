@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from harness.records.cells import Cell, Device
-from harness.records.results import Gpu, Measurement
+from harness.records.results import Gpu, Measurement, Method
 
 JOB_FILE = "job.json"
 TASK_FILE = "task.json"
@@ -22,12 +22,17 @@ class Job:
     cells: list[Cell]
     adapters: dict[str, str]  # By `adapter_key`, as "module:name".
     jit_cache: str
+    method: Method
     lift_gates: bool = False
+    compile_jobs: int | None = None  # None for as many as the machine has room for.
+    timeout_s: float = 900
+    harness_digest: str = ""
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
         fields = json.loads((folder / JOB_FILE).read_text(encoding="utf-8"))
-        return cls(**fields | {"cells": [Cell(**cell) for cell in fields["cells"]]})
+        cells = [Cell(**cell) for cell in fields["cells"]]
+        return cls(**fields | {"cells": cells, "method": Method(**fields["method"])})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +77,15 @@ class StartFailed:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Compiling:
+    """Progress in compiling ahead."""
+
+    event: Literal["compiling"] = "compiling"
+    done: int
+    total: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Began:
     """What is known of the current cell, for the host to store if the worker dies in it."""
 
@@ -87,4 +101,4 @@ class Finished:
     retiring: bool = False
 
 
-Event = Ready | StartFailed | Began | Finished
+Event = Ready | StartFailed | Compiling | Began | Finished

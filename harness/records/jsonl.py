@@ -25,9 +25,10 @@ def encode(record: Any) -> str:
     return json.dumps(plain(record), allow_nan=False, separators=(",", ":"))
 
 
-def append(path: Path, record: Any) -> None:
-    """Add one line, and return only when it is on disk."""
+def append(path: Path, record: Any, *, durable: bool = True) -> None:
+    """Add one line. If `durable`, return only when it is on disk."""
     with path.open("a", encoding="utf-8") as file:
         file.write(encode(record) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())

@@ -26,6 +26,10 @@ class Method:
     power: str
 
 
+TIMERS = ("trace", "graph", "events", "host")
+# These time many calls back to back, with no room to empty the cache between them.
+WARM_TIMERS = ("graph", "host")
+# The default on each device.
 METHODS: dict[Device, Method] = {
     "cuda": Method(timer="trace", cache="cold", power="burst"),
     "cpu": Method(timer="host", cache="warm", power="uncontrolled"),
@@ -59,6 +63,8 @@ class Run:
     method: Method
     environments: list[PlannedEnvironment]
     plan: list[Cell]
+    lift_gates: bool = False
+    harness_files: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +79,7 @@ class Gpu:
     power_limit_w: float | None = None
     max_sm_mhz: int | None = None
     max_memory_mhz: int | None = None
+    peak_gb_s: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +120,8 @@ class Clocks:
     power_w: float | None = None
     temperature_c: int | None = None
     throttle_reasons: list[str] | None = None
+    other_processes: int | None = None
+    measured_mhz: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +163,9 @@ class Measurement(Cell):
     kernels: list[Activity] = field(default_factory=list)
     clocks_before: Clocks | None = None
     clocks_after: Clocks | None = None
+    rest_s: float | None = None
+    joules: float | None = None
+    wall_s: float | None = None
 
     kernel_error: float | None = None
     worst_row_error: float | None = None

@@ -1,9 +1,12 @@
 """Timers. Each gives raw samples; statistics are left to the reports."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from harness.records.results import Activity, Clocks
+
+Call = Callable[[], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,4 +17,10 @@ class Timing:
     kernels: list[Activity] = field(default_factory=list)
     clocks_before: Clocks | None = None
     clocks_after: Clocks | None = None
+    rest_s: float | None = None
+    joules: float | None = None
     notes: list[str] = field(default_factory=list)
+
+
+# Takes a number of samples, and calls its second argument ahead of each.
+Sampler = Callable[[int, Call], Timing]

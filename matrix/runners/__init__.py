@@ -1,5 +1,6 @@
 """A runner makes an environment ready and starts workers in it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -18,6 +19,7 @@ class Launch:
     jit_cache: Path
     log: Path
     gpu: HostGpu | None
+    prefix: Sequence[str] = ()  # A profiler's command. Only a local runner can use one.
 
 
 @dataclass(frozen=True)

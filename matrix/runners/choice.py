@@ -7,7 +7,7 @@ from pathlib import Path
 
 import docker
 
-from matrix.config import Environment, Matrix
+from matrix.config import Environment
 from matrix.errors import SetupError, UsageError
 from matrix.gpus import HostGpu
 from matrix.locks import Lock
@@ -17,19 +17,22 @@ from matrix.runners.local import ExistingRunner, VenvRunner
 
 
 def parse_interpreters(
-    texts: list[str], kind: str, matrix: Matrix, envs: list[Environment]
+    texts: list[str], kind: str, resolve: Callable[[str], str], envs: list[Environment]
 ) -> dict[str, Path]:
     """Read `--python [ENV=]PATH`. A bare path serves each environment that has no other."""
-    if texts and kind not in ("auto", "existing"):
-        raise UsageError(f"--python belongs to the existing runner, not to --runner {kind}")
     given: dict[str | None, Path] = {}
     for text in texts:
         name, equals, path = text.partition("=")
         is_named = bool(equals) and os.sep not in name
-        target = matrix.select([name])[0].name if is_named else None
+        target = resolve(name) if is_named else None
         if target in given:
             raise UsageError(f"--python is given twice for {target or 'all environments'}")
         given[target] = _executable(path if is_named else text)
+    if unnamed := [env.name for env in envs if env.label and env.name not in given]:
+        raise UsageError(f"{unnamed[0]} is your own build: add --python {unnamed[0]}=PATH")
+    # An own build has no other way to run, and so can stand beside any runner.
+    if kind not in ("auto", "existing") and any("+" not in (name or "") for name in given):
+        raise UsageError(f"--python belongs to the existing runner, not to --runner {kind}")
     chosen = {env.name: found for env in envs if (found := given.get(env.name, given.get(None)))}
     if kind == "existing" and (missing := [env.name for env in envs if env.name not in chosen]):
         raise UsageError(f"--runner existing needs an interpreter: add --python {missing[0]}=PATH")

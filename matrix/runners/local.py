@@ -28,7 +28,7 @@ class ChildWorker:
         visible = {"CUDA_VISIBLE_DEVICES": launch.gpu.uuid if launch.gpu else ""}
         with launch.log.open("ab") as log:
             self._process = subprocess.Popen(
-                [python, launch.stage, launch.exchange],
+                [*launch.prefix, python, launch.stage, launch.exchange],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -1,0 +1,1 @@
+"""Benchmarks of narrowbench itself. docs/method.md gives their figures."""

@@ -1,0 +1,76 @@
+"""The trace timer against Nsight Compute, on ten cells from 2 µs to 1 ms.
+
+python -m benchmarks.ncu OUT PYTHON, where PYTHON has the torch environment's packages.
+"""
+
+import csv
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.common import publish
+from harness.records.cells import shape_label
+from harness.records.results import METHODS, Measurement
+from matrix.execute import execute
+from matrix.profiling import capture, find_ncu
+from matrix.run import make_order
+from matrix.selection import Selection, Where
+from reports.load import load_results
+
+_CASTS = ["128x2048", "1024x2048", "4096x2048", "4096x7168", "4096x16384"]
+_GEMMS = ["64x7168x2048", "128x7168x16384", "4096x7168x2048", "4096x24576x1536", "5120x7168x16384"]
+_SELECTION = Selection(
+    suites=["fp8-quant", "fp8-gemm"],
+    impls=["narrowbench/triton", "torch/cublas"],
+    shapes=_CASTS + _GEMMS,
+)
+_METRIC = "gpu__time_duration.sum"
+# Nsight Compute empties every cache itself by default. Without that, it sees our own cold L2.
+_CACHE_CONTROLS = {"ncu_us": "all", "ncu_with_our_flush_us": "none"}
+_REPEATS = 3
+
+
+def main(out: Path, python: str) -> None:
+    order = make_order(["torch"], _SELECTION, METHODS["cuda"], 1, lift_gates=False)
+    results = load_results([execute(order, Where(out=out / "trace", pythons=[python])).folder])
+    rows = [row for row in results.measurements if row.role == "contender"]
+    cells = [cell for cell in order.plan if cell.role == "contender"]
+    table = [
+        {
+            "cell": f"{row.impl} {shape_label(row.case)}",
+            "trace_us": statistics.median(row.samples_us),
+        }
+        for row in rows
+    ]
+    for name, control in _CACHE_CONTROLS.items():
+        report, options = out / f"{control}.ncu-rep", ["--cache-control", control]
+        repeated = [cell for cell in cells for _ in range(_REPEATS)]
+        capture(order, repeated, Where(pythons=[python]), report, [*options, "--metrics", _METRIC])
+        for line, time_us in zip(table, _times_us(report, rows), strict=True):
+            line[name] = time_us
+    publish(out, "ncu", {"gpu": next(iter(results.runs.values())).gpu, "cells": table})
+
+
+def _times_us(report: Path, rows: list[Measurement]) -> list[float]:
+    """The report must hold the kernels of the measured calls, and no others."""
+    command = [find_ncu(), "--import", str(report), "--csv", "--print-units", "base"]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    durations = [
+        float(line["Metric Value"].replace(",", "")) / 1000
+        for line in csv.DictReader(text.splitlines())
+        if line["Metric Name"] == _METRIC
+    ]
+    # Nsight Compute does not see fills and copies.
+    counts = [sum(not item.name.startswith("Mem") for item in row.kernels) for row in rows]
+    if len(durations) != _REPEATS * sum(counts):
+        raise SystemExit(f"{report} holds {len(durations)} kernels, not {_REPEATS * sum(counts)}")
+    each = iter(durations)
+    return [
+        round(statistics.median(sum(next(each) for _ in range(count)) for _ in range(_REPEATS)), 3)
+        for count in counts
+    ]
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,60 @@
+"""How long vLLM's 45 FP8 cells take here, in the upstream loop, and in nvbench.
+
+python -m benchmarks.speed OUT PYTHON, where PYTHON has vLLM and cuda-bench.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import narrowbench, publish, timed
+from harness.records.cells import shape_label
+from matrix import source
+from matrix.paths import ROOT
+from reports.load import load_results
+
+IMPLS = ["vllm/deepgemm", "vllm/triton", "vllm/cutlass"]
+
+
+def main(out: Path, python: str) -> None:
+    run = ["run", "vllm", "--suite=fp8-gemm", *(f"--impl={impl}" for impl in IMPLS)]
+    run += ["--python", python, "--out"]
+    # Neither side should pay for reading and compiling vLLM's Python files the first time.
+    timed([python, "-c", "import vllm.model_executor.layers.quantization.utils.fp8_utils"])
+    with tempfile.TemporaryDirectory() as scratch:
+        cold_s = narrowbench(*run, out / "cold", NARROWBENCH_CACHE=f"{scratch}/ours")
+        source.stage_harness(stage := Path(scratch, "stage"))
+        script, answer = ROOT / "benchmarks/vendor_timers.py", out / "vendor-timers.json"
+        timed([python, script, stage, out / "cold/run.jsonl", f"{scratch}/theirs", answer])
+    publish(out, "speed", figures(out / "cold", cold_s, json.loads(answer.read_text())))
+
+
+def figures(results: Path, cold_s: float, theirs: dict[str, Any]) -> dict[str, Any]:
+    loaded = load_results([results])
+    rows = [row for row in loaded.measurements if row.role == "contender"]
+    ours = {f"{row.impl} {shape_label(row.case)}": row.wall_s or 0 for row in rows}
+    cells_s, serial_s = sum(ours.values()), theirs["ready_s"] + theirs["loop_s"]
+    nvbench_s = statistics.mean(theirs["nvbench_s"].values())
+    same_cells_s = statistics.mean(ours[cell] for cell in theirs["nvbench_s"])
+    return {
+        "gpu": next(iter(loaded.runs.values())).gpu,
+        "cells_ok": sum(row.status == "ok" for row in rows),
+        "check_and_time": _ratio(cells_s, theirs["loop_s"]),
+        "from_cold_caches": _ratio(cold_s, serial_s),
+        "one_cell_against_nvbench": _ratio(same_cells_s, nvbench_s),
+        "nvbench_cells": {
+            cell: _ratio(ours[cell], seconds) for cell, seconds in theirs["nvbench_s"].items()
+        },
+    }
+
+
+def _ratio(ours_s: float, theirs_s: float) -> dict[str, float]:
+    times = {"ours_s": ours_s, "theirs_s": theirs_s, "speedup": theirs_s / ours_s}
+    return {name: round(value, 3) for name, value in times.items()}
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,93 @@
+"""How well runs repeat, and whether `compare` passes unchanged code and catches a slowdown.
+
+python -m benchmarks.stability OUT PYTHON, where PYTHON has the torch environment's packages.
+Runs that are already in OUT are used as they are.
+"""
+
+import itertools
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.common import narrowbench, publish
+from matrix.paths import ROOT
+from reports.compare import as_gate, compare
+from reports.compare.sides import Side, open_side
+from reports.compare.verdicts import Verdict
+
+RUNS, THRESHOLD, SLOWDOWN, SHORTEST_US = 5, 0.03, 0.05, 10
+_SUITES = ["fp8-gemm", "fp8-quant", "nvfp4-gemm", "nvfp4-quant"]
+_IMPLS = ["torch/cublas", "torch/bf16", "narrowbench/triton"]
+CELLS = [*(f"--suite={name}" for name in _SUITES), *(f"--impl={name}" for name in _IMPLS)]
+CELLS += ["--set=dtype=bf16", "--rounds=3"]
+
+
+def main(out: Path, python: str) -> None:
+    runs = [out / f"run-{number + 1}" for number in range(RUNS)]
+    for folder in (folder for folder in runs if not folder.exists()):
+        narrowbench("run", "torch", *CELLS, "--python", python, "--out", folder)
+    sides = [open_side(str(folder)) for folder in runs]
+    for name, fraction in (("plain", 0), ("slowed", SLOWDOWN)):
+        if not (out / name).exists():
+            wrapper = _delaying_python(out / f"{name}.sh", python, sides[0], fraction)
+            narrowbench("run", "torch", *CELLS, "--python", wrapper, "--out", out / name)
+    slowdown = _slowdown(open_side(str(out / "plain")), open_side(str(out / "slowed")))
+    publish(out, "stability", {"gpu": sides[0].run.gpu, **_unchanged(sides), "slowdown": slowdown})
+
+
+def _delaying_python(path: Path, python: str, side: Side, fraction: float) -> Path:
+    """Both sides end each call with a kernel that spins. Only its length differs."""
+    times = {
+        f"{row['op']} {row['impl']} {row['case']}": row["time_us"]
+        for _, row in side.rows[side.rows["role"] != "ceiling"].dropna(subset="time_us").iterrows()
+    }
+    plan = path.with_suffix(".json")
+    plan.write_text(json.dumps({"fraction": fraction, "times_us": times}))
+    command = shlex.join([python, str(ROOT / "benchmarks/delay.py"), str(plan.absolute())])
+    path.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    path.chmod(0o755)
+    return path
+
+
+def _unchanged(sides: list[Side]) -> dict[str, Any]:
+    comparisons = [compare(old, new, THRESHOLD) for old, new in itertools.permutations(sides, 2)]
+    spreads = [
+        np.percentile([max(c.ratio, 1 / c.ratio) - 1 for c in item.cells if c.ratio], [50, 95, 100])
+        for item in comparisons
+    ]
+    names = ("median", "95th_percentile", "largest")
+    return {
+        "cells": sum(cell.ratio is not None for cell in comparisons[0].cells),
+        "difference_percent": {
+            which: dict(zip(names, (100 * pick(spreads, axis=0)).round(2).tolist(), strict=True))
+            for which, pick in (("typical_pair", np.median), ("worst_pair", np.max))
+        },
+        "unchanged": {
+            "ordered_pairs": len(comparisons),
+            "passed": sum(as_gate(item).status == 0 for item in comparisons),
+            "verdicts": {
+                verdict.value: count
+                for verdict in Verdict
+                if (count := sum(item.count(verdict) for item in comparisons))
+            },
+        },
+    }
+
+
+def _slowdown(plain: Side, slowed: Side) -> dict[str, Any]:
+    comparison = compare(plain, slowed, THRESHOLD)
+    cells = [cell for cell in comparison.cells if cell.ratio and cell.old["time_us"] >= SHORTEST_US]
+    return {
+        "exit_status": as_gate(comparison).status,
+        "cells": len(cells),
+        "caught": sum(cell.verdict is Verdict.SLOWER for cell in cells),
+        "median_ratio": round(float(np.median([cell.ratio or 0 for cell in cells])), 4),
+    }
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,113 @@
+"""The options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from matrix.selection import MAX_DIMENSION
+
+MOST_ROUNDS = 100
+
+
+class RunnerKind(StrEnum):
+    AUTO = "auto"
+    DOCKER = "docker"
+    VENV = "venv"
+    EXISTING = "existing"
+
+
+class DeviceKind(StrEnum):
+    CUDA = "cuda"
+    CPU = "cpu"
+
+
+class TimerKind(StrEnum):
+    TRACE = "trace"
+    GRAPH = "graph"
+    EVENTS = "events"
+    HOST = "host"
+
+
+class CacheKind(StrEnum):
+    COLD = "cold"
+    WARM = "warm"
+
+
+class PowerKind(StrEnum):
+    BURST = "burst"
+    SUSTAINED = "sustained"
+
+
+class Format(StrEnum):
+    MARKDOWN = "md"
+    CSV = "csv"
+    JSON = "json"
+
+
+class Form(StrEnum):
+    TEXT = "text"
+    MARKDOWN = "md"
+    JSON = "json"
+
+
+class Profiler(StrEnum):
+    NCU = "ncu"
+    CHROME = "chrome"
+
+
+Texts = list[str] | None
+Sizes = list[int] | None
+
+Envs = Annotated[Texts, Argument(metavar="[ENV]...", help="Default: each vendor's default pin.")]
+Pins = Annotated[Texts, Argument(metavar="[ENV]...", help="Default: every pin.")]
+
+Suites = Annotated[Texts, Option("--suite", metavar="NAME", help="Only this suite. Repeatable.")]
+Impls = Annotated[
+    Texts, Option("--impl", metavar="GLOB", help="Only these implementations. Repeatable.")
+]
+Shapes = Annotated[
+    Texts, Option("--shape", metavar="MxNxK|MxK", help="Replaces the suite's shapes. Repeatable.")
+]
+Models = Annotated[
+    Texts, Option(metavar="NAME...", help="Take the shapes from these models' weights.")
+]
+TpSizes = Annotated[
+    Sizes,
+    Option(metavar="N...", min=1, max=MAX_DIMENSION, help="Tensor-parallel sizes. Default: 1."),
+]
+Tokens = Annotated[
+    Sizes, Option("--m", metavar="N...", min=1, max=MAX_DIMENSION, help="Numbers of tokens.")
+]
+Settings = Annotated[
+    Texts, Option("--set", metavar="FIELD=VALUE", help="Such as scales=pow2. Repeatable.")
+]
+
+Out = Annotated[Path | None, Option(metavar="DIR", help="Default: results/<date and time>.")]
+RunnerChoice = Annotated[
+    RunnerKind, Option(help="auto is docker if a GPU is needed and it can reach one, else venv.")
+]
+Pythons = Annotated[
+    Texts, Option(metavar="[ENV=]PATH", help="Use this interpreter as it is. Repeatable.")
+]
+DeviceChoice = Annotated[DeviceKind, Option(help="cpu is for trying things out.")]
+Gpu = Annotated[str | None, Option(metavar="INDEX|UUID", help="Default: the first visible GPU.")]
+Timeout = Annotated[
+    float, Option(metavar="SECONDS", help="The limit for one cell, compiling included.")
+]
+Jobs = Annotated[
+    int | None,
+    Option(metavar="N", min=1, help="Processes that compile ahead. Default: one for each CPU."),
+]
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", help="Print each cell, and the output of builds.")
+]
+
+Baselines = Annotated[
+    Texts, Option("--baseline", metavar="IMPL[@ENV]", help="Show speedups over this. Repeatable.")
+]
+FormChoice = Annotated[Form, Option("--format", help="What to write to stdout.")]
+Threshold = Annotated[
+    float, Option(metavar="PERCENT", help="A smaller change in time does not count.")
+]

@@ -1,0 +1,113 @@
+"""`narrowbench reproduce`: run a results folder's plan again, from its own locks."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from harness.records.cells import Cell
+from harness.records.results import METHODS, TIMERS, Run
+from matrix import tensor_files, terminal
+from matrix.config import Environment, Matrix, load_matrix
+from matrix.errors import UsageError
+from matrix.execute import INTERRUPTED, Order, execute
+from matrix.judging import show_comparison
+from matrix.launching import workspace
+from matrix.locks import restore_lock
+from matrix.rounds import in_rounds
+from matrix.run import write_report
+from matrix.selection import Where
+from matrix.tensor_files import StoredTensor
+from reports.compare import as_reproduction, compare
+from reports.compare.sides import Side, find_environment, side_of
+from reports.load import load_results
+
+# An original of one round has no interval, so the repeat must supply the noise.
+_ROUNDS_FOR_AN_INTERVAL = 3
+
+
+def reproduce(
+    folder: Path, where: Where, rounds: int | None, inputs: list[str], threshold: float, form: str
+) -> int:
+    """Give the exit status."""
+    original = side_of(load_results([folder]))
+    run, matrix = original.run, load_matrix()
+    first_round = [cell for cell in run.plan if cell.round == 1]
+    _require_known(run, first_round, matrix)
+    stored_rounds = max(cell.round for cell in run.plan)
+    rounds = rounds or (stored_rounds if stored_rounds > 1 else _ROUNDS_FOR_AN_INTERVAL)
+    with workspace() as recipes:
+        order = Order(
+            matrix=matrix,
+            envs=_environments(run, folder, recipes),
+            resolve=lambda name: find_environment(run, name).name,
+            plan=in_rounds(first_round, rounds),
+            device=run.device,
+            method=run.method,
+            lift_gates=_lifted_gates(original),
+            tensors=_tensors(first_round, inputs),
+        )
+        outcome = execute(order, where)
+    repeat = side_of(write_report(outcome.folder, []))
+    terminal.say(f"Report: {outcome.folder / 'report.md'}")
+    if outcome.interrupted:
+        return INTERRUPTED
+    comparison = compare(original, repeat, threshold)
+    return show_comparison(comparison, as_reproduction(comparison), form)
+
+
+def _require_known(run: Run, cells: list[Cell], matrix: Matrix) -> None:
+    """The folder may be anyone's, so it can only name what this narrowbench already has."""
+    if not cells:
+        raise UsageError("the run's plan has no first round")
+    envs = {env.name for env in run.environments}
+    for cell in cells:
+        if cell.impl not in matrix.implementations.get(cell.op, {}):
+            raise UsageError(
+                f"the plan has {cell.impl} for {cell.op}, which this narrowbench lacks; it was "
+                f"made by {run.narrowbench_version}, commit {run.narrowbench_commit or 'unknown'}"
+            )
+        if cell.env not in envs:
+            raise UsageError(f"the plan names {cell.env!r}, which is not one of its environments")
+    method = run.method
+    is_known = method.timer in TIMERS and method.cache in ("cold", "warm")
+    if not (is_known and method.power in ("burst", "sustained")) and method != METHODS["cpu"]:
+        raise UsageError(f"this narrowbench cannot measure with {method}")
+
+
+def _environments(run: Run, folder: Path, recipes: Path) -> list[Environment]:
+    envs: list[Environment] = []
+    for planned in run.environments:
+        env = Environment(
+            vendor=planned.vendor,
+            version=planned.version,
+            label=planned.name.partition("+")[2],
+            is_default=False,
+            requires=[],
+            libraries=planned.libraries,
+            implementations=[],
+            folder=recipes / str(len(envs)),
+        )
+        if env.name != planned.name or not re.fullmatch(r"[a-z0-9][\w.+-]*", env.name, re.ASCII):
+            raise UsageError(f"{planned.name!r} is not the name of an environment")
+        lock = folder / "locks" / f"{env.name}.txt"
+        envs.append(replace(env, source_build=restore_lock(env, lock, planned.lock_digest)))
+    return envs
+
+
+def _lifted_gates(side: Side) -> bool:
+    """The first release left the option out of the run's record, but noted it in the rows."""
+    notes = (note for row in side.results.measurements for note in row.notes)
+    return side.run.lift_gates or any(note.startswith("hardware gate lifted") for note in notes)
+
+
+def _tensors(cells: list[Cell], inputs: list[str]) -> list[StoredTensor]:
+    """Results hold only the names of a user's tensors."""
+    tensors = [tensor for text in inputs for tensor in tensor_files.select(text)]
+    tensor_files.require_distinct(tensors)
+    for case in (cell.case for cell in cells if "tensor" in cell.case):
+        if not any(tensor.fields.items() <= case.items() for tensor in tensors):
+            raise UsageError(
+                f"the run used the tensor {case['tensor']} of {case.get('inputs')}; "
+                "give that file with --inputs"
+            )
+    return tensors

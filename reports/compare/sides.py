@@ -1,0 +1,96 @@
+"""The two sides of a comparison, and which cell of one answers to which of the other."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from harness.records.results import PlannedEnvironment, Run
+from reports.collate import Row, collate, records
+from reports.errors import ReportError
+from reports.load import Results, load_results
+
+
+@dataclass(frozen=True)
+class Side:
+    results: Results
+    run: Run
+    envs: list[PlannedEnvironment]
+    rows: pd.DataFrame
+    names_its_env: bool = False
+
+
+def open_side(text: str) -> Side:
+    """Read DIR or DIR@ENV. A folder whose own name holds an @ is taken as it is."""
+    folder, at, wanted = text.rpartition("@")
+    if not at or Path(text).expanduser().exists():
+        folder, wanted = text, ""
+    return side_of(load_results([Path(folder).expanduser()]), wanted)
+
+
+def side_of(results: Results, wanted: str = "") -> Side:
+    if len(results.runs) > 1:
+        raise ReportError(f"a folder to compare must hold one run, not {', '.join(results.runs)}")
+    run = next(iter(results.runs.values()))
+    envs = [find_environment(run, wanted)] if wanted else run.environments
+    frame = collate(results)
+    return Side(results, run, envs, frame[frame["env"].isin([e.name for e in envs])], bool(wanted))
+
+
+def find_environment(run: Run, wanted: str) -> PlannedEnvironment:
+    """The version may be left out, as in vllm or vllm+mine."""
+    found = [env for env in run.environments if wanted in (env.name, _without_version(env))]
+    if len(found) != 1:
+        names = ", ".join(env.name for env in found or run.environments)
+        raise ReportError(f"{wanted!r} {'could be any' if found else 'is none'} of {names}")
+    return found[0]
+
+
+def _without_version(env: PlannedEnvironment) -> str:
+    return env.vendor + env.name.removeprefix(f"{env.vendor}-{env.version}")
+
+
+def pair_environments(old: Side, new: Side) -> list[tuple[PlannedEnvironment, PlannedEnvironment]]:
+    """By name, and then by vendor, so that an upgrade is compared with what it replaced."""
+    if old.names_its_env and new.names_its_env:
+        return [(old.envs[0], new.envs[0])]
+    pairs = [(a, b) for a in old.envs for b in new.envs if a.name == b.name]
+    paired = {env.name for env, _ in pairs}
+    for vendor in dict.fromkeys(env.vendor for env in old.envs):
+        olds, news = (
+            [env for env in side.envs if env.vendor == vendor and env.name not in paired]
+            for side in (old, new)
+        )
+        if olds and news and len(olds) + len(news) > 2:
+            names = ", ".join(env.name for env in olds + news)
+            raise ReportError(f"which of {names} go together? Name two, as DIR@ENV")
+        pairs += zip(olds, news, strict=False)
+    return pairs
+
+
+def pair_cells(old: Side, new: Side) -> tuple[list[tuple[Row, Row]], list[str]]:
+    """Give the pairs, and warnings about the cells that have no partner."""
+    renamed = {a.name: b.name for a, b in pair_environments(old, new)}
+    olds, news = (
+        [row for row in records(side.rows) if row["role"] != "ceiling"] for side in (old, new)
+    )
+    unpaired = {_key(row, row["env"]): row for row in news}
+    pairs, only_old = [], []
+    for row in olds:
+        if partner := unpaired.pop(_key(row, renamed.get(row["env"])), None):
+            pairs.append((row, partner))
+        else:
+            only_old.append(row)
+    warnings = []
+    for name, rows in (("OLD", only_old), ("NEW", list(unpaired.values()))):
+        # A run measures its yardsticks in only one environment.
+        if impls := [row["impl"] for row in rows if row["role"] == "contender"]:
+            named = ", ".join(dict.fromkeys(impls))
+            warnings.append(
+                f"Planned only in {name}, and not judged: {len(impls)} cells of {named}."
+            )
+    return pairs, warnings
+
+
+def _key(row: Row, env: str | None) -> tuple[str | None, ...]:
+    return env, row["suite"], row["op"], row["case"], row["impl"]

@@ -9,7 +9,6 @@ from harness.records.results import Clocks, Method
 from harness.timing import gpu, host, power, trace
 
 TOP_MHZ = 1980
-_LAUNCH_S = 2e-6
 
 
 class FakeGpu:
@@ -18,7 +17,7 @@ class FakeGpu:
     def __init__(self, monkeypatch):
         self.now = self.free_at = 0.0
         self.mhz = lambda: TOP_MHZ
-        self.watts = 600
+        self.watts, self.launch_s = 600, 2e-6
         self.lost_traces = 0
         self.activities, self._captured = [], None
         clock = SimpleNamespace(perf_counter=lambda: self.now, sleep=self.sleep)
@@ -39,7 +38,7 @@ class FakeGpu:
         return gpu.GpuTimer(Method(timer=timer, cache=cache, power=power), flush, self)
 
     def launch(self, name, seconds):
-        self.now += _LAUNCH_S
+        self.now += self.launch_s
         if self._captured is None:
             self.enqueue(name, seconds)
         else:

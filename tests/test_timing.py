@@ -150,6 +150,11 @@ def test_a_burst_rests_only_as_long_as_the_clock_needs(fake, recovery_s):
     assert median(timing) == 10
 
 
+def test_a_slow_host_does_not_pass_for_a_slow_clock(fake):
+    fake.launch_s = 200e-6
+    assert power.spin_mhz() == TOP_MHZ
+
+
 def test_a_long_kernel_is_sampled_in_bursts_too_short_to_throttle(fake):
     def mhz():
         since = fake.now - 0.06

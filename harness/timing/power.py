@@ -1,7 +1,6 @@
 """The two power states, which are reached by resting and by loading. No setting is changed."""
 
 import math
-import statistics
 import time
 
 import torch
@@ -17,7 +16,7 @@ BURST_S = 0.03
 LONGEST_REST_S = 1.0
 _POLL_S = 0.005
 _SPIN_CYCLES = 600_000
-_RESTED = 0.98
+_READING_ERROR = 0.03
 
 _HEAT_S = 1.0
 _METER_S = 1.0
@@ -26,12 +25,19 @@ _BETWEEN_SAMPLES_S = 0.005
 
 def spin_mhz() -> int:
     """Time a fixed number of cycles. NVML's clock is a tenth of a second old, which is too late."""
+    return sorted(_one_reading() for _ in range(3))[1]
+
+
+def _one_reading() -> int:
     start, end = event_pair()
-    # The first spin keeps the GPU from waiting for the host between the two events.
-    torch.cuda._sleep(_SPIN_CYCLES // 4)
-    start.record()
-    torch.cuda._sleep(_SPIN_CYCLES)
-    end.record()
+    for lead in (_SPIN_CYCLES // 4, _SPIN_CYCLES, 8 * _SPIN_CYCLES):
+        # The first spin must last until the host has queued the rest, or the wait is timed too.
+        torch.cuda._sleep(lead)
+        start.record()
+        torch.cuda._sleep(_SPIN_CYCLES)
+        end.record()
+        if not start.query():
+            break
     return round(_SPIN_CYCLES / between_us(start, end))
 
 
@@ -39,8 +45,7 @@ class Rest:
     """Waits until the clock is back where it last rested."""
 
     def __init__(self) -> None:
-        self.mhz = statistics.median(spin_mhz() for _ in range(5))
-        self._rested_mhz = self.mhz
+        self.mhz = self._rested_mhz = spin_mhz()
 
     def __call__(self, worked_s: float) -> float:
         """Give the seconds that it took. `worked_s` is the length of the burst that just ended."""
@@ -48,14 +53,12 @@ class Rest:
         # The power cap lags behind the work, so a full clock just after a burst proves nothing.
         time.sleep(min(worked_s, BURST_S))
         while True:
-            # One reading in a few is off, in either direction.
-            self.mhz = statistics.median(spin_mhz() for _ in range(3))
-            if self.mhz >= _RESTED * self._rested_mhz:
-                self._rested_mhz = max(self.mhz, self._rested_mhz)
-                break
-            if time.perf_counter() - start > LONGEST_REST_S:
-                # What a long rest did not cure is not waited for again. The row shows it.
+            self.mhz = spin_mhz()
+            # What a long rest did not cure is not waited for again, until it has passed.
+            gave_up = time.perf_counter() - start > LONGEST_REST_S
+            if gave_up or self.mhz > (1 + _READING_ERROR) * self._rested_mhz:
                 self._rested_mhz = self.mhz
+            if self.mhz >= (1 - _READING_ERROR) * self._rested_mhz:
                 break
             time.sleep(_POLL_S)
         return time.perf_counter() - start

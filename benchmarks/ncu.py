@@ -28,7 +28,6 @@ _SELECTION = Selection(
 _METRIC = "gpu__time_duration.sum"
 # Nsight Compute empties every cache itself by default. Without that, it sees our own cold L2.
 _CACHE_CONTROLS = {"ncu_us": "all", "ncu_with_our_flush_us": "none"}
-_REPEATS = 3
 
 
 def main(out: Path, python: str) -> None:
@@ -45,8 +44,7 @@ def main(out: Path, python: str) -> None:
     ]
     for name, control in _CACHE_CONTROLS.items():
         report, options = out / f"{control}.ncu-rep", ["--cache-control", control]
-        repeated = [cell for cell in cells for _ in range(_REPEATS)]
-        capture(order, repeated, Where(pythons=[python]), report, [*options, "--metrics", _METRIC])
+        capture(order, cells, Where(pythons=[python]), report, [*options, "--metrics", _METRIC])
         for line, time_us in zip(table, _times_us(report, rows), strict=True):
             line[name] = time_us
     publish(out, "ncu", {"gpu": next(iter(results.runs.values())).gpu, "cells": table})
@@ -63,13 +61,10 @@ def _times_us(report: Path, rows: list[Measurement]) -> list[float]:
     ]
     # Nsight Compute does not see fills and copies.
     counts = [sum(not item.name.startswith("Mem") for item in row.kernels) for row in rows]
-    if len(durations) != _REPEATS * sum(counts):
-        raise SystemExit(f"{report} holds {len(durations)} kernels, not {_REPEATS * sum(counts)}")
+    if len(durations) != sum(counts):
+        raise SystemExit(f"{report} holds {len(durations)} kernels, not {sum(counts)}")
     each = iter(durations)
-    return [
-        round(statistics.median(sum(next(each) for _ in range(count)) for _ in range(_REPEATS)), 3)
-        for count in counts
-    ]
+    return [round(sum(next(each) for _ in range(count)), 3) for count in counts]
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from harness.kernels.mx import cast_mx
     from harness.kernels.nvfp4 import cast_nvfp4
     from harness.kernels.rht import cast_nvfp4_rht
+    from reports.exports import load_frame
 
 __all__ = [
     "__version__",
@@ -20,6 +21,7 @@ __all__ = [
     "cast_nvfp4",
     "cast_nvfp4_rht",
     "gemm_nvfp4",
+    "load_frame",
     "quantize",
 ]
 
@@ -30,6 +32,7 @@ _HOMES = {
     "cast_nvfp4": "harness.kernels.nvfp4",
     "cast_nvfp4_rht": "harness.kernels.rht",
     "gemm_nvfp4": "harness.kernels.gemm",
+    "load_frame": "reports.exports",
     "quantize": "harness.formats",
 }
 _NEEDS = {"torch": "PyTorch", "triton": "Triton"}

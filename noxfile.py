@@ -3,6 +3,8 @@
 # dependencies = [
 #     "nox>=2025.2.9",
 #     "docker>=7.2",
+#     "jinja2>=3.1",
+#     "matplotlib>=3.9",
 #     "numpy>=2.0",
 #     "nvidia-ml-py>=12.535",
 #     "packaging>=23.2",
@@ -11,7 +13,6 @@
 #     "requests>=2.31",
 #     "rich>=13.7",
 #     "scipy>=1.13",
-#     "tabulate>=0.9",
 #     "typer>=0.15",
 #     "uv>=0.8",
 # ]

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from matrix import __version__, options
-from matrix.errors import NarrowbenchError, UsageError
+from matrix.errors import NarrowbenchError
 from matrix.list_options import ListOptionsCommand
 from matrix.options import (
     MOST_ROUNDS,
@@ -67,6 +67,10 @@ def run(
     quick: Annotated[bool, Option("--quick", help="Only each suite's quick shapes.")] = False,
     impls: options.Impls = None,
     shapes: options.Shapes = None,
+    shape_files: Annotated[
+        list[Path] | None,
+        Option("--shapes", metavar="FILE", help="CSV, TSV or JSON with m, n and k. Repeatable."),
+    ] = None,
     models: options.Models = None,
     tp_sizes: options.TpSizes = None,
     ms: options.Tokens = None,
@@ -93,6 +97,7 @@ def run(
     """Check and time the kernels of each environment, then write one report."""
     from matrix import run as command
     from matrix.methods import choose_method
+    from matrix.shape_files import read_shapes
 
     with _plain_errors():
         where = Where(
@@ -108,7 +113,10 @@ def run(
             device=device.value,
             suites=suites or [],
             impls=impls or [],
-            shapes=shapes or [],
+            shapes=[
+                *(shapes or []),
+                *(s for f in shape_files or [] for s in read_shapes(f.expanduser())),
+            ],
             models=models or [],
             tp_sizes=tp_sizes or [],
             ms=ms or [],
@@ -122,7 +130,7 @@ def run(
         raise typer.Exit(command.run(order, where, baseline or []))
 
 
-@app.command()
+@app.command(cls=ListOptionsCommand)
 def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Results folders.")],
     formats: Annotated[
@@ -132,25 +140,15 @@ def report(
         Path | None, Option(metavar="DIR", help="Write report.<format> here, not to stdout.")
     ] = None,
     baseline: options.Baselines = None,
+    models: options.Models = None,
+    tp_sizes: options.TpSizes = None,
 ) -> None:
     """Collate stored results. This needs no GPU and no vendor library."""
-    from reports.baselines import require_baselines
-    from reports.load import load_results
-    from reports.render import RENDERERS, write_reports
+    from matrix import reporting
 
     with _plain_errors():
-        names, baselines = [kind.value for kind in formats or [Format.MARKDOWN]], baseline or []
-        if out is None and len(names) > 1:
-            raise UsageError("several formats need --out")
-        results = load_results(folders)
-        require_baselines(baselines, results.measurements)
-        for warning in results.warnings:
-            print(f"narrowbench: {warning}", file=sys.stderr)
-        if out is None:
-            sys.stdout.buffer.write(RENDERERS[names[0]](results, baselines).encode())
-            return
-        for path in write_reports(results, names, out.expanduser(), baselines):
-            print(f"Report: {path}", file=sys.stderr)
+        names = [kind.value for kind in formats or [Format.MARKDOWN]]
+        reporting.report(folders, names, out, baseline or [], models or [], tp_sizes or [])
 
 
 @app.command()

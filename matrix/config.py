@@ -1,5 +1,6 @@
 """The matrix, the suites and the models, read from TOML."""
 
+import functools
 import re
 import tomllib
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from harness.records.cells import Cell, Device
 from harness.records.job import adapter_key
 from matrix import paths
 from matrix.errors import UsageError
+from matrix.user_files import read_text
 
 
 class _Table(BaseModel):
@@ -92,8 +94,9 @@ class Suite(_Table):
         return [self.op, *(companion.op for companion in self.also)]
 
 
-class _Models(_Table):
+class Models(_Table):
     models: dict[str, list[Annotated[str, StringConstraints(pattern=r"^\d+(\*x\d+|x\d+\*)$")]]]
+    configs: dict[str, dict[str, int | str]]
 
 
 @dataclass(frozen=True)
@@ -201,8 +204,9 @@ def load_suites() -> dict[str, Suite]:
     return {path.stem: _load(Suite, path) for path in files}
 
 
-def load_models() -> dict[str, list[str]]:
-    return _load(_Models, paths.PACKAGE / "models.toml").models
+@functools.cache
+def load_models() -> Models:
+    return _load(Models, paths.PACKAGE / "models.toml")
 
 
 _Model = TypeVar("_Model", bound=_Table)
@@ -210,11 +214,11 @@ _Model = TypeVar("_Model", bound=_Table)
 
 def _load(model: type[_Model], path: Path) -> _Model:
     try:
-        table: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table: dict[str, Any] = tomllib.loads(read_text(path))
         return model.model_validate(table)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(part) for part in first["loc"]) or "top level"
         raise UsageError(f"{path}: {where}: {first['msg']}") from error
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from error

@@ -1,18 +1,17 @@
 """How far each adapter of an environment is proven. `evidence.json`, beside its lock, keeps it.
 
-`narrowbench contract` writes one half. `python -m matrix.evidence` derives the other from the
+`narrowbench contract` writes one half. `python -m matrix.publishing` derives the other from the
 published results, so no adapter is said to have run without a row that shows it.
 """
 
 import json
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from harness.records.job import adapter_key
 from harness.records.results import EvidenceLevel
-from matrix import paths
-from matrix.config import Environment, load_matrix
+from matrix.config import Environment
 from matrix.errors import UsageError
 from matrix.locks import read_lock
 
@@ -89,11 +88,3 @@ def published_proofs(published: Path) -> dict[str, Proofs]:
         digest: {key: sorted(capabilities, key=float) for key, capabilities in proofs.items()}
         for digest, proofs in found.items()
     }
-
-
-if __name__ == "__main__":
-    proven = published_proofs(paths.ROOT / "reports/published")
-    for environment in load_matrix().environments():
-        known = read_evidence(environment)
-        ran_there = proven.get(known.lock_digest, {})
-        write_evidence(environment, replace(known, run_on_hardware=ran_there))

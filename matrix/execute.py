@@ -8,13 +8,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from harness.records.cells import Cell, Device
-from harness.records.results import Method, PlannedEnvironment, Run
+from harness.records.results import Method, PlannedEnvironment, PlannedModel, Run
 from matrix import __version__, source, store, terminal
 from matrix.config import Environment, Matrix
 from matrix.errors import NoGpuError, UsageError
 from matrix.gpus import HostGpu, choose_gpu
 from matrix.launching import workspace
 from matrix.locks import Lock, read_lock
+from matrix.progress import RunProgress
 from matrix.runners.choice import choose_runners, parse_interpreters
 from matrix.selection import Where
 from matrix.supervisor import Context, Supervisor
@@ -35,6 +36,7 @@ class Order:
     method: Method
     lift_gates: bool = False
     tensors: list[StoredTensor] = field(default_factory=list)
+    models: list[PlannedModel] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def execute(order: Order, where: Where) -> Outcome:
     with workspace() as stage:
         run = _describe_run(order, locks, gpu, source.stage_harness(stage))
         stage_tensors(order.tensors, [cell.case for cell in plan], stage)
-        progress = terminal.RunProgress(len(plan), verbose=where.verbose)
+        progress = RunProgress(len(plan), verbose=where.verbose)
         context = Context(
             run=run,
             matrix=order.matrix,
@@ -122,4 +124,5 @@ def _describe_run(
             for env in order.envs
         ],
         plan=order.plan,
+        models=order.models,
     )

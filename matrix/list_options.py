@@ -1,5 +1,6 @@
 """Options that take several values, as in `--m 1 16 64`. Typer's take one each time."""
 
+import os
 import re
 from typing import Any
 
@@ -15,7 +16,7 @@ class ListOptionsCommand(TyperCommand):
 
 
 def _repeat_options(arguments: list[str]) -> list[str]:
-    """Give each value its own option. Commas separate values too."""
+    """Give each value its own option. Commas separate values too, except in a path."""
     repeated: list[str] = []
     option = None
     for argument in arguments:
@@ -34,6 +35,8 @@ def _repeat_options(arguments: list[str]) -> list[str]:
 
 
 def _each(option: str, text: str) -> list[str]:
+    if option in _NAME_LISTS and os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
+        return [f"{option}={text}"]
     return [f"{option}={value}" for value in re.findall(r"[^,\s]+", text) or [""]]
 
 

@@ -57,7 +57,7 @@ def _fields(suites: dict[str, Suite]) -> Table:
 
 
 def _models() -> Table:
-    rows = [[name, " ".join(weights)] for name, weights in load_models().items()]
+    rows = [[name, " ".join(weights)] for name, weights in load_models().models.items()]
     return Table("Models", ["Name", "Weights, K x N (* is divided by the TP size)"], rows)
 
 

@@ -6,10 +6,6 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
-from uv import find_uv_bin
-
 from harness.records.results import Difference
 from matrix.commands import run_command
 from matrix.config import Environment, SourceBuild
@@ -40,6 +36,10 @@ class Lock:
 
     def pins(self, markers: dict[str, str]) -> dict[str, str]:
         """The version of each package that applies to an interpreter with these markers."""
+        # These are imported late, since `list` reads locks and must be quick.
+        from packaging.requirements import Requirement
+        from packaging.utils import canonicalize_name
+
         lines = re.findall(r"^[A-Za-z0-9][^\\\n]*", self.text, flags=re.MULTILINE)
         return {
             canonicalize_name(pin.name): next(iter(pin.specifier)).version
@@ -70,6 +70,9 @@ def read_lock(env: Environment) -> Lock:
 
 def write_lock(env: Environment, *, upgrade: bool) -> Lock:
     """Resolve the environment, keeping its present pins where they still fit."""
+    from packaging.utils import canonicalize_name
+    from uv import find_uv_bin
+
     built = env.source_build.packages if env.source_build else []
     with tempfile.TemporaryDirectory() as scratch:
         request, lock = Path(scratch, REQUEST_FILE), Path(scratch, LOCK_FILE)

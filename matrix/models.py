@@ -1,35 +1,60 @@
-"""The weight shapes of the built-in models."""
+"""`--models`: the built-in models' weights, or those of a user's own."""
 
+import os
+from pathlib import Path
+
+from harness.records.results import PlannedModel
+from matrix.architectures import Decoder, decoder_of, read_decoder
 from matrix.config import load_models
 from matrix.errors import UsageError
 
 
 def default() -> str:
-    return next(iter(load_models()))
+    return next(iter(load_models().models))
 
 
 def weights(names: list[str], tp_sizes: list[int]) -> list[tuple[int, int]]:
-    """Give each (N, K) once. "all" names every model."""
-    models = load_models()
-    chosen = [found for name in names for found in _find(name, list(models))]
-    return list(
-        dict.fromkeys(
-            _shard(model, weight, tp_size)
-            for model in chosen
-            for tp_size in tp_sizes
-            for weight in models[model]
-        )
-    )
+    """Give each (N, K) once. "all" names every built-in model."""
+    found = []
+    for model in _chosen(names):
+        for tp_size in tp_sizes:
+            if isinstance(model, Decoder):
+                found += [(weight.n, weight.k) for weight in model.on_one_gpu(tp_size).weights]
+            else:
+                found += [_shard(model, weight, tp_size) for weight in load_models().models[model]]
+    return list(dict.fromkeys(found))
 
 
-def _find(name: str, known: list[str]) -> list[str]:
-    if name.lower() == "all":
-        return known
-    found = [model for model in known if name.lower() in model.lower()]
-    if len(found) != 1:
-        problem = "could be any of" if found else "is not one of"
-        raise UsageError(f"--models: {name!r} {problem} {', '.join(found or known)}")
+def planned(names: list[str], tp_sizes: list[int]) -> list[PlannedModel]:
+    """The real layers, to be summed. A built-in list also has cases that no server could run."""
+    found = []
+    for model in _chosen(names):
+        if isinstance(model, Decoder):
+            found += [model.on_one_gpu(tp_size) for tp_size in tp_sizes]
+        elif config := load_models().configs.get(model):
+            decoder = decoder_of(model, config, "models.toml")
+            found += [decoder.on_one_gpu(size) for size in tp_sizes if not decoder.refusal(size)]
     return found
+
+
+def _chosen(names: list[str]) -> list[str | Decoder]:
+    known = list(load_models().models)
+    chosen: list[str | Decoder] = []
+    for name in names:
+        found = [model for model in known if name.lower() in model.lower()]
+        if name.lower() == "all":
+            chosen += known
+        elif len(found) == 1:
+            chosen += found
+        elif name and os.path.exists(path := Path(os.path.expanduser(name))):  # noqa: PTH110, PTH111
+            chosen.append(read_decoder(path))
+        elif found:
+            raise UsageError(f"--models: {name!r} could be any of {', '.join(found)}")
+        else:
+            raise UsageError(
+                f"--models: {name!r} is not one of {', '.join(known)}, nor a file or a folder"
+            )
+    return chosen
 
 
 def _shard(model: str, weight: str, tp_size: int) -> tuple[int, int]:

@@ -44,6 +44,8 @@ class Format(StrEnum):
     MARKDOWN = "md"
     CSV = "csv"
     JSON = "json"
+    HTML = "html"
+    BEST = "best"
 
 
 class Form(StrEnum):
@@ -71,7 +73,7 @@ Shapes = Annotated[
     Texts, Option("--shape", metavar="MxNxK|MxK", help="Replaces the suite's shapes. Repeatable.")
 ]
 Models = Annotated[
-    Texts, Option(metavar="NAME...", help="Take the shapes from these models' weights.")
+    Texts, Option(metavar="NAME...", help="Built-in names, config.json files or model folders.")
 ]
 TpSizes = Annotated[
     Sizes,

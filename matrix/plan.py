@@ -1,12 +1,15 @@
 """Turn a user's selection into the list of cells to measure."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from harness.records.cells import DIMENSIONS, Case, Cell, Device
+from harness.records.results import MOST_MEASUREMENTS
 from matrix.config import Companion, Environment, Matrix, Suite
 from matrix.errors import UsageError
+from matrix.rounds import require_room
 from matrix.selection import Selection
 from matrix.settings import Settings, Variant, parse_settings, variants_of
 from matrix.shapes import activation_rows, dimensions, parse_shape, shapes_of
@@ -33,7 +36,9 @@ def make_plan(
         cases = _cases(suite, selection, settings)
         if not cases and selection.suites:
             raise UsageError(f"{name} has no such case: {_what_it_takes(suite)}")
-        contenders = [cell for env in envs for cell in _contenders(matrix, name, suite, cases, env)]
+        every = (cell for env in envs for cell in _contenders(matrix, name, suite, cases, env))
+        contenders = list(itertools.islice(every, MOST_MEASUREMENTS + 1))
+        require_room(len(cells) + len(contenders))
         # Every environment has torch, but one measurement of a yardstick is enough.
         hosts = [env.name for env in envs if env.vendor == "torch"] + [c.env for c in contenders]
         cells += contenders + (_yardsticks(name, suite, cases, hosts[0]) if contenders else [])
@@ -89,6 +94,7 @@ def _what_it_takes(suite: Suite) -> str:
 def _cases(suite: Suite, selection: Selection, settings: Settings) -> list[Variant]:
     """Give variants whose fields include the shape."""
     shapes = shapes_of(suite, selection)
+    require_room(len(shapes) * len(variants_of(suite, settings.values)))
     generated = [
         Variant(shape | variant.fields, variant.only_impl)
         for variant in variants_of(suite, settings.values)

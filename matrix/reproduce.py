@@ -44,10 +44,11 @@ def reproduce(
             device=run.device,
             method=run.method,
             lift_gates=_lifted_gates(original),
+            models=run.models,
             tensors=_tensors(first_round, inputs),
         )
         outcome = execute(order, where)
-    repeat = side_of(write_report(outcome.folder, []))
+    repeat = side_of(write_report(outcome.folder, []).results)
     terminal.say(f"Report: {outcome.folder / 'report.md'}")
     if outcome.interrupted:
         return INTERRUPTED

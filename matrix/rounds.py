@@ -6,12 +6,15 @@ from dataclasses import replace
 from typing import TypeVar
 
 from harness.records.cells import Cell
+from harness.records.results import MOST_MEASUREMENTS
+from matrix.errors import UsageError
 
 _Item = TypeVar("_Item")
 
 
 def in_rounds(cells: list[Cell], rounds: int) -> list[Cell]:
     """Each round goes through every environment. Rivals on one case stay together."""
+    require_room(len(cells) * rounds)
     envs = [list(own) for _, own in itertools.groupby(cells, lambda cell: cell.env)]
     return [
         replace(cell, round=turn + 1)
@@ -20,6 +23,14 @@ def in_rounds(cells: list[Cell], rounds: int) -> list[Cell]:
         for _, rivals in itertools.groupby(own, lambda cell: (cell.suite, cell.op, cell.case))
         for cell in _rotated(rivals, turn)
     ]
+
+
+def require_room(measurements: int) -> None:
+    if measurements > MOST_MEASUREMENTS:
+        raise UsageError(
+            f"these options give {measurements} measurements or more; the limit is "
+            f"{MOST_MEASUREMENTS}"
+        )
 
 
 def _rotated(items: Iterable[_Item], turn: int) -> list[_Item]:

@@ -3,17 +3,17 @@
 from pathlib import Path
 
 from harness.records.results import FAILURES, Measurement, Method
-from matrix import terminal
+from matrix import models, terminal
 from matrix.config import load_matrix, load_suites
 from matrix.execute import INTERRUPTED, Order, execute
 from matrix.plan import make_plan
+from matrix.reporting import open_report
 from matrix.rounds import in_rounds
 from matrix.selection import Selection, Where
 from reports import summary
 from reports.baselines import require_baselines
-from reports.collate import collate
-from reports.load import Results, load_results
-from reports.render import RENDERERS, write_reports
+from reports.render import write_reports
+from reports.report import Report
 
 
 def make_order(
@@ -31,6 +31,7 @@ def make_order(
         method=method,
         lift_gates=lift_gates,
         tensors=planned.tensors,
+        models=models.planned(selection.models, selection.tp_sizes or [1]),
     )
 
 
@@ -38,19 +39,19 @@ def run(order: Order, where: Where, baselines: list[str]) -> int:
     """Give the exit status."""
     require_baselines(baselines, order.plan)
     outcome = execute(order, where)
-    results = write_report(outcome.folder, baselines)
-    frame = collate(results)
-    terminal.show_tables(summary.summary_tables(frame, baselines))
+    report = write_report(outcome.folder, baselines)
+    results, frame = report.results, report.frame
+    terminal.show_tables(summary.summary_tables(report))
     for line in (*summary.warnings(results, frame), summary.tally(frame)):
         terminal.say(line)
     terminal.say(f"Report: {outcome.folder / 'report.md'}")
     return INTERRUPTED if outcome.interrupted else exit_status(results.measurements)
 
 
-def write_report(folder: Path, baselines: list[str]) -> Results:
-    results = load_results([folder])
-    write_reports(results, list(RENDERERS), folder, baselines)
-    return results
+def write_report(folder: Path, baselines: list[str]) -> Report:
+    report = open_report([folder], baselines)
+    write_reports(report, ["md", "html", "csv", "json"], folder)
+    return report
 
 
 def exit_status(rows: list[Measurement]) -> int:

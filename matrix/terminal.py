@@ -1,90 +1,48 @@
-"""What a person sees. Progress goes to stderr, and tables to stdout."""
+"""What a person sees. Messages go to stderr, and tables to stdout."""
 
-import statistics
-from types import TracebackType
+import itertools
+import shutil
+import sys
+import textwrap
 
-from rich import box, progress
-from rich.console import Console
-from rich.table import Table as RichTable
-from rich.text import Text
+from reports.table import Table, printable
 
-from harness.records.cells import case_label
-from harness.records.results import FAILURES, Measurement
-from reports.table import Table
-
-# With markup off, brackets in an error message stay text.
-_stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-_UNLIMITED_WIDTH = 1000
+_GAP = "  "
+_NARROWEST = 12
 
 
 def say(message: str) -> None:
-    _stderr.print(message)
+    print(message, file=sys.stderr, flush=True)
 
 
 def show_tables(tables: list[Table]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _UNLIMITED_WIDTH
+    """rich's tables would take longer to draw than `list` takes to run."""
+    is_terminal = sys.stdout.isatty()
+    width = shutil.get_terminal_size().columns if is_terminal else sys.maxsize
     for table in tables:
-        grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for index, header in enumerate(table.headers):
-            is_number = index in table.numeric
-            grid.add_column(header, justify="right" if is_number else "left", overflow="fold")
-        for row in table.rows:
-            grid.add_row(*row)
-        console.print(Text(table.title, style="bold"), grid)
-        if table.caption:
-            console.print(table.caption, end="\n\n")
+        title = printable(table.title)
+        lines = [f"\033[1m{title}\033[0m" if is_terminal else title, "", *_lines(table, width), ""]
+        lines += [*textwrap.wrap(printable(table.caption), width), ""] if table.caption else []
+        encoding = sys.stdout.encoding or "utf-8"
+        print("\n".join(lines).encode(encoding, errors="replace").decode(encoding))
 
 
-class RunProgress:
-    """A bar on a terminal. A log gets a line at each tenth of the run instead."""
-
-    def __init__(self, total: int, *, verbose: bool) -> None:
-        self._total, self._done, self._verbose = total, 0, verbose
-        self._bar = progress.Progress(
-            progress.BarColumn(bar_width=20),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-            progress.TextColumn("{task.description}", markup=False),
-            console=_stderr,
-            transient=True,
-            disable=not _stderr.is_terminal,
+def _lines(table: Table, room: int) -> list[str]:
+    rows = [list(map(printable, row)) for row in (table.headers, *table.rows)]
+    widths = [max(1, *map(len, column)) for column in zip(*rows, strict=True)]
+    while sum(widths) + len(_GAP) * len(widths) > room and max(widths) > _NARROWEST:
+        widths[widths.index(max(widths))] -= 1
+    rows.insert(1, ["-" * width for width in widths])
+    aligns = [">" if index in table.numeric else "<" for index in range(len(widths))]
+    lines = []
+    for row in rows:
+        wrapped = (
+            textwrap.wrap(cell, width) if len(cell) > width else [cell]
+            for cell, width in zip(row, widths, strict=True)
         )
-        self._task = self._bar.add_task("", total=total)
-
-    def __enter__(self) -> None:
-        self._bar.start()
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
-    ) -> None:
-        self._bar.stop()
-
-    def begin(self, env: str, runner: str, round_number: int, rounds: int) -> None:
-        say(f"{env}: {runner} runner{f', round {round_number} of {rounds}' if rounds > 1 else ''}")
-        self._describe(env)
-
-    def compiling(self, done: int, total: int) -> None:
-        self.echo(f"compiling ahead: {done} of {total} cells")
-
-    def echo(self, line: str) -> None:
-        """Show a line from an installer or an image build."""
-        if self._verbose:
-            say(line)
-        self._describe(line)
-
-    def advance(self, row: Measurement) -> None:
-        self._done += 1
-        cell = f"{row.impl} {case_label(row.case)}"
-        self._bar.advance(self._task)
-        self._describe(cell)
-        # An environment that cannot start is reported once, not for each of its cells.
-        if self._verbose or (row.status in FAILURES and row.process):
-            outcome = row.reason or f"{statistics.median(row.samples_us):.1f} µs"
-            say(f"[{self._done}/{self._total}] {cell}: {row.status}: {outcome.splitlines()[0]}")
-        elif not _stderr.is_terminal and self._done * 10 % self._total < 10:
-            say(f"[{self._done}/{self._total}] {cell}: {row.status}")
-
-    def _describe(self, text: str) -> None:
-        self._bar.update(self._task, description=text[: max(20, _stderr.width - 42)])
+        for parts in itertools.zip_longest(*wrapped, fillvalue=""):
+            cells = zip(parts, aligns, widths, strict=True)
+            lines.append(
+                " " + _GAP.join(f"{p:{align}{width}}" for p, align, width in cells).rstrip()
+            )
+    return lines

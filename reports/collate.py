@@ -1,5 +1,6 @@
 """Derive one row of figures for each identity. Every report is made from this frame."""
 
+import operator
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable
@@ -8,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from harness.records.cells import DIMENSIONS, case_label, shape_label, variant_label
+from harness.records.cells import DIMENSIONS, labels
 from harness.records.results import Clocks, Gpu, Measurement, Run, Status
 from reports import noise
 from reports.load import NOT_REACHED, Results
@@ -24,8 +25,17 @@ COLUMNS = [
     *("rounds", "run", "evidence"),
     *("time_low_us", "time_high_us", "joules", "other_processes"),
 ]
-_PRIVATE = ["shape", "variant", "sketch", "round_times", "throttled", "above_peak"]
-_INTEGERS = [*DIMENSIONS, "kernel_count", "sm_mhz", "op_revision", "other_processes"]
+_PRIVATE = [
+    "shape",
+    "variant",
+    "mode",
+    "sketch",
+    "samples_us",
+    "round_times",
+    "throttled",
+    "above_peak",
+]
+_INTEGERS = [*DIMENSIONS, "kernel_count", "sm_mhz", "op_revision", "other_processes", "rounds"]
 _ERRORS = ["kernel_error", "format_error", "worst_row_error", "worst_element_error", "calc_diff"]
 _FLOATS = ["time_us", "tflops", "gb_s", "of_roofline", "ceiling_value", "host_us", *_ERRORS]
 _FLOATS += ["time_low_us", "time_high_us", "joules"]
@@ -37,6 +47,14 @@ _CEILING_DTYPES = {
     "nvfp4-gemm": "fp4",
 }
 
+_ROOFLINE = ["of_roofline", "ceiling", "ceiling_dtype", "ceiling_value", "ceiling_unit"]
+_COPIED = ["suite", "op", "env", "impl", "status", "reason", "role", "library", "tuned", "run"]
+_COPIED += ["timer", "cache", "power", "op_revision", "input_digest", "math_dtype", "evidence"]
+_COPIED += _ERRORS
+_copy = operator.attrgetter(*_COPIED)
+_cell = operator.attrgetter("run", "env", "suite", "op", "impl")
+_setting = operator.itemgetter("run", "env", "timer", "cache", "power")
+
 Row = dict[str, Any]
 
 
@@ -44,33 +62,75 @@ def collate(results: Results) -> pd.DataFrame:
     """Only rounds are combined. The same cell from two runs stays two rows."""
     identities: dict[Hashable, list[Measurement]] = defaultdict(list)
     for row in results.measurements:
-        identities[row.run, row.key[:-1]].append(row)
+        identities[_cell(row), labels(row.case)].append(row)
     gpus = {item.run: item.gpu for item in results.processes if item.gpu}
-    rows = [
-        _combine(rounds, results.runs[rounds[0].run], gpus.get(rounds[0].run))
-        for rounds in identities.values()
-    ]
+    vendors = {
+        (r.run, env.name): env.vendor for r in results.runs.values() for env in r.environments
+    }
+
+    def combine(rounds: list[Measurement]) -> Row:
+        run, env = rounds[0].run, rounds[0].env
+        combined = _combine(rounds, results.runs[run], gpus.get(run))
+        combined["vendor"] = vendors.get((run, env))
+        return combined
 
     # A ceiling that failed is kept, and gives no roofline.
     ceilings: dict[Hashable, dict[str | None, Row]] = defaultdict(dict)
-    for combined in rows:
-        if combined["role"] == "ceiling" and combined["status"] != "unsupported":
-            ceilings[_setting(combined)][_CEILING_DTYPES.get(combined["op"], "")] = combined
-    for combined in rows:
+    for ceiling in (combine(own) for own in identities.values() if own[0].role == "ceiling"):
+        if ceiling["status"] != "unsupported":
+            ceilings[_setting(ceiling)][_CEILING_DTYPES.get(ceiling["op"], "")] = ceiling
+
+    names, rows = [*COLUMNS, *_PRIVATE], []
+    for combined in map(combine, identities.values()):
         if combined["status"] == "ok":
             combined |= _roofline(combined, ceilings[_setting(combined)])
-
-    frame = pd.DataFrame(rows, columns=[*COLUMNS, *_PRIVATE])
+        rows.append(tuple(map(combined.get, names)))
+    frame = pd.DataFrame(rows, columns=names, dtype=object)
     return frame.astype(dict.fromkeys(_INTEGERS, "Int64") | dict.fromkeys(_FLOATS, "float64"))
 
 
-def records(frame: pd.DataFrame) -> list[Row]:
+def column_values(column: "pd.Series[Any]") -> list[Any]:
     """With None for what is missing."""
-    rows: list[Any] = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    return rows
+    values = column.to_numpy(dtype=object, copy=True)
+    values[column.isna().to_numpy()] = None
+    listed: list[Any] = values.tolist()
+    return listed
+
+
+def records(frame: pd.DataFrame) -> list[Row]:
+    names = list(frame.columns)
+    columns = (column_values(frame[name]) for name in names)
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
 def _combine(rounds: list[Measurement], run: Run, gpu: Gpu | None) -> Row:
+    rounds, worst = _settled(rounds) if len(rounds) > 1 else (rounds, rounds[0])
+    case = worst.case
+    combined: Row = dict(zip(_COPIED, _copy(worst), strict=True))
+    combined["case"], combined["shape"], combined["variant"] = labels(case)
+    notes = [note for row in rounds for note in row.notes]
+    combined.update(
+        m=case.get("m"),
+        n=case.get("n"),
+        k=case.get("k"),
+        mode=str(case["mode"]) if "mode" in case else None,
+        gpu=run.gpu or "CPU",
+        notes="; ".join(dict.fromkeys(notes)) if notes else None,
+        rounds=len(rounds),
+        sketch=worst.residual_sketch,
+    )
+    if worst.status == "ok":
+        combined.update(_speed(rounds, gpu), **_conditions(rounds, gpu))
+    return combined
+
+
+def _median(values: list[float]) -> float:
+    """Most lists here hold one value."""
+    return values[0] if len(values) == 1 else statistics.median(values)
+
+
+def _settled(rounds: list[Measurement]) -> tuple[list[Measurement], Measurement]:
+    """Give the rounds that count, and the one that speaks for the cell."""
     # An interrupted run keeps the rounds that it finished.
     rounds = [row for row in rounds if row.reason != NOT_REACHED] or rounds[:1]
     # One bad round spoils the cell: its other rounds give no time.
@@ -78,51 +138,43 @@ def _combine(rounds: list[Measurement], run: Run, gpu: Gpu | None) -> Row:
     settings = {(r.timer, r.cache, r.power, r.op_revision, r.input_digest) for r in rounds}
     if worst.status == "ok" and len(settings) > 1:
         worst = replace(worst, status="error", reason="its rounds differ in inputs or method")
-    copied = ["suite", "op", "env", "impl", "status", "reason", "role", "library", "tuned", "run"]
-    copied += ["timer", "cache", "power", "op_revision", "input_digest", "math_dtype", "evidence"]
-    copied += _ERRORS
-    combined: Row = {name: getattr(worst, name) for name in copied}
-    combined |= {name: worst.case.get(name) for name in DIMENSIONS}
-    combined |= {
-        "case": case_label(worst.case),
-        "shape": shape_label(worst.case),
-        "variant": variant_label(worst.case),
-        "gpu": run.gpu or "CPU",
-        "vendor": next((env.vendor for env in run.environments if env.name == worst.env), None),
-        "notes": "; ".join(dict.fromkeys(note for row in rounds for note in row.notes)) or None,
-        "rounds": len(rounds),
-        "sketch": worst.residual_sketch,
-    }
-    return combined | _speed(rounds, gpu) if worst.status == "ok" else combined
+    return rounds, worst
 
 
 def _speed(rounds: list[Measurement], gpu: Gpu | None) -> Row:
     first = rounds[0]
-    round_times = tuple(statistics.median(row.samples_us) for row in rounds)
-    time_us = statistics.median(round_times)
+    round_times = [_median(row.samples_us) for row in rounds]
+    time_us = _median(round_times)
     low, high = (len(rounds) > 1 and noise.time_of(round_times).interval()) or (None, None)
     joules = [row.joules for row in rounds if row.joules is not None]
     host_times = [row.host_us for row in rounds if row.host_us is not None]
-    states = [state for row in rounds for state in (row.clocks_before, row.clocks_after) if state]
-    reasons = {reason for state in states for reason in state.throttle_reasons or []}
-    others = [state.other_processes for state in states if state.other_processes is not None]
     gb_s = first.bytes_moved / time_us / 1e3 if first.bytes_moved else None
     peak = gpu and gpu.peak_gb_s
     return {
-        "throttled": any(_is_throttled(state, gpu) for state in states),
-        "above_peak": bool(first.cache == "cold" and gb_s and peak and gb_s > peak),
         "time_us": time_us,
         "time_low_us": low,
         "time_high_us": high,
         "round_times": round_times,
-        "joules": statistics.median(joules) if joules else None,
-        "other_processes": max(others, default=None),
+        "samples_us": [row.samples_us for row in rounds],
         "tflops": first.flops / time_us / 1e6 if first.flops else None,
         "gb_s": gb_s,
+        "above_peak": bool(first.cache == "cold" and gb_s and peak and gb_s > peak),
+        "joules": _median(joules) if joules else None,
         "kernel_count": len(first.kernels) or None,
-        "host_us": statistics.median(host_times) if host_times else None,
-        "sm_mhz": min((state.sm_mhz for state in states if state.sm_mhz), default=None),
-        "throttle_reasons": ", ".join(sorted(reasons)) or None,
+        "host_us": _median(host_times) if host_times else None,
+    }
+
+
+def _conditions(rounds: list[Measurement], gpu: Gpu | None) -> Row:
+    states = [state for row in rounds for state in (row.clocks_before, row.clocks_after) if state]
+    reasons = {reason for state in states for reason in state.throttle_reasons or ()}
+    clocks = [state.sm_mhz for state in states if state.sm_mhz]
+    others = [state.other_processes for state in states if state.other_processes is not None]
+    return {
+        "sm_mhz": min(clocks) if clocks else None,
+        "other_processes": max(others) if others else None,
+        "throttle_reasons": ", ".join(sorted(reasons)) if reasons else None,
+        "throttled": bool(reasons) and any(_is_throttled(state, gpu) for state in states),
     }
 
 
@@ -133,10 +185,6 @@ def _is_throttled(state: Clocks, gpu: Gpu | None) -> bool:
     return bool(state.throttle_reasons) and not is_at_top
 
 
-def _setting(row: Row) -> Hashable:
-    return tuple(row[name] for name in ("run", "env", "timer", "cache", "power"))
-
-
 def _roofline(row: Row, ceilings: dict[str | None, Row]) -> Row:
     """The ceiling that binds is the one of which the row reaches the larger fraction."""
     needed = [("copy", "bf16", "gb_s", "GB/s", ceilings.get(None))]
@@ -144,17 +192,10 @@ def _roofline(row: Row, ceilings: dict[str | None, Row]) -> Row:
         # A device with no matmul in this type can only emulate it in BF16.
         dtype = dtype if dtype in ceilings else "bf16"
         needed.append(("matmul", dtype, "tflops", "TFLOPS", ceilings.get(dtype)))
-    bounds = []
+    binding: tuple[Any, ...] = (0,)
     for name, dtype, rate, unit, ceiling in needed:
         if not (ceiling and ceiling.get(rate) and row[rate]):
             return {}
-        bounds.append(
-            {
-                "of_roofline": row[rate] / ceiling[rate],
-                "ceiling": name,
-                "ceiling_dtype": dtype,
-                "ceiling_value": ceiling[rate],
-                "ceiling_unit": unit,
-            }
-        )
-    return max(bounds, key=lambda bound: bound["of_roofline"])
+        if (fraction := row[rate] / ceiling[rate]) > binding[0]:
+            binding = fraction, name, dtype, ceiling[rate], unit
+    return dict(zip(_ROOFLINE, binding, strict=False))

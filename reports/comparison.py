@@ -9,10 +9,10 @@ import pandas as pd
 
 from harness.records import sketch
 from reports import figures
-from reports.sections import Section, geometric_mean
+from reports.sections import OWN, Section, geometric_mean
 from reports.table import Table
 
-_OWN = "narrowbench/"
+_MOST_PAIRED = 24
 _UNTUNED = "†"
 _THROTTLED = "‡"
 _SHARED = "§"
@@ -20,6 +20,9 @@ _CACHED = "¶"
 
 
 def comparison_tables(section: Section, baselines: list[str]) -> list[Table]:
+    if section.is_huge:
+        return [overview(section, baselines), _accuracy(section)]
+    main = [overview(section, baselines), _times(section), _accuracy(section)]
     details = [
         _intervals(section),
         _grid(section, "Energy per call (mJ)", 1000 * section.grid("joules")),
@@ -27,7 +30,7 @@ def comparison_tables(section: Section, baselines: list[str]) -> list[Table]:
         _grid(section, "GB/s", section.grid("gb_s"), caption="Operands, scales and output, once."),
         _grid(section, "Fraction of the roofline", section.grid("of_roofline"), figures.fraction),
         *(_speedups(section, baseline) for baseline in baselines),
-        _pairwise(section),
+        *([_pairwise(section)] if 1 < len(section.columns) <= _MOST_PAIRED else []),
         *_launches(section),
         _grid(section, "Kernel error", section.grid("kernel_error"), figures.error),
         _grid(
@@ -35,7 +38,6 @@ def comparison_tables(section: Section, baselines: list[str]) -> list[Table]:
         ),
         *(_against_output(section, name) for name in baselines[:1] if name in section.contenders),
     ]
-    main = [overview(section, baselines), _times(section), _accuracy(section)]
     details = [replace(table, detail=True) for table in details if _has_figures(table)]
     return main + details
 
@@ -89,7 +91,9 @@ def _grid(
     caption: str = "",
 ) -> Table:
     """A cell that is not `ok` shows its status, never a figure."""
-    statuses = section.grid("status")[values.columns].to_numpy()
+    statuses = section.grid("status")[values.columns]
+    # One that supports no shape is in the summary, and under "Not measured".
+    values = values.loc[:, (statuses.notna() & (statuses != "unsupported")).any()]
     rows = [
         [
             line,
@@ -99,7 +103,10 @@ def _grid(
             ),
         ]
         for line, line_values, line_statuses in zip(
-            section.lines, values.to_numpy(), statuses, strict=True
+            section.lines,
+            values.to_numpy().tolist(),
+            statuses[values.columns].to_numpy(),
+            strict=True,
         )
     ]
     return Table(title, ["Shape", *values.columns], rows, range(1, values.shape[1] + 1), caption)
@@ -116,20 +123,20 @@ def _times(section: Section) -> Table:
             "Above the memory's peak rate: L2 took part of the traffic.",
         ),
     }
-    legend = ["Lead is the runner-up's time over the winner's."]
+    legend = ["Lead is the runner-up's time over the winner's. Roofline is the winner's fraction."]
     if section.cells["time_low_us"].notna().any():
         legend.append("Names joined by = are tied: the lead is inside the noise between rounds.")
     else:
         legend.append("One round gives no interval, and one process can be 4% off.")
     for mark, (applies, meaning) in marks.items():
-        where = (applies & section.times.notna()).to_numpy().nonzero()
+        where = (applies & section.times.notna())[table.headers[1:]].to_numpy().nonzero()
         for row, column in zip(*where, strict=True):
             table.rows[row][column + 1] += mark
         if len(where[0]):
             legend.append(f"{mark} {meaning}")
     if section.has_split_shapes:
         legend.append("Rows whose input digests or revisions differ are not compared.")
-    own = [name for name in section.contenders if name.startswith(_OWN)]
+    own = [name for name in section.contenders if name.startswith(OWN)]
     if own:
         legend.append(f"{own[0]} is this project's own kernel.")
     rows = []
@@ -137,12 +144,21 @@ def _times(section: Section) -> Table:
         ranking = section.rankings[line]
         winners = [
             section.leaders[line],
-            *([[name for name in ranking.index if name not in own][:1]] if own else []),
+            *([[name for name in ranking if name not in own][:1]] if own else []),
         ]
-        lead = ranking.iloc[1] / ranking.iloc[0] if len(ranking) > 1 else None
+        fastest = [section.measured[line][name] for name in ranking[:2]]
+        lead = fastest[1]["time_us"] / fastest[0]["time_us"] if len(fastest) > 1 else None
+        roofline = figures.fraction(fastest[0]["of_roofline"] if fastest else None)
         best = [" = ".join(names) or figures.ABSENT for names in winners]
-        rows.append([line, *best, figures.ratio(lead), *times])
-    headers = ["Shape", "Winner", *(["Best but ours"] if own else []), "Lead", *section.columns]
+        rows.append([line, *best, figures.ratio(lead), roofline, *times])
+    headers = [
+        "Shape",
+        "Winner",
+        *(["Best but ours"] if own else []),
+        "Lead",
+        "Roofline",
+        *table.headers[1:],
+    ]
     numeric = range(headers.index("Lead"), len(headers))
     return Table(table.title, headers, rows, numeric, " ".join(legend))
 
@@ -159,7 +175,7 @@ def _speedups(section: Section, baseline: str) -> Table:
 
 
 def _pairwise(section: Section) -> Table:
-    names = section.columns
+    names = [name for name in section.columns if section.times[name].count()]
     rows = [[row, *(_mean_speedup(section, row, column) for column in names)] for row in names]
     caption = "The row's speedup over the column: a geometric mean, and its number of shapes."
     return Table("Pairwise speedups", ["", *names], rows, range(1, len(names) + 1), caption)
@@ -182,6 +198,7 @@ def _accuracy(section: Section) -> Table:
     rows = [
         [column, str(counts.get(column, 0)), *map(figures.error, errors)]
         for column, errors in zip(section.columns, worst.to_numpy(), strict=True)
+        if column in counts or pd.notna(errors).any()
     ]
     headers = ["Implementation", "Wrong", "Kernel error", "Worst row", "Worst element"]
     headers += ["Format error", "calc_diff"]

@@ -1,7 +1,7 @@
 """The failure that the command line reports without a traceback."""
 
 
-class ReportError(Exception):
+class ReportError(ValueError):
     """The results or the options for their report are bad."""
 
     exit_status = 2

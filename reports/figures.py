@@ -8,29 +8,35 @@ import pandas as pd
 ABSENT = "-"
 
 
+def _is_absent(value: Any) -> bool:
+    return value is None or value is pd.NA or value != value
+
+
 def figure(value: Any) -> str:
     """Three significant digits or more, never in exponent form."""
-    if pd.isna(value):
+    if _is_absent(value):
         return ABSENT
+    if abs(value) >= 100:
+        return f"{value:.0f}"
     decimals = max(0, 2 - math.floor(math.log10(abs(float(f"{value:.3g}"))))) if value else 0
     return f"{value:.{decimals}f}"
 
 
 def fraction(value: Any) -> str:
-    return ABSENT if pd.isna(value) else f"{value:.2f}"
+    return ABSENT if _is_absent(value) else f"{value:.2f}"
 
 
 def ratio(value: Any) -> str:
-    if pd.isna(value):
+    if _is_absent(value):
         return ABSENT
     return f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
 
 
 def error(value: Any) -> str:
-    if pd.isna(value):
+    if _is_absent(value):
         return ABSENT
     return f"{value:.1e}" if 0 < value < 1e-4 else figure(value)
 
 
 def text(value: Any) -> str:
-    return ABSENT if pd.isna(value) else str(value)
+    return ABSENT if _is_absent(value) else str(value)

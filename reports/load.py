@@ -2,19 +2,43 @@
 
 import json
 import math
+import operator
+import statistics
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from pydantic import ValidationError
 
 from harness.records import sketch
-from harness.records.results import FORMAT_VERSION, Measurement, Process, Record, Run
+from harness.records.results import (
+    FORMAT_VERSION,
+    MOST_MEASUREMENTS,
+    Activity,
+    Measurement,
+    Process,
+    Record,
+    Run,
+)
 from reports.errors import ReportError
 from reports.schema import RECORD
 
 NOT_REACHED = "no result: the run stopped before this cell"
+# A run's whole plan is one line. The nesting is also what pydantic's own parser allows.
+MOST_FILE_BYTES, MOST_LINE_BYTES, MOST_NESTING = 8 << 30, 256 << 20, 200
+_EVIDENCE = ("input_digest", "kernel_error", "flops", "bytes_moved")
+_evidence_of = operator.attrgetter(*_EVIDENCE)
+_ABRIDGED_FROM = 20_000
+_UNNAMED = Activity(name="", start_us=0, end_us=0)
+
+
+class Place(NamedTuple):
+    file: Path
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
 
 
 @dataclass(frozen=True)
@@ -25,39 +49,61 @@ class Results:
     warnings: list[str]
 
 
-def load_results(folders: list[Path]) -> Results:
+def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
+    """If `may_abridge`, the rows of a very large run keep only what its tables need."""
     records: dict[Hashable, Record] = {}
-    places: dict[Hashable, str] = {}
+    places: dict[Hashable, Place] = {}
     warnings: list[str] = []
-    for folder in folders:
-        for file in _files(folder):
-            for place, record in _read(file, warnings):
-                # A folder that is given twice, or copied, adds nothing.
-                key = _identity(record)
-                if records.setdefault(key, record) != record:
-                    raise ReportError(f"{place} contradicts {places[key]}: one cell, two results")
-                places.setdefault(key, place)
+    sizes: dict[str, int] = {}
+    for file in [file for folder in folders for file in _files(folder)]:
+        for place, record in _read(file, warnings):
+            if isinstance(record, Run):
+                sizes[record.run] = len(record.plan)
+                _require_room(sum(sizes.values()), place)
+            elif isinstance(record, Measurement):
+                _require_room(len(records) // 2, place)
+                _require_evidence(record, place)
+                if may_abridge and sizes.get(record.run, 0) >= _ABRIDGED_FROM:
+                    _abridge(record)
+                _require_sketch(record.residual_sketch, place)
+            # A folder that is given twice, or copied, adds nothing.
+            key = _identity(record)
+            known = records.setdefault(key, record)
+            if known is not record and known != record:
+                raise ReportError(f"{place} contradicts {places[key]}: one cell, two results")
+            places.setdefault(key, place)
 
     found = [record for record in records.values() if isinstance(record, Run)]
     runs = {run.run: run for run in sorted(found, key=lambda run: (run.started, run.run))}
     for key, record in records.items():
         if record.run not in runs:
             raise ReportError(f"{places[key]} belongs to a run whose run.jsonl is missing")
-    if not runs:
-        raise ReportError(f"{', '.join(map(str, folders))}: the results files hold no run")
-    rows = {key: record for key, record in records.items() if isinstance(record, Measurement)}
+    rows: dict[Hashable, Any] = {k: r for k, r in records.items() if isinstance(r, Measurement)}
     measurements = [
-        rows.pop((run.run, cell.key))
-        if (run.run, cell.key) in rows
-        else replace(Measurement.pending(cell, run.method, run.run), reason=NOT_REACHED)
+        rows.pop((run.run, cell.key), None)
+        or replace(Measurement.pending(cell, run.method, run.run), reason=NOT_REACHED)
         for run in runs.values()
         for cell in run.plan
     ]
     if rows:
         raise ReportError(f"{places[next(iter(rows))]} is not in its run's plan")
+    if not measurements:
+        raise ReportError(f"{', '.join(map(str, folders))}: the results files hold no run")
     processes = [record for record in records.values() if isinstance(record, Process)]
     processes.sort(key=lambda process: list(runs).index(process.run))
     return Results(runs, processes, measurements, warnings)
+
+
+def _require_room(measurements: int, place: Place) -> None:
+    if measurements > MOST_MEASUREMENTS:
+        raise ReportError(f"{place}: a report holds at most {MOST_MEASUREMENTS} measurements")
+
+
+def _abridge(row: Measurement) -> None:
+    """Samples, kernel names and the sketch are two thirds of a row. The record is still ours."""
+    row.samples_us[:] = [statistics.median(row.samples_us)] if row.samples_us else []
+    row.kernels[:] = [_UNNAMED] * len(row.kernels)
+    object.__setattr__(row, "residual_sketch", None)
 
 
 def _identity(record: Record) -> Hashable:
@@ -76,35 +122,69 @@ def _files(folder: Path) -> list[Path]:
         inner = sorted(file.parent for file in folder.glob("*/run.jsonl"))
         hint = f"; did you mean {inner[-1]}?" if inner else ""
         raise ReportError(f"{folder} holds no *.jsonl results{hint}")
-    return files
+    for file in files:
+        if not file.is_file() or file.stat().st_size > MOST_FILE_BYTES:
+            raise ReportError(f"{file} is not a file of at most {MOST_FILE_BYTES >> 30} GiB")
+    # The plan goes first, so that one past the limit is refused at once.
+    return sorted(files, key=lambda file: file.name != "run.jsonl")
 
 
-def _read(file: Path, warnings: list[str]) -> Iterator[tuple[str, Record]]:
+def _read(file: Path, warnings: list[str]) -> Iterator[tuple[Place, Record]]:
     with file.open("rb") as stream:
         has_utf16_mark = stream.read(2) in (b"\xff\xfe", b"\xfe\xff")
+    encoding = "utf-16" if has_utf16_mark else "utf-8-sig"
     try:
-        with file.open(encoding="utf-16" if has_utf16_mark else "utf-8-sig") as lines:
+        with file.open(encoding=encoding, buffering=1 << 20) as stream:
+            lines = iter(lambda: stream.readline(MOST_LINE_BYTES + 1), "")
             for number, line in enumerate(lines, start=1):
-                if not line.strip():
-                    continue
-                place = f"{file}, line {number}"
-                try:
-                    fields = json.loads(line, parse_constant=_refuse_constant)
-                except (ValueError, RecursionError) as error:
-                    if line.endswith("\n") or not isinstance(error, json.JSONDecodeError):
-                        raise ReportError(f"{place} is not one JSON record: {error}") from error
-                    warnings.append(f"{file.name}, line {number} is cut off and was skipped")
-                    continue
-                yield place, _validate(fields, place)
+                place = Place(file, number)
+                if len(line) > MOST_LINE_BYTES:
+                    raise ReportError(f"{place} is longer than {MOST_LINE_BYTES >> 20} MiB")
+                if record := _current_record(line) or _any_record(line, place, warnings):
+                    yield place, record
     except UnicodeError as error:
         raise ReportError(f"{file} is not UTF-8 text") from error
+
+
+def _current_record(line: str) -> Record | None:
+    """The quick way, for a sound line. It would take NaN, and a missing format version."""
+    if '"format":' not in line or "NaN" in line or "Infinity" in line:
+        return None
+    try:
+        record = RECORD.validate_json(line)
+    except ValidationError:
+        return None
+    return record if record.format == FORMAT_VERSION else None
+
+
+def _any_record(line: str, place: Place, warnings: list[str]) -> Record | None:
+    """Give None for a blank or cut-off line, and name the cause of any other fault."""
+    if not line.strip():
+        return None
+    try:
+        fields = json.loads(line, parse_constant=_refuse_constant)
+        _require_shallow(fields, MOST_NESTING)
+    except (ValueError, RecursionError) as error:
+        if line.endswith("\n") or not isinstance(error, json.JSONDecodeError):
+            raise ReportError(f"{place} is not one JSON record: {error}") from error
+        warnings.append(f"{place.file.name}, line {place.line} is cut off and was skipped")
+        return None
+    return _validate(fields, place)
+
+
+def _require_shallow(value: Any, levels: int) -> None:
+    if isinstance(value, dict | list):
+        if not levels:
+            raise ValueError(f"it nests deeper than {MOST_NESTING} levels")
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_shallow(item, levels - 1)
 
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not allowed in JSON")
 
 
-def _validate(fields: Any, place: str) -> Record:
+def _validate(fields: Any, place: Place) -> Record:
     version = fields.get("format") if isinstance(fields, dict) else None
     if not isinstance(version, int) or version < 1:
         raise ReportError(f"{place} is not a narrowbench record: it has no format version")
@@ -114,25 +194,26 @@ def _validate(fields: Any, place: str) -> Record:
             "upgrade it"
         )
     try:
-        record = RECORD.validate_python(fields)
+        return RECORD.validate_python(fields)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(part) for part in first["loc"]) or "kind"
         raise ReportError(f"{place}: {where}: {first['msg']}") from error
-    if isinstance(record, Measurement) and record.status == "ok":
-        _require_evidence(record, place)
-    return record
 
 
-def _require_evidence(row: Measurement, place: str) -> None:
+def _require_evidence(row: Measurement, place: Place) -> None:
     """An `ok` row gets ranked, so it must hold real times and a check on known inputs."""
-    if not row.samples_us or not all(0 < sample < math.inf for sample in row.samples_us):
+    if row.status != "ok":
+        return
+    if not row.samples_us or not (min(row.samples_us) > 0 and max(row.samples_us) < math.inf):
         raise ReportError(f"{place}: an ok row needs samples_us, all above zero")
-    for name in ("input_digest", "kernel_error", "flops", "bytes_moved"):
-        if getattr(row, name) is None:
-            raise ReportError(f"{place}: an ok row needs {name}")
+    if None in (evidence := _evidence_of(row)):
+        raise ReportError(f"{place}: an ok row needs {_EVIDENCE[evidence.index(None)]}")
+
+
+def _require_sketch(text: str | None, place: Place) -> None:
     try:
-        if row.residual_sketch is not None:
-            sketch.decode(row.residual_sketch)
+        if text is not None:
+            sketch.packed_bytes(text)
     except ValueError as error:
         raise ReportError(f"{place}: residual_sketch: {error}") from error

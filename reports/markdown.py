@@ -1,66 +1,73 @@
 """The Markdown report."""
 
+import functools
 import html
 import re
 
-from tabulate import tabulate
+from reports.outline import Block, Command, Part
+from reports.plots import FOLDER, Plot
+from reports.table import Table, printable
 
-from reports import outcomes, summary
-from reports.baselines import choose_baselines
-from reports.collate import collate
-from reports.comparison import comparison_tables
-from reports.load import Results
-from reports.provenance import provenance_tables
-from reports.sections import split_sections
-from reports.table import Table
-
-# An underscore inside a word is not emphasis.
-_SPECIAL = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
+# An underscore inside a word is not emphasis. On GitHub, two colons can make an emoji, and a web
+# address becomes a link.
+_SPECIAL = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+# At the start of a paragraph or bullet, these would begin a list or a rule.
+_LIST_MARK = re.compile(r"^(\d*)([-+.)=])")
 
 
-def render_markdown(results: Results, baselines: list[str]) -> str:
-    frame = collate(results)
-    devices = ", ".join("CPU run" if gpu == "CPU" else gpu for gpu in frame["gpu"].unique())
-    blocks = [f"# narrowbench: {escape(devices)}", summary.tally(frame)]
-    blocks += bullets(summary.warnings(results, frame))
-    for section in split_sections(frame):
-        blocks += [f"## {escape(section.title)}", escape(section.setting)]
-        blocks += table_blocks(comparison_tables(section, choose_baselines(section, baselines)))
-    not_run = outcomes.not_run(frame)
-    blocks += ["## Not measured", _pipe_table(not_run) if not_run.rows else "Every cell ran."]
-    blocks += ["## Conditions", *table_blocks([outcomes.ceilings(frame), outcomes.notes(frame)])]
-    blocks += ["## Provenance", *table_blocks(provenance_tables(results, frame))]
+def render_markdown(title: str, parts: list[Part], *, links_plots: bool) -> str:
+    blocks = [f"# {escape(title)}"]
+    for part in parts:
+        blocks.append(f"## {escape(part.title)}")
+        for block in part.blocks:
+            blocks += (
+                _block(block, folds=part is not parts[0])
+                if links_plots or not isinstance(block, Plot)
+                else []
+            )
     return "\n\n".join(blocks) + "\n"
 
 
+def _block(block: Block, *, folds: bool) -> list[str]:
+    match block:
+        case Table():
+            return _table(block, block.is_folded and folds)
+        case Plot():
+            return [f"![{escape(block.title)}]({FOLDER}/{block.file})"]
+        case Command():
+            return [f"```sh\n{block.text}\n```"]
+        case list():
+            return bullets(block)
+    return [_sentence(block)]
+
+
+@functools.lru_cache(maxsize=1 << 16)
 def escape(text: str) -> str:
     """Keep text as text, on one line."""
-    one_line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
-    return _SPECIAL.sub(r"\\\g<0>", html.escape(one_line, quote=False))
+    return _SPECIAL.sub(r"\\\g<0>", html.escape(printable(text), quote=False))
+
+
+def _sentence(text: str) -> str:
+    return _LIST_MARK.sub(r"\1\\\2", escape(text))
 
 
 def bullets(lines: list[str]) -> list[str]:
     """One block, or none."""
-    return ["\n".join(f"- {escape(line)}" for line in lines)] if lines else []
+    return ["\n".join(f"- {_sentence(line)}" for line in lines)] if lines else []
 
 
 def table_blocks(tables: list[Table]) -> list[str]:
-    blocks = []
-    for table in (table for table in tables if table.rows):
-        body = [_pipe_table(table), *([escape(table.caption)] if table.caption else [])]
-        if table.detail:
-            title = html.escape(" ".join(table.title.split()))
-            blocks += [f"<details>\n<summary>{title}</summary>", *body, "</details>"]
-        else:
-            blocks += [f"### {escape(table.title)}", *body]
-    return blocks
+    return [block for table in tables for block in _table(table, table.detail)]
 
 
-def _pipe_table(table: Table) -> str:
-    return tabulate(
-        [[escape(cell) for cell in row] for row in table.rows],
-        headers=[escape(header) for header in table.headers],
-        tablefmt="pipe",
-        disable_numparse=True,
-        colalign=["right" if i in table.numeric else "left" for i in range(len(table.headers))],
+def _table(table: Table, is_folded: bool) -> list[str]:
+    rule = "|".join(
+        "--:" if index in table.numeric else "---" for index in range(len(table.headers))
     )
+    header, *lines = (f"| {' | '.join(map(escape, row))} |" for row in (table.headers, *table.rows))
+    body = ["\n".join([header, f"|{rule}|", *lines])]
+    body += [_sentence(table.caption)] if table.caption else []
+    if is_folded:
+        summary = html.escape(printable(table.title))
+        return [f"<details>\n<summary>{summary}</summary>", *body, "</details>"]
+    return [f"### {escape(table.title)}", *body]

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import special
 
 CONFIDENCE = 0.95
 # Rounds can agree to the last digit, because a GPU's timestamps go in steps of this.
@@ -51,7 +50,7 @@ def ratio_of(new: Rounds, old: Rounds) -> Estimate:
 
 
 def is_tie(first: Rounds, second: Rounds) -> bool:
-    interval = ratio_of(first, second).interval()
+    interval = ratio_of(first, second).interval() if len(first) + len(second) > 2 else None
     return interval is not None and interval[0] <= 1 <= interval[1]
 
 
@@ -70,6 +69,8 @@ def _estimate(value: float, *sides: Rounds) -> Estimate:
 
 @functools.cache
 def _quantile(freedom: float, tested: int) -> float:
+    from scipy import special  # Slow to import, and one round has no use for it.
+
     return float(special.stdtrit(freedom, 1 - (1 - CONFIDENCE) / (2 * tested)))
 
 
@@ -83,6 +84,8 @@ def pooled(estimates: list[Estimate]) -> list[Estimate]:
     repeated = [item for item in estimates if item.freedom]
     if len(repeated) < _FEWEST_TO_POOL:
         return estimates
+    from scipy import special
+
     halves = np.array([item.freedom / 2 for item in repeated])
     logs = np.log([item.variance for item in repeated]) - _log_bias(halves)
     terms = np.column_stack([np.ones(len(logs)), np.log([item.time_us for item in repeated])])
@@ -102,5 +105,7 @@ def pooled(estimates: list[Estimate]) -> list[Estimate]:
 
 def _log_bias(half_freedom: np.ndarray) -> np.ndarray:
     """By how much the logarithm of a sample variance is too low, on average."""
+    from scipy import special
+
     bias: np.ndarray = special.digamma(half_freedom) - np.log(half_freedom)
     return bias

@@ -24,7 +24,7 @@ def _grouped(title: str, frame: pd.DataFrame, shown: dict[str, str]) -> Table:
     keys = ["env", "op", "impl", *shown]
     rows = [
         [*map(figures.text, group.iloc[0][keys]), str(len(group)), _shapes(group)]
-        for _, group in frame.groupby(keys, sort=False, dropna=False)
+        for _, group in frame[[*keys, "shape"]].groupby(keys, sort=False, dropna=False)
     ]
     headers = ["Environment", "Operation", "Implementation", *shown.values(), "Cells", "Shapes"]
     return Table(title, headers, rows, numeric=[len(keys)])

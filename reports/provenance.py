@@ -115,9 +115,9 @@ def _environments(results: Results) -> Table:
 def _libraries(frame: pd.DataFrame) -> Table:
     rows = [
         [*map(str, names), figures.text(_last(group["library"])), _evidence(group["evidence"])]
-        for names, group in frame[frame["role"] != "ceiling"].groupby(
-            ["op", "impl", "env"], sort=False
-        )
+        for names, group in frame.loc[
+            frame["role"] != "ceiling", ["op", "impl", "env", "library", "evidence"]
+        ].groupby(["op", "impl", "env"], sort=False)
     ]
     headers = ["Operation", "Implementation", "Environment", "Loaded from", "Evidence"]
     return Table("Implementations", headers, rows)

@@ -1,27 +1,55 @@
 """The report formats."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
+from reports import exports
 from reports.errors import ReportError
-from reports.exports import render_csv, render_json
-from reports.load import Results
 from reports.markdown import render_markdown
+from reports.outline import outline
+from reports.plots import FOLDER, Plot
+from reports.report import Report
 
-RENDERERS: dict[str, Callable[[Results, list[str]], str]] = {
-    "md": render_markdown,
-    "csv": render_csv,
-    "json": render_json,
+FILES = {
+    "md": "report.md",
+    "html": "report.html",
+    "csv": "report.csv",
+    "json": "report.json",
+    "best": "report.best.json",
 }
+_EXPORTS = {"csv": exports.render_csv, "json": exports.render_json, "best": exports.render_best}
 
 
-def write_reports(
-    results: Results, formats: list[str], folder: Path, baselines: list[str]
-) -> list[Path]:
+def render(report: Report, format: str) -> str:
+    """Give a report that stands alone, so Markdown has no plots."""
+    return next(rendered_files(report, [format], links_plots=False))[1]
+
+
+def rendered_files(
+    report: Report, formats: list[str], *, links_plots: bool = True
+) -> Iterator[tuple[str, str]]:
+    """Give names and texts: the reports, and then the Markdown's plots."""
+    parts = outline(report) if {"md", "html"} & set(formats) else []
+    for name in formats:
+        if name == "md":
+            yield FILES[name], render_markdown(report.title, parts, links_plots=links_plots)
+        elif name == "html":
+            from reports.page import render_html
+
+            yield FILES[name], render_html(report, parts)
+        else:
+            yield FILES[name], _EXPORTS[name](report)
+    for block in (block for part in parts for block in part.blocks):
+        if isinstance(block, Plot) and links_plots and "md" in formats:
+            yield f"{FOLDER}/{block.file}", block.svg
+
+
+def write_reports(report: Report, formats: list[str], folder: Path) -> list[Path]:
+    """Give the reports' paths."""
     if folder.exists() and not folder.is_dir():
         raise ReportError(f"--out {folder} is a file, not a folder")
-    texts = {folder / f"report.{name}": RENDERERS[name](results, baselines) for name in formats}
-    folder.mkdir(parents=True, exist_ok=True)
-    for path, text in texts.items():
-        path.write_text(text, encoding="utf-8", newline="")
-    return list(texts)
+    # All are made before any is written, so that a failure leaves the old ones whole.
+    for name, text in list(rendered_files(report, formats)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8", errors="replace", newline="")
+    return [folder / FILES[name] for name in dict.fromkeys(formats)]

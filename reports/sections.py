@@ -1,16 +1,37 @@
 """Group rows that may be compared: the same GPU model, method, operation and inputs."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from reports import noise
+from reports.collate import Row, records
 
 SETTING = ["gpu", "timer", "cache", "power"]
+OWN = "narrowbench/"
+_MOST_DETAILED_CELLS = 5000
 _WORK = ["suite", "op", "variant"]
+# The columns of `Section.measured`, and then the rest of `Section.cells`.
+_LISTED = ["op", "case", "mode", "m", "n", "k", "input_digest", "run", "env", "impl", "time_us"]
+_LISTED += ["round_times", "tflops", "gb_s", "of_roofline", "kernel_error", "format_error"]
+_SHOWN = [
+    *_LISTED,
+    *SETTING,
+    "suite",
+    "variant",
+    "shape",
+    "op_revision",
+    "vendor",
+    "role",
+    "status",
+]
+_SHOWN += ["time_low_us", "time_high_us", "joules", "host_us", "kernel_count", "tuned", "throttled"]
+_SHOWN += ["other_processes", "above_peak", "worst_row_error", "worst_element_error", "calc_diff"]
+_SHOWN += ["sketch"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +43,37 @@ class Section:
     cells: pd.DataFrame  # Collated rows, with their "line" and "column".
     contenders: list[str]
     yardsticks: list[str]  # Other work, which is shown but not ranked.
+    name: str = ""  # As short as the report's other sections allow.
+
+    @cached_property
+    def first(self) -> Row:
+        """A contender, for what they all share."""
+        return records(self.cells[:1])[0]
+
+    @property
+    def is_gemm(self) -> bool:
+        return self.first["n"] is not None
+
+    @property
+    def is_main(self) -> bool:
+        return bool(self.first["op"] == self.first["suite"])
+
+    @cached_property
+    def weights(self) -> set[tuple[int, int]]:
+        return set(
+            self.cells[["n", "k"]].dropna().drop_duplicates().itertuples(index=False, name=None)
+        )
+
+    @property
+    def is_huge(self) -> bool:
+        """Too large to show each shape. GitHub shows no file past half a megabyte."""
+        return len(self.cells) > _MOST_DETAILED_CELLS
+
+    @cached_property
+    def bf16(self) -> str | None:
+        """The column of the BF16 yardstick."""
+        columns = self.cells["column"][self.cells["op"] == "bf16-gemm"].unique()
+        return next((name for name in columns if name in self.yardsticks), None)
 
     @property
     def columns(self) -> list[str]:
@@ -35,33 +87,47 @@ class Section:
     def times(self) -> pd.DataFrame:
         return self.grid("time_us")
 
-    @property
+    @cached_property
     def has_split_shapes(self) -> bool:
         return len(self.lines) > self.cells["shape"].nunique()
 
     def grid(self, value: str) -> pd.DataFrame:
         # Unlike pivot_table, pivot raises on a duplicate instead of averaging it.
-        grid = self.cells.pivot(index="line", columns="column", values=value)
+        grid = self.cells[["line", "column", value]].pivot(
+            index="line", columns="column", values=value
+        )
         return grid.reindex(index=self.lines, columns=self.columns)
 
     @cached_property
-    def rankings(self) -> "dict[Hashable, pd.Series[float]]":
-        """For each line, the times of the contenders that were right, fastest first."""
-        lines = self.times[self.contenders].iterrows()
-        return {line: times.dropna().sort_values(kind="stable") for line, times in lines}
+    def measured(self) -> dict[str, dict[str, Row]]:
+        """The cells that have a time, by line and then by column."""
+        lines: dict[str, dict[str, Row]] = {line: {} for line in self.lines}
+        for row in records(
+            self.cells.loc[self.cells["status"] == "ok", ["line", "column", *_LISTED]]
+        ):
+            lines[row["line"]][row["column"]] = row
+        return lines
 
     @cached_property
-    def leaders(self) -> dict[Hashable, list[str]]:
-        """For each line, the fastest contender and those that it does not lead beyond the noise."""
-        rounds = self.grid("round_times").to_dict("index")
+    def rankings(self) -> dict[str, list[str]]:
+        """For each line, the contenders that were right, fastest first."""
         return {
-            line: [
-                name
-                for place, name in enumerate(ranking.index)
-                if not place or noise.is_tie(rounds[line][ranking.index[0]], rounds[line][name])
-            ]
-            for line, ranking in self.rankings.items()
+            line: sorted(
+                (name for name in self.contenders if name in rows),
+                key=lambda name: rows[name]["time_us"],
+            )
+            for line, rows in self.measured.items()
         }
+
+    @cached_property
+    def leaders(self) -> dict[str, list[str]]:
+        """For each line, the fastest contender and those that it does not lead beyond the noise."""
+        leaders = {}
+        for line, ranking in self.rankings.items():
+            rounds = [self.measured[line][name]["round_times"] for name in ranking]
+            tied = (noise.is_tie(rounds[0], other) for other in rounds[1:])
+            leaders[line] = ranking[:1] + list(itertools.compress(ranking[1:], tied))
+        return leaders
 
     def speedup(self, column: str, baseline: str) -> tuple[float, int]:
         """The geometric mean over the lines that both ran, and the number of those lines."""
@@ -69,13 +135,15 @@ class Section:
         return geometric_mean(ratios), len(ratios)
 
 
-def geometric_mean(values: "pd.Series[float]") -> float:
+def geometric_mean(values: "pd.Series[float] | Sequence[float]") -> float:
     return float(np.exp(np.log(values).mean())) if len(values) else float("nan")
 
 
 def split_sections(frame: pd.DataFrame) -> list[Section]:
     sections = []
-    for _, rows in frame[frame["role"] != "ceiling"].groupby([*SETTING, "suite"], sort=False):
+    # Choosing rows copies every column, so it is done on the few that choose.
+    keys = frame.loc[frame["role"] != "ceiling", [*SETTING, *_WORK, "role", "shape"]]
+    for _, rows in keys.groupby([*SETTING, "suite"], sort=False):
         yardsticks = rows[rows["role"] == "yardstick"]
         used = pd.Series(False, index=yardsticks.index)
         rivals = rows[rows["role"] == "contender"]
@@ -83,13 +151,26 @@ def split_sections(frame: pd.DataFrame) -> list[Section]:
             fits = _fitting(yardsticks, contenders)
             # A suite's other operations have their own tables, and also stand beside its main one.
             others = rivals[(rivals["op"] != op) & (op == suite)]
-            beside = [others[_fitting(others, contenders)], yardsticks[fits]]
-            sections.append(_section(contenders, pd.concat(beside)))
+            beside = pd.concat([others[_fitting(others, contenders)], yardsticks[fits]])
+            sections.append(
+                _section(*(frame.loc[part.index, _SHOWN] for part in (contenders, beside)))
+            )
             used |= fits
         # With nothing to stand beside, a yardstick is shown as the operation that it is.
         for _, alone in yardsticks[~used].groupby(_WORK, sort=False):
-            sections.append(_section(alone, alone[:0]))
-    return sections
+            sections.append(_section(frame.loc[alone.index, _SHOWN], frame[_SHOWN][:0]))
+    return [replace(section, name=_short_name(section, sections)) for section in sections]
+
+
+def _short_name(section: Section, sections: list[Section]) -> str:
+    """The operation, and what sets this section apart."""
+    first = section.first
+    siblings = [set(s.first["variant"].split()) for s in sections if s.first["op"] == first["op"]]
+    fields = [f for f in first["variant"].split() if not all(f in other for other in siblings)]
+    fields += [
+        first[name] for name in SETTING if any(s.first[name] != first[name] for s in sections)
+    ]
+    return f"{first['op']} ({', '.join(fields)})" if fields else str(first["op"])
 
 
 def _fitting(yardsticks: pd.DataFrame, contenders: pd.DataFrame) -> "pd.Series[bool]":

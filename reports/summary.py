@@ -8,18 +8,22 @@ import pandas as pd
 from reports import outcomes
 from reports.baselines import choose_baselines
 from reports.comparison import overview
+from reports.findings import findings
 from reports.load import NOT_REACHED, Results
 from reports.provenance import lock_warnings
-from reports.sections import SETTING, split_sections
+from reports.report import Report
+from reports.sections import SETTING
 from reports.table import Table
 
 
-def summary_tables(frame: pd.DataFrame, baselines: list[str]) -> list[Table]:
+def summary_tables(report: Report) -> list[Table]:
     tables = [
-        replace(overview(section, choose_baselines(section, baselines)[:1]), title=section.title)
-        for section in split_sections(frame)
+        replace(
+            overview(section, choose_baselines(section, report.baselines)[:1]), title=section.title
+        )
+        for section in report.sections
     ]
-    tables.append(outcomes.not_run(frame))
+    tables += [outcomes.not_run(report.frame), findings(report.sections)[0]]
     return [table for table in tables if table.rows]
 
 
@@ -31,20 +35,41 @@ def tally(frame: pd.DataFrame) -> str:
 
 
 def warnings(results: Results, frame: pd.DataFrame) -> list[str]:
+    return [*alarms(results, frame), *cautions(frame), *lock_warnings(results)]
+
+
+def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
+    """What must be read before any figure."""
     found = []
     if any(run.device == "cpu" for run in results.runs.values()):
         found.append("CPU run: times taken on a CPU say nothing about GPU kernels.")
-    wrong = frame[frame["status"] == "wrong"]
-    for (impl, env), count in Counter(zip(wrong["impl"], wrong["env"], strict=True)).items():
-        found.append(f"{impl} in {env} gave wrong results in {count} of its cases.")
+    for _, rows in frame[frame["status"] == "wrong"].groupby(["impl", "env"], sort=False):
+        first = rows.iloc[0]
+        found.append(
+            f"{first['impl']} in {first['env']} gave wrong results in {len(rows)} of its cases, "
+            f"which have no time. At {first['shape']}, {first['reason']}"
+        )
     if unreached := sum(row.reason == NOT_REACHED for row in results.measurements):
         found.append(f"The run stopped early: {unreached} planned measurements were not made.")
+    return [*found, *condition_warnings(frame), *results.warnings]
+
+
+def cautions(frame: pd.DataFrame) -> list[str]:
+    found = []
     if ((frame["rounds"] == 1) & (frame["status"] == "ok")).any():
         found.append("One round gives no interval, so a small lead may be noise. Use --rounds 3.")
     for name in SETTING:
         if len(values := frame[name].unique()) > 1:
             found.append(f"Rows that differ in {name} are not compared: {', '.join(values)}.")
-    return [*found, *condition_warnings(frame), *lock_warnings(results), *results.warnings]
+    names = [*SETTING, "suite", "op", "case", "env", "impl", "input_digest", "op_revision"]
+    cells = frame.loc[(frame["role"] != "ceiling") & frame["time_us"].notna(), names]
+    work = cells.groupby([*SETTING, "op", "case"])
+    for name in ("input_digest", "op_revision"):
+        if count := (work[name].nunique() > 1).sum():
+            found.append(f"Rows that differ in {name} are not compared, in {count} cases.")
+    if count := cells.duplicated(names[:-2]).sum():
+        found.append(f"{count} cells were measured again in a later run. Each run is shown apart.")
+    return found
 
 
 def condition_warnings(frame: pd.DataFrame) -> list[str]:

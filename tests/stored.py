@@ -7,6 +7,8 @@ from markdown_it import MarkdownIt
 from harness.records import jsonl
 from harness.records.cells import Cell
 from harness.records.results import METHODS, Measurement, PlannedEnvironment, Run
+from matrix.reporting import open_report
+from reports.render import render
 
 GPU_METHOD = METHODS["cuda"]
 
@@ -62,6 +64,10 @@ def write(folder, rows, processes=(), run="run", **changes):
     return folder
 
 
+def markdown_of(*folders):
+    return render(open_report(list(folders), []), "md")
+
+
 def tables(markdown, plain=True):
     """Parse as GitHub would. Gives, for each title, its tables as lists of dicts."""
     found, title, rows, previous = {}, None, None, None
@@ -72,7 +78,7 @@ def tables(markdown, plain=True):
             rows = []
         elif token.type == "tr_open":
             rows.append([])
-        elif token.type == "inline":
+        elif token.type == "inline" and not token.content.startswith("!["):
             has_markup = {child.type for child in token.children} - {"text", "softbreak"}
             assert not (plain and has_markup), token.content
             text = "".join(child.content for child in token.children)

@@ -13,8 +13,7 @@ from reports.collate import collate
 from reports.compare import as_gate, as_reproduction, compare, render
 from reports.compare.sides import open_side
 from reports.load import load_results
-from reports.markdown import render_markdown
-from tests.stored import rounds, row, tables, write
+from tests.stored import markdown_of, rounds, row, tables, write
 
 STEADY = [100, 100.2, 99.9]
 
@@ -76,7 +75,7 @@ def test_a_lead_inside_the_noise_is_a_tie(tmp_path):
         *rounds("a/x", STEADY, 1),
         *rounds("b/x", [102] * 3, 1),
     ]
-    report = tables(render_markdown(load_results([write(tmp_path, rows)]), []))
+    report = tables(markdown_of(write(tmp_path, rows)))
     assert [line["Winner"] for line in report["Time (µs)"][0]] == ["a/x = b/x", "a/x"]
     assert [line["Wins"] for line in report["Summary"][0]] == ["1 + 1 tied", "0 + 1 tied", "0"]
 
@@ -84,7 +83,7 @@ def test_a_lead_inside_the_noise_is_a_tie(tmp_path):
 def test_one_round_says_that_it_has_no_interval(tmp_path):
     results = load_results([write(tmp_path, [row("a/x", 100), row("b/x", 101)])])
     assert collate(results)["time_low_us"].isna().all()
-    assert "One round gives no interval" in render_markdown(results, [])
+    assert "One round gives no interval" in markdown_of(tmp_path)
 
 
 def test_an_interrupted_run_keeps_its_finished_rounds_and_says_so(tmp_path):
@@ -93,7 +92,7 @@ def test_an_interrupted_run_keeps_its_finished_rounds_and_says_so(tmp_path):
     (folder / "rows.jsonl").write_text("".join(lines[:2]))
     results = load_results([folder])
     assert collate(results)[["status", "rounds", "time_us"]].to_numpy().tolist() == [["ok", 2, 101]]
-    assert "stopped early: 1 planned" in render_markdown(results, [])
+    assert "stopped early: 1 planned" in markdown_of(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +120,7 @@ def test_t3_t6_a_shared_throttled_or_drifting_gpu_is_flagged(tmp_path):
         row("cached", 0.25),
         *rounds("torch/copy", [700, 705, 770], op="copy", role="ceiling", flops=0),
     ]
-    text = render_markdown(load_results([write(tmp_path, rows, [process()])]), [])
+    text = markdown_of(write(tmp_path, rows, [process()]))
     (line,) = tables(text)["Time (µs)"][0]
     assert [line[item.impl] for item in rows[:4]] == ["10.0§", "20.0‡", "30.0", "0.250¶"]
     assert "Another process was on the GPU during 1 cells of env-1" in text

@@ -75,3 +75,24 @@ def test_a_wrong_path_gets_a_hint(rows_file, tmp_path):
 def test_a_copy_of_a_folder_adds_nothing(rows_file, tmp_path):
     copy = shutil.copytree(rows_file.parent, tmp_path / "copy")
     assert load_results([rows_file.parent, copy]) == load_results([copy])
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "message"),
+    [
+        ("MOST_FILE_BYTES", 100, "is not a file of at most"),
+        ("MOST_LINE_BYTES", 100, "run.jsonl, line 1 is longer than"),
+        ("MOST_MEASUREMENTS", 1, "run.jsonl, line 1: a report holds at most 1 measurements"),
+    ],
+)
+def test_results_past_a_limit_are_refused(rows_file, monkeypatch, limit, value, message):
+    monkeypatch.setattr(f"reports.load.{limit}", value)
+    with pytest.raises(ReportError, match=message):
+        load_results([rows_file.parent])
+
+
+def test_deep_nesting_is_refused_even_in_a_field_that_is_not_read(rows_file):
+    deep = '"later":' + "[" * 300 + "]" * 300
+    rows_file.write_text(rows_file.read_text().replace('"kind"', f'{deep},"kind"', 1))
+    with pytest.raises(ReportError, match=r"line 1 .* nests deeper than 200 levels"):
+        load_results([rows_file.parent])

@@ -12,8 +12,9 @@ from harness.inputs import digest
 from harness.operations import OPERATIONS
 from matrix.config import load_matrix
 from matrix.evidence import published_proofs, read_evidence
-from reports.load import load_results
-from reports.render import RENDERERS
+from matrix.publishing import publications
+from matrix.reporting import open_report
+from reports.render import rendered_files
 from tests.stored import tables
 from tests.support import ROOT, contenders, records, strict_json
 
@@ -24,11 +25,19 @@ every_folder = pytest.mark.parametrize(
 )
 
 
-@every_folder
+@pytest.mark.parametrize("folder", publications(), ids=lambda f: str(f.relative_to(PUBLISHED)))
 def test_each_report_is_what_the_code_gives(folder):
-    results = load_results([folder])
-    for name, render in RENDERERS.items():
-        assert render(results, []).encode() == (folder / f"report.{name}").read_bytes(), name
+    """Images aside, since they change with matplotlib's version."""
+
+    def without_images(text):
+        return re.sub(rb"data:image/svg\+xml;base64,[\w+/=]+", b"", text)
+
+    sources, formats = publications()[folder]
+    made = dict(rendered_files(open_report(sources, []), formats))
+    stored = [*folder.glob("report.*"), *folder.glob("plots/*")]
+    assert made.keys() == {str(file.relative_to(folder)) for file in stored}
+    for name in (name for name in made if not name.endswith(".svg")):
+        assert without_images(made[name].encode()) == without_images((folder / name).read_bytes())
 
 
 @every_folder

@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 from dataclasses import replace
 
 import pytest
@@ -91,6 +92,7 @@ def test_neither_a_wrong_kernel_nor_a_yardstick_wins(tmp_path, report):
             "Shape": "64x4096x4096",
             "Winner": "c/y",
             "Lead": "1.20x",
+            "Roofline": "-",
             "a/fast": "wrong",
             "b/x": "12.0",
             "c/y": "10.0",
@@ -233,6 +235,14 @@ def test_users_text_stays_text(tmp_path, report):
     assert strict_json(report(tmp_path, "--format", "json"))["rows"][0]["reason"] == failed.reason
 
 
+def test_no_formula_hides_behind_a_semicolon_and_no_name_starts_a_list_or_an_emoji(
+    tmp_path, report
+):
+    failed = row("1. :fire: www.a.b", None, status="wrong", reason="x;=1+1")
+    assert csv_rows(report(write(tmp_path, [failed]), "--format", "csv"))[0]["reason"] == "x;'=1+1"
+    assert r"- 1\. \:fire: www\.a.b in env-1" in report(tmp_path)
+
+
 def test_a_yardstick_alone_still_gets_a_table(tmp_path, report):
     write(tmp_path, [row("torch/bf16", 3, op="bf16-gemm", role="yardstick")])
     assert column(tables(report(tmp_path))["Time (µs)"][0], "torch/bf16") == ["3.00"]
@@ -241,7 +251,8 @@ def test_a_yardstick_alone_still_gets_a_table(tmp_path, report):
 def test_out_writes_each_format_and_nothing_to_stdout(tmp_path, report):
     write(tmp_path, [row("a/x", 1)])
     assert report(tmp_path, "--format", "csv", "--format", "md", "--out", tmp_path / "new") == ""
-    assert (tmp_path / "new/report.md").read_text() == report(tmp_path)
+    with_plots = (tmp_path / "new/report.md").read_text()
+    assert re.sub(r"!\[.*\n\n", "", with_plots) == report(tmp_path) != with_plots
     assert (
         (tmp_path / "new/report.csv")
         .read_text()

@@ -1,5 +1,6 @@
 """What is to be measured."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -25,7 +26,7 @@ def require_multiples(case: Case, multiples: Mapping[str, int]) -> None:
             )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Cell:
     """One implementation on one case, in one environment."""
 
@@ -44,15 +45,28 @@ class Cell:
 
 def shape_label(case: Case) -> str:
     """What sets one line of a table apart from the next."""
-    shape = "x".join(str(case[name]) for name in DIMENSIONS if name in case)
-    return " ".join([shape, *(str(case[name]) for name in _LINE_FIELDS if name in case)])
+    return labels(case)[1]
 
 
 def variant_label(case: Case) -> str:
     """What the lines of one table share."""
-    shared = sorted(case.keys() - {*DIMENSIONS, *_LINE_FIELDS})
-    return " ".join(f"{name}={case[name]}" for name in shared)
+    return labels(case)[2]
 
 
 def case_label(case: Case) -> str:
-    return f"{shape_label(case)} {variant_label(case)}".strip()
+    return labels(case)[0]
+
+
+def labels(case: Case) -> tuple[str, str, str]:
+    """Of the case, its shape and its variant."""
+    return _labels(tuple(case.items()))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _labels(items: tuple[tuple[str, int | str], ...]) -> tuple[str, str, str]:
+    case = dict(items)
+    sizes = "x".join(str(case[name]) for name in DIMENSIONS if name in case)
+    shape = " ".join([sizes, *(str(case[name]) for name in _LINE_FIELDS if name in case)])
+    shared = sorted(case.keys() - {*DIMENSIONS, *_LINE_FIELDS})
+    variant = " ".join(f"{name}={case[name]}" for name in shared)
+    return f"{shape} {variant}".strip(), shape, variant

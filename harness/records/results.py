@@ -10,6 +10,8 @@ from typing import Literal
 from harness.records.cells import Cell, Device
 
 FORMAT_VERSION = 1
+# In a plan, or in a report. The whole matrix has under a thousand cells.
+MOST_MEASUREMENTS = 1_000_000
 
 Status = Literal["ok", "wrong", "unsupported", "error", "timeout"]
 FAILURES: tuple[Status, ...] = ("wrong", "error", "timeout")
@@ -48,6 +50,23 @@ class PlannedEnvironment:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Weight:
+    name: str
+    n: int
+    k: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedModel:
+    """One GPU's share of a model: each of its `layers` multiplies by each weight once."""
+
+    name: str
+    tp_size: int
+    layers: int
+    weights: list[Weight]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
     """The plan, written before anything is measured."""
 
@@ -64,6 +83,7 @@ class Run:
     environments: list[PlannedEnvironment]
     plan: list[Cell]
     lift_gates: bool = False
+    models: list[PlannedModel] = field(default_factory=list)
     harness_files: dict[str, str] = field(default_factory=dict)
 
 
@@ -111,7 +131,7 @@ class Process:
     lock_differences: list[Difference]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Clocks:
     """The GPU's state at one moment."""
 
@@ -124,7 +144,7 @@ class Clocks:
     measured_mhz: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Activity:
     """A kernel, copy or fill, timed from the start of its call's first one."""
 
@@ -133,7 +153,7 @@ class Activity:
     end_us: float
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Measurement(Cell):
     """The outcome of one cell. An error that is not finite is null."""
 

@@ -6,6 +6,7 @@ standard deviation of about sqrt(2 / BUCKETS), or 9%.
 """
 
 import base64
+import binascii
 import math
 import struct
 from collections.abc import Sequence
@@ -18,11 +19,15 @@ def encode(sums: Sequence[float]) -> str:
     return base64.b64encode(_LAYOUT.pack(*sums)).decode("ascii")
 
 
-def decode(sketch: str) -> tuple[float, ...]:
-    packed = base64.b64decode(sketch, validate=True)
+def packed_bytes(sketch: str) -> bytes:
+    packed = binascii.a2b_base64(sketch, strict_mode=True)
     if len(packed) != _LAYOUT.size:
         raise ValueError(f"a sketch has {_LAYOUT.size} bytes, not {len(packed)}")
-    return _LAYOUT.unpack(packed)
+    return packed
+
+
+def decode(sketch: str) -> tuple[float, ...]:
+    return _LAYOUT.unpack(packed_bytes(sketch))
 
 
 def calc_diff(first: str, second: str) -> float:

@@ -1,0 +1,80 @@
+"""The cost of a report on 10,000 and on 100,000 measurements, and of two quick commands.
+
+python -m benchmarks.reporting OUT. It needs no GPU: the results are a published run's rows, copied
+onto made-up shapes, and are deleted afterwards.
+"""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import publish
+from matrix.paths import ROOT
+
+_SOURCE = ROOT / "reports/published/h100"
+_PLANNED = ["env", "suite", "op", "case", "impl", "role", "round"]
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def main(out: Path) -> None:
+    # An installed package has its bytecode, which the first of each command's runs now writes.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    figures: dict[str, Any] = {}
+    for count, rounds in ((10_000, 1), (100_000, 1), (100_000, 4)):
+        with tempfile.TemporaryDirectory() as scratch:
+            _write_results(Path(scratch), count, rounds)
+            formats = ["--format=csv", "--format=md", f"--out={scratch}"]
+            figures[f"{count} in {rounds} rounds"] = _cost(3, "report", scratch, *formats)
+    for command in ("--help", "list"):
+        figures[command] = _cost(9, command)
+    publish(out, "reporting", figures)
+
+
+def _write_results(folder: Path, count: int, rounds: int) -> None:
+    stored = [
+        json.loads(line)
+        for f in sorted(_SOURCE.glob("*.jsonl"))
+        for line in f.read_text().splitlines()
+    ]
+    (run,) = (record for record in stored if record["kind"] == "run")
+    rows = [record for record in stored if record.get("role") in ("contender", "yardstick")]
+    ceilings = [record for record in stored if record.get("role") == "ceiling"]
+    copies = (
+        row | {"round": turn + 1, "case": row["case"] | {"m": row["case"]["m"] + 5000 * copy}}
+        for copy in itertools.count()
+        for turn in range(rounds)
+        for row in rows
+    )
+    plan = []
+    with (folder / "rows.jsonl").open("w") as file:
+        file.writelines(_encode(item) + "\n" for item in stored if item["kind"] == "process")
+        for row in itertools.islice(itertools.chain(ceilings, copies), count):
+            file.write(_encode(row) + "\n")
+            plan.append({name: row[name] for name in _PLANNED})
+    (folder / "run.jsonl").write_text(_encode(run | {"plan": plan}) + "\n")
+
+
+def _cost(repeats: int, *arguments: str) -> dict[str, float]:
+    """The median wall time of the whole command, and its peak memory."""
+    seconds, peak_kib = [], 0
+    for _ in range(repeats):
+        start = time.perf_counter()
+        command = [sys.executable, str(ROOT / "narrowbench.py"), *arguments]
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(f"narrowbench {' '.join(arguments)} failed")
+        seconds.append(time.perf_counter() - start)
+        peak_kib = max(peak_kib, usage.ru_maxrss)
+    return {"seconds": round(statistics.median(seconds), 2), "peak_mib": peak_kib >> 10}
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,144 @@
+"""`--shapes FILE`: a table or JSON with the columns m, n and k. A cast leaves n out."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from harness.records.cells import DIMENSIONS
+from matrix.errors import UsageError
+from matrix.selection import MAX_DIMENSION
+from matrix.user_files import parse_json, read_text
+
+MOST_SHAPES = 20_000
+_DELIMITERS = ",;\t| "
+_MOST_TITLE_LINES = 100
+
+# Where a shape stands, and its names and values.
+Entry = tuple[str, Iterable[tuple[str, Any]]]
+
+
+def read_shapes(path: Path) -> list[str]:
+    """Give them as `--shape` takes them."""
+    text = read_text(path)
+    is_json = path.suffix.lower() in (".json", ".jsonl") or re.match(r"\s*(\[\s*)?\{", text)
+    shapes = []
+    for place, fields in _json_entries(text, path) if is_json else _table_entries(text, path):
+        shapes.append(_shape(fields, place))
+        if len(shapes) > MOST_SHAPES:
+            raise UsageError(f"{path} holds more than the limit of {MOST_SHAPES} shapes")
+    if not shapes:
+        raise UsageError(f"{path} holds no shapes")
+    return shapes
+
+
+def _json_entries(text: str, path: Path) -> Iterator[Entry]:
+    lines = [(n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip()]
+    if len(lines) > 1 and all(re.fullmatch(r"\s*\{.*\}\s*", line) for _, line in lines):
+        entries = [(f"line {n}", parse_json(line, f"{path}, line {n}")) for n, line in lines]
+    else:
+        found = parse_json(text, path)
+        if isinstance(found, dict):
+            lists = [value for value in found.values() if isinstance(value, list)]
+            found = found.get("shapes") or (lists[0] if len(lists) == 1 else [found])
+        listed = found if isinstance(found, list) else [found]
+        entries = [(f"entry {n}", entry) for n, entry in enumerate(listed, start=1)]
+    for place, entry in entries:
+        if not isinstance(entry, dict):
+            raise UsageError(f'{path}, {place} is not like {{"m": 64, "n": 7168, "k": 2048}}')
+        yield f"{path}, {place}", entry.items()
+
+
+def _table_entries(text: str, path: Path) -> Iterator[Entry]:
+    start, delimiter, header = _find_header(
+        text.split("\n", _MOST_TITLE_LINES)[:-1] or [text], path
+    )
+    reader = csv.reader(
+        io.StringIO(text.split("\n", start)[-1]), delimiter=delimiter, skipinitialspace=True
+    )
+    try:
+        for cells in reader:
+            place, filled = f"{path}, line {start + reader.line_num}", _trimmed(cells)
+            is_rule = not any(cell.strip("-: ") for cell in filled)
+            if is_rule or filled[0].startswith("#") or _names(filled) == header:
+                continue
+            if len(filled) > len(header):
+                raise UsageError(f"{place} has {len(filled)} values for {len(header)} columns")
+            if len(cells) < len(header) and "n" in header[len(cells) :] and len(filled) > 1:
+                raise UsageError(f"{place} has {len(cells)} values for {len(header)} columns")
+            yield place, zip(header, filled, strict=False)
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {start + reader.line_num}: {error}") from error
+
+
+def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
+    """Give its index, its delimiter and its names. What stands above it is a title."""
+    for index, line in enumerate(lines):
+        if re.fullmatch(r'[\s,;|"]*\d+([\s,;|"]+\d+)+[\s,;|"]*', line):
+            raise UsageError(
+                f"{path}, line {index + 1} holds sizes, but no header is above it; add m,n,k"
+            )
+        for delimiter in _DELIMITERS if len(line) < csv.field_size_limit() else "":
+            names = _names(
+                _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+            )
+            # A title can name the columns too, so what follows must hold sizes.
+            below = next((text for text in lines[index + 1 :] if re.search(r"\w", text)), "0")
+            is_title = (
+                not re.search(r"\d", below) and below.lower() != line.lower() and "#" not in below
+            )
+            if (
+                {"m", "k"} <= set(names)
+                and not is_title
+                and not (delimiter == " " and set(names) - {*DIMENSIONS})
+            ):
+                return index, delimiter, names
+    raise UsageError(f"{path} has no header with the columns m, n and k, or m and k")
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.lstrip("# \ufeff").lower() for cell in cells]
+
+
+def _shape(fields: Iterable[tuple[str, Any]], place: str) -> str:
+    given: dict[str, Any] = {}
+    for key, value in fields:
+        if (name := key.strip().lower()) in given:
+            raise UsageError(f"{place} gives {name} twice")
+        if name in DIMENSIONS:
+            given[name] = value
+    texts = {
+        name: str(given[name]).strip() for name in DIMENSIONS if given.get(name) not in (None, "")
+    }
+    if absent := [name for name in "mk" if name not in texts]:
+        raise UsageError(f"{place} has no {absent[0]}")
+    return "x".join(
+        str(_size(text, f"{place}: {name} is {text[:40]!r}")) for name, text in texts.items()
+    )
+
+
+def _size(text: str, what: str) -> int:
+    """A size is whole, so 4,096 and 4.096 can only be 4096. 4.000 could be 4 or 4000."""
+    if re.fullmatch(r"[1-9][0-9]{0,2}[.,]000", text):
+        whole = text[:-4]
+        raise UsageError(f"{what}, which could be {whole} or {whole}000; write it plainly")
+    if re.fullmatch(r"[1-9][0-9]{0,2}([.,'_\s\u2019])[0-9]{3}(\1[0-9]{3})*((?!\1)[.,]0+)?", text):
+        text = re.sub(r"\D", "", re.sub(r"[.,]0{1,2}$", "", text))
+    if not re.fullmatch(r"\+?[0-9]{1,20}([.,][0-9]{0,20})?([eE]\+?[0-9]{1,2})?", text):
+        raise UsageError(f"{what}, not a positive whole number")
+    number = Decimal(text.replace(",", "."))
+    if not 0 < number <= MAX_DIMENSION or number % 1:
+        raise UsageError(f"{what}, not a whole number from 1 to {MAX_DIMENSION}")
+    if int(number.as_tuple().exponent) > 0:
+        raise UsageError(f"{what}, which has lost its last digits; write it plainly")
+    return int(number)

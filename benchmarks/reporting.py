@@ -31,7 +31,9 @@ def main(out: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             _write_results(Path(scratch), count, rounds)
             formats = ["--format=csv", "--format=md", f"--out={scratch}"]
-            figures[f"{count} in {rounds} rounds"] = _cost(3, "report", scratch, *formats)
+            figures[f"{count} measurements, {rounds} to a cell"] = _cost(
+                3, "report", scratch, *formats
+            )
     for command in ("--help", "list"):
         figures[command] = _cost(9, command)
     publish(out, "reporting", figures)

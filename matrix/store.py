@@ -22,7 +22,7 @@ def default_folder() -> Path:
 def require_unused(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"--out {folder} is a file, not a folder")
-    for pattern in ("*.jsonl", "report.*", "plots/*.svg", "locks/*.txt"):
+    for pattern in ("*.jsonl", "report.*", "locks/*.txt"):
         if found := next(folder.glob(pattern), None):
             raise UsageError(f"--out {folder} already holds {found.name}; choose a new folder")
 

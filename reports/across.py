@@ -59,8 +59,8 @@ def gpus(frame: pd.DataFrame) -> Table:
             continue
         first, base = group.iloc[0], next(model for model in models if model in times)
         cells = [
-            f"{figures.figure(geometric_mean(times[model][shared]))} µs, "
-            f"{figures.ratio(geometric_mean((times[base] / times[model])[shared]))}"
+            f"{figures.figure(geometric_mean(times[model][shared]))} µs "
+            f"({figures.ratio(geometric_mean((times[base] / times[model])[shared]))})"
             + _roofline(fractions[model][shared])
             if model in times
             else figures.ABSENT
@@ -79,4 +79,8 @@ def gpus(frame: pd.DataFrame) -> Table:
 
 
 def _roofline(fractions: "pd.Series[float]") -> str:
-    return f", {figures.fraction(geometric_mean(fractions))}" if fractions.notna().all() else ""
+    return (
+        f", {figures.fraction(geometric_mean(fractions))} of roofline"
+        if fractions.notna().all()
+        else ""
+    )

@@ -158,7 +158,7 @@ def test_gpus_are_compared_on_the_same_inputs_and_no_repeat_is_averaged(tmp_path
     ]
     text = markdown_of(*folders)
     assert [line[3:] for line in lines(text, "Across GPUs")] == [
-        ["1", "40.0 µs, 1.00x", "20.0 µs, 2.00x"]
+        ["1", "40.0 µs (1.00x)", "20.0 µs (2.00x)"]
     ]
     assert "1 cells were measured again in a later run" in text
 

@@ -35,7 +35,7 @@ def main(out: Path) -> None:
                 3, "report", scratch, *formats
             )
     for command in ("--help", "list"):
-        figures[command] = _cost(9, command)
+        figures[command] = {"seconds": _cost(9, command)["seconds"]}
     publish(out, "reporting", figures)
 
 

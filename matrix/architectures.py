@@ -1,5 +1,6 @@
 """The linear layers of a dense decoder, from its Hugging Face `config.json`."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,11 +81,8 @@ def decoder_of(name: str, config: dict[str, Any], place: object) -> Decoder:
         value = default if config.get(key) is None else config[key]
         if value is None:
             raise UsageError(f"{place} has no {key}")
-        value = (
-            int(value)
-            if isinstance(value, str) and value.strip()[:20].isdecimal() and len(value) < 20
-            else value
-        )
+        if isinstance(value, str) and re.fullmatch(r" *[0-9]{1,10} *", value):
+            value = int(value)
         if type(value) not in (int, float) or not 0 < value <= MAX_DIMENSION or value % 1:
             raise UsageError(f"{place}: {key} is {str(value)[:40]!r}, not a positive whole number")
         return int(value)

@@ -139,6 +139,11 @@ class Matrix(_Table):
             for pin in vendor.versions.values():
                 if pin.toolchain and pin.toolchain not in self.toolchains:
                     raise ValueError(f"{name} names the unknown toolchain {pin.toolchain!r}")
+        for ceiling in self.ceilings:
+            if ceiling.impl not in self.implementations.get(ceiling.op, {}):
+                raise ValueError(
+                    f"the ceiling {ceiling.op!r} has no implementation {ceiling.impl!r}"
+                )
         return self
 
     def _matching(self, globs: list[str]) -> list[str]:

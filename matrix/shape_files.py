@@ -1,7 +1,6 @@
 """`--shapes FILE`: a table or JSON with the columns m, n and k. A cast leaves n out."""
 
 import csv
-import io
 import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
@@ -16,6 +15,10 @@ from matrix.user_files import parse_json, read_text
 MOST_SHAPES = 20_000
 _DELIMITERS = ",;\t| "
 _MOST_TITLE_LINES = 100
+_ONLY_SIZES = re.compile(r'[\s,;|"]*+\d++([\s,;|"]++\d++)++[\s,;|"]*')
+# A spreadsheet's errors, such as #N/A, are no comments.
+_REMARK = re.compile(r"```|#(?![A-Z/0]+[!?]$|N/A$)")
+_TOTAL = re.compile(r"(grand |sub)?(total|sum)s?:?", re.IGNORECASE)
 
 # Where a shape stands, and its names and values.
 Entry = tuple[str, Iterable[tuple[str, Any]]]
@@ -53,50 +56,53 @@ def _json_entries(text: str, path: Path) -> Iterator[Entry]:
 
 
 def _table_entries(text: str, path: Path) -> Iterator[Entry]:
-    start, delimiter, header = _find_header(
-        text.split("\n", _MOST_TITLE_LINES)[:-1] or [text], path
-    )
-    reader = csv.reader(
-        io.StringIO(text.split("\n", start)[-1]), delimiter=delimiter, skipinitialspace=True
-    )
+    lines = [f"{line}\n" for line in text.split("\n")]
+    start, delimiter, header = _find_header(lines[:_MOST_TITLE_LINES], path)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
             place, filled = f"{path}, line {start + reader.line_num}", _trimmed(cells)
-            is_rule = not any(cell.strip("-: ") for cell in filled)
-            if is_rule or filled[0].startswith("#") or _names(filled) == header:
+            if _names(filled) == header or _is_no_shape(filled):
                 continue
-            if len(filled) > len(header):
+            # A short line that lacks only n would pass for a cast.
+            if len(filled) > len(header) or "n" in header[len(cells) :]:
                 raise UsageError(f"{place} has {len(filled)} values for {len(header)} columns")
-            if len(cells) < len(header) and "n" in header[len(cells) :] and len(filled) > 1:
-                raise UsageError(f"{place} has {len(cells)} values for {len(header)} columns")
             yield place, zip(header, filled, strict=False)
     except csv.Error as error:
         raise UsageError(f"{path}, line {start + reader.line_num}: {error}") from error
 
 
+def _is_no_shape(cells: list[str]) -> bool:
+    """A blank line, a rule, a comment, a code fence or a row of totals."""
+    is_blank = not any(cell.strip("-: ") for cell in cells)
+    return is_blank or bool(_REMARK.match(cells[0])) or any(map(_TOTAL.fullmatch, cells))
+
+
 def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
     """Give its index, its delimiter and its names. What stands above it is a title."""
     for index, line in enumerate(lines):
-        if re.fullmatch(r'[\s,;|"]*\d+([\s,;|"]+\d+)+[\s,;|"]*', line):
+        if _ONLY_SIZES.fullmatch(line):
             raise UsageError(
                 f"{path}, line {index + 1} holds sizes, but no header is above it; add m,n,k"
             )
-        for delimiter in _DELIMITERS if len(line) < csv.field_size_limit() else "":
-            names = _names(
-                _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-            )
-            # A title can name the columns too, so what follows must hold sizes.
-            below = next((text for text in lines[index + 1 :] if re.search(r"\w", text)), "0")
-            is_title = (
-                not re.search(r"\d", below) and below.lower() != line.lower() and "#" not in below
-            )
-            if (
-                {"m", "k"} <= set(names)
-                and not is_title
-                and not (delimiter == " " and set(names) - {*DIMENSIONS})
-            ):
+        for delimiter in _DELIMITERS:
+            if names := _header(lines[index:], delimiter):
                 return index, delimiter, names
     raise UsageError(f"{path} has no header with the columns m, n and k, or m and k")
+
+
+def _header(lines: list[str], delimiter: str) -> list[str] | None:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    try:
+        names = _names(_trimmed(next(reader)))
+        if not {"m", "k"} <= set(names) or (delimiter == " " and set(names) - {*DIMENSIONS}):
+            return None
+        below = next((cells for cells in map(_trimmed, reader) if not _is_no_shape(cells)), [])
+    except csv.Error:
+        return None
+    # A title can name the columns too. Then the real header is below it.
+    is_title = {"m", "k"} <= set(_names(below)) and _names(below) != names
+    return None if is_title else names
 
 
 def _trimmed(cells: list[str]) -> list[str]:

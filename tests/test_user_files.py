@@ -55,6 +55,8 @@ def saved(path, content):
         '"m","n","k"\n"1","4,096","14,336.0"\n"64","7,168","2048"\n',
         "| m | n | k |\n|---|--:|---|\n| 1 | 4096 | 14336 |\n| 64 | 7168 | 2048 |\n",
         CLEAN + "64,7168,2048\n",
+        f"```csv\n{CLEAN}```\n",
+        '"layer\nname",m,n,k\na,1,4096,14336\nb,64,7168,2048\nTotal,65,11264,16384\n',
         json.dumps(OBJECTS),
         json.dumps({"title": "x", "shapes": OBJECTS}, indent=2).upper().encode("utf-8-sig"),
         '{"k": "14336", "m": 1.0, "n": 4096}\n\n{"m": 64, "n": 7168, "k": 2048, "note": []}\n',
@@ -87,7 +89,7 @@ def test_a_cast_leaves_n_out(tmp_path, content):
         ("m,n,k\n0,1,1\n", "line 2: m is '0', not a whole number from 1"),
         ("m,n,k\n1,-1,1\n", "line 2: n is '-1', not a positive"),
         ("m,n,k\n1,1,4k\n", "line 2: k is '4k'"),
-        ("m,n,k\n1,1,1\nTotal,1,1\n", "line 3: m is 'Total'"),
+        ("m,n,k\n1,1,1\n#DIV/0!,1,1\n", "line 3: m is '#DIV/0!'"),
         ("m,n,k,M\n1,1,1,2\n", "line 2 gives m twice"),
         ('[{"m": 1, "k": true}]', "entry 1: k is 'True'"),
         ('[{"m": 1, "k": 1}, [1, 2]]', "entry 2 is not like"),
@@ -198,6 +200,12 @@ def test_variants_of_the_matrix_give_one_plan(tmp_path, plan_of, monkeypatch, re
     file = saved(tmp_path / "matrix.toml", resave((paths.PACKAGE / "matrix.toml").read_text()))
     monkeypatch.setattr("matrix.run.load_matrix", lambda: load_matrix(file))
     assert plan_of() == clean
+
+
+def test_a_ceiling_that_names_no_implementation_is_refused(tmp_path):
+    text = (paths.PACKAGE / "matrix.toml").read_text().replace('op = "copy"', 'op = "Copy"')
+    with pytest.raises(UsageError, match="the ceiling 'Copy' has no implementation 'torch/copy'"):
+        load_matrix(saved(tmp_path / "matrix.toml", text))
 
 
 def test_a_plan_past_the_limit_is_refused(capsys):

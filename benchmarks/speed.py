@@ -26,6 +26,7 @@ def main(out: Path, python: str) -> None:
     timed([python, "-c", "import vllm.model_executor.layers.quantization.utils.fp8_utils"])
     with tempfile.TemporaryDirectory() as scratch:
         cold_s = narrowbench(*run, out / "cold", NARROWBENCH_CACHE=f"{scratch}/ours")
+        print(f"From cold caches: {cold_s:.1f} s", flush=True)
         source.stage_harness(stage := Path(scratch, "stage"))
         script, answer = ROOT / "benchmarks/vendor_timers.py", out / "vendor-timers.json"
         timed([python, script, stage, out / "cold/run.jsonl", f"{scratch}/theirs", answer])

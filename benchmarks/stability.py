@@ -1,7 +1,7 @@
 """How well runs repeat, and whether `compare` passes unchanged code and catches a slowdown.
 
 python -m benchmarks.stability OUT PYTHON, where PYTHON has the torch environment's packages.
-Runs that are already in OUT are used as they are.
+Finished runs that are already in OUT are used again.
 """
 
 import itertools
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import narrowbench, publish
+from harness.records.results import FAILURES
 from matrix.paths import ROOT
 from reports.compare import as_gate, compare
 from reports.compare.sides import Side, open_side
@@ -30,13 +31,20 @@ def main(out: Path, python: str) -> None:
     runs = [out / f"run-{number + 1}" for number in range(RUNS)]
     for folder in (folder for folder in runs if not folder.exists()):
         narrowbench("run", "torch", *CELLS, "--python", python, "--out", folder)
-    sides = [open_side(str(folder)) for folder in runs]
+    sides = [_finished(folder) for folder in runs]
     for name, fraction in (("plain", 0), ("slowed", SLOWDOWN)):
         if not (out / name).exists():
             wrapper = _delaying_python(out / f"{name}.sh", python, sides[0], fraction)
             narrowbench("run", "torch", *CELLS, "--python", wrapper, "--out", out / name)
-    slowdown = _slowdown(open_side(str(out / "plain")), open_side(str(out / "slowed")))
+    slowdown = _slowdown(_finished(out / "plain"), _finished(out / "slowed"))
     publish(out, "stability", {"gpu": sides[0].run.gpu, **_unchanged(sides), "slowdown": slowdown})
+
+
+def _finished(folder: Path) -> Side:
+    side = open_side(str(folder))
+    if any(row.status in FAILURES for row in side.results.measurements):
+        raise SystemExit(f"{folder} was interrupted or has failures; delete it and run again")
+    return side
 
 
 def _delaying_python(path: Path, python: str, side: Side, fraction: float) -> Path:

@@ -26,6 +26,7 @@ def main(stage: str, plan: str, cache: str, answer: str) -> None:
     loop_us = {name: _loop(call) for name, call in calls.items()}
     loop_s = time.perf_counter() - start - ready_s
     figures = {"ready_s": ready_s, "loop_s": loop_s, "loop_us": loop_us}
+    Path(answer).write_text(json.dumps(figures, indent=1))  # Kept, should nvbench fail.
     figures["nvbench_s"] = _nvbench({name: calls[name] for name in _FOR_NVBENCH})
     Path(answer).write_text(json.dumps(figures, indent=1))
 

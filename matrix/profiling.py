@@ -87,10 +87,10 @@ def _only_cell(plan: list[Cell]) -> Cell:
     cells = cells or [cell for cell in plan if cell.role == "yardstick"]
     if len(cells) > 1:
         names = [f"{cell.impl} {cell.op} {case_label(cell.case)}" for cell in cells]
+        listed = "".join(f"\n  {name}" for name in names[:_CELLS_NAMED])
         raise UsageError(
             f"these options leave {len(cells)} cells; choose one with --suite, --impl, --shape "
-            f"and --set:\n  "
-            + "\n  ".join(names[:_CELLS_NAMED] + ["..."][: len(names[_CELLS_NAMED:])])
+            f"and --set. The first are:{listed}"
         )
     return cells[0]
 

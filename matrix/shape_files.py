@@ -62,7 +62,7 @@ def _table_entries(text: str, path: Path) -> Iterator[Entry]:
     try:
         for cells in reader:
             place, filled = f"{path}, line {start + reader.line_num}", _trimmed(cells)
-            if _names(filled) == header or _is_no_shape(filled):
+            if _names(filled) == header or _is_no_shape(filled, header):
                 continue
             # A short line that lacks only n would pass for a cast.
             if len(filled) > len(header) or "n" in header[len(cells) :]:
@@ -72,9 +72,11 @@ def _table_entries(text: str, path: Path) -> Iterator[Entry]:
         raise UsageError(f"{path}, line {start + reader.line_num}: {error}") from error
 
 
-def _is_no_shape(cells: list[str]) -> bool:
+def _is_no_shape(cells: list[str], header: list[str]) -> bool:
     """A blank line, a rule, a comment, a code fence or a row of totals."""
     is_blank = not any(cell.strip("-: ") for cell in cells)
+    if cells and header[0] not in DIMENSIONS and re.fullmatch(r"# ?\d+", cells[0]):
+        return False  # A row's own number.
     return is_blank or bool(_REMARK.match(cells[0])) or any(map(_TOTAL.fullmatch, cells))
 
 
@@ -97,7 +99,9 @@ def _header(lines: list[str], delimiter: str) -> list[str] | None:
         names = _names(_trimmed(next(reader)))
         if not {"m", "k"} <= set(names) or (delimiter == " " and set(names) - {*DIMENSIONS}):
             return None
-        below = next((cells for cells in map(_trimmed, reader) if not _is_no_shape(cells)), [])
+        below = next(
+            (cells for cells in map(_trimmed, reader) if not _is_no_shape(cells, names)), []
+        )
     except csv.Error:
         return None
     # A title can name the columns too. Then the real header is below it.

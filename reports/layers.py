@@ -14,11 +14,14 @@ from reports.table import Table
 
 # Other products take 16-bit activations.
 _QUANTISERS = {"fp8-gemm": "fp8-quant", "nvfp4-gemm": "nvfp4-quant"}
+_BF16 = "BF16"
 _BARE = "°"
 # About where an FP8 product on a Hopper is no longer bound by memory, and so draws full power.
 _LARGE_M = 256
 
 Quantisers = dict[Hashable, float]
+# One block's µs, and whether that leaves out the quantising that it needs.
+Total = tuple[float, bool]
 
 
 def model_tables(
@@ -40,7 +43,9 @@ def model_tables(
 
 def _fastest_quantisers(frame: pd.DataFrame) -> Quantisers:
     fastest: Quantisers = {}
-    for row in records(frame[frame["op"].isin(_QUANTISERS.values()) & frame["time_us"].notna()]):
+    casts = frame[frame["op"].isin(_QUANTISERS.values()) & frame["time_us"].notna()]
+    # Of a cast that several runs measured, the latest counts, and not the luckiest.
+    for row in records(casts.drop_duplicates([*SETTING, "op", "case", "env", "impl"], keep="last")):
         key, time_us = _activations(row, row["op"]), float(row["time_us"])
         fastest[key] = min(time_us, fastest.get(key, time_us))
     return fastest
@@ -62,43 +67,30 @@ def _totals(model: PlannedModel, section: Section, quantisers: Quantisers) -> Ta
         if (row["n"], row["k"]) in weights:
             by_m[row["m"]][row["n"], row["k"]] = line
     choices = _choices(section)
-    sums = {
-        m: {
-            name: total
-            for name, columns in choices.items()
-            if (
-                total := _sum(
-                    [lines.get(weight, {}) for weight in weights], columns, section, quantisers
-                )
-            )
-        }
-        for m, lines in sorted(by_m.items())
-    }
+    sums: dict[int, dict[str, Total]] = defaultdict(dict)
+    for m, lines in sorted(by_m.items()):
+        layer = [lines.get(weight, {}) for weight in weights]
+        for name, columns in choices.items():
+            if total := _sum(layer, columns, section, quantisers):
+                sums[m][name] = total
+
     shown = [name for name in choices if any(name in totals for totals in sums.values())]
-    bf16 = section.bf16 or ""
-    rows = [
-        [
-            str(m),
-            *(
-                _cell(totals.get(name), None if name == bf16 else totals.get(bf16), model)
-                for name in shown
-            ),
-        ]
-        for m, totals in sums.items()
-        if totals
-    ]
-    headers = [
-        "M",
-        *("BF16" if name == bf16 else name + " (ours)" * name.startswith(OWN) for name in shown),
-    ]
-    title = f"{model.name}, TP {model.tp_size}: {section.name}"
-    return Table(title, headers, rows, range(len(headers)), _caption(model, section, rows))
+    rows = []
+    for m, totals in sums.items():
+        bases = (None if name == _BF16 else totals.get(_BF16) for name in shown)
+        rows.append([str(m), *map(_cell, map(totals.get, shown), bases, [model] * len(shown))])
+    title, caption = (
+        f"{model.name}, TP {model.tp_size}: {section.name}",
+        _caption(model, section, rows),
+    )
+    return Table(title, ["M", *shown], rows, range(len(shown) + 1), caption)
 
 
 def _choices(section: Section) -> dict[str, list[str]]:
     """By heading, the columns among which each layer takes the fastest."""
-    ordered = sorted(section.columns, key=lambda name: name != section.bf16)
-    choices = {name: [name] for name in ordered}
+    choices = {_BF16: [section.bf16]} if section.bf16 else {}
+    for name in (name for name in section.columns if name != section.bf16):
+        choices[name + " (ours)" * name.startswith(OWN)] = [name]
     by_env: dict[tuple[str, str], set[str]] = defaultdict(set)
     for line in section.measured.values():
         for name, row in line.items():
@@ -113,8 +105,7 @@ def _choices(section: Section) -> dict[str, list[str]]:
 
 def _sum(
     lines: list[dict[str, Row]], columns: list[str], section: Section, quantisers: Quantisers
-) -> tuple[float, bool] | None:
-    """Give one layer's µs, and whether that leaves out the quantising that it needs."""
+) -> Total | None:
     products, casts = 0.0, []
     for line in lines:
         rows = [line[name] for name in columns if name in line]
@@ -127,9 +118,7 @@ def _sum(
     return (products, True) if None in casts else (products + sum(filter(None, casts)), False)
 
 
-def _cell(
-    total: tuple[float, bool] | None, bf16: tuple[float, bool] | None, model: PlannedModel
-) -> str:
+def _cell(total: Total | None, bf16: Total | None, model: PlannedModel) -> str:
     if total is None:
         return figures.ABSENT
     speedup = f" ({figures.ratio(bf16[0] / total[0])})" if bf16 else ""

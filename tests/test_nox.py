@@ -31,7 +31,8 @@ def test_the_demo_installs_the_lock_and_writes_a_report_marked_as_a_cpu_run(tmp_
     (folder,) = (tmp_path / "results").iterdir()
     report = (folder / "report.md").read_text()
     assert report.startswith("# narrowbench: CPU run")
-    assert narrowbench("report", folder).stdout == report
+    narrowbench("report", folder, "--out", tmp_path / "again")
+    assert (tmp_path / "again/report.md").read_text() == report
 
     (process,) = records(folder, "process")
     assert (process["runner"], process["lock_differences"]) == ("venv", [])

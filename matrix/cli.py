@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -43,6 +43,14 @@ def _plain_errors() -> Iterator[None]:
     except (NarrowbenchError, ReportError, OSError) as error:
         print(f"narrowbench: {error}", file=sys.stderr)
         raise typer.Exit(getattr(error, "exit_status", 1)) from error
+
+
+def _where(
+    out: Path | None, runner: RunnerKind, python: Texts, gpu: str | None, **rest: Any
+) -> Where:
+    return Where(
+        out=out and out.expanduser(), runner=runner.value, pythons=python or [], gpu=gpu, **rest
+    )
 
 
 def _print_version(wanted: bool) -> None:
@@ -100,15 +108,7 @@ def run(
     from matrix.shape_files import read_shapes
 
     with _plain_errors():
-        where = Where(
-            out=out and out.expanduser(),
-            runner=runner.value,
-            pythons=python or [],
-            gpu=gpu,
-            timeout_s=timeout,
-            jobs=jobs,
-            verbose=verbose,
-        )
+        where = _where(out, runner, python, gpu, timeout_s=timeout, jobs=jobs, verbose=verbose)
         selection = Selection(
             device=device.value,
             suites=suites or [],
@@ -194,15 +194,7 @@ def reproduce(
     from reports.compare import require_threshold
 
     with _plain_errors():
-        where = Where(
-            out=out and out.expanduser(),
-            runner=runner.value,
-            pythons=python or [],
-            gpu=gpu,
-            timeout_s=timeout,
-            jobs=jobs,
-            verbose=verbose,
-        )
+        where = _where(out, runner, python, gpu, timeout_s=timeout, jobs=jobs, verbose=verbose)
         judging = require_threshold(threshold), form.value
         raise typer.Exit(
             command.reproduce(folder.expanduser(), where, rounds, inputs or [], *judging)
@@ -232,9 +224,7 @@ def profile(
     from matrix.run import make_order
 
     with _plain_errors():
-        where = Where(
-            out=out and out.expanduser(), runner=runner.value, pythons=python or [], gpu=gpu
-        )
+        where = _where(out, runner, python, gpu)
         selection = Selection(
             device=device.value,
             suites=suites or [],

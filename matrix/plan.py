@@ -93,11 +93,11 @@ def _what_it_takes(suite: Suite) -> str:
 
 def _cases(suite: Suite, selection: Selection, settings: Settings) -> list[Variant]:
     """Give variants whose fields include the shape."""
-    shapes = shapes_of(suite, selection)
-    require_room(len(shapes) * len(variants_of(suite, settings.values)))
+    shapes, variants = shapes_of(suite, selection), variants_of(suite, settings.values)
+    require_room(len(shapes) * len(variants))
     generated = [
         Variant(shape | variant.fields, variant.only_impl)
-        for variant in variants_of(suite, settings.values)
+        for variant in variants
         for shape in shapes
     ]
     # The file's name takes the place of the default for `inputs`.

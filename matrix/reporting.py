@@ -60,11 +60,11 @@ def report(
     folders = [folder.expanduser() for folder in folders]
     opened = open_report(folders, baselines, asked, needs_samples="html" in formats)
     for model in asked:
-        measured = {weight for section in opened.sections for weight in section.weights}
-        if absent := [f"{w.n}x{w.k}" for w in model.weights if (w.n, w.k) not in measured]:
+        sides = ((weight.n, weight.k) for weight in model.weights)
+        if absent := [nk for nk in sides if not any(nk in s.weights for s in opened.sections)]:
             raise UsageError(
-                f"--models: the results lack {model.name}'s weight {absent[0]} (N x K) at TP "
-                f"{model.tp_size}"
+                f"--models: the results lack {model.name}'s weight {absent[0][0]}x{absent[0][1]} "
+                f"(N x K) at TP {model.tp_size}"
             )
     for warning in opened.results.warnings:
         print(f"narrowbench: {warning}", file=sys.stderr)

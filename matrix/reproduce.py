@@ -20,6 +20,7 @@ from matrix.tensor_files import StoredTensor
 from reports.compare import as_reproduction, compare
 from reports.compare.sides import Side, find_environment, side_of
 from reports.load import load_results
+from reports.report import Report
 
 # An original of one round has no interval, so the repeat must supply the noise.
 _ROUNDS_FOR_AN_INTERVAL = 3
@@ -29,7 +30,7 @@ def reproduce(
     folder: Path, where: Where, rounds: int | None, inputs: list[str], threshold: float, form: str
 ) -> int:
     """Give the exit status."""
-    original = side_of(load_results([folder]))
+    original = side_of(Report(load_results([folder])))
     run, matrix = original.run, load_matrix()
     first_round = [cell for cell in run.plan if cell.round == 1]
     _require_known(run, first_round, matrix)
@@ -48,7 +49,7 @@ def reproduce(
             tensors=_tensors(first_round, inputs),
         )
         outcome = execute(order, where)
-    repeat = side_of(write_report(outcome.folder, []).results)
+    repeat = side_of(write_report(outcome.folder, []))
     terminal.say(f"Report: {outcome.folder / 'report.md'}")
     if outcome.interrupted:
         return INTERRUPTED

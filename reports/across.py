@@ -3,12 +3,11 @@
 import itertools
 import re
 from collections import defaultdict
-from statistics import geometric_mean
 
 import pandas as pd
 
 from reports import figures
-from reports.sections import SETTING, Section
+from reports.sections import SETTING, Section, geometric_mean
 from reports.table import Table
 
 _CASE = ["case", "op_revision", "input_digest"]

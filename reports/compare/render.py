@@ -1,7 +1,6 @@
 """A comparison as tables, Markdown or JSON."""
 
 import json
-import statistics
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import asdict, replace
@@ -11,6 +10,7 @@ from reports.collate import Row
 from reports.compare import Comparison, Conclusion
 from reports.compare.verdicts import Judged, Verdict
 from reports.noise import CONFIDENCE
+from reports.sections import geometric_mean
 from reports.table import Table
 
 _QUIET = (Verdict.SAME, Verdict.NEVER_OK)
@@ -135,7 +135,7 @@ def _standings(cells: list[Judged]) -> Table:
 
     def roofline(rows: list[Row]) -> str:
         fractions = [row["of_roofline"] for row in rows if row["of_roofline"]]
-        return figures.fraction(statistics.geometric_mean(fractions) if fractions else None)
+        return figures.fraction(geometric_mean(fractions))
 
     rows = [
         [

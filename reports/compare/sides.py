@@ -6,9 +6,10 @@ from pathlib import Path
 import pandas as pd
 
 from harness.records.results import PlannedEnvironment, Run
-from reports.collate import Row, collate, records
+from reports.collate import Row, records
 from reports.errors import ReportError
 from reports.load import Results, load_results
+from reports.report import Report
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,16 @@ def open_side(text: str) -> Side:
     folder, at, wanted = text.rpartition("@")
     if not at or Path(text).expanduser().exists():
         folder, wanted = text, ""
-    return side_of(load_results([Path(folder).expanduser()]), wanted)
+    return side_of(Report(load_results([Path(folder).expanduser()])), wanted)
 
 
-def side_of(results: Results, wanted: str = "") -> Side:
+def side_of(report: Report, wanted: str = "") -> Side:
+    results = report.results
     if len(results.runs) > 1:
         raise ReportError(f"a folder to compare must hold one run, not {', '.join(results.runs)}")
     run = next(iter(results.runs.values()))
     envs = [find_environment(run, wanted)] if wanted else run.environments
-    frame = collate(results)
+    frame = report.frame
     return Side(results, run, envs, frame[frame["env"].isin([e.name for e in envs])], bool(wanted))
 
 

@@ -29,8 +29,8 @@ _SHOWN = [
     "reason",
     "notes",
 ]
-_SHOWN += ["time_us", "time_low_us", "time_high_us", "tflops", "gb_s", "of_roofline"]
-_SHOWN += ["kernel_error", "format_error", "host_us", "library"]
+_SHOWN += ["time_us", "time_high_us", "tflops", "gb_s", "of_roofline"]
+_SHOWN += ["kernel_error", "host_us", "library"]
 
 
 def render_html(report: Report, parts: list[Part]) -> str:

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from statistics import geometric_mean
 from typing import Any
 
 import pandas as pd
@@ -11,6 +10,7 @@ from matplotlib.figure import Figure
 
 from reports.collate import Row
 from reports.plots.axes import Series, point_look, short
+from reports.sections import geometric_mean
 
 
 def speed_against_error(figure: Figure, series: list[Series], ceilings: pd.DataFrame) -> bool:
@@ -27,7 +27,7 @@ def speed_against_error(figure: Figure, series: list[Series], ceilings: pd.DataF
         for index, every in by_series.items():
             if rows := [row for row in every if row["line"] in shared]:
                 error = 100 * max(map(_total_error, rows))
-                speed = geometric_mean(row[rate] for row in rows)
+                speed = geometric_mean([row[rate] for row in rows])
                 axes.plot(error, speed, **point_look(series[index]))
                 parts = (mode or "").split("_")
                 formats[next((part for part in parts if "mx" in part), "")].append(error)

@@ -9,16 +9,19 @@
 #     "nvidia-ml-py>=12.535",
 #     "packaging>=23.2",
 #     "pandas>=2.2",
+#     "pip>=23.2",
 #     "pydantic>=2.8",
 #     "requests>=2.31",
 #     "rich>=13.7",
 #     "scipy>=1.13",
+#     "submitit>=1.5.2",
 #     "typer>=0.15",
 #     "uv>=0.8",
 # ]
 # ///
 """Benchmark sessions. Options after `--` go to `narrowbench run`."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -27,8 +30,9 @@ import nox
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from matrix import cli
-from matrix.config import load_matrix
 from matrix.demo import demo as run_demo
+from matrix.errors import UsageError
+from matrix.user_matrix import open_matrix
 
 queued: list[str] = []
 
@@ -50,8 +54,16 @@ def add_bench_session(name: str, pin: str) -> None:
     nox.session(name=f"bench-{name}", venv_backend="none", default=False)(bench)
 
 
+# nox reads this file from its own folder, so a relative path must be the shell's.
+if own_matrix := os.environ.get("NARROWBENCH_MATRIX"):
+    own_matrix = str(Path(os.environ.get("PWD", ""), Path(own_matrix).expanduser()))
+try:
+    environments = open_matrix(Path(own_matrix) if own_matrix else None).environments()
+except UsageError as error:
+    sys.exit(f"narrowbench: {error}")
+
 # A default pin has its full name too, which stays valid when the default moves on.
-for environment in load_matrix().environments():
+for environment in environments:
     for environment_name in environment.names:
         add_bench_session(environment_name, environment.name)
 

@@ -61,3 +61,10 @@ def open_bench(device: Device, method: Method = METHODS["cuda"]) -> Bench:
         monitor.describe(properties.name, capability),
         flush_buffer,
     )
+
+
+def probe() -> list[str]:
+    """For `doctor`: give the name of the GPU, once a kernel has run on it."""
+    bench = open_bench("cuda")
+    bench.make_cold()
+    return [torch.cuda.get_device_name()]

@@ -1,5 +1,6 @@
 """The process that a runner starts. It reads a job and reports each cell as an event."""
 
+import contextlib
 import faulthandler
 import fcntl
 import json
@@ -57,9 +58,11 @@ def main() -> None:
 
 def _die_with_host(lease: Path) -> None:
     """Free the GPU even if the host is killed outright. The lock crosses containers too."""
-    with lease.open() as file:
+    # A later command may have cleared the folder away already.
+    with contextlib.suppress(FileNotFoundError), lease.open() as file:
         fcntl.flock(file, fcntl.LOCK_SH)
     os.killpg(0, signal.SIGKILL)  # Runners give a worker and its compilers their own group.
+    os._exit(1)  # A container's first process is immune to that signal.
 
 
 def work(job: Job, folder: Path) -> None:

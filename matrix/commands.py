@@ -16,6 +16,7 @@ def run_command(
     command: Sequence[str | Path],
     echo: Echo = lambda line: None,
     variables: Mapping[str, str] | None = None,
+    folder: Path | None = None,
 ) -> str:
     """Give the end of the command's output, or raise an error that quotes it."""
     try:
@@ -25,6 +26,7 @@ def run_command(
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=variables,
+            cwd=folder,
             errors="replace",
         )
     except OSError as error:

@@ -9,13 +9,22 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PrivateAttr,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
 from harness.records.cells import Cell, Device
-from harness.records.job import adapter_key
+from harness.records.job import USER_PACKAGE, adapter_key
 from matrix import paths
 from matrix.errors import UsageError
 from matrix.user_files import read_text
+
+BUILT_IN = paths.PACKAGE / "matrix.toml"
 
 
 class _Table(BaseModel):
@@ -24,6 +33,10 @@ class _Table(BaseModel):
 
 # These pass through a shell in the image recipe.
 _Word = Annotated[str, StringConstraints(pattern=r"^[\w.+-]+$")]
+# A vendor and a version become a folder's name and an image's.
+_Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]+([._-][a-z0-9]+)*$", max_length=60)]
+# An option, such as --index-url, would put a host or a token in the results.
+_Requirement = Annotated[str, StringConstraints(pattern=r"^\w[^\n\r:@]*$")]
 
 
 class SourceBuild(_Table):
@@ -34,7 +47,7 @@ class SourceBuild(_Table):
 
 
 class Pin(_Table):
-    requires: list[str]
+    requires: list[_Requirement]
     toolchain: str | None = None
 
 
@@ -42,7 +55,7 @@ class Vendor(_Table):
     default: str
     libraries: list[str]
     implementations: list[str]
-    versions: dict[str, Pin]
+    versions: dict[_Name, Pin]
     source_build: SourceBuild | None = None
 
 
@@ -112,6 +125,7 @@ class Environment:
     folder: Path
     source_build: SourceBuild | None = None
     label: str = ""  # Names a user's own build, which runs beside the pin.
+    matrix_file: Path | None = None  # The user's own, if the pin is from there.
 
     @property
     def name(self) -> str:
@@ -124,10 +138,22 @@ class Environment:
 
 class Matrix(_Table):
     harness_requires: list[str]
-    toolchains: dict[str, list[str]]
-    vendors: dict[str, Vendor]
+    toolchains: dict[str, list[_Requirement]]
+    vendors: dict[_Name, Vendor]
     implementations: dict[str, dict[str, Implementation]]  # By operation, then by name.
     ceilings: list[Ceiling]
+    _user_file: Path | None = PrivateAttr(None)
+    _user_text: str | None = PrivateAttr(None)
+    _built_in: frozenset[str] = PrivateAttr(frozenset())
+
+    def extended_by(self, file: Path, text: str, built_in: frozenset[str]) -> Self:
+        """The environments that are not `built_in` keep their locks beside the user's file."""
+        self._user_file, self._user_text, self._built_in = file, text, built_in
+        return self
+
+    @property
+    def user_files(self) -> dict[str, bytes]:
+        return {} if self._user_text is None else {"matrix.toml": self._user_text.encode()}
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
@@ -150,8 +176,14 @@ class Matrix(_Table):
         names = dict.fromkeys(name for table in self.implementations.values() for name in table)
         return [name for glob in globs for name in names if fnmatchcase(name, glob)]
 
+    def _located(self, env: Environment) -> Environment:
+        if self._user_file is None or env.name in self._built_in:
+            return env
+        folder = self._user_file.with_suffix(".locks") / env.name
+        return replace(env, folder=folder, matrix_file=self._user_file)
+
     def environments(self) -> list[Environment]:
-        return [
+        envs = [
             Environment(
                 vendor=name,
                 version=version,
@@ -169,12 +201,16 @@ class Matrix(_Table):
             for name, vendor in self.vendors.items()
             for version, pin in vendor.versions.items()
         ]
+        return list(map(self._located, envs))
 
     def adapters(self, cells: Iterable[Cell]) -> dict[str, str]:
         return {
             adapter_key(cell.op, cell.impl): self.implementations[cell.op][cell.impl].adapter
             for cell in cells
         }
+
+    def is_users(self, cell: Cell) -> bool:
+        return self.implementations[cell.op][cell.impl].adapter.startswith(USER_PACKAGE)
 
     def runnable(self, suites: dict[str, Suite], envs: list[Environment]) -> list[str]:
         """The suites that one of the environments has an implementation for."""
@@ -200,7 +236,7 @@ class Matrix(_Table):
         return list({known[name].name: known[name] for name in names or self.vendors}.values())
 
 
-def load_matrix(path: Path = paths.PACKAGE / "matrix.toml") -> Matrix:
+def load_matrix(path: Path = BUILT_IN) -> Matrix:
     return _load(Matrix, path)
 
 
@@ -218,12 +254,29 @@ _Model = TypeVar("_Model", bound=_Table)
 
 
 def _load(model: type[_Model], path: Path) -> _Model:
+    return validate(model, parse_table(read_text(path), path), path)
+
+
+def parse_table(text: str, path: Path) -> dict[str, Any]:
     try:
-        table: dict[str, Any] = tomllib.loads(read_text(path))
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path}: {error}") from error
+
+
+def validate(model: type[_Model], table: dict[str, Any], path: Path) -> _Model:
+    try:
         return model.model_validate(table)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(part) for part in first["loc"]) or "top level"
-        raise UsageError(f"{path}: {where}: {first['msg']}") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path}: {error}") from error
+        cause = first["msg"]
+        if first["type"] == "string_pattern_mismatch" and "requires" in first["loc"]:
+            cause = "give a package and its version, with no URL or option"
+        elif (
+            first["loc"][2:3] == ("versions",)
+            and len(first["loc"]) > 4
+            and first["type"] == "missing"
+        ):
+            cause += '; a version needs quotes, as in [vendors.vllm.versions."0.34.0"]'
+        raise UsageError(f"{path}: {where}: {cause}") from error

@@ -9,16 +9,16 @@ from harness.records.cells import Cell
 from harness.records.job import Clause, adapter_key
 from harness.records.jsonl import plain
 from matrix import source, terminal
-from matrix.config import Environment, Matrix, load_matrix, load_suites
+from matrix.config import Environment, Matrix, load_suites
 from matrix.errors import SetupError
 from matrix.evidence import read_evidence, write_evidence
-from matrix.launching import workspace
 from matrix.plan import make_plan
 from matrix.privacy import scrub
 from matrix.runners import Runner
 from matrix.selection import Selection
 from matrix.shapes import dimensions, parse_shape
 from matrix.tasks import run_task, task_runners
+from matrix.workspace import workspace
 from reports.table import Table
 
 # Hopper, and data-centre and desktop Blackwell.
@@ -29,9 +29,10 @@ _SHAPES = ["6x384x256", "128x384x512", "144x160", "256x384"]
 Findings = dict[tuple[str, str], dict[str, list[Clause]]]
 
 
-def check_contracts(names: list[str], runner_kind: str, pythons: list[str], verbose: bool) -> int:
+def check_contracts(
+    matrix: Matrix, names: list[str], runner_kind: str, pythons: list[str], verbose: bool
+) -> int:
     """Give the exit status."""
-    matrix = load_matrix()
     envs = matrix.select(names) if names else matrix.environments()
     runners, status = task_runners(matrix, envs, runner_kind, pythons), 0
     with workspace() as stage:

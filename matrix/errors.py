@@ -17,3 +17,7 @@ class NoGpuError(NarrowbenchError):
 
 class SetupError(NarrowbenchError):
     """An environment could not be locked, built or started."""
+
+
+class StoppedError(Exception):
+    """Ends the work on one GPU, because the whole run is ending."""

@@ -13,7 +13,7 @@ from harness.records.job import adapter_key
 from harness.records.results import EvidenceLevel
 from matrix.config import Environment
 from matrix.errors import UsageError
-from matrix.locks import read_lock
+from matrix.locks import Lock, read_lock
 
 _FILE = "evidence.json"
 # By adapter key, the compute capabilities.
@@ -51,11 +51,11 @@ def _is_blackwell(capability: str) -> bool:
     return float(capability) >= 10
 
 
-def read_evidence(env: Environment) -> Evidence:
+def read_evidence(env: Environment, lock: Lock | None = None) -> Evidence:
     """What was shown for another lock does not count."""
     file = env.folder / _FILE
     try:
-        digest = read_lock(env).digest
+        digest = (lock or read_lock(env)).digest
     except UsageError:
         return Evidence("")
     try:

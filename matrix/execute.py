@@ -1,42 +1,28 @@
-"""Measure a plan, one worker at a time, into a results folder."""
+"""Measure an order into a results folder, with one worker at a time on each GPU."""
 
+import errno
 import itertools
-import uuid
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+import threading
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from pathlib import Path
 
-from harness.records.cells import Cell, Device
-from harness.records.results import Method, PlannedEnvironment, PlannedModel, Run
-from matrix import __version__, source, store, terminal
-from matrix.config import Environment, Matrix
-from matrix.errors import NoGpuError, UsageError
-from matrix.gpus import HostGpu, choose_gpu
-from matrix.launching import workspace
-from matrix.locks import Lock, read_lock
+from harness.records.cells import Cell
+from matrix import source, store, terminal
+from matrix.errors import NarrowbenchError, SetupError
+from matrix.gpus import HostGpu, claim, find_gpus
+from matrix.order import Order
 from matrix.progress import RunProgress
+from matrix.resuming import RUN_FILE
+from matrix.runners import Installation, Runner
 from matrix.runners.choice import choose_runners, parse_interpreters
 from matrix.selection import Where
-from matrix.supervisor import Context, Supervisor
-from matrix.tensor_files import StoredTensor, stage_tensors
+from matrix.shares import split
+from matrix.supervisor import Context, Setup, Supervisor
+from matrix.workspace import workspace
 
 INTERRUPTED = 130
-
-
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    """What to measure."""
-
-    matrix: Matrix
-    envs: list[Environment]
-    resolve: Callable[[str], str]  # Gives an environment's full name.
-    plan: list[Cell]
-    device: Device
-    method: Method
-    lift_gates: bool = False
-    tensors: list[StoredTensor] = field(default_factory=list)
-    models: list[PlannedModel] = field(default_factory=list)
+HOW_TO_RESUME = "The finished cells are kept; add --resume --out {} to run the rest."
 
 
 @dataclass(frozen=True)
@@ -45,84 +31,105 @@ class Outcome:
     interrupted: bool
 
 
-def execute(order: Order, where: Where) -> Outcome:
-    """Every option is validated before anything is built or written."""
-    envs, plan = order.envs, order.plan
-    locks = {env.name: read_lock(env) for env in envs}
-    interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, envs)
-    folder = where.out or store.default_folder()
-    store.require_unused(folder)
-    gpu = find_gpu(order.device, where.gpu)
-    runners = choose_runners(where.runner, envs, locks, interpreters, gpu, terminal.say)
+def execute(order: Order, where: Where, job: tuple[int, int] | None = None) -> Outcome:
+    """Every option is validated before anything is built or written.
 
-    with workspace() as stage:
-        run = _describe_run(order, locks, gpu, source.stage_harness(stage))
-        stage_tensors(order.tensors, [cell.case for cell in plan], stage)
-        progress = RunProgress(len(plan), verbose=where.verbose)
-        context = Context(
-            run=run,
-            matrix=order.matrix,
-            store=store.Store(folder, run, locks),
-            stage=stage,
-            gpu=gpu,
-            timeout_s=where.timeout_s,
-            # A CPU run compiles nothing.
-            compile_jobs=where.jobs if gpu else where.jobs or 0,
-            on_row=progress.advance,
-            on_compiling=progress.compiling,
-            echo=progress.echo,
-        )
-        supervisors = {
-            env.name: Supervisor(context, env, locks[env.name], runners[env.name]) for env in envs
-        }
-        try:
-            with progress:
-                for (turn, name), cells in itertools.groupby(plan, lambda c: (c.round, c.env)):
-                    progress.begin(name, runners[name].kind, turn, plan[-1].round)
-                    if failure := supervisors[name].run(cells):
-                        terminal.say(f"{name} could not run: {failure}")
-        except KeyboardInterrupt:
-            terminal.say("Interrupted. The finished cells are kept.")
-            return Outcome(folder, interrupted=True)
+    `job` is the index and the size of a Slurm array, whose jobs share the folder.
+    """
+    interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
+    folder = where.out if job and where.out else store.choose_folder(where.out, resume=where.resume)
+    gpus = find_gpus(order.device, where.gpu)
+    first = gpus[0] if gpus else None
+    runners = choose_runners(where.runner, order.locks, interpreters, first, terminal.say)
+    cells = split(order.plan, job[1])[job[0]] if job else order.plan
+    try:
+        with workspace() as stage:
+            run = order.describe(first.name if first else None, source.stage_harness(stage))
+            order.stage(stage, cells)
+            opened = store.open_store(folder, order, run, resume=where.resume, job=job and job[0])
+            with opened as results:
+                left = {cell.key for cell in results.remaining}
+                # The split comes first, so that a resumed run gives each card the same shapes.
+                shares = [
+                    (gpu, [cell for cell in share if cell.key in left])
+                    for gpu, share in itertools.zip_longest(gpus, split(cells, len(gpus) or 1))
+                ]
+                shares = [(gpu, share) for gpu, share in shares if share]
+                if done := sum(cell.key not in left for cell in cells):
+                    terminal.say(f"Resuming {folder}: {done} of {len(cells)} cells are finished.")
+                _measure(order, where, results, runners, stage, shares)
+    except KeyboardInterrupt:
+        if not (folder / RUN_FILE).exists():
+            raise
+        terminal.say(f"Interrupted. {HOW_TO_RESUME.format(folder)}")
+        return Outcome(folder, interrupted=True)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        cause = f"a disk is full ({error}). {HOW_TO_RESUME.format(folder)}"
+        raise NarrowbenchError(cause) from error
     return Outcome(folder, interrupted=False)
 
 
-def find_gpu(device: Device, requested: str | None) -> HostGpu | None:
-    if requested is not None and device == "cpu":
-        raise UsageError("--gpu contradicts --device cpu")
-    try:
-        return choose_gpu(requested) if device == "cuda" else None
-    except NoGpuError as error:
-        raise NoGpuError(
-            f"cannot benchmark without a GPU: {error}. "
-            "For the CPU demo, run `nox` or `narrowbench run torch --device cpu`."
-        ) from error
-
-
-def _describe_run(
-    order: Order, locks: dict[str, Lock], gpu: HostGpu | None, harness: source.Harness
-) -> Run:
-    return Run(
-        run=uuid.uuid4().hex[:12],
-        started=datetime.now(UTC).isoformat(timespec="seconds"),
-        narrowbench_version=__version__,
-        narrowbench_commit=source.commit(),
-        harness_digest=harness.digest,
-        harness_files=harness.files,
-        device=order.device,
-        gpu=gpu.name if gpu else None,
-        method=order.method,
-        lift_gates=order.lift_gates,
-        environments=[
-            PlannedEnvironment(
-                name=env.name,
-                vendor=env.vendor,
-                version=env.version,
-                lock_digest=locks[env.name].digest,
-                libraries=env.libraries,
+def _measure(
+    order: Order,
+    where: Where,
+    results: store.Store,
+    runners: dict[str, Runner],
+    stage: Path,
+    shares: list[tuple[HostGpu | None, list[Cell]]],
+) -> None:
+    progress = RunProgress(sum(len(cells) for _, cells in shares), verbose=where.verbose)
+    context = Context(
+        matrix=order.matrix,
+        store=results,
+        stage=stage,
+        timeout_s=where.timeout_s,
+        # A CPU run compiles nothing.
+        compile_jobs=where.jobs if order.device == "cuda" else where.jobs or 0,
+        workers=len(shares),
+        progress=progress,
+        stop=threading.Event(),
+    )
+    needed = {cell.env for _, cells in shares for cell in cells}
+    with progress, ThreadPoolExecutor(len(shares) or 1) as pool:
+        # Nothing is downloaded or built while a GPU is held.
+        setups = {
+            env.name: Setup(
+                env,
+                order.locks[env.name],
+                runners[env.name],
+                _install(env.name, runners[env.name], context),
             )
             for env in order.envs
-        ],
-        plan=order.plan,
-        models=order.models,
-    )
+            if env.name in needed
+        }
+        try:
+            lanes = [pool.submit(_run_share, context, setups, *share) for share in shares]
+            for lane in wait(lanes, return_when=FIRST_EXCEPTION).done:
+                lane.result()
+        finally:
+            context.stop.set()
+
+
+def _install(name: str, runner: Runner, context: Context) -> Installation | str:
+    """Give the installation, or why there is none."""
+    try:
+        return runner.install(context.stage, context.progress.echo)
+    except SetupError as error:
+        terminal.say(f"{name} could not run: {error}")
+        return str(error)
+
+
+def _run_share(
+    context: Context, setups: dict[str, Setup], gpu: HostGpu | None, cells: list[Cell]
+) -> None:
+    supervisors = {name: Supervisor(context, setup, gpu) for name, setup in setups.items()}
+    rounds = context.store.run.plan[-1].round
+    with claim(gpu, terminal.say, context.stop):
+        for (turn, name), own in itertools.groupby(cells, lambda cell: (cell.round, cell.env)):
+            place = f"{setups[name].runner.kind} runner"
+            place += f" on {gpu.label}" if gpu and context.workers > 1 else ""
+            context.progress.begin(name, place, turn, rounds)
+            if failure := supervisors[name].run(own):
+                terminal.say(f"{name} could not run: {failure}")

@@ -6,8 +6,8 @@ from harness.records.cells import Case
 from matrix import source, tensor_files
 from matrix.config import load_matrix
 from matrix.errors import UsageError
-from matrix.launching import workspace
 from matrix.tasks import run_task, task_runners
+from matrix.workspace import workspace
 from reports import figures
 from reports.table import Table
 

@@ -1,15 +1,18 @@
 """Hash locks: making them, and comparing them with what is installed."""
 
 import hashlib
+import os
 import re
+import shlex
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from harness.records.results import Difference
 from matrix.commands import run_command
 from matrix.config import Environment, SourceBuild
 from matrix.errors import SetupError, UsageError
+from matrix.index import package_index
 
 REQUEST_FILE = "requirements.in"
 LOCK_FILE = "requirements.txt"
@@ -33,6 +36,28 @@ class Lock:
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.text.encode()).hexdigest()
+
+    @property
+    def entries(self) -> list[str]:
+        """Each pin with its hashes."""
+        return re.findall(r"^\w.*\n?(?: .*\n?)*", self.text, flags=re.MULTILINE)
+
+    @property
+    def source_build(self) -> SourceBuild | None:
+        _, comment, sources = self.text.partition(_BUILT_WITH)
+        if not comment:
+            return None
+        settings = (word.split("=") for word in sources.partition("\n")[0].split())
+        packages = re.findall(r"^([\w.-]+)==", sources, re.MULTILINE)
+        return SourceBuild(packages=packages, variables=dict(settings))
+
+    def write_files(self, folder: Path) -> None:
+        """As the installers and the image recipe read it."""
+        wheels, comment, sources = self.text.partition(_BUILT_WITH)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / LOCK_FILE).write_text(wheels, encoding="utf-8")
+        if comment:
+            (folder / SOURCE_LOCK_FILE).write_text(comment + sources, encoding="utf-8")
 
     def pins(self, markers: dict[str, str]) -> dict[str, str]:
         """The version of each package that applies to an interpreter with these markers."""
@@ -59,12 +84,12 @@ class Lock:
 def read_lock(env: Environment) -> Lock:
     request, lock = env.folder / REQUEST_FILE, env.folder / LOCK_FILE
     needed = [request, lock, *([env.folder / SOURCE_LOCK_FILE] if env.source_build else [])]
+    option = f" --matrix {shlex.quote(str(env.matrix_file))}" if env.matrix_file else ""
+    fix = f"run `narrowbench lock {env.name.partition('+')[0]}{option}`"
     if not all(file.is_file() for file in needed):
-        raise UsageError(f"{env.name} has no lock: run `narrowbench lock {env.name}`")
-    if request.read_text(encoding="utf-8") != _request(env):
-        raise UsageError(
-            f"the matrix has changed since {env.name} was locked: run `narrowbench lock {env.name}`"
-        )
+        raise UsageError(f"{env.name} has no lock: {fix}")
+    if request.read_text(encoding="utf-8-sig") != _request(env):
+        raise UsageError(f"the matrix has changed since {env.name} was locked: {fix}")
     return Lock(_locked_text(env))
 
 
@@ -82,7 +107,8 @@ def write_lock(env: Environment, *, upgrade: bool) -> Lock:
         arguments = [*options.split(), "--python-version", _OLDEST_PYTHON, "-o", str(lock)]
         arguments += [f"--no-binary={package}" for package in built]
         compile_command = [find_uv_bin(), "pip", "compile", "-q", *arguments, str(request)]
-        run_command(f"locking {env.name}", compile_command)
+        variables = os.environ | package_index().variables()
+        run_command(f"locking {env.name}", compile_command, variables=variables)
         resolved = lock.read_text(encoding="utf-8")
     if "://" in resolved:
         raise SetupError(f"the lock of {env.name} would name a URL; pin versions instead")
@@ -99,10 +125,10 @@ def write_lock(env: Environment, *, upgrade: bool) -> Lock:
     return read_lock(env)
 
 
-def restore_lock(env: Environment, stored: Path, digest: str) -> SourceBuild | None:
-    """Write a stored lock as the environment's own. Give what it builds from source."""
+def stored_lock(stored: Path, name: str, digest: str) -> Lock:
+    """Read the lock of a results folder, which may be anyone's."""
     if not stored.is_file():
-        raise UsageError(f"{stored} is missing, so {env.name} cannot be rebuilt")
+        raise UsageError(f"{stored} is missing, so {name} cannot be rebuilt")
     text = stored.read_text(encoding="utf-8-sig", errors="replace")
     if Lock(text).digest != digest:
         raise UsageError(f"{stored} is not the lock that the run used: its digest differs")
@@ -110,23 +136,12 @@ def restore_lock(env: Environment, stored: Path, digest: str) -> SourceBuild | N
     for number, line in enumerate(text.splitlines(), start=1):
         if not _LOCK_LINE.fullmatch(line):
             raise UsageError(f"{stored}, line {number} is neither a pin nor a hash")
-    wheels, comment, sources = text.partition(_BUILT_WITH)
-    files, build = {LOCK_FILE: wheels}, None
-    if comment:
-        settings = (word.split("=") for word in sources.partition("\n")[0].split())
-        packages = re.findall(r"^([\w.-]+)==", sources, re.MULTILINE)
-        build = SourceBuild(packages=packages, variables=dict(settings))
-        files[SOURCE_LOCK_FILE] = comment + sources
-    files[REQUEST_FILE] = _request(replace(env, source_build=build))
-    env.folder.mkdir(parents=True)
-    for name, part in files.items():
-        (env.folder / name).write_text(part, encoding="utf-8")
-    return build
+    return Lock(text)
 
 
 def _locked_text(env: Environment) -> str:
     files = (env.folder / name for name in (LOCK_FILE, SOURCE_LOCK_FILE))
-    return "".join(file.read_text(encoding="utf-8") for file in files if file.is_file())
+    return "".join(file.read_text(encoding="utf-8-sig") for file in files if file.is_file())
 
 
 def _build_line(env: Environment) -> str:

@@ -6,7 +6,8 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parent
 ROOT = PACKAGE.parent
 HARNESS = ROOT / "harness"
-RECIPES = PACKAGE / "recipes" if (PACKAGE / "recipes").is_dir() else ROOT / "docker"
+IS_CHECKOUT = not (PACKAGE / "recipes").is_dir()
+RECIPES = ROOT / "docker" if IS_CHECKOUT else PACKAGE / "recipes"
 
 
 def cache_root() -> Path:

@@ -2,9 +2,12 @@
 
 import contextlib
 import getpass
+import os
 import re
 import socket
 from pathlib import Path
+
+from matrix.index import URL_VARIABLE
 
 _URL_HOST = re.compile(r"\b([a-z][a-z0-9+.-]{1,15}://)[^\s/'\"]+")
 # An absolute path starts a word, or follows a compiler's -I or -L, or file://.
@@ -20,6 +23,7 @@ _GENERIC_NAMES = {"", "root", "user", "localhost"}
 def scrub(text: str) -> str:
     if len(home := str(Path.home())) > 1:
         text = re.sub(rf"{re.escape(home)}(?![\w-])", "/<home>", text)
+    text = _without_index(text)
     text = _URL_HOST.sub(r"\1<host>", text)
     text = _SITE_PACKAGES.sub("<site>/", text)
     text = _FOLDERS.sub("<path>/", text)
@@ -27,6 +31,19 @@ def scrub(text: str) -> str:
     for name, placeholder in _names().items():
         text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", placeholder, text)
     return text
+
+
+def _without_index(text: str) -> str:
+    """Installers name an index's host without its scheme too, and its path may be a token."""
+    parts = re.match(
+        r"\w+://(?:.*@)?([^/:]+)[^/]*(.*?)/*$", os.environ.get(URL_VARIABLE, "").strip()
+    )
+    if parts is None:
+        return text
+    host, path = map(re.escape, parts.groups())
+    return re.sub(
+        rf"(?<![\w.-]){host}(:\d+)?({path})?(?![\w-])|{path or '(?!)'}(?=/)", "<index>", text
+    )
 
 
 def _names() -> dict[str, str]:

@@ -9,13 +9,12 @@ from harness.records.cells import Cell, case_label
 from harness.records.job import Clause
 from matrix import source, terminal
 from matrix.errors import NarrowbenchError, SetupError, UsageError
-from matrix.execute import Order, find_gpu
-from matrix.launching import workspace
-from matrix.locks import read_lock
-from matrix.runners.choice import choose_runners, parse_interpreters
+from matrix.gpus import find_gpus
+from matrix.order import Order
+from matrix.runners.choice import IMAGE_RUNNERS, choose_runners, parse_interpreters
 from matrix.selection import Where
 from matrix.tasks import run_task
-from matrix.tensor_files import stage_tensors
+from matrix.workspace import workspace
 
 _SUFFIXES = {"ncu": ".ncu-rep", "chrome": ".json"}
 _CELLS_NAMED = 12
@@ -46,14 +45,16 @@ def capture(
 ) -> list[Clause]:
     """The cells are of one environment. `ncu` holds its options, or None for a Chrome trace."""
     (env,) = (env for env in order.envs if env.name == cells[0].env)
-    if ncu is not None and (order.device == "cpu" or where.runner == "docker"):
+    if ncu is not None and (order.device == "cpu" or where.runner in IMAGE_RUNNERS):
         cause = "a GPU" if order.device == "cpu" else "the venv or the existing runner"
         raise UsageError(f"Nsight Compute needs {cause}; --tool chrome does not")
     interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, [env])
-    gpu = find_gpu(order.device, where.gpu)
+    if len(gpus := find_gpus(order.device, where.gpu)) > 1:
+        raise UsageError("profile takes one GPU")
+    gpu = gpus[0] if gpus else None
     kind = "venv" if ncu is not None and where.runner == "auto" else where.runner
     runners = choose_runners(
-        kind, [env], {env.name: read_lock(env)}, interpreters, gpu, terminal.say
+        kind, {env.name: order.locks[env.name]}, interpreters, gpu, terminal.say
     )
     name = f"profile{_SUFFIXES['chrome' if ncu is None else 'ncu']}"
     arguments = {
@@ -65,7 +66,7 @@ def capture(
     prefix = [] if ncu is None else [find_ncu(), *_NCU_OPTIONS, *ncu, "--export"]
     with workspace() as stage:
         source.stage_harness(stage)
-        stage_tensors(order.tensors, [cell.case for cell in cells], stage)
+        order.stage(stage, cells)
         function = "harness.profiling:profile_cells"
         prefix += [str(stage.parent / name)] if prefix else []
         answer = run_task(runners[env.name], stage, function, arguments, gpu=gpu, prefix=prefix)

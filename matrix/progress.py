@@ -1,6 +1,7 @@
 """The progress of a run."""
 
 import statistics
+import threading
 from types import TracebackType
 
 from rich import progress
@@ -27,6 +28,7 @@ class RunProgress:
             transient=True,
             disable=not _stderr.is_terminal,
         )
+        self._turn = threading.Lock()
         self._task = self._bar.add_task("", total=total)
 
     def __enter__(self) -> None:
@@ -37,9 +39,9 @@ class RunProgress:
     ) -> None:
         self._bar.stop()
 
-    def begin(self, env: str, runner: str, round_number: int, rounds: int) -> None:
+    def begin(self, env: str, place: str, round_number: int, rounds: int) -> None:
         _stderr.print(
-            f"{env}: {runner} runner{f', round {round_number} of {rounds}' if rounds > 1 else ''}"
+            f"{env}: {place}{f', round {round_number} of {rounds}' if rounds > 1 else ''}"
         )
         self._describe(env)
 
@@ -53,6 +55,10 @@ class RunProgress:
         self._describe(line)
 
     def advance(self, row: Measurement) -> None:
+        with self._turn:
+            self._advance(row)
+
+    def _advance(self, row: Measurement) -> None:
         self._done += 1
         cell = f"{row.impl} {case_label(row.case)}"
         self._bar.advance(self._task)

@@ -1,22 +1,25 @@
 """`narrowbench reproduce`: run a results folder's plan again, from its own locks."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from harness.records.cells import Cell
 from harness.records.results import METHODS, TIMERS, Run
-from matrix import tensor_files, terminal
+from matrix import foreign, paths, tensor_files, terminal
 from matrix.config import Environment, Matrix, load_matrix
 from matrix.errors import UsageError
-from matrix.execute import INTERRUPTED, Order, execute
+from matrix.execute import INTERRUPTED, execute
 from matrix.judging import show_comparison
-from matrix.launching import workspace
-from matrix.locks import restore_lock
+from matrix.locks import stored_lock
+from matrix.order import Order
 from matrix.rounds import in_rounds
 from matrix.run import write_report
+from matrix.runners.choice import parse_interpreters
 from matrix.selection import Where
+from matrix.store import USER_FOLDER
 from matrix.tensor_files import StoredTensor
+from matrix.user_kernels import find_kernels, with_kernels
 from reports.compare import as_reproduction, compare
 from reports.compare.sides import Side, find_environment, side_of
 from reports.load import load_results
@@ -26,34 +29,64 @@ from reports.report import Report
 _ROUNDS_FOR_AN_INTERVAL = 3
 
 
-def reproduce(
-    folder: Path, where: Where, rounds: int | None, inputs: list[str], threshold: float, form: str
-) -> int:
-    """Give the exit status."""
+@dataclass(frozen=True)
+class Repeat:
+    folder: Path
+    original: Side
+    order: Order
+    code: list[Path]  # The stored files that a worker would run.
+
+
+def open_repeat(folder: Path, rounds: int | None, inputs: list[str]) -> Repeat:
+    """Read and validate a results folder. Nothing in it is run or installed."""
     original = side_of(Report(load_results([folder])))
-    run, matrix = original.run, load_matrix()
+    run = original.run
+    files = foreign.stored_files(run, folder)
+    matrix = with_kernels(load_matrix(), find_kernels(files))
     first_round = [cell for cell in run.plan if cell.round == 1]
     _require_known(run, first_round, matrix)
     stored_rounds = max(cell.round for cell in run.plan)
     rounds = rounds or (stored_rounds if stored_rounds > 1 else _ROUNDS_FOR_AN_INTERVAL)
-    with workspace() as recipes:
-        order = Order(
-            matrix=matrix,
-            envs=_environments(run, folder, recipes),
-            resolve=lambda name: find_environment(run, name).name,
-            plan=in_rounds(first_round, rounds),
-            device=run.device,
-            method=run.method,
-            lift_gates=_lifted_gates(original),
-            models=run.models,
-            tensors=_tensors(first_round, inputs),
-        )
-        outcome = execute(order, where)
-    repeat = side_of(write_report(outcome.folder, []))
+    order = Order(
+        matrix=matrix,
+        envs=_environments(run),
+        locks={
+            env.name: stored_lock(folder / "locks" / f"{env.name}.txt", env.name, env.lock_digest)
+            for env in run.environments
+        },
+        resolve=lambda name: find_environment(run, name).name,
+        plan=in_rounds(first_round, rounds),
+        device=run.device,
+        method=run.method,
+        lift_gates=_lifted_gates(original),
+        models=run.models,
+        tensors=_tensors(first_round, inputs),
+        user_files=files,
+    )
+    code = [folder / USER_FOLDER / name for name in files if name.endswith(".py")]
+    return Repeat(folder, original, order, code)
+
+
+def announce(repeat: Repeat, where: Where) -> bool:
+    """Say what would be installed and run. Give whether any package is foreign."""
+    order = repeat.order
+    given = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
+    for name in given:
+        terminal.say(f"{name} uses your interpreter, and installs nothing.")
+    locks = {name: lock for name, lock in order.locks.items() if name not in given}
+    return foreign.announce(order.matrix, locks, repeat.code)
+
+
+def reproduce(repeat: Repeat, where: Where, threshold: float, form: str) -> int:
+    """Give the exit status."""
+    if where.resume and (where.out is None or where.out.resolve() == repeat.folder.resolve()):
+        raise UsageError("--resume needs --out, with the folder of the repeat")
+    outcome = execute(repeat.order, where)
+    again = side_of(write_report(outcome.folder, []))
     terminal.say(f"Report: {outcome.folder / 'report.md'}")
     if outcome.interrupted:
         return INTERRUPTED
-    comparison = compare(original, repeat, threshold)
+    comparison = compare(repeat.original, again, threshold)
     return show_comparison(comparison, as_reproduction(comparison), form)
 
 
@@ -76,7 +109,7 @@ def _require_known(run: Run, cells: list[Cell], matrix: Matrix) -> None:
         raise UsageError(f"this narrowbench cannot measure with {method}")
 
 
-def _environments(run: Run, folder: Path, recipes: Path) -> list[Environment]:
+def _environments(run: Run) -> list[Environment]:
     envs: list[Environment] = []
     for planned in run.environments:
         env = Environment(
@@ -87,12 +120,11 @@ def _environments(run: Run, folder: Path, recipes: Path) -> list[Environment]:
             requires=[],
             libraries=planned.libraries,
             implementations=[],
-            folder=recipes / str(len(envs)),
+            folder=paths.RECIPES / f"{planned.vendor}-{planned.version}",  # For the evidence.
         )
         if env.name != planned.name or not re.fullmatch(r"[a-z0-9][\w.+-]*", env.name, re.ASCII):
             raise UsageError(f"{planned.name!r} is not the name of an environment")
-        lock = folder / "locks" / f"{env.name}.txt"
-        envs.append(replace(env, source_build=restore_lock(env, lock, planned.lock_digest)))
+        envs.append(env)
     return envs
 
 

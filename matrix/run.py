@@ -4,14 +4,18 @@ from pathlib import Path
 
 from harness.records.results import FAILURES, Measurement, Method
 from matrix import models, terminal
-from matrix.config import load_matrix, load_suites
-from matrix.execute import INTERRUPTED, Order, execute
+from matrix.config import load_suites
+from matrix.errors import UsageError
+from matrix.execute import INTERRUPTED, Outcome
+from matrix.locks import read_lock
+from matrix.order import Order
 from matrix.plan import make_plan
 from matrix.reporting import open_report
 from matrix.rounds import in_rounds
-from matrix.selection import Selection, Where
+from matrix.selection import Selection
+from matrix.user_kernels import find_kernels, hosting, read_kernel_files, with_kernels
+from matrix.user_matrix import open_matrix
 from reports import summary
-from reports.baselines import require_baselines
 from reports.render import write_reports
 from reports.report import Report
 
@@ -19,26 +23,35 @@ from reports.report import Report
 def make_order(
     names: list[str], selection: Selection, method: Method, rounds: int, *, lift_gates: bool
 ) -> Order:
-    matrix = load_matrix()
-    envs = matrix.select(names, own_builds=True)
+    pins, files = open_matrix(selection.matrix), read_kernel_files(selection.kernels)
+    kernels = find_kernels(files)
+    matrix, envs = (
+        with_kernels(pins, kernels),
+        hosting(pins.select(names, own_builds=True), kernels),
+    )
     planned = make_plan(matrix, load_suites(), envs, selection)
+    envs = [env for env in envs if any(cell.env == env.name for cell in planned.cells)]
+    impls = {cell.impl for cell in planned.cells}
+    if kernels and not any(kernel.impl in impls for kernel in kernels):
+        left_out = ", ".join(f"{kernel.impl} ({kernel.op})" for kernel in kernels)
+        raise UsageError(f"these options leave no case for {left_out}")
     return Order(
         matrix=matrix,
-        envs=[env for env in envs if any(cell.env == env.name for cell in planned.cells)],
-        resolve=matrix.full_name,
+        envs=envs,
+        locks={env.name: read_lock(env) for env in envs},
+        resolve=pins.full_name,
         plan=in_rounds(planned.cells, rounds),
         device=selection.device,
         method=method,
         lift_gates=lift_gates,
         tensors=planned.tensors,
         models=models.planned(selection.models, selection.tp_sizes or [1]),
+        user_files=pins.user_files | files,
     )
 
 
-def run(order: Order, where: Where, baselines: list[str]) -> int:
-    """Give the exit status."""
-    require_baselines(baselines, order.plan)
-    outcome = execute(order, where)
+def conclude(outcome: Outcome, baselines: list[str]) -> int:
+    """Write and show the report. Give the exit status."""
     report = write_report(outcome.folder, baselines)
     results, frame = report.results, report.frame
     terminal.show_tables(summary.summary_tables(report))

@@ -21,6 +21,8 @@ class Selection:
     ms: list[int] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)
     quick: bool = False
+    kernels: list[Path] = field(default_factory=list)
+    matrix: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,7 @@ class Where:
     """The options that say how a plan runs here, and change nothing in it."""
 
     out: Path | None = None
+    resume: bool = False
     runner: str = "auto"
     pythons: list[str] = field(default_factory=list)
     gpu: str | None = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from harness.records.job import USER_PACKAGE
 from matrix import paths
 from matrix.commands import run_command
 from matrix.errors import SetupError
@@ -34,6 +35,15 @@ def stage_harness(stage: Path) -> Harness:
         hasher.update(f"{name}\0{text}\0".encode())
         files[name] = hashlib.sha256(text.encode()).hexdigest()[:8]
     return Harness(hasher.hexdigest(), files)
+
+
+def stage_kernels(stage: Path, user_files: dict[str, bytes]) -> None:
+    """A user's files import narrowbench, which the environments do not have."""
+    if kernels := {name: data for name, data in user_files.items() if name.endswith(".py")}:
+        shutil.copyfile(paths.ROOT / "narrowbench.py", stage / "narrowbench.py")
+        (stage / USER_PACKAGE).mkdir()
+        for name, data in {"__init__.py": b"", **kernels}.items():
+            (stage / USER_PACKAGE / name).write_bytes(data)
 
 
 def commit() -> str | None:

@@ -11,7 +11,7 @@ from harness.records.job import EVENTS_FILE, TASK_FILE, Task
 from matrix import terminal
 from matrix.config import Environment, Matrix
 from matrix.errors import SetupError
-from matrix.gpus import HostGpu
+from matrix.gpus import HostGpu, claim
 from matrix.launching import last_words, open_launch
 from matrix.locks import read_lock
 from matrix.runners import Runner
@@ -33,7 +33,7 @@ def task_runners(
     interpreters = parse_interpreters(pythons, kind, matrix.full_name, envs)
     locks = {env.name: read_lock(env) for env in envs}
     kind = "venv" if kind == "auto" else kind
-    return choose_runners(kind, envs, locks, interpreters, None, terminal.say)
+    return choose_runners(kind, locks, interpreters, None, terminal.say)
 
 
 def run_task(
@@ -46,7 +46,8 @@ def run_task(
     prefix: Sequence[str] = (),
 ) -> Answer:
     """`function`, as "module:name", yields the records. `prefix` is a program to run it under."""
-    with open_launch(stage, runner.install(stage, terminal.say), gpu) as launch:
+    installation = runner.install(stage, terminal.say)
+    with claim(gpu, terminal.say), open_launch(stage, installation, gpu) as launch:
         jit_cache = runner.jit_cache_seen_by_worker(launch.jit_cache)
         task = Task(function=function, arguments=arguments, jit_cache=jit_cache)
         jsonl.append(launch.exchange / TASK_FILE, task)

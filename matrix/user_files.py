@@ -11,7 +11,7 @@ from matrix.errors import UsageError
 MOST_BYTES = 16 << 20
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MOST_BYTES + 1)
@@ -19,6 +19,11 @@ def read_text(path: Path) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     if len(data) > MOST_BYTES:
         raise UsageError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB")
+    return data
+
+
+def read_text(path: Path) -> str:
+    data = read_bytes(path)
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only titles and comments hold more than ASCII, so their encoding does not matter.
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")

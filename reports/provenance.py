@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from harness.records.cells import shape_label
 from harness.records.results import Difference, Gpu, PlannedEnvironment, Process
 from reports import figures
 from reports.load import Results
@@ -22,6 +23,7 @@ def provenance_tables(results: Results, frame: pd.DataFrame) -> list[Table]:
         _gpus(results),
         _environments(results),
         _libraries(frame),
+        *_user_files(results),
         *(_differences(process) for _, process in _first_processes(results)),
     ]
 
@@ -39,6 +41,28 @@ def lock_warnings(results: Results) -> list[str]:
         ]
         warnings.append(f"{warning} ({'; '.join(named)})." if named else f"{warning}.")
     return list(dict.fromkeys(warnings))
+
+
+def moving_warnings(results: Results) -> list[str]:
+    """A run that was resumed elsewhere may have met another card, or another installation."""
+    found = []
+    cards = {item.process: item.gpu.card for item in results.processes if item.gpu}
+    if len(set(cards.values())) > 1:
+        used: dict[tuple[str, str, str], set[str]] = {}
+        for row in results.measurements:
+            if row.status == "ok" and row.role != "ceiling" and row.process in cards:
+                key = row.run, row.suite, shape_label(row.case)
+                used.setdefault(key, set()).add(cards[row.process])
+        if count := sum(len(own) > 1 for own in used.values()):
+            found.append(f"{count} shapes were measured on more than one card of a model.")
+    first: dict[tuple[str, str], dict[str, str]] = {}
+    return found + list(
+        dict.fromkeys(
+            f"The packages of {item.env} changed during the run."
+            for item in results.processes
+            if first.setdefault((item.run, item.env), item.packages) != item.packages
+        )
+    )
 
 
 def _departures(process: Process) -> list[Difference]:
@@ -69,6 +93,15 @@ def _runs(results: Results) -> Table:
         for run in results.runs.values()
     ]
     return Table("Runs", ["Run", "Started", "narrowbench", "Commit", "Harness digest"], rows)
+
+
+def _user_files(results: Results) -> list[Table]:
+    rows = [
+        [f"user/{name}", digest[:12], run.run]
+        for run in results.runs.values()
+        for name, digest in run.user_files.items()
+    ]
+    return [Table("The user's own files", ["File", "SHA-256", "Run"], rows)] if rows else []
 
 
 def _gpus(results: Results) -> Table:

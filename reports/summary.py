@@ -10,7 +10,7 @@ from reports.baselines import choose_baselines
 from reports.comparison import overview
 from reports.findings import findings
 from reports.load import NOT_REACHED, Results
-from reports.provenance import lock_warnings
+from reports.provenance import lock_warnings, moving_warnings
 from reports.report import Report
 from reports.sections import SETTING
 from reports.table import Table
@@ -51,7 +51,7 @@ def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
         )
     if unreached := sum(row.reason == NOT_REACHED for row in results.measurements):
         found.append(f"The run stopped early: {unreached} planned measurements were not made.")
-    return [*found, *condition_warnings(frame), *results.warnings]
+    return [*found, *condition_warnings(frame), *moving_warnings(results), *results.warnings]
 
 
 def cautions(frame: pd.DataFrame) -> list[str]:

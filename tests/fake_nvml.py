@@ -1,8 +1,11 @@
 """Stands in for the NVIDIA driver behind nvidia-ml-py."""
 
+import sys
 from types import SimpleNamespace
 
 import pynvml
+
+from tests.support import ROOT, script
 
 UUIDS = ["GPU-aaaa1111-0000", "GPU-bbbb2222-0000"]
 MIG_UUID = "MIG-cccc3333-0000"
@@ -24,6 +27,7 @@ FUNCTIONS = {
     "nvmlInit": lambda: None,
     "nvmlShutdown": lambda: None,
     "nvmlSystemGetDriverVersion": lambda: "535.10",
+    "nvmlSystemGetCudaDriverVersion": lambda: 12020,
     "nvmlDeviceGetCount": lambda: len(UUIDS),
     "nvmlDeviceGetHandleByIndex": lambda index: UUIDS[index],
     "nvmlDeviceGetHandleByUUID": _by_uuid,
@@ -53,3 +57,29 @@ def raising(code):
         raise pynvml.NVMLError(code)
 
     return query
+
+
+_WORKER = """
+import runpy, sys
+sys.path.append({root!r})
+sys.path.insert(0, sys.argv[1])
+import torch
+from harness import bench
+from tests import fake_nvml
+
+def clash():
+    raise RuntimeError("Error 803: system has unsupported display driver / cuda driver combination")
+
+fake_nvml.install()
+{hardware}
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+ON_THE_CPU = "cpu = bench.open_bench('cpu'); bench.open_bench = lambda *_: cpu"
+
+
+def python_with(folder, name, hardware):
+    """An interpreter whose workers have this driver, and first run the code in `hardware`."""
+    program = folder / f"{name}.py"
+    program.write_text(_WORKER.format(root=str(ROOT), hardware=hardware))
+    return script(folder / name, f'exec {sys.executable} {program} "$@"')

@@ -17,9 +17,10 @@ def narrowbench(*arguments, root=ROOT, **options):
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
-def start_narrowbench(*arguments, root):
+def start_narrowbench(*arguments, root=ROOT, **options):
     command = [sys.executable, root / "narrowbench.py", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(command, **quiet | options)
 
 
 def copy_checkout(folder):
@@ -76,6 +77,19 @@ def records(folder, kind, **fields):
 
 def contenders(folder):
     return records(folder, "measurement", role="contender")
+
+
+def stored_lines(folder):
+    """The complete lines of the cells that were tried. This is safe while a run writes."""
+    files = (file for file in folder.glob("*.jsonl") if file.name != "run.jsonl")
+    lines = (line for file in files for line in file.read_text().split("\n")[:-1])
+    return [line for line in lines if '"kind":"measurement"' in line and '"process":"' in line]
+
+
+def cells_of(folder):
+    """What two runs of one plan must agree in."""
+    names = "env", "op", "case", "impl", "round", "status", "input_digest", "kernel_error"
+    return sorted(str([row[name] for name in names]) for row in records(folder, "measurement"))
 
 
 def processes_with(text):

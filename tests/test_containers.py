@@ -9,9 +9,11 @@ import pytest
 
 from matrix import source
 from matrix.config import load_matrix
-from matrix.runners import Launch, images
-from matrix.runners.container import LABEL, container_settings
+from matrix.runners import Launch, engine
+from matrix.runners.container import container_settings
+from matrix.runners.inside import LABEL
 from tests.support import (
+    ROOT,
     checkout_with_kernels,
     contenders,
     copy_checkout,
@@ -41,7 +43,7 @@ def image_id():
 
 @pytest.fixture
 def containers(image_id):
-    client = images.connect()
+    client = engine.connect()
     return lambda: client.containers.list(
         all=True, filters={"label": LABEL, "ancestor": image_id}, ignore_removed=True
     )
@@ -57,6 +59,12 @@ def test_the_harness_runs_in_the_image_through_to_a_report(tmp_path, image_id, c
     assert len(records(tmp_path, "measurement", impl="torch/emulated", status="ok")) == 3
     assert image_id[7:19] in (tmp_path / "report.md").read_text()
     assert containers() == []
+
+
+def test_a_users_kernel_runs_in_the_image(tmp_path, image_id):
+    options = ["--suite=fp8-quant", "--impl=mine/*", "--kernel", ROOT / "examples/my_kernel.py"]
+    narrowbench(*IN_DOCKER, *options, "--out", tmp_path)
+    assert [(row["impl"], row["status"]) for row in contenders(tmp_path)] == [("mine/eager", "ok")]
 
 
 def test_a_second_build_reuses_the_image(image_id):
@@ -94,7 +102,7 @@ def run_in(image_id, folder, program, **overrides):
         writable.chmod(0o777)
     launch = Launch(stage, exchange, cache, exchange / "log", gpu=None)
     settings = container_settings(image_id, launch, rootless=False) | {"auto_remove": False}
-    container = images.connect().containers.run(**settings | overrides, detach=True)
+    container = engine.connect().containers.run(**settings | overrides, detach=True)
     try:
         status, output = container.wait(timeout=3000)["StatusCode"], container.logs().decode()
     finally:

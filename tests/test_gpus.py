@@ -1,4 +1,3 @@
-import sys
 from dataclasses import asdict
 
 import pynvml
@@ -10,8 +9,8 @@ from matrix.config import load_matrix
 from matrix.errors import NoGpuError, UsageError
 from matrix.gpus import choose_gpu
 from tests import fake_nvml
-from tests.fake_nvml import MIG_UUID, UUIDS
-from tests.support import ROOT, records, script
+from tests.fake_nvml import MIG_UUID, ON_THE_CPU, UUIDS, python_with
+from tests.support import records
 
 
 @pytest.fixture(autouse=True)
@@ -106,40 +105,14 @@ def test_without_a_gpu_a_run_stops_before_it_builds_or_writes(
     assert [*tmp_path.iterdir(), *private_cache.iterdir()] == []
 
 
-FAKE_DRIVER = """
-import runpy, sys
-sys.path.append({root!r})
-sys.path.insert(0, sys.argv[1])
-import torch
-from harness import bench
-from tests import fake_nvml
-
-def clash():
-    raise RuntimeError("Error 803: system has unsupported display driver / cuda driver combination")
-
-fake_nvml.install()
-{hardware}
-sys.argv = sys.argv[1:]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-
-
-def python_with(folder, name, hardware):
-    program = folder / f"{name}.py"
-    program.write_text(FAKE_DRIVER.format(root=str(ROOT), hardware=hardware))
-    return script(folder / name, f'exec {sys.executable} {program} "$@"')
-
-
 def test_c2_a_driver_clash_is_one_failure_and_other_environments_still_run(tmp_path, capsys):
     clashing = python_with(tmp_path, "clashing", "torch.cuda.init = clash")
-    working = python_with(
-        tmp_path, "working", "cpu = bench.open_bench('cpu'); bench.open_bench = lambda *_: cpu"
-    )
+    working = python_with(tmp_path, "working", ON_THE_CPU)
     # The stand-in device is a CPU, which would take minutes over a GPU's ceilings.
     matrix = load_matrix().model_copy(update={"ceilings": []})
     out = tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("matrix.run.load_matrix", lambda: matrix)
+        patch.setattr("matrix.run.open_matrix", lambda _: matrix)
         pythons = [f"--python=vllm={clashing}", f"--python=torch={working}"]
         status = cli.main(
             [

@@ -1,46 +1,78 @@
 """The wheel, and the names that other programs rely on."""
 
+import os
 import re
 import subprocess
 import sys
 import zipfile
 
+import pytest
 from uv import find_uv_bin
 
 from matrix.config import load_matrix
 from reports.schema import schema_text
-from tests.support import ON_CPU, ROOT, contenders, narrowbench
+from tests.engines import BASE
+from tests.support import ON_CPU, ROOT, contenders, copy_checkout, narrowbench, records
 
 
 def run(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, check=True, **options).stdout
 
 
-def test_the_wheel_runs_outside_the_checkout_without_torch(tmp_path):
-    uv, venv = find_uv_bin(), tmp_path / "venv"
-    run(uv, "build", "--out-dir", tmp_path, ROOT)
-    (wheel,) = tmp_path.glob("*.whl")
+def wheel_in(folder):
+    run(find_uv_bin(), "build", "--out-dir", folder, ROOT)
+    (wheel,) = folder.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert "matrix/recipes/Dockerfile" in names
     assert not any(name.startswith(("docker/", "reports/published", "tests/")) for name in names)
+    return wheel, None
 
+
+def git_url_in(folder):
+    copy_checkout(folder)
+    for name in ("pyproject.toml", "README.md"):
+        (folder / name).write_bytes((ROOT / name).read_bytes())
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        run(*git, *command)
+    return f"git+{folder.as_uri()}", run(*git, "rev-parse", "HEAD").strip()
+
+
+@pytest.fixture(scope="module", params=[wheel_in, git_url_in])
+def installed(request, tmp_path_factory):
+    """The folder of its programs, and the commit that it should name."""
+    source, commit = request.param(tmp_path_factory.mktemp("source"))
+    uv, venv = find_uv_bin(), tmp_path_factory.mktemp("venv")
     run(uv, "venv", "--python", sys.executable, venv)
-    run(uv, "pip", "install", "--python", venv / "bin/python", wheel)
-    run(
-        venv / "bin/narrowbench",
-        "run",
-        "torch",
-        *ON_CPU,
-        "--suite",
-        "fp8-gemm",
-        "--out",
-        "out",
-        cwd=tmp_path,
-    )
-    assert [row["status"] for row in contenders(tmp_path / "out")] == ["unsupported", "ok"] * 3
+    run(uv, "pip", "install", "--python", venv / "bin/python", source)
+    return venv / "bin", commit
 
+
+def test_an_install_runs_outside_the_checkout_without_torch(installed, tmp_path):
+    programs, commit = installed
+    options = ["--suite=fp8-gemm", "--suite=fp8-quant", "--kernel", ROOT / "examples/my_kernel.py"]
+    run(programs / "narrowbench", "run", "torch", *ON_CPU, *options, "--out=out", cwd=tmp_path)
+
+    statuses = [row["status"] for row in contenders(tmp_path / "out")]
+    assert statuses == ["unsupported", "ok"] * 3 + ["ok", "unsupported", "ok"]
+    assert "mine/eager" in (tmp_path / "out/report.md").read_text()
+    assert records(tmp_path / "out", "run")[0]["narrowbench_commit"] == commit
     probe = "import narrowbench\ntry: narrowbench.quantize\nexcept ImportError as e: print(e)"
-    assert "needs PyTorch" in run(venv / "bin/python", "-c", probe, cwd=tmp_path)
+    assert "needs PyTorch" in run(programs / "python", "-c", probe, cwd=tmp_path)
+
+
+def test_an_install_locks_a_users_pin_and_builds_its_image(installed, base_archive, tmp_path):
+    command, name = installed[0] / "narrowbench", f"six-{os.urandom(4).hex()}"
+    vendor = f'[vendors.{name}]\ndefault = "1"\nlibraries = []\nimplementations = []\n'
+    (tmp_path / "mine.toml").write_text(f'{vendor}versions.1.requires = ["six==1.16.0"]')
+    variables = os.environ | {"NARROWBENCH_BASE_IMAGE": BASE, "NARROWBENCH_MATRIX": "mine.toml"}
+    run(command, "lock", cwd=tmp_path, env=variables)
+    tag, _ = run(command, "build", name, cwd=tmp_path, env=variables).split()
+    try:
+        probe = ["python", "-c", "import six; print(six.__version__)"]
+        assert run("docker", "run", "--rm", "--network=none", tag, *probe) == "1.16.0\n"
+    finally:
+        run("docker", "rmi", tag)
 
 
 def test_list_names_every_kernel_and_labels_unproven_hardware():

@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import os
+import pty
 import shutil
+import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
 from matrix import cli
 from matrix.config import load_matrix
-from matrix.locks import read_lock, restore_lock
+from matrix.locks import read_lock, stored_lock
 from tests.support import (
     ON_CPU,
     ROOT,
@@ -60,11 +62,13 @@ def test_a_run_is_repeated_from_its_folder_alone_and_differences_are_named(origi
 
 @pytest.mark.parametrize("env", load_matrix().environments(), ids=lambda env: env.name)
 def test_a_stored_lock_gives_back_the_files_that_build_it(env, tmp_path):
-    lock, twin = read_lock(env), replace(env, folder=tmp_path / "recipe", source_build=None)
+    lock = read_lock(env)
     (tmp_path / "stored.txt").write_bytes(lock.text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert restore_lock(twin, tmp_path / "stored.txt", lock.digest) == env.source_build
+    restored = stored_lock(tmp_path / "stored.txt", env.name, lock.digest)
+    restored.write_files(tmp_path / "recipe")
+    assert restored.source_build == env.source_build
     for file in env.folder.glob("*.txt"):
-        assert (twin.folder / file.name).read_bytes() == file.read_bytes()
+        assert (tmp_path / "recipe" / file.name).read_bytes() == file.read_bytes()
 
 
 def with_lock(folder, text):
@@ -80,6 +84,35 @@ def test_the_venv_runner_installs_the_stored_lock_and_not_the_checkouts(original
     assert result.returncode == 1
     assert "hash mismatch" in result.stderr.lower()
     assert "six==1.16.0" in result.stderr
+
+
+def test_a_dry_run_names_what_is_foreign_and_installs_nothing(original, private_cache, capsys):
+    assert cli.main(["reproduce", str(original), "--dry-run"]) == 0
+    assert "All are in narrowbench's own locks." in capsys.readouterr().err
+
+    ours = (original / "locks/torch-2.11.0.txt").read_text()
+    # One more hash would admit another wheel under a known name.
+    extra_hash = f"\\\n    --hash=sha256:{'1' * 64} \\\n"
+    source = f"# Built with: A=1\nodd==2 \\\n    --hash=sha256:{'0' * 64}\n"
+    with_lock(original, ours.replace("torch==2.11.0 \\\n", f"torch==2.11.0 {extra_hash}") + source)
+    assert cli.main(["reproduce", str(original), "--dry-run"]) == 0
+    said = " ".join(capsys.readouterr().err.split())
+    assert "hashes: torch==2.11.0, odd==2. It builds odd from source, with A=1." in said
+    assert list(private_cache.iterdir()) == []
+
+
+@pytest.mark.parametrize(("answer", "status"), [("\n", 2), ("y\n", 1)])
+def test_a_person_is_asked_before_foreign_packages_are_installed(
+    original, tmp_path, answer, status
+):
+    with_lock(original, f"six==1.16.0 \\\n    --hash=sha256:{'0' * 64}\n")
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, answer.encode())
+    command = [sys.executable, ROOT / "narrowbench.py", "reproduce", original, "--out=again"]
+    result = subprocess.run(command, cwd=tmp_path, stdin=terminal, stderr=terminal, check=False)
+    assert result.returncode == status
+    assert (tmp_path / "again").exists() == (answer == "y\n")
+    assert b"six==1.16.0.\r\nInstall these?" in os.read(keyboard, 4000)
 
 
 def everywhere(old, new):

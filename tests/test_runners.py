@@ -18,7 +18,8 @@ from matrix.config import load_matrix
 from matrix.errors import SetupError, UsageError
 from matrix.gpus import HostGpu
 from matrix.locks import Lock, read_lock
-from matrix.runners import Installation, Launch, images
+from matrix.runners import Installation, Launch, apptainer, podman, recipe
+from matrix.runners import engine as docker_engine
 from matrix.runners.choice import choose_runners, parse_interpreters
 from matrix.runners.container import container_settings
 from matrix.runners.local import ExistingRunner, VenvRunner
@@ -73,7 +74,7 @@ class FakeEngine:
             self.created.append(FakeContainer(settings, waits, start_error))
             return self.created[-1]
 
-        self.containers = SimpleNamespace(create=create)
+        self.containers = SimpleNamespace(create=create, list=lambda *_, **options: [])
 
     def info(self):
         return {"Runtimes": dict.fromkeys(self._runtimes), "SecurityOptions": []}
@@ -83,7 +84,7 @@ class FakeEngine:
 def run_on(monkeypatch, tmp_path):
     def run(engine, *options):
         fake_nvml.install(monkeypatch.setattr)
-        monkeypatch.setattr(images, "connect", lambda: engine)
+        monkeypatch.setattr(docker_engine, "connect", lambda: engine)
         return cli.main(["run", "vllm", "--quick", f"--out={tmp_path}", *options])
 
     return run
@@ -121,6 +122,20 @@ def test_c4_the_images_entry_point_and_shared_memory_are_overridden():
     settings = settings_for()
     assert settings["entrypoint"] == ["/opt/env/bin/python"]
     assert settings["shm_size"] == "2g"
+
+
+def test_c1_podman_and_apptainer_get_the_gpu_by_uuid():
+    launch = Launch(Path("/s"), Path("/e"), Path("/jit"), Path("/e/log"), HOPPER)
+    assert "--device=nvidia.com/gpu=GPU-1" in podman.run_command_line("1", launch)
+    line = apptainer.exec_command_line(Path("/image.sif"), launch)
+    assert line.index("--nv") < line.index("/image.sif") < line.index("CUDA_VISIBLE_DEVICES=GPU-1")
+
+
+def test_apptainer_pulls_the_default_base_by_its_digest_alone(monkeypatch):
+    monkeypatch.delenv("NARROWBENCH_BASE_IMAGE", raising=False)
+    digest = recipe.base_image().partition("@")[2]
+    assert apptainer.base_source(recipe.base_image()) == ("docker", f"python@{digest}")
+    assert len(digest) == len("sha256:") + 64
 
 
 def test_c7_jit_caches_are_keyed_by_image_id_and_architecture():
@@ -189,26 +204,26 @@ def refuse_connection():
 def test_venv_is_chosen_and_announced_when_no_engine_reaches_a_gpu(
     monkeypatch, connect, gpu, kind, said
 ):
-    monkeypatch.setattr(images, "connect", connect)
+    monkeypatch.setattr(docker_engine, "connect", connect)
     monkeypatch.setenv("PATH", "")
     messages = []
     locks = {TORCH.name: read_lock(TORCH)}
-    assert choose_runners("auto", [TORCH], locks, {}, gpu, messages.append)[TORCH.name].kind == kind
+    assert choose_runners("auto", locks, {}, gpu, messages.append)[TORCH.name].kind == kind
     assert [said in message for message in messages] == ([True] if said else [])
 
 
 def test_docker_that_was_asked_for_never_falls_back(monkeypatch):
-    monkeypatch.setattr(images, "connect", refuse_connection)
+    monkeypatch.setattr(docker_engine, "connect", refuse_connection)
     with pytest.raises(SetupError, match="no Docker engine"):
-        choose_runners("docker", [TORCH], {}, {}, HOPPER, print)
+        choose_runners("docker", {TORCH.name: Lock("")}, {}, HOPPER, print)
 
 
 def test_the_image_is_rebuilt_when_the_lock_or_the_base_changes(monkeypatch):
     monkeypatch.delenv("NARROWBENCH_BASE_IMAGE", raising=False)
-    tags = [images.image_tag(TORCH, Lock(text)) for text in ("a==1", "a==1", "a==2")]
+    tags = [recipe.image_tag(TORCH.name, Lock(text)) for text in ("a==1", "a==1", "a==2")]
     monkeypatch.setenv("NARROWBENCH_BASE_IMAGE", "other")
     assert tags[0] == tags[1]
-    assert len({*tags, images.image_tag(TORCH, Lock("a==1"))}) == 3
+    assert len({*tags, recipe.image_tag(TORCH.name, Lock("a==1"))}) == 3
 
 
 def test_a_named_interpreter_beats_the_bare_one_and_links_are_not_followed(tmp_path):
@@ -226,7 +241,6 @@ def test_a_named_interpreter_beats_the_bare_one_and_links_are_not_followed(tmp_p
 
 def test_a_venv_refuses_a_wheel_whose_hash_differs_from_the_lock(tmp_path):
     lock = Lock(f"six==1.16.0 --hash=sha256:{'0' * 64}\n")
-    (tmp_path / "requirements.txt").write_text(lock.text)
     for _ in range(2):  # The failed install must not pass for a finished one.
         with pytest.raises(SetupError, match=r"(?i)hash mismatch"):
-            VenvRunner(replace(TORCH, folder=tmp_path), lock).install(tmp_path, print)
+            VenvRunner(TORCH.name, lock).install(tmp_path, print)

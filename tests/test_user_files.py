@@ -199,7 +199,7 @@ def test_a_model_that_does_not_fit_is_refused_by_name(tmp_path, capsys, content,
 def test_variants_of_the_matrix_give_one_plan(tmp_path, plan_of, monkeypatch, resave):
     clean = plan_of()
     file = saved(tmp_path / "matrix.toml", resave((paths.PACKAGE / "matrix.toml").read_text()))
-    monkeypatch.setattr("matrix.run.load_matrix", lambda: load_matrix(file))
+    monkeypatch.setattr("matrix.run.open_matrix", lambda _: load_matrix(file))
     assert plan_of() == clean
 
 

@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from harness.records.cells import Case, UnsupportedError, require_multiples
+from harness.records.job import USER_PACKAGE
 
 Capability = tuple[int, int]
 HOPPER, BLACKWELL = (9, 0), (10, 0)
@@ -76,13 +78,17 @@ def dotted(capability: Capability) -> str:
 
 
 def load(address: str) -> Adapter:
+    if address.startswith(f"{USER_PACKAGE}."):
+        from harness.adapters import user
+
+        return user.load(address)
     adapter: Adapter = pkgutil.resolve_name(address)
     return adapter
 
 
 def preload(address: str) -> None:
     """Import the vendor modules that an adapter's module lists as slow."""
-    for name in getattr(importlib.import_module(address.partition(":")[0]), "SLOW_IMPORTS", ()):
+    for name in getattr(sys.modules.get(address.partition(":")[0]), "SLOW_IMPORTS", ()):
         # The adapter meets the same fault again, and its row gets the reason.
         with contextlib.suppress(Exception):
             importlib.import_module(name)

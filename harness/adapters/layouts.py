@@ -75,6 +75,11 @@ def mx_casts(raw: list[tuple[Tensor, Tensor]]) -> Cast | list[Cast]:
     return casts if len(casts) > 1 else casts[0]
 
 
+def rht_casts(raw: list[tuple[Tensor, Tensor, Tensor]]) -> list[Cast]:
+    """Decode the codes, swizzled scales and amax of the rows, and of the columns."""
+    return [from_swizzled((data, scales), scale_from_amax(amax)) for data, scales, amax in raw]
+
+
 def scale_from_amax(amax: Tensor) -> Tensor:
     return E4M3.largest * E2M1.largest / amax.double()
 

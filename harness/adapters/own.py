@@ -45,14 +45,8 @@ def nvfp4_quant(inputs: Nvfp4Inputs) -> Prepared:
 
 @Needs(min_capability=_AMPERE)
 def nvfp4_rht(inputs: RhtInputs) -> Prepared:
-    def decode(raw: list[tuple[Tensor, Tensor, Tensor]]) -> list[Cast]:
-        return [
-            layouts.from_swizzled((data, scales), layouts.scale_from_amax(amax))
-            for data, scales, amax in raw
-        ]
-
     run = partial(rht.cast_nvfp4_rht, _fitting(inputs.x), seed=0 if inputs.stochastic else None)
-    return Prepared(run, decode, version_of("triton"))
+    return Prepared(run, layouts.rht_casts, version_of("triton"))
 
 
 @Needs(min_capability=_AMPERE)

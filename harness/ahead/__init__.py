@@ -3,7 +3,6 @@
 A helper's failure is never reported: the worker meets the same fault in the same cell.
 """
 
-import contextlib
 import hashlib
 import os
 import re
@@ -13,6 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from harness.ahead.tuning import BusyTuning
 from harness.records.cells import Cell, case_label
 from harness.records.job import Job
 
@@ -22,8 +22,6 @@ _FEWEST_CELLS = 2
 # For a vendor's imports, and its compiler.
 _HOST_BYTES_EACH = 4 << 30
 _POLL_S = 0.05
-# Where Inductor and Triton keep the winners of their tuning.
-_TUNING_FILES = ("*.best_config", "*.autotune.json")
 
 
 def mark_path(job: Job, cell: Cell) -> Path:
@@ -48,12 +46,9 @@ class Compilers:
 
     def __init__(self, job: Job, folder: Path) -> None:
         self._job, self._cells = job, untried(job)
-        wanted = _room() if job.compile_jobs is None else job.compile_jobs
+        wanted = _room() // job.workers if job.compile_jobs is None else job.compile_jobs
         count = min(wanted, len(self._cells) // _FEWEST_CELLS)
-        # It outlives a worker that is killed, so that the next one cleans up.
-        self._busy_since = Path(job.jit_cache, "busy-since")
-        if count > 1 and not self._busy_since.exists():
-            self._busy_since.touch()
+        self._tuning = BusyTuning(Path(job.jit_cache), busy=count > 1)
         self._helpers = [
             subprocess.Popen(
                 [sys.executable, sys.argv[0], folder, HELPER_FLAG],
@@ -82,16 +77,7 @@ class Compilers:
                 report(done, len(self._cells))
                 reported, reported_at = done, time.monotonic()
             time.sleep(_POLL_S)
-        with contextlib.suppress(FileNotFoundError):
-            self._forget_tuning(self._busy_since.stat().st_mtime)
-            self._busy_since.unlink()
-
-    def _forget_tuning(self, since: float) -> None:
-        """The helpers tuned on a busy GPU. The worker must choose again, on a quiet one."""
-        for pattern in _TUNING_FILES:
-            for file in Path(self._job.jit_cache).rglob(pattern):
-                if file.stat().st_mtime >= since:
-                    file.unlink()
+        self._tuning.forget()
 
 
 def _room() -> int:

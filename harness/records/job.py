@@ -13,6 +13,8 @@ TASK_FILE = "task.json"
 EVENTS_FILE = "events.jsonl"
 # The host holds a lock on this file for as long as it wants the worker to live.
 LEASE_FILE = "lease"
+# Where the stage holds a user's own kernel files.
+USER_PACKAGE = "narrowbench_user"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,7 @@ class Job:
     method: Method
     lift_gates: bool = False
     compile_jobs: int | None = None  # None for as many as the machine has room for.
+    workers: int = 1  # How many share this machine, each on its own GPU.
     timeout_s: float = 900
     harness_digest: str = ""
 

@@ -85,6 +85,7 @@ class Run:
     lift_gates: bool = False
     models: list[PlannedModel] = field(default_factory=list)
     harness_files: dict[str, str] = field(default_factory=dict)
+    user_files: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

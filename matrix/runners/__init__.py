@@ -1,5 +1,6 @@
 """A runner makes an environment ready and starts workers in it."""
 
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,16 @@ from typing import Protocol
 from matrix import paths
 from matrix.commands import Echo
 from matrix.gpus import HostGpu
+
+# No faulty kernel raises these. Slurm warns of a time limit with one of the last two.
+_FROM_OUTSIDE = (
+    signal.SIGKILL,
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
 
 
 @dataclass(frozen=True)
@@ -33,8 +44,25 @@ class Installation:
         return paths.cache_root() / "jit" / f"{self.identity[:16]}-{architecture}"
 
 
+@dataclass(frozen=True)
+class Ending:
+    status: int | None  # Negative for a signal, and None if the engine has forgotten it.
+
+    def __str__(self) -> str:
+        if self.status is None:
+            return "an unknown exit status"
+        if self.status < 0:
+            return f"signal {-self.status}, {signal.strsignal(-self.status)}"
+        return f"exit status {self.status}"
+
+    @property
+    def from_outside(self) -> bool:
+        """Engines and shells report a signal as 128 more."""
+        return self.status is None or any(self.status in (-n, 128 + n) for n in _FROM_OUTSIDE)
+
+
 class Worker(Protocol):
-    def wait(self, seconds: float) -> str | None:
+    def wait(self, seconds: float) -> Ending | None:
         """Say how the worker ended, or give None if it still runs after `seconds`."""
 
     def stop(self) -> None:
@@ -44,8 +72,23 @@ class Worker(Protocol):
 class Runner(Protocol):
     kind: str
 
+    def is_built(self) -> bool: ...
+
     def install(self, stage: Path, echo: Echo) -> Installation: ...
 
     def jit_cache_seen_by_worker(self, jit_cache: Path) -> str: ...
 
     def start(self, launch: Launch) -> Worker: ...
+
+
+class Builder(Runner, Protocol):
+    """A runner that makes its environment from the lock."""
+
+    location: str  # An image's tag, or a path.
+
+    def build(self, echo: Echo) -> str:
+        """Make it, unless it exists. Give its ID."""
+
+    def export_to(self, folder: Path, echo: Echo) -> None: ...
+
+    def import_from(self, folder: Path, echo: Echo) -> None: ...

@@ -5,15 +5,17 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-import docker
-
 from matrix.config import Environment
 from matrix.errors import SetupError, UsageError
 from matrix.gpus import HostGpu
 from matrix.locks import Lock
-from matrix.runners import Runner, images
+from matrix.runners import Builder, Runner, engine
+from matrix.runners.apptainer import ApptainerRunner
 from matrix.runners.container import DockerRunner
 from matrix.runners.local import ExistingRunner, VenvRunner
+from matrix.runners.podman import PodmanRunner
+
+IMAGE_RUNNERS = ("docker", "podman", "apptainer")
 
 
 def parse_interpreters(
@@ -49,34 +51,37 @@ def _executable(text: str) -> Path:
 
 def choose_runners(
     kind: str,
-    envs: list[Environment],
     locks: dict[str, Lock],
     interpreters: dict[str, Path],
     gpu: HostGpu | None,
     say: Callable[[str], None],
 ) -> dict[str, Runner]:
     runners: dict[str, Runner] = {name: ExistingRunner(path) for name, path in interpreters.items()}
-    rest = [env for env in envs if env.name not in runners]
-    client = _engine(kind, gpu, say) if rest else None
-    for env in rest:
-        lock = locks[env.name]
-        runners[env.name] = DockerRunner(client, env, lock) if client else VenvRunner(env, lock)
-    return runners
+    rest = {name: lock for name, lock in locks.items() if name not in runners}
+    if rest and kind == "auto":
+        kind = automatic_kind(gpu, say)
+    return runners | {name: builder(kind, name, lock) for name, lock in rest.items()}
 
 
-def _engine(
-    kind: str, gpu: HostGpu | None, say: Callable[[str], None]
-) -> docker.DockerClient | None:
-    if kind != "auto":
-        return images.connect() if kind == "docker" else None
+def builder(kind: str, name: str, lock: Lock) -> Builder:
+    match kind:
+        case "docker":
+            return DockerRunner(engine.connect(), name, lock)
+        case "podman":
+            return PodmanRunner(name, lock)
+        case "apptainer":
+            return ApptainerRunner(name, lock)
+    return VenvRunner(name, lock)
+
+
+def automatic_kind(gpu: HostGpu | None, say: Callable[[str], None]) -> str:
     obstacle = "this is a CPU run"
     if gpu:
         try:
-            client = images.connect()
-            if images.can_pass_gpus(client):
-                return client
+            if engine.can_pass_gpus(engine.connect()):
+                return "docker"
             obstacle = "Docker lacks the NVIDIA Container Toolkit"
         except SetupError as error:
             obstacle = str(error)
-    say(f"Using the venv runner, as no container engine can reach a GPU: {obstacle}.")
-    return None
+    say(f"Using the venv runner, as Docker cannot reach a GPU: {obstacle}.")
+    return "venv"

@@ -9,44 +9,34 @@ from typing import Any
 
 import docker
 import requests
-from docker.errors import APIError, NotFound
+from docker.errors import APIError, ImageNotFound, NotFound
 from docker.models.containers import Container
 from docker.types import DeviceRequest, Mount
 
 from matrix.commands import Echo
-from matrix.config import Environment
 from matrix.errors import SetupError
 from matrix.locks import Lock
-from matrix.runners import Installation, Launch
-from matrix.runners.images import ENGINE_ERRORS, ensure_image
+from matrix.runners import Ending, Installation, Launch, inside
+from matrix.runners.archives import load_archive, save_archive
+from matrix.runners.engine import ENGINE_ERRORS
+from matrix.runners.recipe import build_image, image_tag
 
-LABEL = "narrowbench.job"
-_STAGE, _EXCHANGE, _JIT_CACHE = "/narrowbench/stage", "/narrowbench/job", "/narrowbench/cache"
 _REMOVAL_TIMEOUT_S = 60
 
 
 def container_settings(image_id: str, launch: Launch, *, rootless: bool) -> dict[str, Any]:
-    """No variable of the host is passed on: its GPU numbers mean nothing in here."""
     gpus = [launch.gpu.uuid] if launch.gpu else []
     return {
         "image": image_id,
-        "entrypoint": ["/opt/env/bin/python"],
-        "command": [_STAGE, _EXCHANGE],
-        "working_dir": _EXCHANGE,
+        "entrypoint": [inside.PYTHON],
+        "command": [inside.STAGE, inside.EXCHANGE],
+        "working_dir": inside.EXCHANGE,
         # A rootless engine maps its root to the calling user.
         "user": "0:0" if rootless else f"{os.getuid()}:{os.getgid()}",
-        "environment": {
-            # The UID has no passwd entry, and torch wants a name and a home for its caches.
-            "USER": "narrowbench",
-            "HOME": _JIT_CACHE,
-            "TORCHINDUCTOR_CACHE_DIR": f"{_JIT_CACHE}/inductor",
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "PYTHONUNBUFFERED": "1",
-        },
+        "environment": inside.VARIABLES,
         "mounts": [
-            Mount(_STAGE, str(launch.stage), type="bind", read_only=True),
-            Mount(_EXCHANGE, str(launch.exchange), type="bind"),
-            Mount(_JIT_CACHE, str(launch.jit_cache), type="bind"),
+            Mount(target, str(source), type="bind", read_only=read_only)
+            for source, target, read_only in inside.mounts(launch)
         ],
         "device_requests": [DeviceRequest(device_ids=gpus, capabilities=[["gpu"]])] if gpus else [],
         "network_mode": "none",
@@ -55,7 +45,7 @@ def container_settings(image_id: str, launch: Launch, *, rootless: bool) -> dict
         "init": True,
         # If the host is killed outright, the worker ends itself and the engine cleans up.
         "auto_remove": True,
-        "labels": {LABEL: launch.exchange.name},
+        "labels": inside.labels(launch),
     }
 
 
@@ -72,11 +62,11 @@ class ContainerWorker:
             self.stop()
             raise
 
-    def wait(self, seconds: float) -> str | None:
+    def wait(self, seconds: float) -> Ending | None:
         try:
-            return f"exit status {self._container.wait(timeout=seconds)['StatusCode']}"
+            return Ending(self._container.wait(timeout=seconds)["StatusCode"])
         except NotFound:
-            return "an unknown exit status"
+            return Ending(None)
         except (requests.Timeout, requests.ConnectionError):
             # The timeout limits only the HTTP read, and surfaces as either of these.
             return None
@@ -102,16 +92,46 @@ def _copy_output(output: Iterable[bytes], log: Path) -> None:
 class DockerRunner:
     kind = "docker"
 
-    def __init__(self, client: docker.DockerClient, env: Environment, lock: Lock) -> None:
-        self._client, self._env, self._lock = client, env, lock
-        self._image_id = ""
+    def __init__(self, client: docker.DockerClient, name: str, lock: Lock) -> None:
+        self._client, self._lock, self._image_id = client, lock, ""
+        self.location = image_tag(name, lock)
+
+    def _find(self) -> str | None:
+        try:
+            return str(self._client.images.get(self.location).id)
+        except ImageNotFound:
+            return None
+        except ENGINE_ERRORS as error:
+            raise SetupError(f"the Docker engine cannot show {self.location}: {error}") from error
+
+    def is_built(self) -> bool:
+        return self._find() is not None
+
+    def build(self, echo: Echo) -> str:
+        if not self.is_built():
+            build_image("docker", self.location, self._lock, echo)
+        if (found := self._find()) is None:
+            raise SetupError(f"the Docker engine has no {self.location}, although it was built")
+        return found
 
     def install(self, stage: Path, echo: Echo) -> Installation:
-        self._image_id = ensure_image(self._client, self._env, self._lock, echo)
+        self._image_id = self.build(echo)
+        unstarted: dict[str, Any] = {"label": inside.LEASE_LABEL, "status": "created"}
+        with contextlib.suppress(*ENGINE_ERRORS):
+            for found in self._client.containers.list(True, filters=unstarted, ignore_removed=True):
+                if inside.is_leftover(found.labels):
+                    found.remove(force=True)
         return Installation(self._image_id.removeprefix("sha256:"), self._image_id)
 
+    def export_to(self, folder: Path, echo: Echo) -> None:
+        self.build(echo)
+        save_archive("docker", self.location, folder, echo)
+
+    def import_from(self, folder: Path, echo: Echo) -> None:
+        load_archive("docker", self.location, folder, echo)
+
     def jit_cache_seen_by_worker(self, jit_cache: Path) -> str:
-        return _JIT_CACHE
+        return inside.JIT_CACHE
 
     def start(self, launch: Launch) -> ContainerWorker:
         try:
@@ -126,7 +146,7 @@ class DockerRunner:
             return self._client.containers.create(**settings)
         except (KeyboardInterrupt, requests.Timeout):
             # The engine may have made it all the same.
-            label = f"{LABEL}={settings['labels'][LABEL]}"
+            label = f"{inside.LABEL}={settings['labels'][inside.LABEL]}"
             for container in self._client.containers.list(all=True, filters={"label": label}):
                 container.remove(force=True)
             raise

@@ -1,12 +1,8 @@
 """Runners whose workers are child processes: `venv` and `existing`."""
 
-import contextlib
-import fcntl
 import hashlib
 import os
 import re
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,41 +10,17 @@ from uv import find_uv_bin
 
 from matrix import paths
 from matrix.commands import Echo, run_command
-from matrix.config import Environment
-from matrix.errors import SetupError
+from matrix.errors import SetupError, UsageError
+from matrix.index import URL_VARIABLE, package_index
 from matrix.locks import LOCK_FILE, SOURCE_LOCK_FILE, Lock
 from matrix.runners import Installation, Launch
+from matrix.runners.child import ChildWorker
+from matrix.workspace import holding, workspace
 
 # These would replace locked packages or compilers with the host's.
 _LEAKY_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "PYTHONHOME", "PYTHONPATH", "VIRTUAL_ENV")
-
-
-class ChildWorker:
-    def __init__(self, python: Path, launch: Launch, variables: dict[str, str]) -> None:
-        visible = {"CUDA_VISIBLE_DEVICES": launch.gpu.uuid if launch.gpu else ""}
-        with launch.log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [*launch.prefix, python, launch.stage, launch.exchange],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=variables | visible | {"PYTHONUNBUFFERED": "1"},
-                start_new_session=True,
-            )
-
-    def wait(self, seconds: float) -> str | None:
-        try:
-            status = self._process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            return None
-        if status < 0:
-            return f"signal {-status}, {signal.strsignal(-status)}"
-        return f"exit status {status}"
-
-    def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+_WHEELS = "wheels"
+_ONLY_WHEELS = ["--require-hashes", "--only-binary", ":all:"]
 
 
 class ExistingRunner:
@@ -60,7 +32,10 @@ class ExistingRunner:
         self._python = python
 
     def _variables(self) -> dict[str, str]:
-        return dict(os.environ)
+        return {name: value for name, value in os.environ.items() if name != URL_VARIABLE}
+
+    def is_built(self) -> bool:
+        return True
 
     def install(self, stage: Path, echo: Echo) -> Installation:
         purpose = f"starting {self._python}"
@@ -75,10 +50,10 @@ class ExistingRunner:
         return str(jit_cache)
 
     def start(self, launch: Launch) -> ChildWorker:
-        try:
-            return ChildWorker(self._python, launch, self._variables())
-        except OSError as error:
-            raise SetupError(f"starting {self._python} failed: {error}") from error
+        visible = {"CUDA_VISIBLE_DEVICES": launch.gpu.uuid if launch.gpu else ""}
+        variables = self._variables() | visible | {"PYTHONUNBUFFERED": "1"}
+        command: list[str | Path] = [*launch.prefix, self._python, launch.stage, launch.exchange]
+        return ChildWorker(command, launch, variables)
 
 
 class VenvRunner(ExistingRunner):
@@ -86,40 +61,71 @@ class VenvRunner(ExistingRunner):
 
     kind = "venv"
 
-    def __init__(self, env: Environment, lock: Lock) -> None:
+    def __init__(self, name: str, lock: Lock) -> None:
         key = hashlib.sha256(f"{lock.digest} {sys.base_prefix} {sys.version}".encode()).hexdigest()
-        self._env = env
-        self._folder = paths.cache_root() / "venvs" / f"{env.name}-{key[:12]}"
+        self._name, self._lock = name, lock
+        self._folder = paths.cache_root() / "venvs" / f"{name}-{key[:12]}"
+        self.location = str(self._folder)
         super().__init__(self._folder / "bin" / "python")
 
     def _variables(self) -> dict[str, str]:
-        return {name: value for name, value in os.environ.items() if name not in _LEAKY_VARIABLES}
+        return {k: v for k, v in super()._variables().items() if k not in _LEAKY_VARIABLES}
+
+    def is_built(self) -> bool:
+        return (self._folder / ".complete").exists() and self._python.exists()
+
+    def build(self, echo: Echo) -> str:
+        self._provide([], echo)
+        return f"sha256:{self._lock.digest}"
 
     def install(self, stage: Path, echo: Echo) -> Installation:
-        self._folder.parent.mkdir(parents=True, exist_ok=True)
-        complete = self._folder / ".complete"
-        with Path(f"{self._folder}.lock").open("w") as guard:
-            fcntl.flock(guard, fcntl.LOCK_EX)
-            if not (complete.exists() and self._python.exists()):
-                self._fill(echo)
-                complete.touch()
+        self.build(echo)
         return super().install(stage, echo)
 
-    def _fill(self, echo: Echo) -> None:
-        uv, purpose = find_uv_bin(), f"installing {self._env.name}"
-        echo(f"{purpose} into {self._folder}; this downloads several GB, once")
+    def export_to(self, folder: Path, echo: Echo) -> None:
+        if build := self._lock.source_build:
+            raise UsageError(
+                f"{self._name} compiles {', '.join(build.packages)}, which has no wheel; export "
+                "its image instead, with --runner docker, podman or apptainer"
+            )
+        # uv cannot download without installing.
+        download = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-input"]
+        with workspace() as locks:
+            self._lock.write_files(locks)
+            run_command(
+                f"downloading {self._name}",
+                [*download, *_ONLY_WHEELS, "--dest", folder / _WHEELS, "-r", locks / LOCK_FILE],
+                echo,
+                os.environ | package_index().variables(),
+            )
+
+    def import_from(self, folder: Path, echo: Echo) -> None:
+        wheels = (folder / _WHEELS).absolute().as_uri()
+        # Without its cache, uv hashes these very files.
+        self._provide(["--offline", "--no-index", "--no-cache", "--find-links", wheels], echo)
+
+    def _provide(self, sources: list[str], echo: Echo) -> None:
+        self._folder.parent.mkdir(parents=True, exist_ok=True)
+        with holding(Path(f"{self._folder}.lock")):
+            if not self.is_built():
+                with workspace() as locks:
+                    self._lock.write_files(locks)
+                    self._fill(locks, sources, echo)
+                (self._folder / ".complete").touch()
+
+    def _fill(self, locks: Path, sources: list[str], echo: Echo) -> None:
+        uv, purpose = find_uv_bin(), f"installing {self._name}"
+        variables = self._variables() | package_index().variables()
+        echo(
+            f"{purpose} into {self._folder}{'' if sources else '; this downloads several GB, once'}"
+        )
         create = ["venv", "-q", "--allow-existing", "--no-project", "--python", sys.executable]
         run_command(purpose, [uv, *create, self._folder], echo)
-        sync = ["pip", "sync", "--require-hashes", "--only-binary", ":all:", "--python"]
-        run_command(purpose, [uv, *sync, self._python, self._env.folder / LOCK_FILE], echo)
-        if build := self._env.source_build:
+        sync = ["pip", "sync", *_ONLY_WHEELS, *sources, "--python", str(self._python)]
+        run_command(purpose, [uv, *sync, LOCK_FILE], echo, variables, locks)
+        if build := self._lock.source_build:
             echo(f"compiling {', '.join(build.packages)}; this can take half an hour, once")
             install = ["pip", "install", "--require-hashes", "--no-deps", "--no-build-isolation"]
             # uv would reuse a wheel that was built against another torch.
-            options = ["--no-cache", "--python", str(self._python), "--requirement"]
-            run_command(
-                purpose,
-                [uv, *install, *options, self._env.folder / SOURCE_LOCK_FILE],
-                echo,
-                variables=self._variables() | build.variables,
-            )
+            options = ["--no-cache", "--python", str(self._python), "-r", SOURCE_LOCK_FILE]
+            run_command(purpose, [uv, *install, *options], echo, variables | build.variables, locks)

@@ -46,7 +46,7 @@ def _continues(option: str, argument: str) -> bool:
         return bool(re.match(r"-?\d", argument))
     from matrix.config import load_matrix
 
-    is_environment = any(
-        argument.partition("+")[0] in env.names for env in load_matrix().environments()
-    )
+    # A further version may be in the user's own matrix, which is not known yet.
+    vendors = "|".join(map(re.escape, load_matrix().vendors))
+    is_environment = re.fullmatch(rf"({vendors})(-\d[\w.-]*)?(\+.*)?", argument)
     return not (argument.startswith("-") or is_environment)

@@ -14,8 +14,17 @@ MOST_ROUNDS = 100
 class RunnerKind(StrEnum):
     AUTO = "auto"
     DOCKER = "docker"
+    PODMAN = "podman"
+    APPTAINER = "apptainer"
     VENV = "venv"
     EXISTING = "existing"
+
+
+class BuilderKind(StrEnum):
+    DOCKER = "docker"
+    PODMAN = "podman"
+    APPTAINER = "apptainer"
+    VENV = "venv"
 
 
 class DeviceKind(StrEnum):
@@ -85,6 +94,14 @@ Tokens = Annotated[
 Settings = Annotated[
     Texts, Option("--set", metavar="FIELD=VALUE", help="Such as scales=pow2. Repeatable.")
 ]
+Kernels = Annotated[
+    list[Path] | None,
+    Option("--kernel", metavar="FILE", help="A Python file with your own kernels. Repeatable."),
+]
+OwnMatrix = Annotated[
+    Path | None,
+    Option("--matrix", metavar="FILE", envvar="NARROWBENCH_MATRIX", help="TOML with further pins."),
+]
 
 Out = Annotated[Path | None, Option(metavar="DIR", help="Default: results/<date and time>.")]
 RunnerChoice = Annotated[
@@ -94,7 +111,12 @@ Pythons = Annotated[
     Texts, Option(metavar="[ENV=]PATH", help="Use this interpreter as it is. Repeatable.")
 ]
 DeviceChoice = Annotated[DeviceKind, Option(help="cpu is for trying things out.")]
-Gpu = Annotated[str | None, Option(metavar="INDEX|UUID", help="Default: the first visible GPU.")]
+Gpu = Annotated[
+    str | None,
+    Option(metavar="INDEX|UUID", help="Several with commas, or all. Default: the first visible."),
+]
+Resume = Annotated[bool, Option("--resume", help="Run only the cells that --out still lacks.")]
+BuilderChoice = Annotated[BuilderKind, Option(help="What to make.")]
 Timeout = Annotated[
     float, Option(metavar="SECONDS", help="The limit for one cell, compiling included.")
 ]

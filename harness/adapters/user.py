@@ -1,0 +1,127 @@
+"""Kernels from a user's own file. docs/extending.md gives each operation's arguments."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from harness.adapters import Adapter, Capability, Needs, Prepared, layouts
+from harness.judges.casts import Cast
+from harness.operations.casts import MxInputs
+from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
+from harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
+
+_Function = TypeVar("_Function", bound=Callable[..., Callable[[], Any]])
+_Arguments = dict[str, Any]
+_ATTRIBUTE = "narrowbench_adapter"
+
+
+def _fp8_linear(inputs: Fp8LinearInputs | Fp8GemmInputs) -> _Arguments:
+    return {"a": inputs.a, "b": inputs.b.data, "b_scales": inputs.b.scales}
+
+
+def _fp8_gemm(inputs: Fp8GemmInputs) -> _Arguments:
+    return _fp8_linear(inputs) | {"a": inputs.a.data, "a_scales": inputs.a.scales}
+
+
+def _w4a16_gemm(inputs: W4A16Inputs | Nvfp4GemmInputs) -> _Arguments:
+    b = inputs.b
+    scales = {"b_scales": b.scales, "b_swizzled_scales": layouts.swizzled_scales(b)}
+    return {"a": inputs.a, "b": b.data, "alpha": (1 / b.global_scale).item(), **scales}
+
+
+def _nvfp4_gemm(inputs: Nvfp4GemmInputs) -> _Arguments:
+    a = inputs.a
+    scales = {"a_scales": a.scales, "a_swizzled_scales": layouts.swizzled_scales(a)}
+    rest = {"a": a.data, "alpha": inputs.alpha().item(), "dtype": inputs.dtype}
+    return _w4a16_gemm(inputs) | scales | rest
+
+
+def _mx_cast(inputs: MxInputs) -> _Arguments:
+    mode = inputs.mode
+    options = {"format": mode.format, "scaling": mode.scaling, "dims": mode.dims}
+    return {"x": inputs.x, "block_size": inputs.block_size, **options}
+
+
+def _as_it_is(raw: Tensor) -> Tensor:
+    return raw
+
+
+# By operation: the arguments, and how to read the output. There is no hook for a user's own
+# decoding, since work could hide there from the timer.
+INTERFACES: dict[str, tuple[Callable[[Any], _Arguments], Callable[[Any], Any]]] = {
+    "fp8-gemm": (_fp8_gemm, _as_it_is),
+    "fp8-linear": (_fp8_linear, _as_it_is),
+    "nvfp4-gemm": (_nvfp4_gemm, _as_it_is),
+    "nvfp4-w4a16-gemm": (_w4a16_gemm, _as_it_is),
+    "fp8-quant": (lambda x: {"x": x}, lambda raw: Cast(*raw)),
+    "nvfp4-quant": (lambda i: {"x": i.x, "global_scale": i.global_scale}, layouts.from_swizzled),
+    "mx-cast": (_mx_cast, layouts.mx_casts),
+    "nvfp4-rht": (lambda i: {"x": i.x, "stochastic": i.stochastic}, layouts.rht_casts),
+}
+
+
+def kernel(
+    op: str,
+    name: str,
+    *,
+    env: str | None = None,
+    min_capability: Capability | None = None,
+    max_capability: Capability | None = None,
+    multiples: Mapping[str, int] | None = None,
+    values: Mapping[str, Sequence[int | str]] | None = None,
+) -> Callable[[_Function], _Function]:
+    """Mark a function that takes an operation's inputs and returns the call to time.
+
+    The host reads `op`, `name` and `env` from the file's text, so they must be literals.
+    """
+    if op not in INTERFACES:
+        raise ValueError(f"unknown operation {op!r}; choose from {', '.join(INTERFACES)}")
+    arguments_of, decode = INTERFACES[op]
+    needs = Needs(
+        min_capability=min_capability or (max_capability and (0, 0)),
+        max_capability=max_capability,
+        multiples=multiples or {},
+        values=values or {},
+    )
+
+    def mark(function: _Function) -> _Function:
+        def prepare(inputs: Any) -> Prepared:
+            run = function(**_asked_for(function, arguments_of(inputs)))
+            if not callable(run):
+                raise TypeError(f"{name} must return the call to time, not {type(run).__name__}")
+            file = function.__module__.rpartition(".")[2]
+            return Prepared(run, decode, library=f"user/{file}.py")
+
+        setattr(function, _ATTRIBUTE, needs(prepare))
+        return function
+
+    return mark
+
+
+def _asked_for(function: Callable[..., Any], offered: _Arguments) -> _Arguments:
+    """A function gets only the arguments that it names, so that later releases can add some."""
+    parameters = inspect.signature(function).parameters.values()
+    if any(item.kind is item.VAR_KEYWORD for item in parameters):
+        return offered
+    for item in parameters:
+        if item.name not in offered and item.default is item.empty:
+            raise TypeError(f"there is no argument {item.name!r}; there are {', '.join(offered)}")
+    return {item.name: offered[item.name] for item in parameters if item.name in offered}
+
+
+def load(address: str) -> Adapter:
+    """A file that cannot be imported fails its own cells, and no others."""
+    module, _, function = address.partition(":")
+    try:
+        adapter: Adapter = getattr(getattr(importlib.import_module(module), function), _ATTRIBUTE)
+    except (Exception, SystemExit) as error:
+        cause = error
+
+        def fail(inputs: Any) -> Prepared:
+            raise ImportError(f"the file failed with {type(cause).__name__}: {cause}") from cause
+
+        return Needs()(fail)
+    return adapter

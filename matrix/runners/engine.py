@@ -1,0 +1,26 @@
+"""Reach a Docker engine."""
+
+import shutil
+
+import docker
+from docker.errors import DockerException
+from requests import RequestException
+
+from matrix.errors import SetupError
+
+ENGINE_ERRORS = (DockerException, RequestException)
+# Committing or removing a 10 GB container can be slow.
+_REQUEST_TIMEOUT_S = 300
+
+
+def connect() -> docker.DockerClient:
+    try:
+        return docker.from_env(timeout=_REQUEST_TIMEOUT_S)
+    except ENGINE_ERRORS as error:
+        raise SetupError(f"no Docker engine answers ({error})") from error
+
+
+def can_pass_gpus(client: docker.DockerClient) -> bool:
+    """Docker grants GPU requests through the NVIDIA Container Toolkit."""
+    has_hook = shutil.which("nvidia-container-runtime-hook") or shutil.which("nvidia-cdi-hook")
+    return bool(has_hook) or "nvidia" in client.info().get("Runtimes", {})

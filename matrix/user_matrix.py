@@ -1,0 +1,45 @@
+"""`--matrix`: a user's own pins, beside the built-in ones."""
+
+from pathlib import Path
+from typing import Any
+
+from matrix.config import BUILT_IN, Environment, Matrix, load_matrix, parse_table, validate
+from matrix.errors import UsageError
+from matrix.user_files import read_text
+
+# The rest of the matrix names code of ours, and is private.
+_OPEN_TABLES = ("vendors", "toolchains")
+
+
+def open_matrix(path: Path | None) -> Matrix:
+    if path is None:
+        return load_matrix()
+    path = path.expanduser().absolute()
+    text, table = read_text(path), parse_table(read_text(BUILT_IN), BUILT_IN)
+    for name, value in parse_table(text, path).items():
+        if name not in _OPEN_TABLES and table.get(name) != value:
+            raise UsageError(f"{path}: {name}: only vendors and toolchains can be added")
+        table[name] = _merged(table[name], value, path, name)
+    own = frozenset(env.name for env in load_matrix().environments())
+    return validate(Matrix, table, path).extended_by(path, text, own)
+
+
+def lockable(matrix: Matrix, names: list[str]) -> list[Environment]:
+    """Someone who locks their own pins does not mean to rewrite the built-in locks."""
+    if names:
+        return matrix.select(names)
+    return [env for env in matrix.environments() if env.matrix_file or not matrix.user_files]
+
+
+def _merged(ours: Any, theirs: Any, path: Path, where: str) -> Any:
+    """A built-in name must mean the same lock for everyone, so only a default can change."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        is_pin = where.split(".")[2:3] == ["versions"] and where.count(".") > 2
+        if not is_pin:
+            return ours | {
+                name: _merged(ours[name], value, path, f"{where}.{name}") if name in ours else value
+                for name, value in theirs.items()
+            }
+    if ours != theirs and not where.endswith(".default"):
+        raise UsageError(f"{path}: {where} is built in, and cannot change; add another name")
+    return theirs

@@ -1,0 +1,120 @@
+"""Real workers on two cards. The driver is fake, and a CPU does the work."""
+
+import itertools
+import os
+import subprocess
+import sys
+from collections import defaultdict
+
+import pynvml
+import pytest
+
+from harness.records.cells import shape_label
+from harness.records.results import METHODS
+from matrix.errors import NoGpuError, UsageError
+from matrix.gpus import find_gpus
+from matrix.run import make_order
+from matrix.selection import Selection
+from matrix.shares import split
+from tests import fake_nvml
+from tests.engines import slow_run
+from tests.fake_nvml import ON_THE_CPU, UUIDS, python_with
+from tests.support import ROOT, contenders, copy_checkout, edit, stored_lines, wait_until
+
+HOST = f"""
+import sys; sys.path.append({str(ROOT)!r})
+from tests import fake_nvml; fake_nvml.install()
+from matrix.cli import app; app()
+"""
+
+
+@pytest.mark.parametrize(
+    ("requested", "visible", "expected"),
+    [
+        ("all", None, UUIDS),
+        ("all", "1", UUIDS[1:]),
+        ("all", "1,7,0", UUIDS[1:]),
+        ("1, 0", "0", UUIDS[::-1]),
+        ("0,GPU-aaaa", None, UUIDS[:1]),
+        ("0,", None, UsageError),
+        ("all", "", NoGpuError),
+    ],
+)
+def test_the_gpu_option_takes_several(monkeypatch, requested, visible, expected):
+    fake_nvml.install(monkeypatch.setattr)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    if isinstance(expected, list):
+        assert [gpu.uuid for gpu in find_gpus("cuda", requested)] == expected
+    else:
+        with pytest.raises(expected):
+            find_gpus("cuda", requested)
+
+
+def test_two_models_cannot_share_a_run(monkeypatch):
+    fake_nvml.install(monkeypatch.setattr)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda handle: handle[:8])
+    with pytest.raises(UsageError, match="one GPU model, but --gpu names GPU-aaaa and GPU-bbbb"):
+        find_gpus("cuda", "0,1")
+
+
+@pytest.mark.parametrize("count", [1, 3, 8])
+def test_the_whole_matrix_splits_evenly_and_by_shape(count):
+    plan = make_order([], Selection(), METHODS["cuda"], 3, lift_gates=False).plan
+    shares, cards = split(plan, count), defaultdict(set)
+    assert sorted(cell.key for share in shares for cell in share) == sorted(c.key for c in plan)
+    for card, share in enumerate(shares):
+        assert len(share) == pytest.approx(len(plan) / count, rel=0.15)
+        for cell in (cell for cell in share if cell.role != "ceiling"):
+            cards[cell.suite, shape_label(cell.case)].add(card)
+    assert {len(own) for own in cards.values()} == {1}
+
+
+@pytest.fixture
+def start(tmp_path):
+    root = copy_checkout(tmp_path / "checkout")
+    edit(root / "matrix/matrix.toml", "32768x16384", "256x256")
+    edit(root / "matrix/matrix.toml", "8192x8192x8192", "128x128x128")
+    python = python_with(tmp_path, "worker", ON_THE_CPU)
+    watched = {"TEST_KERNEL_LOG": f"{tmp_path}/log", "TEST_KERNEL_HOLD": f"{tmp_path}/hold"}
+
+    def start(name, gpus, *options):
+        command = [sys.executable, "-c", HOST, "run", "torch", *options, "--gpu", gpus, "--jobs=1"]
+        command += ["--python", python, "--out", tmp_path / name]
+        with (tmp_path / f"{name}.said").open("w") as said:
+            return subprocess.Popen(command, cwd=root, env=os.environ | watched, stderr=said)
+
+    return start
+
+
+def calls(folder):
+    """The card, the process and M of each, in order."""
+    log = folder / "log"
+    return [line.split()[:3] for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def test_two_cards_work_at_once_and_rivals_share_one(start, tmp_path):
+    (tmp_path / "hold").touch()
+    host = start("out", "0,1", *slow_run(1, 2, 3, 4), "--rounds=2")
+    wait_until(lambda: {"3", "4"} <= {m for _, _, m in calls(tmp_path)})
+    (tmp_path / "hold").unlink()
+
+    assert host.wait() == 0
+    assert [row["status"] for row in contenders(tmp_path / "out")] == ["ok"] * 16
+    assert {(m, card) for card, _, m in calls(tmp_path)} == set(zip("1234", UUIDS * 2, strict=True))
+
+
+def test_a_second_command_waits_for_a_card_until_the_first_is_killed(start, tmp_path):
+    (tmp_path / "hold").touch()
+    first = start("first", "0", *slow_run(3))
+    wait_until(lambda: calls(tmp_path))
+    second = start("second", "0,1", *slow_run(1, 2))
+    wait_until(lambda: len(stored_lines(tmp_path / "second")) == 2)
+    assert "Waiting for GPU-aaaa1111," in (tmp_path / "second.said").read_text()
+    assert [m for _, _, m in calls(tmp_path)] == ["3", "2", "2"]
+    first.kill()
+
+    assert second.wait() == 0
+    on_the_first_card = [pid for card, pid, _ in calls(tmp_path) if card == UUIDS[0]]
+    assert [len(list(own)) for _, own in itertools.groupby(on_the_first_card)] == [1, 2]

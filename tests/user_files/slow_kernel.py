@@ -1,0 +1,30 @@
+"""A user's kernel that is slow enough to be interrupted, and can be held or watched."""
+
+import os
+import time
+from pathlib import Path
+
+import narrowbench
+
+
+@narrowbench.kernel("fp8-quant", "slow/first")
+def first(x):
+    if log := os.environ.get("TEST_KERNEL_LOG"):
+        with Path(log).open("a") as file:
+            print(os.environ["CUDA_VISIBLE_DEVICES"], os.getpid(), len(x), time.time(), file=file)
+    # While that file exists, a worker gets no further than the shapes before this M.
+    hold = Path(os.environ.get("TEST_KERNEL_HOLD", "/absent"))
+    while len(x) >= 3 and hold.exists():
+        time.sleep(0.05)
+    time.sleep(0.1)
+
+    def run():
+        result = narrowbench.quantize(x, "fp8-block")
+        return result.data, result.scales
+
+    return run
+
+
+@narrowbench.kernel("fp8-quant", "slow/second")
+def second(x):
+    return first(x)

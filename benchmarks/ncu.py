@@ -54,6 +54,7 @@ def _times_us(report: Path, rows: list[Measurement]) -> list[float]:
     """The report must hold the kernels of the measured calls, and no others."""
     command = [find_ncu(), "--import", str(report), "--csv", "--print-units", "base"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    report.with_suffix(".csv").write_text(text, encoding="utf-8")
     durations = [
         float(line["Metric Value"].replace(",", "")) / 1000
         for line in csv.DictReader(text.splitlines())

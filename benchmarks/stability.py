@@ -8,6 +8,7 @@ import itertools
 import json
 import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,21 @@ CELLS += ["--set=dtype=bf16", "--rounds=3"]
 
 def main(out: Path, python: str) -> None:
     runs = [out / f"run-{number + 1}" for number in range(RUNS)]
-    for folder in (folder for folder in runs if not folder.exists()):
-        narrowbench("run", "torch", *CELLS, "--python", python, "--out", folder)
+    out.mkdir(parents=True, exist_ok=True)
+
+    def run(folder: Path, fraction: float | None) -> None:
+        if folder.exists():
+            return
+        chosen = python
+        if fraction is not None:
+            chosen = str(_delaying_python(folder.with_suffix(".sh"), python, runs[0], fraction))
+        narrowbench("run", "torch", *CELLS, "--python", chosen, "--out", folder)
+
+    # Commands take turns on the GPU, so one measures while the other writes its report.
+    with ThreadPoolExecutor(2) as pool:
+        fractions = [None] * RUNS + [0, SLOWDOWN]
+        list(pool.map(run, [*runs, out / "plain", out / "slowed"], fractions))
     sides = [_finished(folder) for folder in runs]
-    for name, fraction in (("plain", 0), ("slowed", SLOWDOWN)):
-        if not (out / name).exists():
-            wrapper = _delaying_python(out / f"{name}.sh", python, sides[0], fraction)
-            narrowbench("run", "torch", *CELLS, "--python", wrapper, "--out", out / name)
     slowdown = _slowdown(_finished(out / "plain"), _finished(out / "slowed"))
     publish(out, "stability", {"gpu": sides[0].run.gpu, **_unchanged(sides), "slowdown": slowdown})
 
@@ -47,8 +56,9 @@ def _finished(folder: Path) -> Side:
     return side
 
 
-def _delaying_python(path: Path, python: str, side: Side, fraction: float) -> Path:
+def _delaying_python(path: Path, python: str, run: Path, fraction: float) -> Path:
     """Both sides end each call with a kernel that spins. Only its length differs."""
+    side = _finished(run)
     times = {
         f"{row['op']} {row['impl']} {row['case']}": row["time_us"]
         for _, row in side.rows[side.rows["role"] != "ceiling"].dropna(subset="time_us").iterrows()

@@ -32,13 +32,22 @@ class Estimate:
     weight: float  # The variance of the value, as a multiple of one round's.
     time_us: float
 
-    def interval(self, tested: int = 1) -> tuple[float, float] | None:
+    def interval(self, tested: float = 1) -> tuple[float, float] | None:
         """All the `tested` intervals hold at once, with the stated confidence."""
         if not self.freedom:
             return None
         spread = _quantile(self.freedom, tested) * math.sqrt(self.variance * self.weight)
         factor = math.exp(min(spread, 50))
         return self.value / factor, self.value * factor
+
+    def chance(self) -> float:
+        """Of a ratio this far from 1, either way, if nothing had changed."""
+        from scipy import special
+
+        if not self.freedom:
+            return 1.0
+        distance = abs(math.log(self.value)) / math.sqrt(self.variance * self.weight)
+        return 2 * float(special.stdtr(self.freedom, -distance))
 
 
 def time_of(rounds: Rounds) -> Estimate:
@@ -68,7 +77,7 @@ def _estimate(value: float, *sides: Rounds) -> Estimate:
 
 
 @functools.cache
-def _quantile(freedom: float, tested: int) -> float:
+def _quantile(freedom: float, tested: float) -> float:
     from scipy import special  # Slow to import, and one round has no use for it.
 
     return float(special.stdtrit(freedom, 1 - (1 - CONFIDENCE) / (2 * tested)))

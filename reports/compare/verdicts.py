@@ -56,11 +56,29 @@ def judge_pairs(pairs: list[tuple[Row, Row]], threshold: float) -> list[Judged]:
         if _both_ok(old, new) and not _differences(old, new, _IDENTITY)
     }
     ratios = dict(zip(timed, noise.pooled(list(timed.values())), strict=True))
+    allowances = _allowances(ratios, 1 + threshold)
     cells = [
-        _judge(old, new, ratios.get(index), len(ratios), threshold)
+        _judge(old, new, ratios.get(index), allowances.get(index, 1), threshold)
         for index, (old, new) in enumerate(pairs)
     ]
     return sorted(cells, key=lambda cell: list(Verdict).index(cell.verdict))
+
+
+def _allowances(ratios: dict[int, noise.Estimate], limit: float) -> dict[int, float]:
+    """For how many tests each cell's interval must allow.
+
+    That is all of them, unless several cells are past the limit in one direction. Those share the
+    risk, as in Benjamini and Hochberg (1995), so unchanged code fails no more often.
+    """
+    tested = len(ratios)
+    allowances: dict[int, float] = dict.fromkeys(ratios, tested)
+    for sign in (1, -1):
+        moved = {index: item for index, item in ratios.items() if item.value**sign > limit}
+        chances = sorted(item.chance() for item in moved.values())
+        risk = (1 - noise.CONFIDENCE) / max(1, tested)
+        found = max((n for n, p in enumerate(chances, start=1) if p < n * risk), default=1)
+        allowances |= dict.fromkeys(moved, tested / found)
+    return allowances
 
 
 def _both_ok(old: Row, new: Row) -> bool:
@@ -72,7 +90,7 @@ def _differences(old: Row, new: Row, fields: list[str]) -> list[str]:
 
 
 def _judge(
-    old: Row, new: Row, ratio: noise.Estimate | None, tested: int, threshold: float
+    old: Row, new: Row, ratio: noise.Estimate | None, tested: float, threshold: float
 ) -> Judged:
     if not _both_ok(old, new):
         return Judged(old, new, *_by_status(old, new))

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import fcntl
+import gc
 import json
 import os
 import pkgutil
@@ -65,6 +66,19 @@ def _die_with_host(lease: Path) -> None:
     os._exit(1)  # A container's first process is immune to that signal.
 
 
+def _hash_triton_ahead() -> threading.Thread:
+    """Triton hashes its own library before its first launch, which can overlap our start."""
+
+    def hash_it() -> None:
+        # Other releases keep the function elsewhere, and then do this when they need it.
+        with contextlib.suppress(Exception):
+            sys.modules["triton.runtime.cache"].triton_key()
+
+    thread = threading.Thread(target=hash_it, daemon=True)
+    thread.start()
+    return thread
+
+
 def work(job: Job, folder: Path) -> None:
     def emit(event: Event) -> None:
         jsonl.append(folder / EVENTS_FILE, event, durable=False)
@@ -89,6 +103,7 @@ def work(job: Job, folder: Path) -> None:
     for key, adapter in loaded.items():
         if not adapter.needs.hardware_refusal(bench.capability):
             adapters.preload(job.adapters[key])
+    hashing = _hash_triton_ahead()
     emit(
         Ready(
             gpu=bench.gpu,
@@ -99,6 +114,9 @@ def work(job: Job, folder: Path) -> None:
         )
     )
     compilers.finish(lambda done, total: emit(Compiling(done=done, total=total)))
+    hashing.join()
+    # A full collection would walk every object of the vendors' modules, in the middle of a cell.
+    gc.freeze()
 
     measurer = Measurer(bench, announce=lambda row: emit(Began(row=row)), lift_gates=job.lift_gates)
     for cell in job.cells:

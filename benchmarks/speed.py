@@ -1,6 +1,7 @@
 """How long vLLM's 45 FP8 cells take here, in the upstream loop, and in nvbench.
 
-python -m benchmarks.speed OUT PYTHON, where PYTHON has vLLM and cuda-bench.
+python -m benchmarks.speed OUT PYTHON [--warm], where PYTHON has vLLM and cuda-bench.
+With --warm, both sides use the JIT caches of earlier runs, which takes half as long.
 """
 
 import json
@@ -13,27 +14,34 @@ from typing import Any
 from benchmarks.common import narrowbench, publish, timed
 from harness.records.cells import shape_label
 from matrix import source
+from matrix.gpus import choose_gpu
 from matrix.paths import ROOT
+from matrix.runners.local import ExistingRunner
 from reports.load import load_results
 
 IMPLS = ["vllm/deepgemm", "vllm/triton", "vllm/cutlass"]
 
 
-def main(out: Path, python: str) -> None:
+def main(out: Path, python: str, *, warm: bool) -> None:
     run = ["run", "vllm", "--suite=fp8-gemm", *(f"--impl={impl}" for impl in IMPLS)]
-    run += ["--python", python, "--out"]
-    # Neither side should pay for reading and compiling vLLM's Python files the first time.
-    timed([python, "-c", "import vllm.model_executor.layers.quantization.utils.fp8_utils"])
+    run += ["--python", python, "--out", str(out / "ours")]
     with tempfile.TemporaryDirectory() as scratch:
-        cold_s = narrowbench(*run, out / "cold", NARROWBENCH_CACHE=f"{scratch}/ours")
-        print(f"From cold caches: {cold_s:.1f} s", flush=True)
         source.stage_harness(stage := Path(scratch, "stage"))
+        if warm:
+            cache = ExistingRunner(Path(python)).install(stage, print).jit_cache(choose_gpu())
+            narrowbench(*run)
+            cold_s = None
+        else:
+            # Neither side should pay for reading and compiling vLLM's Python files the first time.
+            timed([python, "-c", "import vllm.model_executor.layers.quantization.utils.fp8_utils"])
+            cache = Path(scratch, "theirs")
+            cold_s = narrowbench(*run, NARROWBENCH_CACHE=f"{scratch}/ours")
         script, answer = ROOT / "benchmarks/vendor_timers.py", out / "vendor-timers.json"
-        timed([python, script, stage, out / "cold/run.jsonl", f"{scratch}/theirs", answer])
-    publish(out, "speed", figures(out / "cold", cold_s, json.loads(answer.read_text())))
+        timed([python, script, stage, out / "ours/run.jsonl", cache, answer])
+    publish(out, "speed", figures(out / "ours", cold_s, json.loads(answer.read_text())))
 
 
-def figures(results: Path, cold_s: float, theirs: dict[str, Any]) -> dict[str, Any]:
+def figures(results: Path, cold_s: float | None, theirs: dict[str, Any]) -> dict[str, Any]:
     loaded = load_results([results])
     rows = [row for row in loaded.measurements if row.role == "contender"]
     ours = {f"{row.impl} {shape_label(row.case)}": row.wall_s or 0 for row in rows}
@@ -44,7 +52,7 @@ def figures(results: Path, cold_s: float, theirs: dict[str, Any]) -> dict[str, A
         "gpu": next(iter(loaded.runs.values())).gpu,
         "cells_ok": sum(row.status == "ok" for row in rows),
         "check_and_time": _ratio(cells_s, theirs["loop_s"]),
-        "from_cold_caches": _ratio(cold_s, serial_s),
+        "from_cold_caches": _ratio(cold_s, serial_s) if cold_s else None,
         "one_cell_against_nvbench": _ratio(same_cells_s, nvbench_s),
         "nvbench_cells": {
             cell: _ratio(ours[cell], seconds) for cell, seconds in theirs["nvbench_s"].items()
@@ -58,4 +66,4 @@ def _ratio(ours_s: float, theirs_s: float) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), sys.argv[2], warm="--warm" in sys.argv[3:])

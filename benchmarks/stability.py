@@ -17,9 +17,9 @@ import numpy as np
 from benchmarks.common import narrowbench, publish
 from harness.records.results import FAILURES
 from matrix.paths import ROOT
-from reports.compare import as_gate, compare
+from reports.compare import Comparison, as_gate, compare
 from reports.compare.sides import Side, open_side
-from reports.compare.verdicts import Verdict
+from reports.compare.verdicts import Judged, Verdict, judge_pairs
 
 RUNS, THRESHOLD, SLOWDOWN, SHORTEST_US = 5, 0.03, 0.05, 10
 _SUITES = ["fp8-gemm", "fp8-quant", "nvfp4-gemm", "nvfp4-quant"]
@@ -45,7 +45,9 @@ def main(out: Path, python: str) -> None:
         fractions = [None] * RUNS + [0, SLOWDOWN]
         list(pool.map(run, [*runs, out / "plain", out / "slowed"], fractions))
     sides = [_finished(folder) for folder in runs]
-    slowdown = _slowdown(_finished(out / "plain"), _finished(out / "slowed"))
+    slowdown = _slowdown(
+        _finished(out / "plain"), _finished(out / "slowed"), compare(sides[0], sides[1], THRESHOLD)
+    )
     publish(out, "stability", {"gpu": sides[0].run.gpu, **_unchanged(sides), "slowdown": slowdown})
 
 
@@ -96,15 +98,25 @@ def _unchanged(sides: list[Side]) -> dict[str, Any]:
     }
 
 
-def _slowdown(plain: Side, slowed: Side) -> dict[str, Any]:
+def _slowdown(plain: Side, slowed: Side, unchanged: Comparison) -> dict[str, Any]:
     comparison = compare(plain, slowed, THRESHOLD)
     cells = [cell for cell in comparison.cells if cell.ratio and cell.old["time_us"] >= SHORTEST_US]
     return {
         "exit_status": as_gate(comparison).status,
         "cells": len(cells),
         "caught": sum(cell.verdict is Verdict.SLOWER for cell in cells),
+        # With every cell slowed, each has the others' support.
+        "caught_if_the_only_one": sum(_is_caught_alone(cell, unchanged) for cell in cells),
         "median_ratio": round(float(np.median([cell.ratio or 0 for cell in cells])), 4),
     }
+
+
+def _is_caught_alone(cell: Judged, unchanged: Comparison) -> bool:
+    """Judge it again, in place of its twin in a comparison where nothing else changed."""
+    names = ["op", "impl", "case"]
+    others = [c for c in unchanged.cells if any(c.old[name] != cell.old[name] for name in names)]
+    judged = judge_pairs([(item.old, item.new) for item in [cell, *others]], THRESHOLD)
+    return any(item.new is cell.new and item.verdict is Verdict.SLOWER for item in judged)
 
 
 if __name__ == "__main__":

@@ -46,8 +46,10 @@ def _write_results(folder: Path, count: int, rounds: int) -> None:
         for line in f.read_text().splitlines()
     ]
     (run,) = (record for record in stored if record["kind"] == "run")
-    rows = [record for record in stored if record.get("role") in ("contender", "yardstick")]
-    ceilings = [record for record in stored if record.get("role") == "ceiling"]
+    first = [record for record in stored if record.get("round") == 1]
+    # The FP8 GEMMs have the longest rows, and few that are unsupported.
+    rows = [record for record in first if record["suite"] == "fp8-gemm"]
+    ceilings = [record for record in first if record["role"] == "ceiling"]
     copies = (
         row | {"round": turn + 1, "case": row["case"] | {"m": row["case"]["m"] + 5000 * copy}}
         for copy in itertools.count()

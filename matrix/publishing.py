@@ -8,14 +8,17 @@ from matrix import paths
 from matrix.config import load_matrix
 from matrix.evidence import published_proofs, read_evidence, write_evidence
 from matrix.reporting import open_report
+from reports.compare import as_reproduction, compare, render
+from reports.compare.sides import open_side
 from reports.plots import FOLDER
 from reports.render import write_reports
 
 PUBLISHED = paths.ROOT / "reports/published"
 # The other formats would double the size of the repository. `narrowbench report` makes them.
 _FORMATS = ["md", "csv"]
-_WITH_A_PAGE = ["h100"]
-_VIEWS = {"across-gpus": ["h100/own-casts", "h200/fp4-casts"]}
+_WITH_A_PAGE = ["h100/llama-8b"]
+_VIEWS = {"across-gpus": ["h100", "h200"]}
+REPRODUCTION = PUBLISHED / "h200/reproduction.md"
 
 
 def publications() -> dict[Path, tuple[list[Path], list[str]]]:
@@ -28,6 +31,13 @@ def publications() -> dict[Path, tuple[list[Path], list[str]]]:
     }
 
 
+def reproduction() -> str:
+    """What `narrowbench reproduce --format md` wrote when it repeated the H100's run."""
+    old, new = (open_side(str(PUBLISHED / name)) for name in ("h100", "h200"))
+    comparison = compare(old, new, threshold=0.05)
+    return render.as_markdown(comparison, as_reproduction(comparison))
+
+
 def main() -> None:
     for folder, (sources, formats) in publications().items():
         report = open_report(sources, [])
@@ -35,6 +45,7 @@ def main() -> None:
         for old in folder.glob("report.*"):
             old.unlink()
         write_reports(report, formats, folder)
+    REPRODUCTION.write_text(reproduction(), encoding="utf-8")
     proven = published_proofs(PUBLISHED)
     for env in load_matrix().environments():
         known = read_evidence(env)

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import jsonschema
 import pytest
@@ -12,7 +12,7 @@ from harness.inputs import digest
 from harness.operations import OPERATIONS
 from matrix.config import load_matrix
 from matrix.evidence import published_proofs, read_evidence
-from matrix.publishing import publications
+from matrix.publishing import REPRODUCTION, publications, reproduction
 from matrix.reporting import open_report
 from reports.render import rendered_files
 from tests.stored import tables
@@ -52,13 +52,13 @@ def test_each_record_fits_the_schema_and_names_no_path(folder):
         assert not re.search(r"/(home|root|tmp)/", file.read_text())
 
 
-def test_all_eight_fp8_kernels_were_right_on_the_same_bits():
+def test_all_fp8_kernels_were_right_on_the_same_bits():
     rows = [row for row in contenders(PUBLISHED / "h100") if row["op"] == "fp8-gemm"]
     by_case = defaultdict(list)
     for row in rows:
         if row["impl"] not in ("torch/emulated", "flashinfer/groupwise"):
             by_case[str(row["case"])].append(row)
-    assert [len(rivals) for rivals in by_case.values()] == [8] * 15
+    assert [len(rivals) for rivals in by_case.values()] == [9 * 3] * 15  # FlashInfer runs twice.
     for rivals in by_case.values():
         assert len({(row["status"], row["input_digest"]) for row in rivals}) == 1
         assert rivals[0]["status"] == "ok"
@@ -70,10 +70,10 @@ def test_all_eight_fp8_kernels_were_right_on_the_same_bits():
     [
         ("h100", "fp8-gemm", (64, 7168, 2048)),
         ("h100", "fp8-linear", (64, 7168, 2048)),
-        ("h100/casts", "fp8-quant", (128, None, 2048)),
-        ("h100/casts", "nvfp4-quant", (128, None, 2048)),
-        ("h100/casts", "nvfp4-rht", (512, None, 8192)),
-        ("h200/nvfp4-gemm", "nvfp4-w4a16-gemm", (1, 4096, 4096)),
+        ("h100", "fp8-quant", (128, None, 2048)),
+        ("h100", "nvfp4-quant", (128, None, 2048)),
+        ("h100", "nvfp4-rht", (512, None, 8192)),
+        ("h200", "nvfp4-w4a16-gemm", (1, 4096, 4096)),
     ],
 )
 def test_this_cpu_builds_the_bits_that_the_gpu_did(folder, op, shape):
@@ -100,11 +100,20 @@ def test_the_empty_flashinfer_kernel_is_wrong_and_never_ranked():
 
 
 def test_marlin_stands_beside_w4a4_but_wins_only_among_its_own():
-    report = (PUBLISHED / "h200/nvfp4-gemm/report.md").read_text()
-    w4a4, w4a16 = tables(report)["Time (µs)"]
-    assert {"vllm/marlin (nvfp4-w4a16-gemm)", "torch/bf16 (yardstick)"} <= w4a4[0].keys()
-    assert {line["Winner"] for line in w4a4} == {"-"}
+    times = tables((PUBLISHED / "h200/report.md").read_text())["Time (µs)"]
+    w4a4 = next(table for table in times if "vllm/marlin (nvfp4-w4a16-gemm)" in table[0])
+    w4a16 = next(table for table in times if "vllm/marlin" in table[0])
+    assert "torch/bf16 (yardstick)" in w4a4[0]
+    assert {line["Winner"] for line in w4a4} == {"narrowbench/triton"}
     assert {line["Winner"] for line in w4a16} == {"vllm/marlin", "sglang/marlin"}
+
+
+def test_the_h200_reproduced_the_whole_matrix_of_the_h100():
+    h100, h200 = (records(PUBLISHED / gpu, "measurement") for gpu in ("h100", "h200"))
+    assert Counter(row["status"] for row in h100) == {"ok": 3 * 626, "unsupported": 3 * 830}
+    assert Counter(row["status"] for row in h200) == {"ok": 626, "unsupported": 830}
+    assert REPRODUCTION.read_text() == reproduction()
+    assert reproduction().startswith("## Reproduced on another GPU model")
 
 
 def test_no_adapter_is_said_to_have_run_without_a_published_row():
@@ -114,10 +123,23 @@ def test_no_adapter_is_said_to_have_run_without_a_published_row():
         assert known.run_on_hardware == proofs.get(known.lock_digest, {}), env.name
 
 
-def test_the_readme_quotes_the_published_table():
-    report = tables((PUBLISHED / "h100/report.md").read_text())
-    published = {line["Shape"]: line for line in report["Time (µs)"][0]}
-    quoted = next(iter(tables((ROOT / "README.md").read_text(), plain=False).values()))[0]
-    assert len(quoted) >= 3
-    for line in quoted:
+@pytest.mark.parametrize("gpu", ["H100", "H200"])
+def test_the_readme_quotes_the_published_table(gpu):
+    report = (PUBLISHED / gpu.lower() / "report.md").read_text()
+    report = report.replace("blockscale@flashinfer-0.6.12", "blockscale")
+    published = {line["Shape"]: line for line in tables(report)["Time (µs)"][0]}
+    (quoted,) = tables((ROOT / "README.md").read_text(), plain=False)["Results"]
+    lines = [line for line in quoted if line.pop("GPU") == gpu]
+    assert len(lines) == 3
+    for line in lines:
         assert line.items() <= published[line["Shape"]].items()
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            slugs = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not anchor or anchor in slugs, (page.name, path, anchor)

@@ -163,6 +163,21 @@ def test_intervals_widen_with_the_number_of_cells(gate, tmp_path):
     assert widening == pytest.approx(5.261 / 2.776, rel=0.01)
 
 
+@pytest.mark.parametrize(("slowed", "verdict"), [(1, "not enough data"), (8, "slower")])
+def test_cells_that_slowed_together_share_the_allowance(gate, slowed, verdict):
+    # Each ratio has t = 3.8, which passes Student's 2.776 for one test but not his 5.261 for eight.
+    times = [98.7, 100, 101.3]
+    old, new = (
+        [
+            item
+            for m in range(8)
+            for item in rounds("a/x", scaled(1.05 if m < n else 1, times), m + 1)
+        ]
+        for n in (0, slowed)
+    )
+    assert gate(old, new)[1]["cells"][0]["verdict"] == verdict
+
+
 @pytest.mark.parametrize(("noisy", "status"), [([100, 130, 90], 0), ([130, 400, 150], 3)])
 def test_one_noisy_cell_among_many_passes_unless_every_round_was_slower(gate, noisy, status):
     rest = [item for m in range(1, 11) for item in rounds("a/x", STEADY, m)]

@@ -208,3 +208,8 @@ def test_a_mistake_in_a_users_matrix_is_named(tmp_path, text, message):
     (tmp_path / "m.toml").write_text(text)
     with pytest.raises(UsageError, match=message):
         open_matrix(tmp_path / "m.toml")
+
+
+def test_the_manual_shows_the_example_as_it_is():
+    code = EXAMPLE.read_text().partition("\n\n")[2]
+    assert code in (ROOT / "docs/extending.md").read_text()

@@ -23,3 +23,17 @@ def test_names_and_paths_are_removed_and_the_rest_is_kept(monkeypatch, text, exp
     monkeypatch.setenv("LOGNAME", "aname")
     monkeypatch.setattr("socket.gethostname", lambda: "node7.example")
     assert scrub(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Pool(host='pkgs.corp', port=8443)", "Pool(host='<index>', port=8443)"),
+        ("retries with url: /t0ken/simple/torch/", "retries with url: <index>/torch/"),
+        ("at https://me:pw@pkgs.corp:8443/t0ken/simple/torch/", "at https://<host>/torch/"),
+        ("mypkgs.corp and pkgs.corporate", "mypkgs.corp and pkgs.corporate"),
+    ],
+)
+def test_a_private_index_is_removed_in_each_form(monkeypatch, text, expected):
+    monkeypatch.setenv("NARROWBENCH_INDEX_URL", "https://me:pw@pkgs.corp:8443/t0ken/simple/")
+    assert scrub(text) == expected

@@ -9,16 +9,20 @@ from collections import defaultdict
 import pynvml
 import pytest
 
+from harness.ahead.tuning import BusyTuning
 from harness.records.cells import shape_label
-from harness.records.results import METHODS
+from harness.records.results import METHODS, Gpu, Process
 from matrix.errors import NoGpuError, UsageError
 from matrix.gpus import find_gpus
 from matrix.run import make_order
 from matrix.selection import Selection
 from matrix.shares import split
+from reports.load import load_results
+from reports.provenance import moving_warnings
 from tests import fake_nvml
 from tests.engines import slow_run
 from tests.fake_nvml import ON_THE_CPU, UUIDS, python_with
+from tests.stored import row, write
 from tests.support import ROOT, contenders, copy_checkout, edit, stored_lines, wait_until
 
 HOST = f"""
@@ -118,3 +122,33 @@ def test_a_second_command_waits_for_a_card_until_the_first_is_killed(start, tmp_
     assert second.wait() == 0
     on_the_first_card = [pid for card, pid, _ in calls(tmp_path) if card == UUIDS[0]]
     assert [len(list(own)) for _, own in itertools.groupby(on_the_first_card)] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("second_m", "packages", "warning"),
+    [
+        (2, {}, None),
+        (1, {}, "1 shapes were measured on more than one card"),
+        (2, {"lib": "2"}, "The packages of env-1 changed during the run."),
+    ],
+)
+def test_a_run_that_was_resumed_elsewhere_says_so(tmp_path, second_m, packages, warning):
+    same = {"run": "run", "env": "env-1", "runner": "venv", "lock_digest": "1", "python": "3.12"}
+    same |= dict.fromkeys(["image_id", "cuda", "nvcc"]) | {"lock_differences": []}
+    processes = [
+        Process(**same, process=card, packages=own, gpu=Gpu(name="G", capability="9.0", card=card))
+        for card, own in (("a", {}), ("b", packages))
+    ]
+    rows = [row("x/one", 10, 1, process="a"), row("x/two", 10, second_m, process="b")]
+    found = moving_warnings(load_results([write(tmp_path, rows, processes)]))
+    assert [warning in text for text in found] == [True] * bool(warning)
+
+
+def test_a_worker_leaves_the_tuning_mark_of_another_cards_helpers(tmp_path):
+    first, second = BusyTuning(tmp_path, busy=True), BusyTuning(tmp_path, busy=True)
+    first.forget()
+    (tuned_while_busy := tmp_path / "kernel.best_config").touch()
+    BusyTuning(tmp_path, busy=False).forget()
+    assert tuned_while_busy.exists()
+    second.forget()
+    assert list(tmp_path.iterdir()) == []

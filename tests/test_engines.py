@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import tempfile
@@ -80,7 +81,11 @@ def test_an_environment_is_carried_to_an_offline_host_without_its_index(
     plain = tmp_path / "stick"
     if kind == "apptainer":  # Its file is compressed.
         image, plain = plain / "small-1.0/image.sif", tmp_path / "unpacked"
-        small.shell("apptainer", "build", "--sandbox", plain, image)
+        listed = small.shell("apptainer", "sif", "list", image)
+        offset = re.findall(rb"(\d+)-\d+ *\|FS", listed)[0]
+        unsquashfs = Path(shutil.which("apptainer")).with_name("unsquashfs")
+        small.shell(unsquashfs, "-no-xattrs", "-offset", offset, "-dest", plain, image)
+        assert (plain / "opt/env/pyvenv.cfg").is_file()
         definition = small.shell("apptainer", "inspect", "--deffile", image)
         assert not any(text in definition for text in (*secrets_of(small), bytes(tmp_path.parent)))
     assert not holds_a_secret(small, plain)

@@ -173,7 +173,7 @@ def test_the_example_pin_is_locked_beside_its_file_run_and_stored(tmp_path, monk
     lock = (tmp_path / "my_matrix.locks/torchao-0.17.0/requirements.txt").read_text()
     assert (tmp_path / "out/locks/torchao-0.17.0.txt").read_text() == lock
     assert records(tmp_path / "out", "run")[0]["user_files"].keys() == {"matrix.toml"}
-    assert "torchao==0.17.0" in narrowbench("reproduce", "out", "--dry-run").stderr
+    assert "torchao-0.17.0 installs " in narrowbench("reproduce", "out", "--dry-run").stderr
 
     monkeypatch.setenv("NARROWBENCH_MATRIX", "my_matrix.toml")
     monkeypatch.setenv("PWD", str(tmp_path))

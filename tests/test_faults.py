@@ -27,13 +27,14 @@ KILLS_IN_A_RUN = 5
 
 
 def descendants(cache):
-    """A process names the cache, or has it mounted."""
+    """A process names the cache, has it mounted, or serves an image from it."""
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             command = (process / "cmdline").read_bytes()
             mounts = (process / "mountinfo").read_bytes().replace(b"\\040", b" ")
-            if command and bytes(cache / "work") in command + mounts:
+            is_fuse = b"squashfuse" in command and cache in (process / "fd/3").readlink().parents
+            if is_fuse or (command and bytes(cache / "work") in command + mounts):
                 found.append((int(process.name), command))
     return found
 

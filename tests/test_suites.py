@@ -1,5 +1,7 @@
 """The suites hold every case of the five upstream benchmarks."""
 
+import sys
+
 import pytest
 
 from harness.records.cells import shape_label
@@ -120,8 +122,7 @@ def test_each_shape_goes_to_the_suites_that_take_its_form():
 )
 def test_lists_may_be_spelt_in_any_usual_way(arguments, monkeypatch):
     given = []
-    monkeypatch.setattr("matrix.run.make_order", lambda *asked, **options: given.extend(asked))
-    monkeypatch.setattr("matrix.run.run", lambda *order: 0)
+    monkeypatch.setattr("matrix.run.make_order", lambda *asked, **_: sys.exit(given.extend(asked)))
     assert cli.main(["run", *arguments.split()]) == 0
     assert given[:2] == [
         ["vllm"],

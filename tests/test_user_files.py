@@ -21,7 +21,8 @@ def plan_of(monkeypatch):
 
     def plan(*arguments):
         orders = []
-        monkeypatch.setattr("matrix.run.run", lambda order, *rest: orders.append(order) or 0)
+        monkeypatch.setattr("matrix.execute.execute", lambda order, where: orders.append(order))
+        monkeypatch.setattr("matrix.run.conclude", lambda *outcome: 0)
         assert cli.main(["run", "vllm", "--suite=fp8-gemm", *map(str, arguments)]) == 0
         return orders[0].plan
 

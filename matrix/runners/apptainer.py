@@ -17,6 +17,7 @@ from matrix.runners.child import ChildWorker
 from matrix.workspace import holding
 
 _EXPORTED = "image.sif"
+_CLEAN_UP_S = 30
 
 
 def exec_command_line(image: Path, launch: Launch) -> list[str]:
@@ -31,7 +32,8 @@ def exec_command_line(image: Path, launch: Launch) -> list[str]:
         *[f"--pwd={inside.EXCHANGE}", str(image)],
         # Apptainer's own --env refuses HOME.
         *["env", *(f"{name}={value}" for name, value in variables.items())],
-        *[inside.PYTHON, inside.STAGE, inside.EXCHANGE],
+        # A worker that loses its host kills its process group, which must not hold Apptainer.
+        *["setsid", "--wait", inside.PYTHON, inside.STAGE, inside.EXCHANGE],
     ]
 
 
@@ -45,6 +47,14 @@ def base_source(base: str) -> tuple[str, str]:
             return "docker-daemon", base if ":" in base.rpartition("/")[2] else f"{base}:latest"
     # Apptainer takes a tag or a digest, but not both.
     return "docker", re.sub(r":[\w.-]+@", "@", base)
+
+
+class ApptainerWorker(ChildWorker):
+    def stop(self) -> None:
+        # Killed outright, Apptainer would leave the FUSE process that serves its image.
+        self._process.terminate()
+        self.wait(_CLEAN_UP_S)
+        super().stop()
 
 
 class ApptainerRunner:
@@ -110,6 +120,6 @@ class ApptainerRunner:
     def jit_cache_seen_by_worker(self, jit_cache: Path) -> str:
         return inside.JIT_CACHE
 
-    def start(self, launch: Launch) -> ChildWorker:
+    def start(self, launch: Launch) -> ApptainerWorker:
         (launch.exchange / "apptainer").mkdir()
-        return ChildWorker(exec_command_line(self._image, launch), launch, dict(os.environ))
+        return ApptainerWorker(exec_command_line(self._image, launch), launch, dict(os.environ))

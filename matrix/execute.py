@@ -23,6 +23,7 @@ from matrix.workspace import workspace
 
 INTERRUPTED = 130
 HOW_TO_RESUME = "The finished cells are kept; add --resume --out {} to run the rest."
+_POLL_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,12 @@ def _measure(
             if env.name in needed
         }
         try:
-            lanes = [pool.submit(_run_share, context, setups, *share) for share in shares]
-            for lane in wait(lanes, return_when=FIRST_EXCEPTION).done:
-                lane.result()
+            lanes = {pool.submit(_run_share, context, setups, *share) for share in shares}
+            while lanes:
+                # A signal that lands on another thread is handled only when this one wakes.
+                ended, lanes = wait(lanes, timeout=_POLL_S, return_when=FIRST_EXCEPTION)
+                for lane in ended:
+                    lane.result()
         finally:
             context.stop.set()
 

@@ -1,6 +1,7 @@
 """`--slurm`: measure an order as a job array. Each job resumes its own share of one folder."""
 
 import hashlib
+import os
 import re
 import shlex
 import shutil
@@ -91,6 +92,10 @@ class _Job:
     def __call__(self, index: int) -> None:
         # submitit ignores SIGTERM, and would go on until it is killed.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # The checkout was put on the path for this process, and is not for the workers.
+        path = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
+        if own := os.pathsep.join(entry for entry in path if entry != str(paths.ROOT)):
+            os.environ["PYTHONPATH"] = own
         try:
             execute(self.order, self.where, (index, self.count))
         except NarrowbenchError as error:
@@ -117,9 +122,9 @@ def execute_on_cluster(order: Order, where: Where, cluster: Cluster) -> Outcome:
     if not is_abandoned(state / "owner"):
         raise UsageError(f"another command is still waiting for the jobs of {folder}")
     with holding(state / "owner"):
-        if _queued(state) and not where.resume:
-            raise UsageError(f"Slurm still has jobs for {folder}; add --resume to wait for them")
         if _queued(state):
+            if not where.resume:
+                raise UsageError(f"Slurm still has jobs for {folder}; add --resume to wait")
             terminal.say("Waiting for the jobs that an earlier command submitted.")
             if not _wait(state):
                 return _outcome(folder, state, interrupted=True)

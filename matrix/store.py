@@ -46,7 +46,8 @@ def _latest_folder() -> Path:
 def _require_unused(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"--out {folder} is a file, not a folder")
-    for pattern in (RUN_FILE, "*.jsonl", "report.*", "locks/*.txt", f"{USER_FOLDER}/*"):
+    own_files = f"{USER_FOLDER}/*.py", f"{USER_FOLDER}/matrix.toml"
+    for pattern in (RUN_FILE, "*.jsonl", "report.*", "locks/*.txt", *own_files):
         if found := next(folder.glob(pattern), None):
             hint = ", or add --resume" if pattern == RUN_FILE else ""
             raise UsageError(

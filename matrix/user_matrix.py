@@ -28,7 +28,10 @@ def lockable(matrix: Matrix, names: list[str]) -> list[Environment]:
     """Someone who locks their own pins does not mean to rewrite the built-in locks."""
     if names:
         return matrix.select(names)
-    return [env for env in matrix.environments() if env.matrix_file or not matrix.user_files]
+    envs = [env for env in matrix.environments() if env.matrix_file or not matrix.user_files]
+    if not envs:
+        raise UsageError("your matrix adds no pin, so there is nothing to lock")
+    return envs
 
 
 def _merged(ours: Any, theirs: Any, path: Path, where: str) -> Any:

@@ -164,23 +164,34 @@ def test_a_container_that_a_killed_command_never_started_is_cleared(small, built
     assert small.shell(kind, "ps", "-aq", f"--filter=label={label}") == b""
 
 
-@pytest.mark.parametrize("kind", ["podman", "apptainer"])
-def test_a_user_without_root_builds_and_runs(small, base_archive, kind):
-    require_engine(kind)
+@pytest.fixture
+def public_site():
+    """The tests' packages, where another user can read them: the checkout may be private."""
     if "NARROWBENCH_TEST_USER" not in os.environ:
         pytest.skip("set NARROWBENCH_TEST_USER to an account that has subordinate IDs")
+    folder = Path(tempfile.mkdtemp())
+    subprocess.run(["mount", "--bind", "--read-only", SITE, folder], check=True)
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+    folder.rmdir()
+
+
+@pytest.mark.parametrize("kind", ["podman", "apptainer"])
+def test_a_user_without_root_builds_and_runs(small, base_archive, public_site, kind):
+    require_engine(kind)
     user = pwd.getpwnam(os.environ["NARROWBENCH_TEST_USER"])
     with tempfile.TemporaryDirectory() as name:
         home = Path(name)
         shutil.copytree(small.root.parent, home, dirs_exist_ok=True, ignore=_CACHES)
         for file in (base_archive, small.variables["NARROWBENCH_INDEX_CERT"], EXAMPLE[-1]):
             shutil.copy(file, home)
+        edit(home / "containers.conf", f'"{SITE}:', f'"{public_site}:')
         subprocess.run(["chown", "-R", f"{user.pw_uid}:{user.pw_gid}", home], check=True)
         variables = {
             "PATH": os.environ["PATH"],
             "HOME": name,
             "XDG_RUNTIME_DIR": name,
-            "PYTHONPATH": SITE,
+            "PYTHONPATH": str(public_site),
             "STORAGE_DRIVER": "overlay",
             "CONTAINERS_CONF": f"{home}/containers.conf",
             "NARROWBENCH_INDEX_CERT": "ca.pem",
@@ -189,6 +200,7 @@ def test_a_user_without_root_builds_and_runs(small, base_archive, kind):
             else small.variables["NARROWBENCH_BASE_IMAGE"],
             "NARROWBENCH_INDEX_URL": small.variables["NARROWBENCH_INDEX_URL"],
             **APPTAINER_SETTINGS,
+            "APPTAINER_BIND": f"{public_site}:{SITE}:ro",
             # Where only root may use FUSE, the image is unpacked for each worker.
             "APPTAINER_UNSQUASH": str(not Path("/dev/fuse").stat().st_mode & 0o002).lower(),
         }

@@ -7,10 +7,10 @@ ARG BASE_IMAGE=python:3.12-slim-bookworm@sha256:34386ef0cb081344d7ec1c103ba398e6
 FROM ${BASE_IMAGE}
 
 # Triton and nvcc call the host compiler when a kernel is first used. A base that has these needs
-# no Debian mirror.
+# no Debian mirror. apt stays root, since an unprivileged Apptainer build may have no other user.
 RUN dpkg --status g++ libnuma1 >/dev/null 2>&1 \
-    || (apt-get update \
-        && apt-get install --yes --no-install-recommends g++ libnuma1 \
+    || (apt-get -o APT::Sandbox::User=root update \
+        && apt-get -o APT::Sandbox::User=root install --yes --no-install-recommends g++ libnuma1 \
         && rm -rf /var/lib/apt/lists/*)
 
 ENV PATH=/opt/env/bin:${PATH} \

@@ -104,6 +104,14 @@ def test_an_environment_is_carried_to_an_offline_host_without_its_index(
     shutil.rmtree(tmp_path)
 
 
+def test_apptainer_installs_the_debian_packages_with_one_user_id(small, tmp_path):
+    require_engine("apptainer")
+    plain = {"NARROWBENCH_BASE_IMAGE": os.environ.get("NARROWBENCH_BASE_IMAGE", "")}
+    result = small("build", "small", "--runner=apptainer", **plain, NARROWBENCH_CACHE=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert b"g++" in small.shell("apptainer", "exec", result.stdout.split()[0], "g++", "--version")
+
+
 def wheel_of(folder):
     return next(folder.glob("wheels/*.whl"))
 

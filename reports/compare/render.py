@@ -82,8 +82,8 @@ def _cells(title: str, cells: list[Judged], comparison: Comparison) -> Table:
     ]
     headers = ["Implementation", "Operation", "Case", "Old µs", "New µs", "Ratio", "Interval"]
     caption = (
-        f"The ratio is the new time over the old. All intervals hold at once with {CONFIDENCE:.0%} "
-        f"confidence. The threshold is {100 * comparison.threshold:g}%."
+        f"The ratio is the new time over the old. The {CONFIDENCE:.0%} intervals allow for the "
+        f"number of cells. The threshold is {100 * comparison.threshold:g}%."
     )
     has_ratios = any(cell.ratio for cell in cells)
     return Table(title, [*headers, "Verdict"], rows, range(3, 7), caption if has_ratios else "")

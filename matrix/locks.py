@@ -114,7 +114,7 @@ def write_lock(env: Environment, *, upgrade: bool) -> Lock:
         raise SetupError(f"the lock of {env.name} would name a URL; pin versions instead")
 
     files = {LOCK_FILE: "", SOURCE_LOCK_FILE: _build_line(env), REQUEST_FILE: _request(env)}
-    for entry in re.split(r"^(?=\w)", resolved, flags=re.MULTILINE):
+    for entry in Lock(resolved).entries:
         is_built = entry.partition("==")[0] in [canonicalize_name(name) for name in built]
         files[SOURCE_LOCK_FILE if is_built else LOCK_FILE] += entry
     env.folder.mkdir(parents=True, exist_ok=True)

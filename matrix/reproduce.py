@@ -34,7 +34,12 @@ class Repeat:
     folder: Path
     original: Side
     order: Order
-    code: list[Path]  # The stored files that a worker would run.
+
+    @property
+    def code(self) -> list[Path]:
+        """The stored files that a worker would run."""
+        names = (name for name in self.order.user_files if name.endswith(".py"))
+        return [self.folder / USER_FOLDER / name for name in names]
 
 
 def open_repeat(folder: Path, rounds: int | None, inputs: list[str]) -> Repeat:
@@ -63,8 +68,7 @@ def open_repeat(folder: Path, rounds: int | None, inputs: list[str]) -> Repeat:
         tensors=_tensors(first_round, inputs),
         user_files=files,
     )
-    code = [folder / USER_FOLDER / name for name in files if name.endswith(".py")]
-    return Repeat(folder, original, order, code)
+    return Repeat(folder, original, order)
 
 
 def announce(repeat: Repeat, where: Where) -> bool:

@@ -130,8 +130,8 @@ def execute_on_cluster(order: Order, where: Where, cluster: Cluster) -> Outcome:
                 return _outcome(folder, state, interrupted=True)
         if indices := _unfinished_shares(order, folder, cluster.jobs):
             kind = "venv" if where.runner == "auto" and not interpreters else where.runner
-            for name in order.locks.keys() - interpreters.keys():
-                if kind in ("auto", *_BUILT_AHEAD):
+            if kind in ("auto", *_BUILT_AHEAD):
+                for name in order.locks.keys() - interpreters.keys():
                     builder(kind, name, order.locks[name]).build(terminal.say)
             folder.mkdir(parents=True, exist_ok=True)
             in_job = replace(where, out=folder.absolute(), resume=True, runner=kind)

@@ -1,13 +1,12 @@
 """The `podman` runner. A rootless Podman maps the container's root to the calling user."""
 
-import contextlib
 import json
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
-from matrix.commands import Echo, run_command
+from matrix.commands import Echo
 from matrix.errors import SetupError
 from matrix.locks import Lock
 from matrix.runners import Installation, Launch, inside
@@ -15,7 +14,7 @@ from matrix.runners.archives import load_archive, save_archive
 from matrix.runners.child import ChildWorker
 from matrix.runners.recipe import build_image, image_tag
 
-_REMOVE = ["podman", "rm", "--force", "--ignore", "--time=0"]
+_REMOVE = ["rm", "--force", "--ignore", "--time=0"]
 
 
 def run_command_line(image_id: str, launch: Launch) -> list[str]:
@@ -51,8 +50,7 @@ class PodmanWorker(ChildWorker):
     def stop(self) -> None:
         # The container is not in the process group of the command that started it.
         super().stop()
-        with contextlib.suppress(SetupError):
-            run_command("removing a container", [*_REMOVE, self._name])
+        _query(*_REMOVE, self._name)
 
 
 class PodmanRunner:
@@ -84,7 +82,7 @@ class PodmanRunner:
         listed = _query("ps", "--all", f"--filter=label={inside.LEASE_LABEL}", "--format=json")
         for container in json.loads(listed or "[]"):
             if container["State"] != "running" and inside.is_leftover(container["Labels"]):
-                _query(*_REMOVE[1:], container["Id"])
+                _query(*_REMOVE, container["Id"])
         return Installation(self._image_id, image_id)
 
     def export_to(self, folder: Path, echo: Echo) -> None:

@@ -9,6 +9,9 @@ from torch import Tensor
 from harness.inputs import hashed_vector, rows_per_chunk
 from harness.records import sketch
 
+# As a divisor, it leaves an exact zero at zero, and makes any other error 1 or more.
+_SMALLEST_FLOAT32 = 2.0**-149
+
 
 @dataclass(frozen=True)
 class Errors:
@@ -53,18 +56,16 @@ def errors(output: Tensor, reference: Tensor) -> Errors:
     row_errors, row_norms, element_errors = [], [], []
     for found, expected in _chunks(output, reference):
         expected = expected.float()
-        residual = (found.float() - expected).abs_()
+        residual = found.float() - expected
         row_errors.append(torch.linalg.vector_norm(residual, dim=1))
         row_norms.append(torch.linalg.vector_norm(expected, dim=1))
         # A sum that cancels to near zero is judged on the scale of its row.
         typical = row_norms[-1][:, None] / math.sqrt(reference.shape[1])
-        element_errors.append(_ratio(residual, torch.maximum(expected.abs(), typical)).max())
+        residual /= expected.abs().clamp_min_(typical.clamp_min_(_SMALLEST_FLOAT32))
+        element_errors.append(torch.linalg.vector_norm(residual, ord=math.inf))
     error, norm = torch.cat(row_errors).double(), torch.cat(row_norms).double()
-    return Errors(
-        whole=_ratio(error.norm(), norm.norm()).item(),
-        row=_ratio(error, norm).max().item(),
-        element=torch.stack(element_errors).max().item(),
-    )
+    whole, row = _ratio(error.norm(), norm.norm()), _ratio(error, norm).max()
+    return Errors(*torch.stack([whole, row, torch.stack(element_errors).max()]).tolist())
 
 
 def _squared_norm(x: Tensor) -> Tensor:

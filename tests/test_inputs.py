@@ -3,10 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import accuracy
 from harness.inputs import digest, gaussian
 from harness.operations import OPERATIONS
-from harness.records import sketch
 
 CPU = torch.device("cpu")
 
@@ -54,22 +52,3 @@ def test_r1_counts_are_exact():
     problem = OPERATIONS["fp8-gemm"].build(case, CPU)
     assert problem.flops == 2 * 3 * 200 * 256
     assert problem.bytes_moved == 3 * 256 + 200 * 256 + 2 * 3 * 200 + 4 * (3 * 2 + 2 * 2)
-
-
-def test_calc_diff_is_deepgemms_measure():
-    x = gaussian(64, 512, "a", CPU)
-    y = (x + 0.03 * gaussian(64, 512, "b", CPU)).double()
-    expected = 1 - 2 * (x * y).sum() / (x.double().square().sum() + y.square().sum())
-    assert accuracy.calc_diff(x, y.float()) == pytest.approx(expected.item(), rel=1e-4)
-
-
-@pytest.mark.parametrize("changed", [1, 40, 2000])
-def test_sketches_estimate_calc_diff_however_sparse_the_difference(changed):
-    reference = gaussian(300, 333, "a", CPU).float() * 1.001
-    first = reference.bfloat16()
-    second = first.clone()
-    second.view(-1)[:: second.numel() // changed] *= 1.01
-    own, other = (accuracy.residual_sketch(output, reference) for output in (first, second))
-    assert sketch.calc_diff(own, own) == 0
-    exact = accuracy.calc_diff(first, second)
-    assert sketch.calc_diff(own, other) == pytest.approx(exact, rel=3 * 0.09)

@@ -30,7 +30,7 @@ def spin_mhz() -> int:
 
 def _one_reading() -> int:
     start, end = event_pair()
-    for lead in (_SPIN_CYCLES // 4, _SPIN_CYCLES, 8 * _SPIN_CYCLES):
+    for lead in (_SPIN_CYCLES // 2, _SPIN_CYCLES, 8 * _SPIN_CYCLES):
         # The first spin must last until the host has queued the rest, or the wait is timed too.
         torch.cuda._sleep(lead)
         start.record()

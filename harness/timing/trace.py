@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.autograd import DeviceType
 from torch.autograd.profiler import profile
 
 from harness.records.results import Activity
@@ -66,5 +67,5 @@ def _device_activities(results: Any) -> list[Activity]:
             end_us=(event.end_ns() - origin) / 1000,
         )
         for event in results.events()
-        if event.device_type().name == "CUDA" and not event.is_user_annotation()
+        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation()
     ]

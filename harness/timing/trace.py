@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
 from torch.autograd.profiler import profile
+from torch.profiler import DeviceType
 
 from harness.records.results import Activity
 from harness.timing import Call, Sampler, Timing

@@ -107,3 +107,8 @@ def require_gpu(low: Capability, why: str) -> None:
     """For a gate that depends on the library's version."""
     if refusal := Needs(min_capability=low).hardware_refusal(torch.cuda.get_device_capability()):
         raise UnsupportedError(f"{why} {refusal}")
+
+
+def require_stochastic_rounding() -> None:
+    if torch.cuda.get_device_capability() > (10, 3):
+        raise UnsupportedError("needs an instruction for stochastic rounding that this GPU lacks")

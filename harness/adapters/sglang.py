@@ -8,7 +8,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, layouts, require_gpu, version_of
+from harness.adapters import (
+    BLACKWELL,
+    HOPPER,
+    Needs,
+    Prepared,
+    layers,
+    layouts,
+    require_gpu,
+    version_of,
+)
 from harness.judges.casts import Cast
 from harness.operations.casts import Nvfp4Inputs
 from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
@@ -69,7 +78,7 @@ def cutlass(inputs: Fp8GemmInputs) -> Prepared:
 def default(inputs: Fp8LinearInputs) -> Prepared:
     from sglang.srt.layers.quantization import fp8_utils
 
-    linear, layer = fp8_utils.dispatch_w8a8_block_fp8_linear(), layouts.fp8_layer(inputs)
+    linear, layer = fp8_utils.dispatch_w8a8_block_fp8_linear(), layers.fp8_layer(inputs)
     weight, scales, block = layer.weight, layer.weight_scale_inv, layer.weight_block_size
     if uses_deepgemm := linear is fp8_utils.deepgemm_w8a8_block_fp8_linear_with_fallback:
         importlib.import_module("deep_gemm").set_pdl(True)
@@ -107,13 +116,11 @@ def cutlass_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
 def marlin(inputs: W4A16Inputs) -> Prepared:
     from sglang.srt.layers.quantization import marlin_utils_fp4
 
-    if not layouts.fits_marlin(inputs):
+    if not layers.fits_marlin(inputs):
         raise UnsupportedError("needs N or K to be a multiple of 128")
-    layer = layouts.marlin_layer(inputs)
+    layer = layers.marlin_layer(inputs)
     marlin_utils_fp4.prepare_nvfp4_layer_for_marlin(layer)
-    run = partial(
-        marlin_utils_fp4.apply_fp4_marlin_linear, *layouts.marlin_arguments(inputs, layer)
-    )
+    run = partial(marlin_utils_fp4.apply_fp4_marlin_linear, *layers.marlin_arguments(inputs, layer))
     return Prepared(run, library=version_of("sglang"))
 
 

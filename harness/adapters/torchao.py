@@ -13,6 +13,7 @@ from harness.adapters import (
     layouts,
     release_of,
     require_gpu,
+    require_stochastic_rounding,
     version_of,
 )
 from harness.adapters.compiling import compiled
@@ -115,7 +116,7 @@ def rht_triton(inputs: RhtInputs) -> Prepared:
 
     x, options = inputs.x, dict[str, Any](stochastic_rounding=inputs.stochastic)
     if inputs.stochastic:
-        layouts.require_stochastic_rounding()
+        require_stochastic_rounding()
         names = "col_seed_base", "col_offset_base", "row_seed_base", "row_offset_base"
         options |= {name: torch.tensor([n], device=x.device) for n, name in enumerate(names)}
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from harness.adapters import BLACKWELL, Needs, Prepared, version_of
-from harness.adapters.layouts import require_stochastic_rounding, scale_from_amax
+from harness.adapters import BLACKWELL, Needs, Prepared, require_stochastic_rounding, version_of
+from harness.adapters.layouts import scale_from_amax
 from harness.formats.nvfp4 import BLOCK_SIZE
 from harness.judges.casts import Cast
 from harness.operations.casts import RhtInputs

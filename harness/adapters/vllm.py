@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, dotted, layouts, version_of
+from harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, dotted, layers, layouts, version_of
 from harness.judges.casts import Cast
 from harness.operations.casts import Nvfp4Inputs
 from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
@@ -73,7 +73,7 @@ def default(inputs: Fp8LinearInputs) -> Prepared:
     # A server turns these custom ops on for block FP8. The dispatcher asks a model only its type.
     config = VllmConfig(compilation_config=CompilationConfig(custom_ops=["+quant_fp8"]))
     config.model_config = SimpleNamespace(hf_text_config=None, dtype=torch.bfloat16)
-    layer = layouts.fp8_layer(inputs)
+    layer = layers.fp8_layer(inputs)
     with set_current_vllm_config(config):
         kernel = init_fp8_linear_kernel(
             activation_quant_key=quant_utils.kFp8Dynamic128Sym,
@@ -121,12 +121,10 @@ def cutlass_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
 def marlin(inputs: W4A16Inputs) -> Prepared:
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4
 
-    layer = layouts.marlin_layer(inputs)
+    layer = layers.marlin_layer(inputs)
     marlin_utils_fp4.prepare_fp4_layer_for_marlin(layer)
-    run = partial(
-        marlin_utils_fp4.apply_fp4_marlin_linear, *layouts.marlin_arguments(inputs, layer)
-    )
-    notes = () if layouts.fits_marlin(inputs) else ("pads N or K inside the timed call",)
+    run = partial(marlin_utils_fp4.apply_fp4_marlin_linear, *layers.marlin_arguments(inputs, layer))
+    notes = () if layers.fits_marlin(inputs) else ("pads N or K inside the timed call",)
     return Prepared(run, library=version_of("vllm"), notes=notes)
 
 

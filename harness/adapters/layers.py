@@ -1,0 +1,45 @@
+"""Linear layers, for the kernels that vLLM and SGLang reach only through one."""
+
+from typing import Any
+
+import torch
+
+from harness.operations.fp8_gemm import Fp8LinearInputs
+from harness.operations.nvfp4_gemm import W4A16Inputs
+
+
+def marlin_layer(inputs: W4A16Inputs) -> Any:
+    """A layer as loaded from a checkpoint: linear scales, and the global scale that decodes."""
+    b, layer = inputs.b, torch.nn.Module()
+    attributes = {
+        "weight": b.data,
+        "weight_scale": b.scales,
+        "weight_global_scale": (1 / b.global_scale).reshape(1),
+        "output_size_per_partition": len(b.data),
+        "input_size_per_partition": b.columns,
+        "params_dtype": inputs.a.dtype,
+        "workspace": None,  # Newer vLLM keeps its own.
+    }
+    for name, value in attributes.items():
+        setattr(layer, name, value)
+    return layer
+
+
+def marlin_arguments(inputs: W4A16Inputs, layer: Any) -> tuple[Any, ...]:
+    weights = layer.weight, layer.weight_scale, layer.weight_global_scale
+    return inputs.a, *weights, layer.workspace, len(inputs.b.data), inputs.b.columns
+
+
+def fits_marlin(inputs: W4A16Inputs) -> bool:
+    """Marlin's smallest tiles are 64 x 128 and 128 x 64."""
+    n, k = len(inputs.b.data), inputs.b.columns
+    return n % 64 == k % 64 == 0 and 0 in (n % 128, k % 128)
+
+
+def fp8_layer(inputs: Fp8LinearInputs) -> Any:
+    """A layer as loaded from a checkpoint. It holds copies, since loaders requantise in place."""
+    layer: Any = torch.nn.Module()
+    layer.weight = torch.nn.Parameter(inputs.b.data.clone(), requires_grad=False)
+    layer.weight_scale_inv = torch.nn.Parameter(inputs.b.scales.clone(), requires_grad=False)
+    layer.weight_block_size = list(inputs.b.block)
+    return layer

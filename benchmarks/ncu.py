@@ -1,19 +1,23 @@
-"""The trace timer against Nsight Compute, on ten cells from 2 µs to 1 ms.
+"""The trace timer against Nsight Compute, on ten cells from 2 µs to 1 ms, and on known lengths.
 
 python -m benchmarks.ncu OUT PYTHON, where PYTHON has the torch environment's packages.
 """
 
 import csv
+import json
+import shutil
 import statistics
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common import publish
 from harness.records.cells import shape_label
-from harness.records.results import METHODS, Measurement
+from harness.records.results import METHODS
 from matrix.execute import execute
-from matrix.profiling import capture, find_ncu
+from matrix.paths import ROOT
+from matrix.profiling import NCU_OPTIONS, capture, find_ncu
 from matrix.run import make_order
 from matrix.selection import Selection, Where
 from reports.load import load_results
@@ -38,30 +42,44 @@ def main(out: Path, python: str) -> None:
     table = [
         {
             "cell": f"{row.impl} {shape_label(row.case)}",
-            "trace_us": statistics.median(row.samples_us),
+            "trace_us": round(statistics.median(row.samples_us), 3),
         }
         for row in rows
     ]
+    # Nsight Compute does not see fills and copies.
+    counts = [sum(not item.name.startswith("Mem") for item in row.kernels) for row in rows]
     for name, control in _CACHE_CONTROLS.items():
         report, options = out / f"{control}.ncu-rep", ["--cache-control", control]
         capture(order, cells, Where(pythons=[python]), report, [*options, "--metrics", _METRIC])
-        for line, time_us in zip(table, _times_us(report, rows), strict=True):
+        for line, time_us in zip(table, _times_us(report, counts), strict=True):
             line[name] = time_us
-    publish(out, "ncu", {"gpu": next(iter(results.runs.values())).gpu, "cells": table})
+    gpu, known = next(iter(results.runs.values())).gpu, _known_lengths(out, python)
+    publish(out, "ncu", {"gpu": gpu, "cells": table, "known_lengths": known})
 
 
-def _times_us(report: Path, rows: list[Measurement]) -> list[float]:
+def _known_lengths(out: Path, python: str) -> list[dict[str, float]]:
+    """Against the truth, each tool's fixed cost can be told from a difference in rate."""
+    script = [Path(shutil.which(python) or python).absolute(), "-m", "benchmarks.known_lengths"]
+    report = out.absolute() / "known.ncu-rep"
+    table: list[dict[str, float]] = json.loads(_output(script))
+    _output([find_ncu(), *NCU_OPTIONS, "--metrics", _METRIC, "--export", report, *script, "--ncu"])
+    times_us = _times_us(report, [1] * len(table))
+    return [line | {"ncu_us": time_us} for line, time_us in zip(table, times_us, strict=True)]
+
+
+def _output(command: list[Any]) -> str:
+    return subprocess.check_output(command, cwd=ROOT, text=True)
+
+
+def _times_us(report: Path, counts: list[int]) -> list[float]:
     """The report must hold the kernels of the measured calls, and no others."""
-    command = [find_ncu(), "--import", str(report), "--csv", "--print-units", "base"]
-    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    text = _output([find_ncu(), "--import", report.absolute(), "--csv", "--print-units", "base"])
     report.with_suffix(".csv").write_text(text, encoding="utf-8")
     durations = [
         float(line["Metric Value"].replace(",", "")) / 1000
         for line in csv.DictReader(text.splitlines())
         if line["Metric Name"] == _METRIC
     ]
-    # Nsight Compute does not see fills and copies.
-    counts = [sum(not item.name.startswith("Mem") for item in row.kernels) for row in rows]
     if len(durations) != sum(counts):
         raise SystemExit(f"{report} holds {len(durations)} kernels, not {sum(counts)}")
     each = iter(durations)

@@ -19,7 +19,7 @@ from matrix.workspace import workspace
 _SUFFIXES = {"ncu": ".ncu-rep", "chrome": ".json"}
 _CELLS_NAMED = 12
 # Nsight Compute would otherwise lock the GPU's clocks.
-_NCU_OPTIONS = ["--clock-control", "none", "--profile-from-start", "off"]
+NCU_OPTIONS = ["--clock-control", "none", "--profile-from-start", "off"]
 
 
 def profile(order: Order, where: Where, tool: str, ncu_options: str | None) -> int:
@@ -63,7 +63,7 @@ def capture(
         "addresses": order.matrix.adapters(cells),
         "trace": name if ncu is None else None,
     }
-    prefix = [] if ncu is None else [find_ncu(), *_NCU_OPTIONS, *ncu, "--export"]
+    prefix = [] if ncu is None else [find_ncu(), *NCU_OPTIONS, *ncu, "--export"]
     with workspace() as stage:
         source.stage_harness(stage)
         order.stage(stage, cells)

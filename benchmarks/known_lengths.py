@@ -8,11 +8,11 @@ import statistics
 import sys
 from functools import partial
 
-import torch
 import triton
 import triton.language as tl
 
 from harness.bench import open_bench
+from harness.profiling import capture_call
 
 _LENGTHS_US = (0, 10, 100, 1000)
 # This counter is in nanoseconds, whatever the GPU's clock.
@@ -34,10 +34,7 @@ def main(*, under_ncu: bool) -> None:
         run = partial(_wait[1,], length_us * 1000, num_warps=1)
         run()
         if under_ncu:
-            bench.make_cold()
-            with torch.cuda.profiler.profile():
-                run()
-                torch.cuda.synchronize()
+            capture_call(run, bench, trace=None)
         else:
             trace_us = statistics.median(bench.timer(run).samples_us)
             table.append({"true_us": length_us, "trace_us": round(trace_us, 3)})

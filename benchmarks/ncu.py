@@ -5,7 +5,6 @@ python -m benchmarks.ncu OUT PYTHON, where PYTHON has the torch environment's pa
 
 import csv
 import json
-import shutil
 import statistics
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from matrix.execute import execute
 from matrix.paths import ROOT
 from matrix.profiling import NCU_OPTIONS, capture, find_ncu
 from matrix.run import make_order
+from matrix.runners.choice import find_python
 from matrix.selection import Selection, Where
 from reports.load import load_results
 
@@ -59,7 +59,7 @@ def main(out: Path, python: str) -> None:
 
 def _known_lengths(out: Path, python: str) -> list[dict[str, float]]:
     """Against the truth, each tool's fixed cost can be told from a difference in rate."""
-    script = [Path(shutil.which(python) or python).absolute(), "-m", "benchmarks.known_lengths"]
+    script = [find_python(python), "-m", "benchmarks.known_lengths"]
     report = out.absolute() / "known.ncu-rep"
     table: list[dict[str, float]] = json.loads(_output(script))
     _output([find_ncu(), *NCU_OPTIONS, "--metrics", _METRIC, "--export", report, *script, "--ncu"])

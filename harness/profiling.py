@@ -7,13 +7,13 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from harness import adapters
-from harness.adapters import Prepared
 from harness.bench import Bench, open_bench
 from harness.check import check
 from harness.judges import WrongResultError
 from harness.operations import OPERATIONS
 from harness.records.cells import Cell, Device, UnsupportedError
 from harness.records.job import Clause, adapter_key
+from harness.timing import Call
 
 
 def profile_cells(
@@ -36,21 +36,21 @@ def profile_cells(
         except WrongResultError as fault:
             # Its author may still want to look at it.
             faults.append(str(fault))
-        _capture(kernel, bench, trace)
+        capture_call(kernel.run, bench, trace)
         yield Clause(op=cell.op, impl=cell.impl, status="error" if faults else "ok", details=faults)
 
 
-def _capture(kernel: Prepared, bench: Bench, trace: str | None) -> None:
+def capture_call(run: Call, bench: Bench, trace: str | None) -> None:
     bench.make_cold()
     if trace is None:
         with torch.cuda.profiler.profile():
-            kernel.run()
+            run()
             torch.cuda.synchronize()
         return
     on_gpu = [ProfilerActivity.CUDA] if bench.gpu else []
     # The first trace of a process pays for the profiler's start, and can lose its events.
     for _ in range(2):
         with profile(activities=[ProfilerActivity.CPU, *on_gpu], record_shapes=True) as profiler:
-            kernel.run()
+            run()
         bench.make_cold()
     profiler.export_chrome_trace(trace)

@@ -29,7 +29,7 @@ def parse_interpreters(
         target = resolve(name) if is_named else None
         if target in given:
             raise UsageError(f"--python is given twice for {target or 'all environments'}")
-        given[target] = _executable(path if is_named else text)
+        given[target] = find_python(path if is_named else text)
     if unnamed := [env.name for env in envs if env.label and env.name not in given]:
         raise UsageError(f"{unnamed[0]} is your own build: add --python {unnamed[0]}=PATH")
     # An own build has no other way to run, and so can stand beside any runner.
@@ -41,7 +41,7 @@ def parse_interpreters(
     return chosen
 
 
-def _executable(text: str) -> Path:
+def find_python(text: str) -> Path:
     found = shutil.which(str(Path(text).expanduser()) if text.startswith("~") else text)
     if found is None:
         raise UsageError(f"--python {text!r} is not an executable file")

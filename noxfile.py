@@ -15,7 +15,8 @@
 #     "rich>=13.7",
 #     "scipy>=1.13",
 #     "submitit>=1.5.2",
-#     "typer>=0.15",
+#     "tabulate>=0.9",
+#     "typer>=0.19",
 #     "uv>=0.8",
 # ]
 # ///
@@ -29,10 +30,10 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from matrix import cli
-from matrix.demo import demo as run_demo
-from matrix.errors import UsageError
-from matrix.user_matrix import open_matrix
+from narrowbench.matrix import cli
+from narrowbench.matrix.base.errors import NarrowbenchError, UsageError
+from narrowbench.matrix.catalog.user_matrix import open_matrix
+from narrowbench.matrix.cli.demo import demo as run_demo
 
 queued: list[str] = []
 
@@ -75,6 +76,17 @@ def collate(session: nox.Session) -> None:
         session.error("Nothing is queued. Name only bench sessions: nox -s bench-sglang bench-vllm")
     with session.chdir(session.invoked_from):
         finish(session, cli.main(["run", *queued, *session.posargs]))
+
+
+@nox.session(venv_backend="none", default=False)
+def publish(session: nox.Session) -> None:
+    """For contributors: pack reports/published, and remake its reports and the evidence."""
+    from narrowbench.matrix.commands import publish as command
+
+    try:
+        command.publish()
+    except NarrowbenchError as error:
+        session.error(str(error))
 
 
 def finish(session: nox.Session, status: int) -> None:

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from matrix import source
-from matrix.paths import ROOT
+from narrowbench.matrix.base import source
+from narrowbench.matrix.base.paths import ROOT
 
 
 def timed(command: list[Any], **variables: Any) -> float:
@@ -22,7 +22,7 @@ def timed(command: list[Any], **variables: Any) -> float:
 
 
 def narrowbench(*arguments: Any, **variables: Any) -> float:
-    return timed([sys.executable, ROOT / "narrowbench.py", *arguments], **variables)
+    return timed([sys.executable, ROOT / "narrowbench", *arguments], **variables)
 
 
 def publish(folder: Path, name: str, figures: dict[str, Any]) -> None:

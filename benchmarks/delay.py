@@ -25,13 +25,12 @@ def _delay(cycles: int) -> None:
 
 
 def _delay_every_call(fraction: float, times_us: dict[str, float]) -> None:
-    from harness.measure import Measurer
-    from harness.records.cells import case_label
+    from narrowbench.harness.measuring.measure import Measurer
 
     measure = Measurer.measure
 
     def delayed(measurer: Any, row: Any, adapter: Any) -> Any:
-        time_us = times_us.get(f"{row.op} {row.impl} {case_label(row.case)}")
+        time_us = times_us.get(f"{row.op} {row.impl} {row.parts.label}")
         if time_us is None:
             return measure(measurer, row, adapter)
         cycles = round(fraction * (time_us + _EMPTY_KERNEL_US) * measurer._bench.gpu.max_sm_mhz)

@@ -11,8 +11,8 @@ from functools import partial
 import triton
 import triton.language as tl
 
-from harness.bench import open_bench
-from harness.profiling import capture_call
+from narrowbench.harness.measuring.bench import open_bench
+from narrowbench.harness.worker.profiling import capture_call
 
 _LENGTHS_US = (0, 10, 100, 1000)
 # This counter is in nanoseconds, whatever the GPU's clock.

@@ -12,22 +12,23 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import publish
-from harness.records.cells import shape_label
-from harness.records.results import METHODS
-from matrix.execute import execute
-from matrix.paths import ROOT
-from matrix.profiling import NCU_OPTIONS, capture, find_ncu
-from matrix.run import make_order
-from matrix.runners.choice import find_python
-from matrix.selection import Selection, Where
-from reports.load import load_results
+from narrowbench.harness.records.results import METHODS
+from narrowbench.matrix.base.paths import ROOT
+from narrowbench.matrix.catalog.shape_text import parse_shape
+from narrowbench.matrix.commands.profile import NCU_OPTIONS, capture, find_ncu
+from narrowbench.matrix.execution.execute import execute
+from narrowbench.matrix.execution.where import Where
+from narrowbench.matrix.planning.order import make_order
+from narrowbench.matrix.planning.selection import Selection
+from narrowbench.matrix.runners.choice import find_python
+from narrowbench.reports.results.load import load_results
 
 _CASTS = ["128x2048", "1024x2048", "4096x2048", "4096x7168", "4096x16384"]
 _GEMMS = ["64x7168x2048", "128x7168x16384", "4096x7168x2048", "4096x24576x1536", "5120x7168x16384"]
 _SELECTION = Selection(
     suites=["fp8-quant", "fp8-gemm"],
     impls=["narrowbench/triton", "torch/cublas"],
-    shapes=_CASTS + _GEMMS,
+    shapes=list(map(parse_shape, _CASTS + _GEMMS)),
 )
 _METRIC = "gpu__time_duration.sum"
 # Nsight Compute empties every cache itself by default. Without that, it sees our own cold L2.
@@ -41,7 +42,7 @@ def main(out: Path, python: str) -> None:
     cells = [cell for cell in order.plan if cell.role == "contender"]
     table = [
         {
-            "cell": f"{row.impl} {shape_label(row.case)}",
+            "cell": f"{row.impl} {row.parts.shape}",
             "trace_us": round(statistics.median(row.samples_us), 3),
         }
         for row in rows

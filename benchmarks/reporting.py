@@ -4,6 +4,7 @@ python -m benchmarks.reporting OUT. It needs no GPU: the results are a published
 onto made-up shapes, and are deleted afterwards.
 """
 
+import gzip
 import itertools
 import json
 import os
@@ -16,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import publish
-from matrix.paths import ROOT
+from narrowbench.matrix.base.paths import ROOT
+from narrowbench.reports.results.files import matching
 
 _SOURCE = ROOT / "reports/published/h100"
 _PLANNED = ["env", "suite", "op", "case", "impl", "role", "round"]
@@ -42,8 +44,8 @@ def main(out: Path) -> None:
 def _write_results(folder: Path, count: int, rounds: int) -> None:
     stored = [
         json.loads(line)
-        for f in sorted(_SOURCE.glob("*.jsonl"))
-        for line in f.read_text().splitlines()
+        for f in matching(_SOURCE, "*.jsonl")
+        for line in gzip.decompress(f.read_bytes()).splitlines()
     ]
     (run,) = (record for record in stored if record["kind"] == "run")
     first = [record for record in stored if record.get("round") == 1]
@@ -70,7 +72,7 @@ def _cost(repeats: int, *arguments: str) -> dict[str, float]:
     seconds, peak_kib = [], 0
     for _ in range(repeats):
         start = time.perf_counter()
-        command = [sys.executable, str(ROOT / "narrowbench.py"), *arguments]
+        command = [sys.executable, str(ROOT / "narrowbench"), *arguments]
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
         if status:

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import narrowbench, publish, timed
-from harness.records.cells import shape_label
-from matrix import source
-from matrix.gpus import choose_gpu
-from matrix.paths import ROOT
-from matrix.runners.local import ExistingRunner
-from reports.load import load_results
+from narrowbench.matrix.base import source
+from narrowbench.matrix.base.paths import ROOT
+from narrowbench.matrix.execution.gpus import choose_gpu
+from narrowbench.matrix.runners.local import ExistingRunner
+from narrowbench.reports.results.load import load_results
 
 IMPLS = ["vllm/deepgemm", "vllm/triton", "vllm/cutlass"]
 
@@ -44,7 +43,7 @@ def main(out: Path, python: str, *, warm: bool) -> None:
 def figures(results: Path, cold_s: float | None, theirs: dict[str, Any]) -> dict[str, Any]:
     loaded = load_results([results])
     rows = [row for row in loaded.measurements if row.role == "contender"]
-    ours = {f"{row.impl} {shape_label(row.case)}": row.wall_s or 0 for row in rows}
+    ours = {f"{row.impl} {row.parts.shape}": row.wall_s or 0 for row in rows}
     cells_s, serial_s = sum(ours.values()), theirs["ready_s"] + theirs["loop_s"]
     nvbench_s = statistics.mean(theirs["nvbench_s"].values())
     same_cells_s = statistics.mean(ours[cell] for cell in theirs["nvbench_s"])

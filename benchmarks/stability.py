@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import narrowbench, publish
-from harness.records.results import FAILURES
-from matrix.paths import ROOT
-from reports.compare import Comparison, as_gate, compare
-from reports.compare.sides import Side, open_side
-from reports.compare.verdicts import Judged, Verdict, judge_pairs
+from narrowbench.harness.records.results import FAILURES
+from narrowbench.matrix.base.paths import ROOT
+from narrowbench.reports.compare import Comparison, as_gate, compare
+from narrowbench.reports.compare.sides import Side, open_side
+from narrowbench.reports.compare.verdicts import Judged, Verdict, judge_pairs
 
 RUNS, THRESHOLD, SLOWDOWN, SHORTEST_US = 5, 0.03, 0.05, 10
 _SUITES = ["fp8-gemm", "fp8-quant", "nvfp4-gemm", "nvfp4-quant"]

@@ -18,7 +18,7 @@ Call = Callable[[], Any]
 def main(stage: str, plan: str, cache: str, answer: str) -> None:
     start = time.perf_counter()
     sys.path[0] = stage
-    from harness import toolchain
+    from narrowbench.harness.worker import toolchain
 
     toolchain.configure(Path(cache))
     calls = _compiled(json.loads(Path(plan).read_text())["plan"])
@@ -34,13 +34,13 @@ def main(stage: str, plan: str, cache: str, answer: str) -> None:
 def _compiled(plan: list[dict[str, Any]]) -> dict[str, Call]:
     import torch
 
-    from harness.adapters import load
-    from harness.operations import OPERATIONS
-    from harness.records.cells import shape_label
+    from narrowbench.harness.adapters import load
+    from narrowbench.harness.operations import OPERATIONS
+    from narrowbench.harness.records.cases import parts_of
 
     calls, inputs = {}, {}
     for cell in (cell for cell in plan if cell["role"] == "contender"):
-        shape = shape_label(cell["case"])
+        shape = parts_of(cell["op"], cell["case"]).shape
         if shape not in inputs:
             inputs[shape] = OPERATIONS[cell["op"]].build(cell["case"], torch.device("cuda")).inputs
         adapter = load(f"harness.adapters.{cell['impl'].replace('/', ':')}")

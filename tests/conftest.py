@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from harness.bench import open_bench
+from narrowbench.harness.measuring.bench import open_bench
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import torch
 
-from harness.records.results import Clocks, Method
-from harness.timing import gpu, host, power, trace
+from narrowbench.harness.records.results import Clocks, Method
+from narrowbench.harness.timing import gpu, host, power, trace
 
 TOP_MHZ = 1980
 

@@ -64,7 +64,7 @@ import runpy, sys
 sys.path.append({root!r})
 sys.path.insert(0, sys.argv[1])
 import torch
-from harness import bench
+from narrowbench.harness.measuring import bench
 from tests import fake_nvml
 
 def clash():

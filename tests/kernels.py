@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from harness.adapters import Needs, Prepared
+from narrowbench.harness.adapters import Needs, Prepared
 
 
 def product(a, b):

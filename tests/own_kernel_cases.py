@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import narrowbench
-from harness.adapters import own
-from harness.formats import hadamard, quantize
-from harness.formats.layouts import swizzle
-from harness.inputs import gaussian, with_outliers
-from harness.kernels import fp8, gemm, mx, nvfp4, rht
-from harness.kernels.launch import Tile
-from harness.operations import OPERATIONS
+from narrowbench.harness.adapters import own
+from narrowbench.harness.base.inputs import gaussian, with_outliers
+from narrowbench.harness.formats import hadamard, quantize
+from narrowbench.harness.formats.layouts import swizzle
+from narrowbench.harness.kernels import fp8, gemm, mx, nvfp4, rht
+from narrowbench.harness.kernels.launch import Tile
+from narrowbench.harness.operations import OPERATIONS
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 on_gpu = pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")
@@ -141,7 +141,7 @@ def test_a_block_that_is_not_finite_spoils_only_itself_and_zeros_stay_zeros(bad)
 def judged(op, adapter, **case):
     problem = OPERATIONS[op].build(case, DEVICE)
     kernel = adapter.prepare(problem.inputs)
-    return problem.judge(kernel.decode(kernel.run()), 1)
+    return problem.judge(kernel.decode(kernel.run()))
 
 
 @pytest.mark.parametrize("inputs", ["gaussian", "outliers"])

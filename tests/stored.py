@@ -4,11 +4,11 @@ from dataclasses import fields, replace
 
 from markdown_it import MarkdownIt
 
-from harness.records import jsonl
-from harness.records.cells import Cell
-from harness.records.results import METHODS, Measurement, PlannedEnvironment, Run
-from matrix.reporting import open_report
-from reports.render import render
+from narrowbench.harness.records import jsonl
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.results import METHODS, Measurement, PlannedEnvironment, Run
+from narrowbench.matrix.commands.report import open_report
+from narrowbench.reports.output.render import render
 
 GPU_METHOD = METHODS["cuda"]
 

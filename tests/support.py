@@ -8,17 +8,19 @@ import sys
 import time
 from pathlib import Path
 
+from narrowbench.reports.results.files import matching, open_bytes
+
 ROOT = Path(__file__).resolve().parents[1]
 ON_CPU = ["--device", "cpu", "--python", sys.executable]
 
 
 def narrowbench(*arguments, root=ROOT, **options):
-    command = [sys.executable, root / "narrowbench.py", *map(str, arguments)]
+    command = [sys.executable, root / "narrowbench", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
 def start_narrowbench(*arguments, root=ROOT, **options):
-    command = [sys.executable, root / "narrowbench.py", *map(str, arguments)]
+    command = [sys.executable, root / "narrowbench", *map(str, arguments)]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(command, **quiet | options)
 
@@ -27,8 +29,8 @@ def copy_checkout(folder):
     ignored = shutil.ignore_patterns("__pycache__", "published")
     for part in ("docker", "harness", "matrix", "reports"):
         shutil.copytree(ROOT / part, folder / part, ignore=ignored)
-    for part in ("narrowbench.py", "noxfile.py"):
-        shutil.copy(ROOT / part, folder)
+    shutil.copytree(ROOT / "narrowbench", folder / "narrowbench", symlinks=True, ignore=ignored)
+    shutil.copy(ROOT / "noxfile.py", folder)
     return folder
 
 
@@ -67,10 +69,13 @@ def strict_json(text):
     return json.loads(text, parse_constant=refuse)
 
 
+def text_of(file):
+    with open_bytes(file) as stream:
+        return stream.read().decode()
+
+
 def records(folder, kind, **fields):
-    lines = [
-        line for file in sorted(folder.glob("*.jsonl")) for line in file.read_text().splitlines()
-    ]
+    lines = [line for file in matching(folder, "*.jsonl") for line in text_of(file).splitlines()]
     wanted = {"kind": kind, **fields}.items()
     return [record for record in map(strict_json, lines) if wanted <= record.items()]
 

@@ -4,10 +4,10 @@ from dataclasses import astuple
 import pytest
 import torch
 
-from harness import accuracy
-from harness.inputs import gaussian
-from harness.judges.dense import EXACT, ROUNDING
-from harness.records import sketch
+from narrowbench.harness.base.inputs import gaussian
+from narrowbench.harness.judges import accuracy
+from narrowbench.harness.judges.dense import EXACT, ROUNDING
+from narrowbench.harness.records import sketch
 
 CPU = torch.device("cpu")
 
@@ -24,7 +24,7 @@ def test_errors_follow_their_definitions_and_change_neither_tensor(bench):
 @pytest.mark.parametrize("row", [0, 17, 39])
 @pytest.mark.parametrize("fault", [3, -3, math.nan, math.inf, -math.inf])
 def test_one_bad_element_is_found_in_any_chunk(bench, monkeypatch, row, fault):
-    monkeypatch.setattr("harness.inputs._CHUNK_ELEMENTS", 16 * 5000)
+    monkeypatch.setattr("narrowbench.harness.base.inputs._CHUNK_ELEMENTS", 16 * 5000)
     reference = torch.ones(40, 5000, device=bench.device)
     output = reference.bfloat16()
     output[row, 4321] += fault

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from harness import adapters
-from harness.adapters import layouts
-from harness.adapters.compiling import bind_compiled
-from harness.operations import OPERATIONS
-from harness.records.cells import UnsupportedError
-from matrix.config import load_matrix
+from narrowbench.harness import adapters
+from narrowbench.harness.adapters import layouts
+from narrowbench.harness.adapters.compiling import bind_compiled
+from narrowbench.harness.operations import OPERATIONS
+from narrowbench.harness.records.cells import UnsupportedError
+from narrowbench.matrix.catalog.vendors import load_matrix
 
 IMPLEMENTATIONS = load_matrix().implementations
 CASE = {"m": 64, "n": 256, "k": 256}

@@ -5,20 +5,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harness.adapters import Needs, Prepared, pytorch, torch_casts
-from harness.formats import hadamard
-from harness.formats.elements import E2M1, E4M3
-from harness.formats.layouts import pack_nibbles, swizzle, unpack_nibbles
-from harness.formats.mx import quantize_mx
-from harness.formats.nvfp4 import default_global_scale, quantize_nvfp4
-from harness.judges import WrongResultError
-from harness.judges.casts import Cast
-from harness.measure import Measurer
-from harness.operations import OPERATIONS, casts
-from harness.operations.modes import CastMode
-from harness.records.cells import Cell
-from harness.records.results import METHODS, Measurement
-from matrix.config import load_suites
+from narrowbench.harness.adapters import Needs, Prepared, pytorch, torch_casts
+from narrowbench.harness.formats import hadamard
+from narrowbench.harness.formats.elements import E2M1, E4M3
+from narrowbench.harness.formats.layouts import pack_nibbles, swizzle, unpack_nibbles
+from narrowbench.harness.formats.mx import quantize_mx
+from narrowbench.harness.formats.nvfp4 import default_global_scale, quantize_nvfp4
+from narrowbench.harness.judges import WrongResultError
+from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.measuring.measure import Measurer
+from narrowbench.harness.operations import OPERATIONS, casts
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.operations.casts import MX_MODES, CastMode
+from narrowbench.harness.records.results import METHODS, Measurement
+from narrowbench.matrix.catalog.suites import load_suites
 
 CPU = torch.device("cpu")
 MODES = load_suites()["mx-cast"].fields["mode"]
@@ -52,7 +52,9 @@ def rht(x, transform=hadamard.hadamard_transform, **options):
 @pytest.fixture
 def eager(monkeypatch):
     """Compiling takes seconds a case. The published runs cover it."""
-    monkeypatch.setattr("harness.adapters.compiling.bind_compiled", lambda f, x: lambda: f(x))
+    monkeypatch.setattr(
+        "narrowbench.harness.adapters.compiling.bind_compiled", lambda f, x: lambda: f(x)
+    )
 
 
 @pytest.mark.usefixtures("eager")
@@ -293,9 +295,9 @@ def test_libraries_may_store_any_scale_for_a_zero_block_and_raise_a_tiny_one():
         data[0, 8] = code
         return Cast(data, torch.tensor([scales]).to(torch.float8_e4m3fn))
 
-    assert judge(with_scales(448, 2.0**-6, 1, code=3), 1).whole == 0
+    assert judge(with_scales(448, 2.0**-6, 1, code=3)).whole == 0
     with pytest.raises(WrongResultError, match="1 of 3 scales"):
-        judge(with_scales(448, 2.0**-5, 1, code=2), 1)
+        judge(with_scales(448, 2.0**-5, 1, code=2))
 
 
 @pytest.mark.parametrize(
@@ -329,5 +331,5 @@ def test_a_lifted_gate_is_recorded_and_an_empty_kernel_behind_it_is_wrong(bench)
 
 
 def test_mode_names():
-    assert CastMode.parse("dim0_dim1") == CastMode((0, 1))
-    assert CastMode.parse("dim1_mxfp8_rceil") == CastMode((1,), "mxfp8", "rceil")
+    assert MX_MODES["dim0_dim1"] == CastMode((0, 1))
+    assert MX_MODES["dim1_mxfp8_rceil"] == CastMode((1,), "mxfp8", "rceil")

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from harness.adapters import pytorch
-from harness.measure import Measurer
-from harness.poison import poison_free_memory
-from harness.records.cells import Cell
-from harness.records.results import METHODS, Measurement
+from narrowbench.harness.adapters import pytorch
+from narrowbench.harness.base.poison import poison_free_memory
+from narrowbench.harness.measuring.measure import Measurer
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.results import METHODS, Measurement
 from tests import kernels
 
 

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from harness.records.results import Clocks, Gpu, Process
-from matrix import cli
-from reports import noise
-from reports.collate import collate
-from reports.compare import as_gate, as_reproduction, compare, render
-from reports.compare.sides import open_side
-from reports.load import load_results
+from narrowbench.harness.records.results import Clocks, Gpu, Process
+from narrowbench.matrix import cli
+from narrowbench.reports.analysis import noise
+from narrowbench.reports.analysis.collate import collate
+from narrowbench.reports.compare import as_gate, as_reproduction, compare
+from narrowbench.reports.compare.sides import open_side
+from narrowbench.reports.output import comparison as render
+from narrowbench.reports.results.load import load_results
 from tests.stored import markdown_of, rounds, row, tables, write
 
 STEADY = [100, 100.2, 99.9]

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from matrix import source
-from matrix.config import load_matrix
-from matrix.runners import Launch, engine
-from matrix.runners.container import container_settings
-from matrix.runners.inside import LABEL
+from narrowbench.matrix.base import source
+from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.runners import Launch, engine
+from narrowbench.matrix.runners.container import container_settings
+from narrowbench.matrix.runners.inside import LABEL
 from tests.support import (
     ROOT,
     checkout_with_kernels,

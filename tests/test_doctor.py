@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from matrix import cli
-from matrix.config import load_matrix
-from matrix.doctor import gpu_checks, host_checks
-from matrix.gpus import choose_gpu, claim
-from matrix.locks import read_lock
+from narrowbench.matrix import cli
+from narrowbench.matrix.catalog.locks import read_lock
+from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.commands.doctor import gpu_checks, host_checks
+from narrowbench.matrix.execution.gpus import choose_gpu, claim
 from tests import fake_nvml
 from tests.fake_nvml import ON_THE_CPU, python_with
 from tests.support import script
@@ -90,7 +90,9 @@ def test_an_engine_without_gpu_access_fails_only_if_it_is_the_runner(doctor, mon
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr(host_checks, "CDI_FOLDERS", [tmp_path])
     assert doctor()[1]["GPU access from podman"].startswith("warning")
-    monkeypatch.setattr("matrix.runners.podman.PodmanRunner.is_built", lambda self: False)
+    monkeypatch.setattr(
+        "narrowbench.matrix.runners.podman.PodmanRunner.is_built", lambda self: False
+    )
     status, found = doctor("torch", "--runner=podman")
     assert (status, "nvidia-ctk cdi generate" in found["GPU access from podman"]) == (1, True)
     (tmp_path / "nvidia.yaml").write_text("kind: nvidia.com/gpu\n")

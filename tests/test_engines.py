@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from matrix.runners.inside import LEASE_LABEL
+from narrowbench.matrix.runners.inside import LEASE_LABEL
 from tests.engines import APPTAINER_SETTINGS, SECRET_PATH, SITE, TOKEN, require_engine
 from tests.support import ROOT, contenders, edit, records
 
@@ -221,7 +221,7 @@ def test_a_user_without_root_builds_and_runs(small, base_archive, public_site, k
             assert as_user("podman", "info", "-f={{.Host.Security.Rootless}}").stdout == "true\n"
             as_user("podman", "load", "-i", "base.tar")
         # Debian's Python, since the tests' own may lie in root's home.
-        run = ["/usr/bin/python3", "checkout/narrowbench.py", "run", "small", "--matrix=mine.toml"]
+        run = ["/usr/bin/python3", "checkout/narrowbench", "run", "small", "--matrix=mine.toml"]
         result = as_user(*run, *EXAMPLE[:-1], "my_kernel.py", "--runner", kind, "--out=out")
         if kind == "podman":
             as_user(

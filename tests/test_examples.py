@@ -41,7 +41,7 @@ def test_the_workflows_steps_run_compare_and_post_a_regression(tmp_path):
     workflow = yaml.safe_load((ROOT / "examples/github-actions.yml").read_text())
     steps = {step.get("name"): step.get("run") for step in workflow["jobs"]["benchmark"]["steps"]}
     # tests/test_package.py has the install.
-    script(tmp_path / "narrowbench", f'exec {sys.executable} {ROOT}/narrowbench.py "$@"')
+    script(tmp_path / "narrowbench", f'exec {sys.executable} {ROOT}/narrowbench "$@"')
     (tmp_path / "kernel.py").write_text(KERNEL)
     options = ["torch", "--suite=fp8-quant", "--kernel=kernel.py", "--impl=mine/*", "--rounds=3"]
 

@@ -7,12 +7,13 @@ import sys
 
 import pytest
 
-from harness.adapters.user import INTERFACES
-from matrix import cli
-from matrix.config import BUILT_IN, load_matrix, load_suites
-from matrix.errors import UsageError
-from matrix.user_kernels import find_kernels, hosting, read_kernel_files
-from matrix.user_matrix import open_matrix
+from narrowbench.harness.records.operations import descriptions
+from narrowbench.matrix import cli
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.suites import load_suites
+from narrowbench.matrix.catalog.user_kernels import find_kernels, hosting, read_kernel_files
+from narrowbench.matrix.catalog.user_matrix import open_matrix
+from narrowbench.matrix.catalog.vendors import BUILT_IN, load_matrix
 from tests.support import ON_CPU, ROOT, contenders, edit, narrowbench, records
 
 EXAMPLE = ROOT / "examples/my_kernel.py"
@@ -42,7 +43,11 @@ def test_every_operation_can_have_a_users_kernel(tmp_path):
     rows = contenders(tmp_path)
     assert {(row["status"], row["reason"]) for row in rows} == {("ok", None)}
     ops = {op for suite in load_suites().values() for op in suite.ops}
-    assert {row["op"] for row in rows} == INTERFACES.keys() == ops
+    assert (
+        {row["op"] for row in rows}
+        == {op for op, item in descriptions().items() if item.arguments}
+        == ops
+    )
     assert {row["library"] for row in rows} == {"user/every_operation.py", "user/my_kernel.py"}
 
 

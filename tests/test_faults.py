@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from matrix.runners.inside import LEASE_LABEL
+from narrowbench.matrix.runners.inside import LEASE_LABEL
 from tests.engines import require_engine, slow_run
 from tests.support import (
     ON_CPU,

@@ -10,10 +10,10 @@ import pytest
 from matplotlib.colors import to_rgb
 
 import narrowbench
-from harness.records.results import PlannedModel, Weight
-from matrix import cli
-from reports import load
-from reports.plots.styles import COLOURS, INK
+from narrowbench.harness.records.results import PlannedModel, Weight
+from narrowbench.matrix import cli
+from narrowbench.reports.plots.styles import COLOURS, INK
+from narrowbench.reports.results import load
 from tests.stored import markdown_of, rounds, row, tables, write
 from tests.test_reports import HOSTILE
 

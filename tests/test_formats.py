@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import narrowbench
-from harness.inputs import gaussian
+from narrowbench.harness.base.inputs import gaussian
 
 CPU = torch.device("cpu")
 

@@ -3,11 +3,11 @@ from dataclasses import asdict
 import pynvml
 import pytest
 
-from harness.nvml import Monitor
-from matrix import cli
-from matrix.config import load_matrix
-from matrix.errors import NoGpuError, UsageError
-from matrix.gpus import choose_gpu
+from narrowbench.harness.timing.nvml import Monitor
+from narrowbench.matrix import cli
+from narrowbench.matrix.base.errors import NoGpuError, UsageError
+from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.execution.gpus import choose_gpu
 from tests import fake_nvml
 from tests.fake_nvml import MIG_UUID, ON_THE_CPU, UUIDS, python_with
 from tests.support import records
@@ -112,7 +112,7 @@ def test_c2_a_driver_clash_is_one_failure_and_other_environments_still_run(tmp_p
     matrix = load_matrix().model_copy(update={"ceilings": []})
     out = tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("matrix.run.open_matrix", lambda _: matrix)
+        patch.setattr("narrowbench.matrix.planning.order.open_matrix", lambda _: matrix)
         pythons = [f"--python=vllm={clashing}", f"--python=torch={working}"]
         status = cli.main(
             [

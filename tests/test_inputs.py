@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.inputs import digest, gaussian
-from harness.operations import OPERATIONS
+from narrowbench.harness.base.inputs import digest, gaussian
+from narrowbench.harness.operations import OPERATIONS
 
 CPU = torch.device("cpu")
 
@@ -22,7 +22,7 @@ def test_inputs_are_standard_normal_and_uncorrelated():
 def test_inputs_do_not_depend_on_torchs_generator_or_on_chunking(monkeypatch):
     whole = gaussian(300, 500, "a", CPU)
     torch.manual_seed(1)
-    monkeypatch.setattr("harness.inputs._CHUNK_ELEMENTS", 4096)
+    monkeypatch.setattr("narrowbench.harness.base.inputs._CHUNK_ELEMENTS", 4096)
     assert torch.equal(gaussian(300, 500, "a", CPU), whole)
 
 

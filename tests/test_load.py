@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from reports.errors import ReportError
-from reports.load import NOT_REACHED, load_results
+from narrowbench.reports.results.errors import ReportError
+from narrowbench.reports.results.load import NOT_REACHED, load_results
 from tests.stored import row, write
 
 
@@ -86,7 +86,7 @@ def test_a_copy_of_a_folder_adds_nothing(rows_file, tmp_path):
     ],
 )
 def test_results_past_a_limit_are_refused(rows_file, monkeypatch, limit, value, message):
-    monkeypatch.setattr(f"reports.load.{limit}", value)
+    monkeypatch.setattr(f"narrowbench.reports.results.load.{limit}", value)
     with pytest.raises(ReportError, match=message):
         load_results([rows_file.parent])
 

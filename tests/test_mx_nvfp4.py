@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.formats.hadamard import hadamard_transform
-from harness.formats.layouts import pack_nibbles, swizzle, unpack_nibbles, unswizzle
-from harness.inputs import gaussian
 from narrowbench import quantize
+from narrowbench.harness.base.inputs import gaussian
+from narrowbench.harness.formats.hadamard import hadamard_transform
+from narrowbench.harness.formats.layouts import pack_nibbles, swizzle, unpack_nibbles, unswizzle
 from tests import exact
 
 CPU = torch.device("cpu")

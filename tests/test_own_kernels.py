@@ -22,8 +22,12 @@ def test_the_kernels_match_the_reference():
 @pytest.mark.parametrize("capability", ["8.0", "9.0", "10.0"])
 def test_the_kernels_compile(tmp_path, capability):
     root = copy_checkout(tmp_path)
-    edit(root / "matrix/contract.py", '("9.0", "10.0", "12.0")', f'("{capability}",)')
-    edit(root / "matrix/contract.py", '"6x384x256", "128x384x512", "144x160", ', '"6x384x256", ')
+    edit(root / "matrix/commands/contract.py", '("9.0", "10.0", "12.0")', f'("{capability}",)')
+    edit(
+        root / "matrix/commands/contract.py",
+        '"6x384x256", "128x384x512", "144x160", ',
+        '"6x384x256", ',
+    )
     result = narrowbench("contract", "torch", "--python", sys.executable, root=root)
 
     assert result.returncode == 0, result.stdout

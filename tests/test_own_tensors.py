@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 import narrowbench as api
-from harness.inputs import digest, gaussian, with_outliers
-from matrix import cli
+from narrowbench.harness.base.inputs import digest, gaussian, with_outliers
+from narrowbench.matrix import cli
 from tests.support import ON_CPU, contenders, narrowbench, records
 
 CPU = torch.device("cpu")

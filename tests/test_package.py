@@ -9,8 +9,8 @@ import zipfile
 import pytest
 from uv import find_uv_bin
 
-from matrix.config import load_matrix
-from reports.schema import schema_text
+from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.reports.results.schema import schema_text
 from tests.engines import BASE
 from tests.support import ON_CPU, ROOT, contenders, copy_checkout, narrowbench, records
 
@@ -23,14 +23,16 @@ def wheel_in(folder):
     run(find_uv_bin(), "build", "--out-dir", folder, ROOT)
     (wheel,) = folder.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert "matrix/recipes/Dockerfile" in names
-    assert not any(name.startswith(("docker/", "reports/published", "tests/")) for name in names)
+    assert "narrowbench/recipes/Dockerfile" in names
+    assert not any(
+        name.startswith(("docker/", "narrowbench/reports/published", "tests/")) for name in names
+    )
     return wheel, None
 
 
 def git_url_in(folder):
     copy_checkout(folder)
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         (folder / name).write_bytes((ROOT / name).read_bytes())
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.org"]
     for command in (["init"], ["add", "."], ["commit", "-m", "All"]):

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import sync_playwright
 
-from harness.records.results import Activity
-from matrix import cli
+from narrowbench.harness.records.results import Activity
+from narrowbench.matrix import cli
 from tests.stored import rounds, row, write
 
 BROWSER = os.environ.get("NARROWBENCH_TEST_BROWSER") or shutil.which("chromium")

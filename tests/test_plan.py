@@ -3,17 +3,21 @@ from dataclasses import replace
 
 import pytest
 
-from matrix import cli, paths
-from matrix.config import load_matrix, load_suites
-from matrix.errors import SetupError, UsageError
-from matrix.locks import Lock, read_lock, write_lock
-from matrix.plan import make_plan
-from matrix.selection import Selection
+from narrowbench.matrix import cli
+from narrowbench.matrix.base import paths
+from narrowbench.matrix.base.errors import SetupError, UsageError
+from narrowbench.matrix.catalog.locks import Lock, read_lock, write_lock
+from narrowbench.matrix.catalog.shape_text import parse_shape
+from narrowbench.matrix.catalog.suites import load_suites
+from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.planning.plan import make_plan
+from narrowbench.matrix.planning.selection import Selection
 
 MATRIX = load_matrix()
 
 
-def plan(*envs, **selection):
+def plan(*envs, shapes=(), **selection):
+    selection["shapes"] = list(map(parse_shape, shapes))
     chosen = Selection(**{"suites": ["fp8-gemm"]} | selection)
     return make_plan(MATRIX, load_suites(), MATRIX.select(list(envs)), chosen).cells
 
@@ -106,7 +110,7 @@ def test_bad_usage_exits_2_at_once_and_names_the_cause(
 
 
 def test_a_matrix_saved_on_windows_reads_the_same(tmp_path):
-    text = (paths.PACKAGE / "matrix.toml").read_text()
+    text = (paths.MATRIX / "matrix.toml").read_text()
     (tmp_path / "m.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert load_matrix(tmp_path / "m.toml") == MATRIX
 
@@ -123,7 +127,7 @@ def test_a_matrix_saved_on_windows_reads_the_same(tmp_path):
     ],
 )
 def test_a_mistake_in_the_matrix_is_located(tmp_path, old, new, message):
-    (tmp_path / "m.toml").write_text((paths.PACKAGE / "matrix.toml").read_text().replace(old, new))
+    (tmp_path / "m.toml").write_text((paths.MATRIX / "matrix.toml").read_text().replace(old, new))
     with pytest.raises(UsageError, match=message):
         load_matrix(tmp_path / "m.toml")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from matrix.privacy import scrub
+from narrowbench.matrix.base.privacy import scrub
 
 
 @pytest.mark.parametrize(

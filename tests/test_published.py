@@ -8,18 +8,24 @@ import jsonschema
 import pytest
 import torch
 
-from harness.inputs import digest
-from harness.operations import OPERATIONS
-from matrix.config import load_matrix
-from matrix.evidence import published_proofs, read_evidence
-from matrix.publishing import REPRODUCTION, publications, reproduction
-from matrix.reporting import open_report
-from reports.render import rendered_files
+from narrowbench.harness.base.inputs import digest
+from narrowbench.harness.operations import OPERATIONS
+from narrowbench.matrix.catalog.evidence import published_proofs, read_evidence
+from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.commands.publish import (
+    REPRODUCTION,
+    publications,
+    published_files,
+    reproduction,
+)
+from narrowbench.matrix.commands.report import open_report
+from narrowbench.reports.output.render import render
+from narrowbench.reports.results.files import run_folders
 from tests.stored import tables
-from tests.support import ROOT, contenders, records, strict_json
+from tests.support import ROOT, contenders, records, strict_json, text_of
 
 PUBLISHED = ROOT / "reports/published"
-FOLDERS = sorted(file.parent for file in PUBLISHED.rglob("run.jsonl"))
+FOLDERS = run_folders(PUBLISHED)
 every_folder = pytest.mark.parametrize(
     "folder", FOLDERS, ids=lambda f: str(f.relative_to(PUBLISHED))
 )
@@ -28,16 +34,11 @@ every_folder = pytest.mark.parametrize(
 @pytest.mark.parametrize("folder", publications(), ids=lambda f: str(f.relative_to(PUBLISHED)))
 def test_each_report_is_what_the_code_gives(folder):
     """Images aside, since they change with matplotlib's version."""
-
-    def without_images(text):
-        return re.sub(rb"data:image/svg\+xml;base64,[\w+/=]+", b"", text)
-
-    sources, formats = publications()[folder]
-    made = dict(rendered_files(open_report(sources, []), formats))
+    made = published_files(publications()[folder])
     stored = [*folder.glob("report.*"), *folder.glob("plots/*")]
     assert made.keys() == {str(file.relative_to(folder)) for file in stored}
     for name in (name for name in made if not name.endswith(".svg")):
-        assert without_images(made[name].encode()) == without_images((folder / name).read_bytes())
+        assert made[name].encode() == (folder / name).read_bytes()
 
 
 @every_folder
@@ -49,7 +50,7 @@ def test_each_record_fits_the_schema_and_names_no_path(folder):
         for record in records(folder, kind):
             validator.validate(record)
     for file in (*folder.glob("*.json*"), *folder.glob("logs/*")):
-        assert not re.search(r"/(home|root|tmp)/", file.read_text())
+        assert not re.search(r"/(home|root|tmp)/", text_of(file))
 
 
 def test_all_fp8_kernels_were_right_on_the_same_bits():
@@ -91,7 +92,7 @@ def test_this_cpu_builds_the_bits_that_the_gpu_did(folder, op, shape):
 
 def test_the_empty_flashinfer_kernel_is_wrong_and_never_ranked():
     folder = PUBLISHED / "h100/gate-lifted"
-    rows = list(csv.DictReader((folder / "report.csv").read_text().splitlines()))
+    rows = list(csv.DictReader(render(open_report([folder], []), "csv").splitlines()))
     rows = [row for row in rows if row["impl"] == "flashinfer/cuda"]
     assert [(row["status"], row["time_us"]) for row in rows] == [("wrong", "")] * 4
     assert all("the fault may be narrowbench's" in row["reason"] for row in rows)

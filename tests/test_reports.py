@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from harness.records import sketch
-from harness.records.results import Clocks, Difference, Process
-from matrix import cli
+from narrowbench.harness.records import sketch
+from narrowbench.harness.records.results import Clocks, Difference, Process
+from narrowbench.matrix import cli
 from tests.stored import row, tables, write
 from tests.support import strict_json
 

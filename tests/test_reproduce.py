@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
-from matrix import cli
-from matrix.config import load_matrix
-from matrix.locks import read_lock, stored_lock
+from narrowbench.matrix import cli
+from narrowbench.matrix.catalog.locks import read_lock, stored_lock
+from narrowbench.matrix.catalog.vendors import load_matrix
 from tests.support import (
     ON_CPU,
     ROOT,
@@ -108,7 +108,7 @@ def test_a_person_is_asked_before_foreign_packages_are_installed(
     with_lock(original, f"six==1.16.0 \\\n    --hash=sha256:{'0' * 64}\n")
     keyboard, terminal = pty.openpty()
     os.write(keyboard, answer.encode())
-    command = [sys.executable, ROOT / "narrowbench.py", "reproduce", original, "--out=again"]
+    command = [sys.executable, ROOT / "narrowbench", "reproduce", original, "--out=again"]
     result = subprocess.run(command, cwd=tmp_path, stdin=terminal, stderr=terminal, check=False)
     assert result.returncode == status
     assert (tmp_path / "again").exists() == (answer == "y\n")
@@ -149,7 +149,8 @@ def test_a_folder_that_cannot_be_repeated_is_refused_at_once(
 def test_the_first_releases_results_are_understood(monkeypatch):
     orders = []
     monkeypatch.setattr(
-        "matrix.reproduce.execute", lambda order, where: orders.append(order) or sys.exit(0)
+        "narrowbench.matrix.commands.reproduce.execute",
+        lambda order, where: orders.append(order) or sys.exit(0),
     )
     cli.main(["reproduce", str(ROOT / "reports/published/h100/gate-lifted")])
     assert orders[0].lift_gates

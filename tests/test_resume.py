@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from matrix import cli
-from matrix.workspace import workspace
+from narrowbench.matrix import cli
+from narrowbench.matrix.base.workspace import workspace
 from tests.engines import SLOW_KERNEL, slow_run
 from tests.support import (
     ON_CPU,
@@ -173,7 +173,9 @@ def test_a_full_disk_stops_the_run_and_blames_no_kernel(tmp_path, full):
 
 
 def test_a_killed_commands_scratch_is_cleared_and_a_live_ones_is_not(private_cache):
-    dies = "from matrix.workspace import *; import os\nwith workspace(): os._exit(0)"
+    dies = (
+        "from narrowbench.matrix.base.workspace import *; import os\nwith workspace(): os._exit(0)"
+    )
     subprocess.run([sys.executable, "-c", dies], cwd=SLOW_KERNEL.parents[2], check=True)
     with workspace() as live:
         for folder in (private_cache / "work").iterdir():

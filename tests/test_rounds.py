@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from harness.records.cells import Cell
-from harness.records.results import Method
-from matrix import cli
-from matrix.methods import choose_method
-from matrix.rounds import in_rounds
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.results import Method
+from narrowbench.matrix import cli
+from narrowbench.matrix.planning.methods import choose_method
+from narrowbench.matrix.planning.rounds import in_rounds
 from tests.support import ON_CPU, checkout_with_kernels, contenders, narrowbench, records, script
 
 KERNELS = ["run", "torch", "--impl", "test/*", *ON_CPU]

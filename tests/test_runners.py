@@ -10,19 +10,19 @@ import pytest
 import requests
 from docker.errors import APIError
 
-from harness.records import jsonl
-from harness.records.job import EVENTS_FILE, Finished, Job, Ready
-from harness.records.results import METHODS, Measurement
-from matrix import cli, source
-from matrix.config import load_matrix
-from matrix.errors import SetupError, UsageError
-from matrix.gpus import HostGpu
-from matrix.locks import Lock, read_lock
-from matrix.runners import Installation, Launch, apptainer, podman, recipe
-from matrix.runners import engine as docker_engine
-from matrix.runners.choice import choose_runners, parse_interpreters
-from matrix.runners.container import container_settings
-from matrix.runners.local import ExistingRunner, VenvRunner
+from narrowbench.harness.records import jsonl
+from narrowbench.harness.records.job import EVENTS_FILE, Finished, Job, Ready
+from narrowbench.harness.records.results import METHODS, Measurement
+from narrowbench.matrix import cli
+from narrowbench.matrix.base import source
+from narrowbench.matrix.base.errors import SetupError, UsageError
+from narrowbench.matrix.catalog.locks import Lock, read_lock
+from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.runners import HostGpu, Installation, Launch, apptainer, podman, recipe
+from narrowbench.matrix.runners import engine as docker_engine
+from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
+from narrowbench.matrix.runners.container import container_settings
+from narrowbench.matrix.runners.local import ExistingRunner, VenvRunner
 from tests import fake_nvml
 from tests.support import records, script
 

@@ -9,16 +9,15 @@ from collections import defaultdict
 import pynvml
 import pytest
 
-from harness.ahead.tuning import BusyTuning
-from harness.records.cells import shape_label
-from harness.records.results import METHODS, Gpu, Process
-from matrix.errors import NoGpuError, UsageError
-from matrix.gpus import find_gpus
-from matrix.run import make_order
-from matrix.selection import Selection
-from matrix.shares import split
-from reports.load import load_results
-from reports.provenance import moving_warnings
+from narrowbench.harness.records.results import METHODS, Gpu, Process
+from narrowbench.harness.worker.ahead.tuning import BusyTuning
+from narrowbench.matrix.base.errors import NoGpuError, UsageError
+from narrowbench.matrix.execution.gpus import find_gpus
+from narrowbench.matrix.planning.order import make_order
+from narrowbench.matrix.planning.selection import Selection
+from narrowbench.matrix.planning.shares import split
+from narrowbench.reports.results.load import load_results
+from narrowbench.reports.tables.provenance import moving_warnings
 from tests import fake_nvml
 from tests.engines import slow_run
 from tests.fake_nvml import ON_THE_CPU, UUIDS, python_with
@@ -28,7 +27,7 @@ from tests.support import ROOT, contenders, copy_checkout, edit, stored_lines, w
 HOST = f"""
 import sys; sys.path.append({str(ROOT)!r})
 from tests import fake_nvml; fake_nvml.install()
-from matrix.cli import app; app()
+from narrowbench.matrix.cli import app; app()
 """
 
 
@@ -71,7 +70,7 @@ def test_the_whole_matrix_splits_evenly_and_by_shape(count):
     for card, share in enumerate(shares):
         assert len(share) == pytest.approx(len(plan) / count, rel=0.15)
         for cell in (cell for cell in share if cell.role != "ceiling"):
-            cards[cell.suite, shape_label(cell.case)].add(card)
+            cards[cell.suite, cell.parts.shape].add(card)
     assert {len(own) for own in cards.values()} == {1}
 
 

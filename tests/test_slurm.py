@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
-from matrix import cli
-from matrix.errors import UsageError
-from matrix.slurm import Cluster
+from narrowbench.matrix import cli
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.execution.slurm import Cluster
 from tests.engines import require_engine, slow_run
 from tests.support import (
     ON_CPU,

@@ -4,17 +4,19 @@ import sys
 
 import pytest
 
-from harness.records.cells import shape_label
-from matrix import cli
-from matrix.config import load_matrix, load_suites
-from matrix.plan import make_plan
-from matrix.selection import Selection
+from narrowbench.matrix import cli
+from narrowbench.matrix.catalog.shape_text import parse_shape
+from narrowbench.matrix.catalog.suites import load_suites
+from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.planning.plan import make_plan
+from narrowbench.matrix.planning.selection import Selection
 
 MATRIX = load_matrix()
 M_SWEEP = [1, 16, 64, 128, 256, 512, 1024, 2048]
 
 
-def contenders(*envs, **selection):
+def contenders(*envs, shapes=(), **selection):
+    selection["shapes"] = list(map(parse_shape, shapes))
     plan = make_plan(MATRIX, load_suites(), MATRIX.select(list(envs)), Selection(**selection))
     return [cell for cell in plan.cells if cell.role == "contender"]
 
@@ -104,7 +106,7 @@ def test_each_upstream_mode_is_listed_runs_by_default_and_can_be_chosen(name, ex
 
 def test_each_shape_goes_to_the_suites_that_take_its_form():
     cells = contenders("vllm", shapes=["8x256x128", "8x128"], settings=["dtype=fp16"])
-    assert {(cell.suite, shape_label(cell.case)) for cell in cells} == {
+    assert {(cell.suite, cell.parts.shape) for cell in cells} == {
         ("nvfp4-gemm", "8x256x128"),
         ("fp8-quant", "8x128"),
         ("nvfp4-quant", "8x128"),
@@ -122,7 +124,10 @@ def test_each_shape_goes_to_the_suites_that_take_its_form():
 )
 def test_lists_may_be_spelt_in_any_usual_way(arguments, monkeypatch):
     given = []
-    monkeypatch.setattr("matrix.run.make_order", lambda *asked, **_: sys.exit(given.extend(asked)))
+    monkeypatch.setattr(
+        "narrowbench.matrix.planning.order.make_order",
+        lambda *asked, **_: sys.exit(given.extend(asked)),
+    )
     assert cli.main(["run", *arguments.split()]) == 0
     assert given[:2] == [
         ["vllm"],

@@ -5,12 +5,17 @@ import time
 import pytest
 import torch
 
-from harness.adapters import Needs, Prepared
-from harness.bench import Bench, open_bench
-from harness.records.results import TIMERS, WARM_TIMERS, Activity, Method
-from harness.timing import power, stopping
-from harness.timing.events import LAUNCH_BOUND
-from harness.timing.spans import IncompleteTraceError, busy_us, from_first_start, split_calls
+from narrowbench.harness.adapters import Needs, Prepared
+from narrowbench.harness.measuring.bench import Bench, open_bench
+from narrowbench.harness.records.results import TIMERS, WARM_TIMERS, Activity, Method
+from narrowbench.harness.timing import power, stopping
+from narrowbench.harness.timing.events import LAUNCH_BOUND
+from narrowbench.harness.timing.spans import (
+    IncompleteTraceError,
+    busy_us,
+    from_first_start,
+    split_calls,
+)
 from tests import kernels
 from tests.fake_gpu import TOP_MHZ, FakeGpu
 from tests.test_check import measure

@@ -4,11 +4,14 @@ import json
 
 import pytest
 
-from matrix import cli, models, paths
-from matrix.architectures import read_decoder
-from matrix.config import load_matrix, load_models
-from matrix.errors import UsageError
-from matrix.shape_files import MOST_SHAPES, read_shapes
+from narrowbench.matrix import cli
+from narrowbench.matrix.base import paths
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog import models
+from narrowbench.matrix.catalog.architectures import read_decoder
+from narrowbench.matrix.catalog.models import load_models
+from narrowbench.matrix.catalog.shape_files import MOST_SHAPES, read_shapes
+from narrowbench.matrix.catalog.vendors import load_matrix
 from tests.support import ON_CPU, narrowbench, records
 
 CLEAN = "m,n,k\n1,4096,14336\n64,7168,2048\n"
@@ -21,8 +24,11 @@ def plan_of(monkeypatch):
 
     def plan(*arguments):
         orders = []
-        monkeypatch.setattr("matrix.execute.execute", lambda order, where: orders.append(order))
-        monkeypatch.setattr("matrix.run.conclude", lambda *outcome: 0)
+        monkeypatch.setattr(
+            "narrowbench.matrix.execution.execute.execute",
+            lambda order, where: orders.append(order),
+        )
+        monkeypatch.setattr("narrowbench.matrix.commands.run.conclude", lambda *outcome: 0)
         assert cli.main(["run", "vllm", "--suite=fp8-gemm", *map(str, arguments)]) == 0
         return orders[0].plan
 
@@ -73,7 +79,7 @@ def test_variants_of_a_shapes_file_give_one_plan(tmp_path, plan_of, content):
     "content", ["m,k\n8,256", "m,n,k\n8,,256\n", '{"m": 8, "n": null, "k": 256}']
 )
 def test_a_cast_leaves_n_out(tmp_path, content):
-    assert read_shapes(saved(tmp_path / "shapes", content)) == ["8x256"]
+    assert read_shapes(saved(tmp_path / "shapes", content)) == [{"m": 8, "k": 256}]
 
 
 @pytest.mark.parametrize(
@@ -199,13 +205,15 @@ def test_a_model_that_does_not_fit_is_refused_by_name(tmp_path, capsys, content,
 )
 def test_variants_of_the_matrix_give_one_plan(tmp_path, plan_of, monkeypatch, resave):
     clean = plan_of()
-    file = saved(tmp_path / "matrix.toml", resave((paths.PACKAGE / "matrix.toml").read_text()))
-    monkeypatch.setattr("matrix.run.open_matrix", lambda _: load_matrix(file))
+    file = saved(tmp_path / "matrix.toml", resave((paths.MATRIX / "matrix.toml").read_text()))
+    monkeypatch.setattr(
+        "narrowbench.matrix.planning.order.open_matrix", lambda _: load_matrix(file)
+    )
     assert plan_of() == clean
 
 
 def test_a_ceiling_that_names_no_implementation_is_refused(tmp_path):
-    text = (paths.PACKAGE / "matrix.toml").read_text().replace('op = "copy"', 'op = "Copy"')
+    text = (paths.MATRIX / "matrix.toml").read_text().replace('op = "copy"', 'op = "Copy"')
     with pytest.raises(UsageError, match="the ceiling 'Copy' has no implementation 'torch/copy'"):
         load_matrix(saved(tmp_path / "matrix.toml", text))
 

@@ -5,7 +5,6 @@ Vendors are imported inside each adapter, after its needs have been checked.
 
 import contextlib
 import importlib
-import pkgutil
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +13,9 @@ from typing import Any
 
 import torch
 
-from harness.records.cells import Case, UnsupportedError, require_multiples
-from harness.records.job import USER_PACKAGE
+from narrowbench.harness.records.cases import Case
+from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError, require_multiples
+from narrowbench.harness.records.job import USER_PACKAGE, resolve
 
 Capability = tuple[int, int]
 HOPPER, BLACKWELL = (9, 0), (10, 0)
@@ -48,13 +48,13 @@ class Needs:
         for name, allowed in self.values.items():
             if case[name] not in allowed:
                 wanted = " or ".join(map(str, allowed))
-                raise UnsupportedError(f"needs {name} to be {wanted}; it is {case[name]}")
+                raise UnmetNeedError(f"needs {name} to be {wanted}; it is {case[name]}")
 
     def admit(self, case: Case, found: Capability | None, *, lift_gates: bool) -> list[str]:
         """Raise if the cell cannot run. Give the notes for its row."""
         refusal = self.hardware_refusal(found)
         if refusal and not lift_gates:
-            raise UnsupportedError(refusal)
+            raise UnmetNeedError(refusal)
         self.require_case(case)
         return [f"hardware gate lifted: {refusal}"] if refusal else []
 
@@ -79,16 +79,17 @@ def dotted(capability: Capability) -> str:
 
 def load(address: str) -> Adapter:
     if address.startswith(f"{USER_PACKAGE}."):
-        from harness.adapters import user
+        from narrowbench.harness.adapters import user
 
         return user.load(address)
-    adapter: Adapter = pkgutil.resolve_name(address)
+    adapter: Adapter = resolve(address)
     return adapter
 
 
 def preload(address: str) -> None:
     """Import the vendor modules that an adapter's module lists as slow."""
-    for name in getattr(sys.modules.get(address.partition(":")[0]), "SLOW_IMPORTS", ()):
+    module = sys.modules.get(f"narrowbench.{address.partition(':')[0]}")
+    for name in getattr(module, "SLOW_IMPORTS", ()):
         # The adapter meets the same fault again, and its row gets the reason.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
@@ -111,4 +112,4 @@ def require_gpu(low: Capability, why: str) -> None:
 
 def require_stochastic_rounding() -> None:
     if torch.cuda.get_device_capability() > (10, 3):
-        raise UnsupportedError("needs an instruction for stochastic rounding that this GPU lacks")
+        raise UnmetNeedError("needs an instruction for stochastic rounding that this GPU lacks")

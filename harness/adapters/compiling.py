@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.adapters import Prepared
+from narrowbench.harness.adapters import Prepared
 
 
 def compiled(

@@ -7,13 +7,13 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, layouts, version_of
-from harness.formats.nvfp4 import Nvfp4Tensor
-from harness.judges.casts import Cast
-from harness.operations.casts import MxInputs, Nvfp4Inputs
-from harness.operations.fp8_gemm import Fp8GemmInputs
-from harness.operations.nvfp4_gemm import Nvfp4GemmInputs
-from harness.records.cells import UnsupportedError
+from narrowbench.harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, layouts, version_of
+from narrowbench.harness.formats.nvfp4 import Nvfp4Tensor
+from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.operations.casts import MxInputs, Nvfp4Inputs
+from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs
+from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs
+from narrowbench.harness.records.cells import UnsupportedError
 
 _FP4_GEMM = Needs(min_capability=BLACKWELL, multiples={"n": 32, "k": 32})
 _DATA_CENTRE_FP4_GEMM = replace(_FP4_GEMM, max_capability=(10, 3))

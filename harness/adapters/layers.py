@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from harness.operations.fp8_gemm import Fp8LinearInputs
-from harness.operations.nvfp4_gemm import W4A16Inputs
+from narrowbench.harness.operations.fp8_gemm import Fp8LinearInputs
+from narrowbench.harness.operations.nvfp4_gemm import W4A16Inputs
 
 
 def marlin_layer(inputs: W4A16Inputs) -> Any:

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from harness.formats.elements import E2M1, E4M3
-from harness.formats.layouts import round_up, swizzle, unswizzle
-from harness.formats.nvfp4 import BLOCK_SIZE, Nvfp4Tensor
-from harness.judges.casts import Cast
-from harness.operations.fp8_gemm import Fp8GemmInputs
-from harness.operations.nvfp4_gemm import Nvfp4GemmInputs
-from harness.records.cells import UnsupportedError
+from narrowbench.harness.formats.elements import E2M1, E4M3
+from narrowbench.harness.formats.layouts import round_up, swizzle, unswizzle
+from narrowbench.harness.formats.nvfp4 import BLOCK_SIZE, Nvfp4Tensor
+from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs
+from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs
+from narrowbench.harness.records.cells import UnmetNeedError
 
 
 def column_major(scales: Tensor, row_multiple: int = 1) -> Tensor:
@@ -37,7 +37,7 @@ def deepgemm_scales(
     if not is_blackwell():
         return tma_aligned(inputs.a.scales), inputs.b.scales
     if not inputs.pow2_scales:
-        raise UnsupportedError("needs power-of-two scales on Blackwell: add --set scales=pow2")
+        raise UnmetNeedError("needs power-of-two scales on Blackwell: add --set scales=pow2")
     (m, n, k), recipe = inputs.shape, (1, 128, 128)
     return (
         transform(inputs.a.scales, m, k, recipe, is_sfa=True),

@@ -4,20 +4,20 @@ from functools import partial
 
 from torch import Tensor
 
-from harness.adapters import Needs, Prepared, layouts, version_of
-from harness.judges.casts import Cast
-from harness.kernels import fp8, gemm, mx, nvfp4, rht
-from harness.kernels.launch import MAX_SIDE
-from harness.operations.casts import MxInputs, Nvfp4Inputs, RhtInputs
-from harness.operations.nvfp4_gemm import Nvfp4GemmInputs
-from harness.records.cells import UnsupportedError
+from narrowbench.harness.adapters import Needs, Prepared, layouts, version_of
+from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.kernels import fp8, gemm, mx, nvfp4, rht
+from narrowbench.harness.kernels.launch import MAX_SIDE
+from narrowbench.harness.operations.casts import MxInputs, Nvfp4Inputs, RhtInputs
+from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs
+from narrowbench.harness.records.cells import UnmetNeedError
 
 _AMPERE = (8, 0)
 
 
 def _fitting(x: Tensor) -> Tensor:
     if max(x.shape) > MAX_SIDE:
-        raise UnsupportedError(f"needs M and K to be at most {MAX_SIDE}")
+        raise UnmetNeedError(f"needs M and K to be at most {MAX_SIDE}")
     return x
 
 

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, version_of
-from harness.adapters.layouts import column_major, swizzled_scales
-from harness.formats.elements import E2M1
-from harness.formats.nvfp4 import Nvfp4Tensor
-from harness.operations.fp8_gemm import Fp8GemmInputs
-from harness.operations.gemm import Matrices
-from harness.operations.nvfp4_gemm import Nvfp4GemmInputs
-from harness.records.cells import UnsupportedError
+from narrowbench.harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, version_of
+from narrowbench.harness.adapters.layouts import column_major, swizzled_scales
+from narrowbench.harness.formats.elements import E2M1
+from narrowbench.harness.formats.nvfp4 import Nvfp4Tensor
+from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs
+from narrowbench.harness.operations.gemm import Matrices
+from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs
+from narrowbench.harness.records.cells import UnsupportedError
 
 
 @Needs(min_capability=HOPPER, max_capability=HOPPER, multiples={"m": 4, "n": 16, "k": 16})

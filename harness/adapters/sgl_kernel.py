@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from harness.adapters import BLACKWELL, Needs, Prepared, layouts, version_of
-from harness.operations.casts import Nvfp4Inputs
-from harness.operations.nvfp4_gemm import Nvfp4GemmInputs
+from narrowbench.harness.adapters import BLACKWELL, Needs, Prepared, layouts, version_of
+from narrowbench.harness.operations.casts import Nvfp4Inputs
+from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs
 
 
 @Needs(min_capability=BLACKWELL)

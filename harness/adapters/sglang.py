@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from harness.adapters import (
+from narrowbench.harness.adapters import (
     BLACKWELL,
     HOPPER,
     Needs,
@@ -18,11 +18,11 @@ from harness.adapters import (
     require_gpu,
     version_of,
 )
-from harness.judges.casts import Cast
-from harness.operations.casts import Nvfp4Inputs
-from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
-from harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
-from harness.records.cells import UnsupportedError
+from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.operations.casts import Nvfp4Inputs
+from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
+from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
+from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError
 
 SLOW_IMPORTS = ("sglang.srt.layers.quantization.fp8_kernel",)
 
@@ -117,7 +117,7 @@ def marlin(inputs: W4A16Inputs) -> Prepared:
     from sglang.srt.layers.quantization import marlin_utils_fp4
 
     if not layers.fits_marlin(inputs):
-        raise UnsupportedError("needs N or K to be a multiple of 128")
+        raise UnmetNeedError("needs N or K to be a multiple of 128")
     layer = layers.marlin_layer(inputs)
     marlin_utils_fp4.prepare_nvfp4_layer_for_marlin(layer)
     run = partial(marlin_utils_fp4.apply_fp4_marlin_linear, *layers.marlin_arguments(inputs, layer))

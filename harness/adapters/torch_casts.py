@@ -6,15 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from harness.adapters import Needs, Prepared, version_of
-from harness.adapters.compiling import compiled
-from harness.adapters.layouts import from_swizzled, mx_casts
-from harness.formats import hadamard
-from harness.formats.elements import E2M1, E4M3, Element
-from harness.formats.layouts import swizzle
-from harness.formats.nvfp4 import BLOCK_SIZE
-from harness.judges.casts import Cast
-from harness.operations.casts import ELEMENTS, MxInputs, Nvfp4Inputs, RhtInputs
+from narrowbench.harness.adapters import Needs, Prepared, version_of
+from narrowbench.harness.adapters.compiling import compiled
+from narrowbench.harness.adapters.layouts import from_swizzled, mx_casts
+from narrowbench.harness.formats import hadamard
+from narrowbench.harness.formats.elements import E2M1, E4M3, Element
+from narrowbench.harness.formats.layouts import swizzle
+from narrowbench.harness.formats.nvfp4 import BLOCK_SIZE
+from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.operations.casts import ELEMENTS, MxInputs, Nvfp4Inputs, RhtInputs
 
 # Triton has no E4M3 before Ada.
 _WRITES_FP8 = Needs(min_capability=(8, 9), on_cpu=True)

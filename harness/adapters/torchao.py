@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.adapters import (
+from narrowbench.harness.adapters import (
     BLACKWELL,
     Needs,
     Prepared,
@@ -16,11 +16,11 @@ from harness.adapters import (
     require_stochastic_rounding,
     version_of,
 )
-from harness.adapters.compiling import compiled
-from harness.formats import hadamard
-from harness.judges.casts import Cast
-from harness.operations.casts import MxInputs, Nvfp4Inputs, RhtInputs
-from harness.records.cells import UnsupportedError
+from narrowbench.harness.adapters.compiling import compiled
+from narrowbench.harness.formats import hadamard
+from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.operations.casts import MxInputs, Nvfp4Inputs, RhtInputs
+from narrowbench.harness.records.cells import UnsupportedError
 
 _ELEMENT_DTYPES = {"mxfp8": torch.float8_e4m3fn, "mxfp4": torch.float4_e2m1fn_x2}
 _BF16 = {"dtype": ["bf16"]}

@@ -3,11 +3,17 @@
 import torch
 from torch import Tensor
 
-from harness.adapters import BLACKWELL, Needs, Prepared, require_stochastic_rounding, version_of
-from harness.adapters.layouts import scale_from_amax
-from harness.formats.nvfp4 import BLOCK_SIZE
-from harness.judges.casts import Cast
-from harness.operations.casts import RhtInputs
+from narrowbench.harness.adapters import (
+    BLACKWELL,
+    Needs,
+    Prepared,
+    require_stochastic_rounding,
+    version_of,
+)
+from narrowbench.harness.adapters.layouts import scale_from_amax
+from narrowbench.harness.formats.nvfp4 import BLOCK_SIZE
+from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.operations.casts import RhtInputs
 
 
 @Needs(min_capability=BLACKWELL)

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from harness.adapters import Adapter, Capability, Needs, Prepared, layouts
-from harness.judges.casts import Cast
-from harness.operations.casts import MxInputs
-from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
-from harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
+from narrowbench.harness.adapters import Adapter, Capability, Needs, Prepared, layouts
+from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.operations.casts import MxInputs
+from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
+from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
+from narrowbench.harness.records.operations import descriptions
 
 _Function = TypeVar("_Function", bound=Callable[..., Callable[[], Any]])
 _Arguments = dict[str, Any]
@@ -49,9 +50,9 @@ def _as_it_is(raw: Tensor) -> Tensor:
     return raw
 
 
-# By operation: the arguments, and how to read the output. There is no hook for a user's own
-# decoding, since work could hide there from the timer.
-INTERFACES: dict[str, tuple[Callable[[Any], _Arguments], Callable[[Any], Any]]] = {
+# Where an operation's inputs or outputs have layouts: the arguments, and how to read the output.
+# There is no hook for a user's own decoding, since work could hide there from the timer.
+_INTERFACES: dict[str, tuple[Callable[[Any], _Arguments], Callable[[Any], Any]]] = {
     "fp8-gemm": (_fp8_gemm, _as_it_is),
     "fp8-linear": (_fp8_linear, _as_it_is),
     "nvfp4-gemm": (_nvfp4_gemm, _as_it_is),
@@ -77,9 +78,10 @@ def kernel(
 
     The host reads `op`, `name` and `env` from the file's text, so they must be literals.
     """
-    if op not in INTERFACES:
-        raise ValueError(f"unknown operation {op!r}; choose from {', '.join(INTERFACES)}")
-    arguments_of, decode = INTERFACES[op]
+    known = {name: item.arguments for name, item in descriptions().items() if item.arguments}
+    if op not in known:
+        raise ValueError(f"unknown operation {op!r}; choose from {', '.join(known)}")
+    arguments_of, decode = _INTERFACES.get(op, (vars, _as_it_is))
     needs = Needs(
         min_capability=min_capability or (max_capability and (0, 0)),
         max_capability=max_capability,
@@ -89,7 +91,8 @@ def kernel(
 
     def mark(function: _Function) -> _Function:
         def prepare(inputs: Any) -> Prepared:
-            run = function(**_asked_for(function, arguments_of(inputs)))
+            values = arguments_of(inputs)
+            run = function(**_asked_for(function, {name: values[name] for name in known[op]}))
             if not callable(run):
                 raise TypeError(f"{name} must return the call to time, not {type(run).__name__}")
             file = function.__module__.rpartition(".")[2]

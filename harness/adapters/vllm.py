@@ -7,12 +7,21 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, dotted, layers, layouts, version_of
-from harness.judges.casts import Cast
-from harness.operations.casts import Nvfp4Inputs
-from harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
-from harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
-from harness.records.cells import UnsupportedError
+from narrowbench.harness.adapters import (
+    BLACKWELL,
+    HOPPER,
+    Needs,
+    Prepared,
+    dotted,
+    layers,
+    layouts,
+    version_of,
+)
+from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.operations.casts import Nvfp4Inputs
+from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
+from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
+from narrowbench.harness.records.cells import UnsupportedError
 
 SLOW_IMPORTS = ("vllm._custom_ops", "vllm.model_executor.layers.quantization.utils.fp8_utils")
 

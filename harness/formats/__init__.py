@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from harness.formats.elements import E2M1, E4M3
-from harness.formats.fp8_block import quantize_fp8_block
-from harness.formats.mx import quantize_mx
-from harness.formats.nvfp4 import quantize_nvfp4
+from narrowbench.harness.formats.elements import E2M1, E4M3
+from narrowbench.harness.formats.fp8_block import quantize_fp8_block
+from narrowbench.harness.formats.mx import quantize_mx
+from narrowbench.harness.formats.nvfp4 import quantize_nvfp4
 
 
 class Quantized(Protocol):

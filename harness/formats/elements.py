@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.formats.layouts import pack_nibbles, unpack_nibbles
+from narrowbench.harness.formats.layouts import pack_nibbles, unpack_nibbles
 
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 

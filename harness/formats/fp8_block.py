@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.formats.blocks import block_amax, per_tile, scaled, tiled, untiled
-from harness.formats.elements import E4M3
+from narrowbench.harness.formats.blocks import block_amax, per_tile, scaled, tiled, untiled
+from narrowbench.harness.formats.elements import E4M3
 
 _MANTISSA_MASK = 0x007FFFFF
 

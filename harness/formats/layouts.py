@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from harness.formats.blocks import tiled, untiled
+from narrowbench.harness.formats.blocks import tiled, untiled
 
 _TILE = (128, 4)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.formats.blocks import block_amax, per_tile, scaled, tiled, untiled
-from harness.formats.elements import Element, power_of_two
+from narrowbench.harness.formats.blocks import block_amax, per_tile, scaled, tiled, untiled
+from narrowbench.harness.formats.elements import Element, power_of_two
 
 _BIAS = 127
 _NAN_BYTE = 255

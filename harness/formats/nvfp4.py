@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.formats.blocks import block_amax, per_tile, scaled, tiled, untiled
-from harness.formats.elements import E2M1, E4M3
-from harness.inputs import uniform
+from narrowbench.harness.base.inputs import uniform
+from narrowbench.harness.formats.blocks import block_amax, per_tile, scaled, tiled, untiled
+from narrowbench.harness.formats.elements import E2M1, E4M3
 
 BLOCK_SIZE = 16
 _BLOCK = (1, BLOCK_SIZE)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from harness.accuracy import Errors, worst
+from narrowbench.harness.judges.accuracy import Errors, worst
 
 
 class WrongResultError(Exception):
@@ -24,8 +24,7 @@ class Judge(Protocol):
     def check_form(self, output: Any) -> None:
         """Judge only shapes, dtypes and layouts."""
 
-    def __call__(self, output: Any, sign: int) -> Errors:
-        """`sign` is -1 if the live operand was negated for the call."""
+    def __call__(self, output: Any) -> Errors: ...
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,8 @@ class Several:
     def check_form(self, output: Sequence[Any]) -> None:
         self._for_each(output, lambda judge, part: judge.check_form(part))
 
-    def __call__(self, output: Sequence[Any], sign: int) -> Errors:
-        return worst(self._for_each(output, lambda judge, part: judge(part, sign)))
+    def __call__(self, output: Sequence[Any]) -> Errors:
+        return worst(self._for_each(output, lambda judge, part: judge(part)))
 
     def _for_each(self, output: Sequence[Any], step: Callable[[Judge, Any], Any]) -> list[Any]:
         if len(output) != len(self.parts):
@@ -59,9 +58,12 @@ class Several:
 def require_form(
     what: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> None:
-    given = f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device.type}"
-    wanted = f"{tuple(shape)} {dtype} on {device.type}"
-    if given != wanted:
+    forms = (
+        (tuple(tensor.shape), tensor.dtype, tensor.device.type),
+        (tuple(shape), dtype, device.type),
+    )
+    if forms[0] != forms[1]:
+        given, wanted = ("{} {} on {}".format(*form) for form in forms)
         raise WrongResultError(f"{what} is {given}, not {wanted}")
 
 

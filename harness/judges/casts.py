@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from harness.accuracy import Errors, errors
-from harness.formats.elements import E4M3
-from harness.inputs import rows_per_chunk
-from harness.judges import WrongResultError, require_contiguous, require_form
-from harness.judges.bias import BiasTest
-from harness.judges.schemes import Scheme
+from narrowbench.harness.base.inputs import rows_per_chunk
+from narrowbench.harness.formats.elements import E4M3
+from narrowbench.harness.judges import WrongResultError, require_contiguous, require_form
+from narrowbench.harness.judges.accuracy import Errors, errors
+from narrowbench.harness.judges.bias import BiasTest
+from narrowbench.harness.judges.schemes import Scheme
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,14 @@ class Cast:
 
 @dataclass(frozen=True)
 class CastJudge:
-    source: Tensor  # The values to cast. It must not be the live operand, which gets negated.
+    source: Tensor  # The values to cast. It must not be the live operand, which the check changes.
     scheme: Scheme
     reference: Tensor  # The reference quantiser's decoded output.
     global_scale: float = 1.0
     finds_global_scale: bool = False
     stochastic: bool = False
-    # For each sign, the last output that passed. The same bytes would get the same verdict.
-    _passed: dict[int, tuple[Tensor, Tensor, float, Errors]] = field(
-        default_factory=dict, init=False
-    )
+    # The last output that passed. The same bytes would get the same verdict.
+    _passed: list[tuple[Tensor, Tensor, float, Errors]] = field(default_factory=list, init=False)
 
     @property
     def _forms(self) -> list[tuple[tuple[int, int], torch.dtype]]:
@@ -57,21 +55,21 @@ class CastJudge:
         require_form("the scale matrix", output.scales, *scale_form, self.source.device)
         require_contiguous(output.data)
 
-    def __call__(self, output: Cast, sign: int) -> Errors:
+    def __call__(self, output: Cast) -> Errors:
         self.check_form(output)
         global_scale = self._global_scale_of(output)
         data, scales = (
             x.contiguous().flatten().view(torch.uint8) for x in (output.data, output.scales)
         )
-        known = self._passed.get(sign)
+        known = next(iter(self._passed), None)
         if known and known[0].equal(data) and known[1].equal(scales) and known[2] == global_scale:
             return known[3]
-        found = self._inspect(output, global_scale, sign)
-        self._passed[sign] = data.clone(), scales.clone(), global_scale, found
+        found = self._inspect(output, global_scale)
+        self._passed[:] = [(data.clone(), scales.clone(), global_scale, found)]
         return found
 
-    def _inspect(self, output: Cast, global_scale: float, sign: int) -> Errors:
-        inspection = _Inspection(self, global_scale, sign)
+    def _inspect(self, output: Cast, global_scale: float) -> Errors:
+        inspection = _Inspection(self, global_scale)
         step = rows_per_chunk(self.source.shape[1])
         for start in range(0, len(self.source), step):
             inspection.add(output, slice(start, start + step))
@@ -96,8 +94,8 @@ class CastJudge:
 class _Inspection:
     """Goes through one output in chunks of rows."""
 
-    def __init__(self, judge: CastJudge, global_scale: float, sign: int) -> None:
-        self._judge, self._global_scale, self._sign = judge, global_scale, sign
+    def __init__(self, judge: CastJudge, global_scale: float) -> None:
+        self._judge, self._global_scale = judge, global_scale
         self._bias = BiasTest(judge.source.device)
         self._bad_scales: list[Tensor] = []
         self._bad_codes: list[Tensor] = []
@@ -111,7 +109,6 @@ class _Inspection:
         exact = source.double().reshape(blocks) * self._global_scale
         scales = scheme.decode_scales(output.scales[rows])
         codes = scheme.element.decode(output.data[rows], source.shape[1]).reshape(blocks)
-        codes *= self._sign
         amax = exact.abs().amax(dim=2)
         self._bad_scales.append((~self._scales_fit(scales, amax)).sum(dim=1))
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.accuracy import Errors, errors
-from harness.judges import WrongResultError, require_contiguous, require_form
+from narrowbench.harness.judges import WrongResultError, require_contiguous, require_form
+from narrowbench.harness.judges.accuracy import Errors, errors
 
 EXACT = Errors(whole=0.0, row=0.0, element=0.0)
 # Rounding to BF16 costs at most 2^-8 and typically 0.0017. One row or element varies more.
@@ -22,7 +22,6 @@ class DenseJudge:
     reference: Tensor
     dtype: torch.dtype
     tolerance: Errors
-    follows_sign: bool = True
     contiguous: bool = False
 
     @property
@@ -34,9 +33,9 @@ class DenseJudge:
         if self.contiguous:
             require_contiguous(output)
 
-    def __call__(self, output: Tensor, sign: int) -> Errors:
+    def __call__(self, output: Tensor) -> Errors:
         self.check_form(output)
-        found = errors(-output if sign < 0 and self.follows_sign else output, self.reference)
+        found = errors(output, self.reference)
         if excess := found.excess_over(self.tolerance):
             raise WrongResultError(excess, found)
         return found

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.formats import mx, nvfp4
-from harness.formats.elements import E2M1, E4M3, Element, power_of_two
+from narrowbench.harness.formats import mx, nvfp4
+from narrowbench.harness.formats.elements import E2M1, E4M3, Element, power_of_two
 
 # Kernels use float32 and approximate reciprocals, so they may take a near tie either way.
 FLOAT32_SLACK = 2.0**-18

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from harness.formats.layouts import round_up
-from harness.kernels.launch import on_device_of, require_dense, require_side
-from harness.kernels.nvfp4 import SIZE, scale_shape, swizzled_offset
-from harness.kernels.packed import fp16_products, pick_bytes, widen
+from narrowbench.harness.formats.layouts import round_up
+from narrowbench.harness.kernels.launch import on_device_of, require_dense, require_side
+from narrowbench.harness.kernels.nvfp4 import SIZE, scale_shape, swizzled_offset
+from narrowbench.harness.kernels.packed import fp16_products, pick_bytes, widen
 
 # Up to here a product is bound by reading B, so B is decoded on its way to the tensor cores.
 # Above, it pays to decode each operand once and leave the product to cuBLAS.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.kernels.packed import INTERPRETED
+from narrowbench.harness.kernels.packed import INTERPRETED
 
 # Offsets within a tile of up to 256 rows must fit 32 bits.
 MAX_SIDE = 1 << 22

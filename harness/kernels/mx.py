@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from harness.kernels import tiles
-from harness.kernels.launch import Tile, on_device_of, require_castable
-from harness.kernels.packed import float_of
-from harness.kernels.rounding import e2m1_words, e4m3_words, is_finite, largest_of
+from narrowbench.harness.kernels import tiles
+from narrowbench.harness.kernels.launch import Tile, on_device_of, require_castable
+from narrowbench.harness.kernels.packed import float_of
+from narrowbench.harness.kernels.rounding import e2m1_words, e4m3_words, is_finite, largest_of
 
 BLOCK_SIZE = 32
 _SIZE = tl.constexpr(BLOCK_SIZE)

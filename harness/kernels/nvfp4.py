@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from harness.formats.layouts import round_up
-from harness.kernels import tiles
-from harness.kernels.launch import Tile, on_device_of, require_castable
-from harness.kernels.packed import bits_of, float_of, reciprocal
-from harness.kernels.rounding import e2m1_words, e4m3_pair, e4m3_value, is_finite
+from narrowbench.harness.formats.layouts import round_up
+from narrowbench.harness.kernels import tiles
+from narrowbench.harness.kernels.launch import Tile, on_device_of, require_castable
+from narrowbench.harness.kernels.packed import bits_of, float_of, reciprocal
+from narrowbench.harness.kernels.rounding import e2m1_words, e4m3_pair, e4m3_value, is_finite
 
 SIZE = tl.constexpr(16)
 # Small inputs need many short programs to fill the GPU.

@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from harness.formats.hadamard import SIGNS
-from harness.formats.layouts import round_up
-from harness.kernels import nvfp4, packed, tiles
-from harness.kernels.launch import Tile, on_device_of, require_castable
-from harness.kernels.nvfp4 import SIZE
-from harness.kernels.rounding import is_finite, largest_of, random_word
+from narrowbench.harness.formats.hadamard import SIGNS
+from narrowbench.harness.formats.layouts import round_up
+from narrowbench.harness.kernels import nvfp4, packed, tiles
+from narrowbench.harness.kernels.launch import Tile, on_device_of, require_castable
+from narrowbench.harness.kernels.nvfp4 import SIZE
+from narrowbench.harness.kernels.rounding import is_finite, largest_of, random_word
 
 AMAX_TILE, CAST_TILE = Tile(32, 256, 4), Tile(64, 128, 4, group=2, span=16)
 # Left alone, the compiler takes 148, and a quarter fewer warps fit.

@@ -6,8 +6,8 @@ A run of values is a tuple of words, two values in each, that one thread holds.
 import triton
 import triton.language as tl
 
-from harness.kernels import packed
-from harness.kernels.packed import bits_of, float_of, pick_bytes
+from narrowbench.harness.kernels import packed
+from narrowbench.harness.kernels.packed import bits_of, float_of, pick_bytes
 
 _EXPONENT = tl.constexpr(0x7F800000)
 # Times 2^-14, E2M1's values are FP16's, so a code is the top of an FP16's bits.

@@ -7,8 +7,8 @@ column. Offsets within a tile are 32-bit, and those of a tile's corner 64-bit.
 import triton
 import triton.language as tl
 
-from harness.kernels.packed import pair_of
-from harness.kernels.rounding import largest_of
+from narrowbench.harness.kernels.packed import pair_of
+from narrowbench.harness.kernels.rounding import largest_of
 
 
 @triton.jit

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from harness.formats.fp8_block import Fp8BlockTensor, quantize_fp8_block
-from harness.inputs import draw
-from harness.operations.gemm import gemm_problem, matrices
-from harness.operations.problem import Problem
-from harness.records.cells import Case
+from narrowbench.harness.base.inputs import draw
+from narrowbench.harness.formats.fp8_block import Fp8BlockTensor, quantize_fp8_block
+from narrowbench.harness.operations.gemm import gemm_problem, matrices
+from narrowbench.harness.operations.problem import Problem
+from narrowbench.harness.records.cases import Case
 
 _A_BLOCK, _B_BLOCK = (1, 128), (128, 128)
 

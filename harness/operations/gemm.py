@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.accuracy import Errors, errors
-from harness.inputs import rows_per_chunk
-from harness.judges.dense import ROUNDING, DenseJudge
-from harness.operations.operands import operand
-from harness.operations.problem import Problem
-from harness.records.cells import Case
+from narrowbench.harness.base.inputs import rows_per_chunk
+from narrowbench.harness.judges.accuracy import Errors, errors
+from narrowbench.harness.judges.dense import ROUNDING, DenseJudge
+from narrowbench.harness.operations.negation import negated
+from narrowbench.harness.operations.operands import activations, weight
+from narrowbench.harness.operations.problem import Change, Problem
+from narrowbench.harness.records.cases import Case
 
 # Hopper's FP8 tensor cores keep about 14 bits of a running sum, and fast accumulation never
 # promotes it. Only the ceiling works that way.
@@ -25,7 +26,7 @@ class Matrices:
 
 
 def matrices(case: Case, device: torch.device) -> tuple[Tensor, Tensor]:
-    return operand(case, "a", device), operand(case, "b", device)
+    return activations(case, device), weight(case, device)
 
 
 def bf16_gemm(case: Case, device: torch.device) -> Problem:
@@ -51,11 +52,13 @@ def gemm_problem(
 ) -> Problem:
     """The first operand is the live one. `originals` are A and B before quantising."""
     reference = _exact_product(*decoded)
+    judge = DenseJudge(reference, dtype, tolerance or ROUNDING[dtype])
     problem = Problem(
         inputs=inputs,
         operands=operands,
-        judge=DenseJudge(reference, dtype, tolerance or ROUNDING[dtype]),
+        judge=judge,
         live_operand=operands[0],
+        change=lambda: Change(negated(operands[0]), replace(judge, reference=-reference)),
         flops=2 * decoded[0].numel() * len(decoded[1]),
         math_dtype=math_dtype,
         format_error=None,

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.formats.nvfp4 import BLOCK_SIZE, Nvfp4Tensor, quantize_nvfp4
-from harness.judges.dense import ROUNDING
-from harness.operations.gemm import gemm_problem, matrices
-from harness.operations.problem import Problem
-from harness.records.cells import Case, require_multiples
+from narrowbench.harness.formats.nvfp4 import BLOCK_SIZE, Nvfp4Tensor, quantize_nvfp4
+from narrowbench.harness.judges.dense import ROUNDING
+from narrowbench.harness.operations.gemm import gemm_problem, matrices
+from narrowbench.harness.operations.problem import Problem
+from narrowbench.harness.records.cases import Case
+from narrowbench.harness.records.cells import require_multiples
 
 
 @dataclass(frozen=True)

@@ -6,32 +6,51 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.inputs import gaussian, with_outliers
-from harness.records.cells import Case, UnsupportedError
-from harness.records.tensors import staged_stem
+from narrowbench.harness.base.inputs import gaussian, with_outliers
+from narrowbench.harness.records.cases import Case
+from narrowbench.harness.records.cells import UnsupportedError
+from narrowbench.harness.records.tensors import Part, staged_stem
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-STAGE = Path(__file__).resolve().parents[2]
+STAGE = Path(__file__).resolve().parents[3]
 
 
-def operand(case: Case, name: str, device: torch.device) -> Tensor:
-    """Give "a", which is M x K, or "b", which is N x K, in the case's dtype."""
-    shape = int(case["m" if name == "a" else "n"]), int(case["k"])
-    dtype = DTYPES[str(case.get("dtype", "bf16"))]
-    if "tensor" in case and (file := _staged_file(case, name)):
-        stored = torch.from_numpy(np.fromfile(file, np.uint8)).view(getattr(torch, file.suffix[1:]))
-        matrix = stored.view(shape).to(device).to(dtype)
-        if not matrix.isfinite().all():
-            raise UnsupportedError(f"{case['tensor']} holds NaN or infinity as {dtype}")
-        return matrix
-    generate = with_outliers if case.get("inputs") == "outliers" else gaussian
-    return generate(*shape, name, device).to(dtype)
+def cast_source(case: Case, device: torch.device) -> Tensor:
+    """M x K."""
+    return _matrix(case, "m", "a", _named_file(case), device)
 
 
-def _staged_file(case: Case, name: str) -> Path | None:
-    """Only the activations of a GEMM may be missing: then they are Gaussian."""
-    stem = staged_stem(STAGE, case, name)
-    found = next(stem.parent.glob(f"{stem.name}.*"), None)
-    if found is None and not (name == "a" and "n" in case):
+def weight(case: Case, device: torch.device) -> Tensor:
+    """N x K."""
+    return _matrix(case, "n", "b", _named_file(case), device)
+
+
+def activations(case: Case, device: torch.device) -> Tensor:
+    """M x K. They are generated if the user's file has none for its weight."""
+    return _matrix(case, "m", "a", _staged_file(case, "activations"), device)
+
+
+def _matrix(case: Case, rows: str, stream: str, file: Path | None, device: torch.device) -> Tensor:
+    shape, dtype = (int(case[rows]), int(case["k"])), DTYPES[str(case.get("dtype", "bf16"))]
+    if file is None:
+        generate = with_outliers if case.get("inputs") == "outliers" else gaussian
+        return generate(*shape, stream, device).to(dtype)
+    stored = torch.from_numpy(np.fromfile(file, np.uint8)).view(getattr(torch, file.suffix[1:]))
+    matrix = stored.view(shape).to(device).to(dtype)
+    if not matrix.isfinite().all():
+        raise UnsupportedError(f"{case['tensor']} holds NaN or infinity as {dtype}")
+    return matrix
+
+
+def _named_file(case: Case) -> Path | None:
+    file = _staged_file(case, "named")
+    if file is None and "tensor" in case:
         raise FileNotFoundError(f"the tensor {case['tensor']} did not reach the worker")
-    return found
+    return file
+
+
+def _staged_file(case: Case, part: Part) -> Path | None:
+    if "tensor" not in case:
+        return None
+    stem = staged_stem(STAGE, case, part)
+    return next(stem.parent.glob(f"{stem.name}.*"), None)

@@ -4,11 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from harness.judges import Judge
-from harness.records.cells import Case
+from narrowbench.harness.judges import Judge
+
+
+@dataclass(frozen=True)
+class Change:
+    """Other values for the live operand, and the judge of the answer that they give."""
+
+    values: Tensor
+    judge: Judge
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +24,9 @@ class Problem:
     inputs: Any
     operands: tuple[Tensor, ...]  # Every tensor in `inputs`. Their bits make the digest.
     judge: Judge
-    # Adapters pass this operand on without copying it. Negating it negates the result.
+    # Adapters pass this operand on without copying it, so that the check can change it in place.
     live_operand: Tensor
+    change: Callable[[], Change]
 
     flops: int = 0
     reads: int = 1  # How often the work needs each operand to be read.
@@ -35,10 +42,3 @@ class Problem:
         """The least possible traffic. Padding is not counted."""
         read = sum(operand.nbytes for operand in self.operands)
         return self.reads * read + sum(self.judge.output_sizes)
-
-
-@dataclass(frozen=True)
-class Operation:
-    # Raise the revision when the inputs, the reference or the counts change.
-    revision: int
-    build: Callable[[Case, torch.device], Problem]

@@ -1,12 +1,13 @@
 """The private protocol between the host and one worker: files in a shared folder."""
 
 import json
+import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from harness.records.cells import Cell, Device
-from harness.records.results import Gpu, Measurement, Method
+from narrowbench.harness.records.cells import Cell, Device
+from narrowbench.harness.records.results import Gpu, Measurement, Method
 
 JOB_FILE = "job.json"
 TASK_FILE = "task.json"
@@ -22,7 +23,7 @@ class Job:
     run: str
     device: Device
     cells: list[Cell]
-    adapters: dict[str, str]  # By `adapter_key`, as "module:name".
+    adapters: dict[str, str]  # By `adapter_key`, as addresses.
     jit_cache: str
     method: Method
     lift_gates: bool = False
@@ -42,7 +43,7 @@ class Job:
 class Task:
     """In place of a job: call a function, and write what it yields as one line of JSON."""
 
-    function: str  # As "module:name".
+    function: str  # An address.
     arguments: dict[str, Any]
     jit_cache: str
 
@@ -55,6 +56,12 @@ class Clause:
     impl: str
     status: Literal["ok", "unsupported", "error"]
     details: list[str]  # What was reached, or else the reason.
+    is_unmet_need: bool = False
+
+
+def resolve(address: str) -> Any:
+    """An address is "module:name", within this package, such as "harness.adapters.vllm:triton"."""
+    return pkgutil.resolve_name(f"narrowbench.{address}")
 
 
 def adapter_key(op: str, impl: str) -> str:

@@ -5,9 +5,9 @@ raise FORMAT_VERSION, with a migration, for any other change.
 """
 
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
-from harness.records.cells import Cell, Device
+from narrowbench.harness.records.cells import Cell, Device
 
 FORMAT_VERSION = 1
 # In a plan, or in a report. The whole matrix has under a thousand cells.
@@ -28,7 +28,10 @@ class Method:
     power: str
 
 
-TIMERS = ("trace", "graph", "events", "host")
+Timer = Literal["trace", "graph", "events", "host"]
+Cache = Literal["cold", "warm"]
+Power = Literal["burst", "sustained"]
+TIMERS: tuple[Timer, ...] = get_args(Timer)
 # These time many calls back to back, with no room to empty the cache between them.
 WARM_TIMERS = ("graph", "host")
 # The default on each device.

@@ -2,16 +2,16 @@
 
 import hashlib
 from pathlib import Path
+from typing import Literal
 
-from harness.records.cells import Case
+from narrowbench.harness.records.cases import Case
 
 _FOLDER = "tensors"
+# The tensor that a case names, or the activations that go with it.
+Part = Literal["named", "activations"]
 
 
-def staged_stem(stage: Path, case: Case, operand: str) -> Path:
-    """The file of operand "a" or "b" has this name, and its torch dtype as a suffix."""
-    # A cast's "a" is the named tensor itself. A GEMM's is the activations that go with it.
-    key = f"{case['inputs']}\0{case['tensor']}\0{'n' in case}\0{operand}".encode(
-        errors="surrogatepass"
-    )
+def staged_stem(stage: Path, case: Case, part: Part) -> Path:
+    """The file has this name, and its torch dtype as a suffix."""
+    key = f"{case['inputs']}\0{case['tensor']}\0{part}".encode(errors="surrogatepass")
     return stage / _FOLDER / hashlib.sha256(key).hexdigest()

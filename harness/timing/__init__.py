@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.records.results import Activity, Clocks
+from narrowbench.harness.records.results import Activity, Clocks
 
 Call = Callable[[], Any]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from harness.timing import Call, Sampler, Timing
-from harness.timing.host import Pace
+from narrowbench.harness.timing import Call, Sampler, Timing
+from narrowbench.harness.timing.host import Pace
 
 LAUNCH_BOUND = "launch-bound: the GPU waited for the host, and the time includes that"
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from harness.nvml import Monitor
-from harness.records.results import Clocks, Method
-from harness.timing import Call, Sampler, Timing, stopping
-from harness.timing.events import event_sampler
-from harness.timing.graph import graph_sampler
-from harness.timing.host import WARM_UP_CALLS, Pace, loop_sampler, warm_up
-from harness.timing.power import BURST_S, Load, Rest, spin_mhz
-from harness.timing.trace import trace_sampler
+from narrowbench.harness.records.results import Clocks, Method
+from narrowbench.harness.timing import Call, Sampler, Timing, stopping
+from narrowbench.harness.timing.events import event_sampler
+from narrowbench.harness.timing.graph import graph_sampler
+from narrowbench.harness.timing.host import WARM_UP_CALLS, Pace, loop_sampler, warm_up
+from narrowbench.harness.timing.nvml import Monitor
+from narrowbench.harness.timing.power import BURST_S, Load, Rest, spin_mhz
+from narrowbench.harness.timing.trace import trace_sampler
 
 SAMPLERS: dict[str, Callable[[Call, Pace], Sampler]] = {
     "trace": trace_sampler,

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from harness.poison import poison_outputs
-from harness.records.cells import UnsupportedError
-from harness.timing import Call, Sampler, Timing
-from harness.timing.events import between_us, event_pair
-from harness.timing.host import Pace
+from narrowbench.harness.base.poison import poison_outputs
+from narrowbench.harness.records.cells import UnsupportedError
+from narrowbench.harness.timing import Call, Sampler, Timing
+from narrowbench.harness.timing.events import between_us, event_pair
+from narrowbench.harness.timing.host import Pace
 
 _REPLAY_S = 0.001
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from harness.timing import Call, Sampler, Timing
+from narrowbench.harness.timing import Call, Sampler, Timing
 
 WARM_UP_CALLS = 10
 _CPU_CALLS = 10

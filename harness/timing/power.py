@@ -5,11 +5,11 @@ import time
 
 import torch
 
-from harness.nvml import Monitor
-from harness.timing import Call
-from harness.timing.events import between_us, event_pair
-from harness.timing.graph import capture
-from harness.timing.host import Pace
+from narrowbench.harness.timing import Call
+from narrowbench.harness.timing.events import between_us, event_pair
+from narrowbench.harness.timing.graph import capture
+from narrowbench.harness.timing.host import Pace
+from narrowbench.harness.timing.nvml import Monitor
 
 # From rest, an H100 keeps its clock through about this much of its heaviest work.
 BURST_S = 0.03

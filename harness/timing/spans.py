@@ -1,6 +1,6 @@
 """Turn a device trace into the busy time of each call."""
 
-from harness.records.results import Activity
+from narrowbench.harness.records.results import Activity
 
 # The kernel behind `torch.cuda._sleep`, which is launched before and after each call.
 MARKER = "spin_kernel"

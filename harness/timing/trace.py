@@ -8,10 +8,15 @@ import torch
 from torch.autograd.profiler import profile
 from torch.profiler import DeviceType
 
-from harness.records.results import Activity
-from harness.timing import Call, Sampler, Timing
-from harness.timing.host import Pace
-from harness.timing.spans import IncompleteTraceError, busy_us, from_first_start, split_calls
+from narrowbench.harness.records.results import Activity
+from narrowbench.harness.timing import Call, Sampler, Timing
+from narrowbench.harness.timing.host import Pace
+from narrowbench.harness.timing.spans import (
+    IncompleteTraceError,
+    busy_us,
+    from_first_start,
+    split_calls,
+)
 
 # The profiler drops events that seem to lie outside its run, and the two clocks can disagree.
 # Each attempt leaves a wider margin at both ends.

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from matrix import __version__
-from matrix.cli import measuring, setting_up
-from matrix.cli.list_options import ListOptionsCommand
+from narrowbench import __version__
+from narrowbench.matrix.cli import measuring, setting_up
+from narrowbench.matrix.cli.list_options import ListOptionsCommand
 
 app = typer.Typer(
     help="Checked, reproducible benchmarks of FP8, NVFP4 and MX GPU kernels.",

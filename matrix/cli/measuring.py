@@ -6,21 +6,12 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from matrix.cli import options
-from matrix.cli.options import (
-    MOST_ROUNDS,
-    CacheKind,
-    DeviceKind,
-    Form,
-    Format,
-    PowerKind,
-    Profiler,
-    RunnerKind,
-    Texts,
-    TimerKind,
-)
-from matrix.cli.shared import plain_errors, where_of
-from matrix.selection import Selection
+from narrowbench.harness.records.results import METHODS, Cache, Power, Timer
+from narrowbench.matrix.cli import options
+from narrowbench.matrix.cli.options import MOST_ROUNDS, Profiler, Texts
+from narrowbench.matrix.cli.shared import plain_errors, where_of
+from narrowbench.matrix.planning.selection import Selection
+from narrowbench.reports.output.formats import Format
 
 
 def run(
@@ -31,7 +22,7 @@ def run(
     shapes: options.Shapes = None,
     shape_files: Annotated[
         list[Path] | None,
-        Option("--shapes", metavar="FILE", help="CSV, TSV or JSON with m, n and k. Repeatable."),
+        Option("--shapes", metavar="FILE", help="A table or JSON of shapes. Repeatable."),
     ] = None,
     models: options.Models = None,
     tp_sizes: options.TpSizes = None,
@@ -42,14 +33,14 @@ def run(
     rounds: Annotated[
         int, Option(metavar="N", min=1, max=MOST_ROUNDS, help="Fresh processes for each cell.")
     ] = 1,
-    timer: Annotated[TimerKind | None, Option(help="Default: trace.")] = None,
-    cache: Annotated[CacheKind | None, Option(help="Default: cold, if the timer can.")] = None,
-    power: Annotated[PowerKind | None, Option(help="Default: burst.")] = None,
+    timer: Annotated[Timer | None, Option(help="Default: trace.")] = None,
+    cache: Annotated[Cache | None, Option(help="Default: cold, if the timer can.")] = None,
+    power: Annotated[Power | None, Option(help="Default: burst.")] = None,
     out: options.Out = None,
     resume: options.Resume = False,
-    runner: options.RunnerChoice = RunnerKind.AUTO,
+    runner: options.RunnerChoice = "auto",
     python: options.Pythons = None,
-    device: options.DeviceChoice = DeviceKind.CUDA,
+    device: options.DeviceChoice = "cuda",
     gpu: options.Gpu = None,
     timeout: options.Timeout = 900,
     jobs: options.Jobs = None,
@@ -75,22 +66,24 @@ def run(
     verbose: options.Verbose = False,
 ) -> None:
     """Check and time the kernels of each environment, then write one report."""
-    from matrix import run as command
-    from matrix.execute import execute
-    from matrix.methods import choose_method
-    from matrix.shape_files import read_shapes
-    from reports.baselines import require_baselines
+    from narrowbench.matrix.catalog.shape_files import read_shapes
+    from narrowbench.matrix.catalog.shape_text import parse_shape
+    from narrowbench.matrix.commands import run as command
+    from narrowbench.matrix.execution.execute import execute
+    from narrowbench.matrix.planning.methods import choose_method
+    from narrowbench.matrix.planning.order import make_order
+    from narrowbench.reports.analysis.baselines import require_baselines
 
     with plain_errors():
         where = where_of(
             out, runner, python, gpu, resume=resume, timeout_s=timeout, jobs=jobs, verbose=verbose
         )
         selection = Selection(
-            device=device.value,
+            device=device,
             suites=suites or [],
             impls=impls or [],
             shapes=[
-                *(shapes or []),
+                *map(parse_shape, shapes or []),
                 *(s for f in shape_files or [] for s in read_shapes(f.expanduser())),
             ],
             models=models or [],
@@ -101,10 +94,8 @@ def run(
             matrix=matrix,
             quick=quick,
         )
-        method = choose_method(
-            device.value, *(kind and kind.value for kind in (timer, cache, power))
-        )
-        order = command.make_order(envs or [], selection, method, rounds, lift_gates=lift_gates)
+        method = choose_method(device, timer, cache, power)
+        order = make_order(envs or [], selection, method, rounds, lift_gates=lift_gates)
         require_baselines(baseline or [], order.plan)
         cluster: dict[str, Any] = {
             "jobs": slurm_jobs,
@@ -115,7 +106,7 @@ def run(
             "options": slurm_option or None,
         }
         if (given := {name: v for name, v in cluster.items() if v is not None}) or slurm:
-            from matrix.slurm import Cluster, execute_on_cluster
+            from narrowbench.matrix.execution.slurm import Cluster, execute_on_cluster
 
             outcome = execute_on_cluster(order, where, Cluster(**given))
         else:
@@ -136,28 +127,28 @@ def report(
     tp_sizes: options.TpSizes = None,
 ) -> None:
     """Collate stored results. This needs no GPU and no vendor library."""
-    from matrix import reporting
+    from narrowbench.matrix.commands import report as command
 
     with plain_errors():
-        names = [kind.value for kind in formats or [Format.MARKDOWN]]
-        reporting.report(folders, names, out, baseline or [], models or [], tp_sizes or [])
+        names = [str(kind) for kind in formats or [Format.MARKDOWN]]
+        command.report(folders, names, out, baseline or [], models or [], tp_sizes or [])
 
 
 def compare(
     old: Annotated[str, Argument(metavar="OLD", help="DIR, or DIR@ENV for one environment.")],
     new: Annotated[str, Argument(metavar="NEW", help="The same.")],
     threshold: options.Threshold = 3,
-    form: options.FormChoice = Form.TEXT,
+    form: options.FormChoice = "text",
 ) -> None:
     """Judge each cell as faster, slower or the same, and fail on a regression."""
-    from matrix.judging import show_comparison
-    from reports import compare as gate
-    from reports.compare.sides import open_side
+    from narrowbench.matrix.commands.compare import show_comparison
+    from narrowbench.reports import compare as gate
+    from narrowbench.reports.compare.sides import open_side
 
     with plain_errors():
         fraction = gate.require_threshold(threshold)
         comparison = gate.compare(open_side(old), open_side(new), fraction)
-        raise typer.Exit(show_comparison(comparison, gate.as_gate(comparison), form.value))
+        raise typer.Exit(show_comparison(comparison, gate.as_gate(comparison), form))
 
 
 def reproduce(
@@ -176,10 +167,10 @@ def reproduce(
     trust: Annotated[
         bool, Option("--trust", help="Run the folder's stored code, and ask nothing.")
     ] = False,
-    form: options.FormChoice = Form.TEXT,
+    form: options.FormChoice = "text",
     out: options.Out = None,
     resume: options.Resume = False,
-    runner: options.RunnerChoice = RunnerKind.AUTO,
+    runner: options.RunnerChoice = "auto",
     python: options.Pythons = None,
     gpu: options.Gpu = None,
     timeout: options.Timeout = 900,
@@ -187,9 +178,9 @@ def reproduce(
     verbose: options.Verbose = False,
 ) -> None:
     """Rebuild a run's environments from its locks, run its cases again, and judge."""
-    from matrix import reproduce as command
-    from matrix.foreign import require_consent
-    from reports.compare import require_threshold
+    from narrowbench.matrix.commands import reproduce as command
+    from narrowbench.matrix.commands.foreign import require_consent
+    from narrowbench.reports.compare import require_threshold
 
     with plain_errors():
         where = where_of(
@@ -202,7 +193,7 @@ def reproduce(
             return
         if not trust:
             require_consent(repeat.code, is_foreign=is_foreign)
-        raise typer.Exit(command.reproduce(repeat, where, fraction, form.value))
+        raise typer.Exit(command.reproduce(repeat, where, fraction, form))
 
 
 def profile(
@@ -213,34 +204,34 @@ def profile(
     settings: options.Settings = None,
     kernels: options.Kernels = None,
     matrix: options.OwnMatrix = None,
-    tool: Annotated[Profiler, Option(help="Nsight Compute, or a Chrome trace.")] = Profiler.NCU,
+    tool: Annotated[Profiler, Option(help="Nsight Compute, or a Chrome trace.")] = "ncu",
     ncu_options: Annotated[str | None, Option(metavar="TEXT", help="Default: --set full.")] = None,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Default: profile.ncu-rep or profile.json.")
     ] = None,
-    runner: options.RunnerChoice = RunnerKind.AUTO,
+    runner: options.RunnerChoice = "auto",
     python: options.Pythons = None,
-    device: options.DeviceChoice = DeviceKind.CUDA,
+    device: options.DeviceChoice = "cuda",
     gpu: options.Gpu = None,
 ) -> None:
     """Check one cell, then profile one call of it."""
-    from harness.records.results import METHODS
-    from matrix import profiling
-    from matrix.run import make_order
+    from narrowbench.matrix.catalog.shape_text import parse_shape
+    from narrowbench.matrix.commands import profile as command
+    from narrowbench.matrix.planning.order import make_order
 
     with plain_errors():
         where = where_of(out, runner, python, gpu)
         selection = Selection(
-            device=device.value,
+            device=device,
             suites=suites or [],
             impls=impls or [],
-            shapes=shapes or [],
+            shapes=list(map(parse_shape, shapes or [])),
             settings=settings or [],
             kernels=kernels or [],
             matrix=matrix,
         )
-        order = make_order([env], selection, METHODS[device.value], 1, lift_gates=False)
-        raise typer.Exit(profiling.profile(order, where, tool.value, ncu_options))
+        order = make_order([env], selection, METHODS[device], 1, lift_gates=False)
+        raise typer.Exit(command.profile(order, where, tool, ncu_options))
 
 
 def format_errors(
@@ -251,12 +242,12 @@ def format_errors(
             help="gaussian, outliers or FILE.safetensors[:GLOB]. Default: the first two.",
         ),
     ] = None,
-    runner: options.RunnerChoice = RunnerKind.AUTO,
+    runner: options.RunnerChoice = "auto",
     python: options.Pythons = None,
 ) -> None:
     """Show each format's error, with and without the Hadamard transform. This needs no GPU."""
-    from matrix import terminal
-    from matrix.format_errors import error_table
+    from narrowbench.matrix.base import terminal
+    from narrowbench.matrix.commands.formats import error_table
 
     with plain_errors():
-        terminal.show_tables([error_table(inputs or [], runner.value, python or [])])
+        terminal.show_tables([error_table(inputs or [], runner, python or [])])

@@ -1,71 +1,18 @@
 """The options that several commands share."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from matrix.selection import MAX_DIMENSION
+from narrowbench.harness.records.cells import Device
+from narrowbench.matrix.base.limits import MAX_DIMENSION
+from narrowbench.matrix.runners.kinds import BuilderKind, RunnerKind
 
 MOST_ROUNDS = 100
 
-
-class RunnerKind(StrEnum):
-    AUTO = "auto"
-    DOCKER = "docker"
-    PODMAN = "podman"
-    APPTAINER = "apptainer"
-    VENV = "venv"
-    EXISTING = "existing"
-
-
-class BuilderKind(StrEnum):
-    DOCKER = "docker"
-    PODMAN = "podman"
-    APPTAINER = "apptainer"
-    VENV = "venv"
-
-
-class DeviceKind(StrEnum):
-    CUDA = "cuda"
-    CPU = "cpu"
-
-
-class TimerKind(StrEnum):
-    TRACE = "trace"
-    GRAPH = "graph"
-    EVENTS = "events"
-    HOST = "host"
-
-
-class CacheKind(StrEnum):
-    COLD = "cold"
-    WARM = "warm"
-
-
-class PowerKind(StrEnum):
-    BURST = "burst"
-    SUSTAINED = "sustained"
-
-
-class Format(StrEnum):
-    MARKDOWN = "md"
-    CSV = "csv"
-    JSON = "json"
-    HTML = "html"
-    BEST = "best"
-
-
-class Form(StrEnum):
-    TEXT = "text"
-    MARKDOWN = "md"
-    JSON = "json"
-
-
-class Profiler(StrEnum):
-    NCU = "ncu"
-    CHROME = "chrome"
+Form = Literal["text", "md", "json"]
+Profiler = Literal["ncu", "chrome"]
 
 
 Texts = list[str] | None
@@ -79,7 +26,12 @@ Impls = Annotated[
     Texts, Option("--impl", metavar="GLOB", help="Only these implementations. Repeatable.")
 ]
 Shapes = Annotated[
-    Texts, Option("--shape", metavar="MxNxK|MxK", help="Replaces the suite's shapes. Repeatable.")
+    Texts,
+    Option(
+        "--shape",
+        metavar="SHAPE",
+        help="MxNxK, MxK or NAME=VALUE,... Replaces the suite's. Repeatable.",
+    ),
 ]
 Models = Annotated[
     Texts, Option(metavar="NAME...", help="Built-in names, config.json files or model folders.")
@@ -110,7 +62,7 @@ RunnerChoice = Annotated[
 Pythons = Annotated[
     Texts, Option(metavar="[ENV=]PATH", help="Use this interpreter as it is. Repeatable.")
 ]
-DeviceChoice = Annotated[DeviceKind, Option(help="cpu is for trying things out.")]
+DeviceChoice = Annotated[Device, Option(help="cpu is for trying things out.")]
 Gpu = Annotated[
     str | None,
     Option(metavar="INDEX|UUID", help="Several with commas, or all. Default: the first visible."),

@@ -8,10 +8,10 @@ from typing import Any
 
 import typer
 
-from matrix.cli.options import RunnerKind, Texts
-from matrix.errors import NarrowbenchError
-from matrix.selection import Where
-from reports.errors import ReportError
+from narrowbench.matrix.base.errors import NarrowbenchError
+from narrowbench.matrix.cli.options import Texts
+from narrowbench.matrix.execution.where import Where
+from narrowbench.reports.results.errors import ReportError
 
 
 @contextmanager
@@ -23,9 +23,5 @@ def plain_errors() -> Iterator[None]:
         raise typer.Exit(getattr(error, "exit_status", 1)) from error
 
 
-def where_of(
-    out: Path | None, runner: RunnerKind, python: Texts, gpu: str | None, **rest: Any
-) -> Where:
-    return Where(
-        out=out and out.expanduser(), runner=runner.value, pythons=python or [], gpu=gpu, **rest
-    )
+def where_of(out: Path | None, runner: str, python: Texts, gpu: str | None, **rest: Any) -> Where:
+    return Where(out=out and out.expanduser(), runner=runner, pythons=python or [], gpu=gpu, **rest)

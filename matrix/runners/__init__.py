@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from matrix import paths
-from matrix.commands import Echo
-from matrix.gpus import HostGpu
+from narrowbench.matrix.base import paths
+from narrowbench.matrix.base.processes import Echo
 
 # No faulty kernel raises these. Slurm warns of a time limit with one of the last two.
 _FROM_OUTSIDE = (
@@ -19,6 +18,18 @@ _FROM_OUTSIDE = (
     signal.SIGUSR1,
     signal.SIGUSR2,
 )
+
+
+@dataclass(frozen=True)
+class HostGpu:
+    uuid: str
+    name: str
+    capability: str
+
+    @property
+    def label(self) -> str:
+        """As `nvidia-smi -L` starts it."""
+        return self.uuid[:12]
 
 
 @dataclass(frozen=True)

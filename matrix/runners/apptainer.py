@@ -8,13 +8,13 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from matrix import paths
-from matrix.commands import Echo, run_command
-from matrix.errors import SetupError
-from matrix.locks import Lock
-from matrix.runners import Installation, Launch, inside, recipe
-from matrix.runners.child import ChildWorker
-from matrix.workspace import holding
+from narrowbench.matrix.base import paths
+from narrowbench.matrix.base.errors import SetupError
+from narrowbench.matrix.base.processes import Echo, run_command
+from narrowbench.matrix.base.workspace import holding
+from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.runners import Installation, Launch, inside, recipe
+from narrowbench.matrix.runners.child import ChildWorker
 
 _EXPORTED = "image.sif"
 _CLEAN_UP_S = 30

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from matrix.commands import Echo, run_command
-from matrix.errors import SetupError
+from narrowbench.matrix.base.errors import SetupError
+from narrowbench.matrix.base.processes import Echo, run_command
 
 _ARCHIVE = "image.tar"
 

@@ -7,8 +7,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from matrix.errors import SetupError
-from matrix.runners import Ending, Launch
+from narrowbench.matrix.base.errors import SetupError
+from narrowbench.matrix.runners import Ending, Launch
 
 
 class ChildWorker:

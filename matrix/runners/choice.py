@@ -5,17 +5,14 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from matrix.config import Environment
-from matrix.errors import SetupError, UsageError
-from matrix.gpus import HostGpu
-from matrix.locks import Lock
-from matrix.runners import Builder, Runner, engine
-from matrix.runners.apptainer import ApptainerRunner
-from matrix.runners.container import DockerRunner
-from matrix.runners.local import ExistingRunner, VenvRunner
-from matrix.runners.podman import PodmanRunner
-
-IMAGE_RUNNERS = ("docker", "podman", "apptainer")
+from narrowbench.matrix.base.errors import SetupError, UsageError
+from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.runners import Builder, HostGpu, Runner, engine
+from narrowbench.matrix.runners.apptainer import ApptainerRunner
+from narrowbench.matrix.runners.container import DockerRunner
+from narrowbench.matrix.runners.local import ExistingRunner, VenvRunner
+from narrowbench.matrix.runners.podman import PodmanRunner
 
 
 def parse_interpreters(

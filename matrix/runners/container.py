@@ -13,13 +13,13 @@ from docker.errors import APIError, ImageNotFound, NotFound
 from docker.models.containers import Container
 from docker.types import DeviceRequest, Mount
 
-from matrix.commands import Echo
-from matrix.errors import SetupError
-from matrix.locks import Lock
-from matrix.runners import Ending, Installation, Launch, inside
-from matrix.runners.archives import load_archive, save_archive
-from matrix.runners.engine import ENGINE_ERRORS
-from matrix.runners.recipe import build_image, image_tag
+from narrowbench.matrix.base.errors import SetupError
+from narrowbench.matrix.base.processes import Echo
+from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.runners import Ending, Installation, Launch, inside
+from narrowbench.matrix.runners.archives import load_archive, save_archive
+from narrowbench.matrix.runners.engine import ENGINE_ERRORS
+from narrowbench.matrix.runners.recipe import build_image, image_tag
 
 _REMOVAL_TIMEOUT_S = 60
 

@@ -6,7 +6,7 @@ import docker
 from docker.errors import DockerException
 from requests import RequestException
 
-from matrix.errors import SetupError
+from narrowbench.matrix.base.errors import SetupError
 
 ENGINE_ERRORS = (DockerException, RequestException)
 # Committing or removing a 10 GB container can be slow.

@@ -5,9 +5,9 @@ import io
 from collections.abc import Iterable
 from pathlib import Path
 
-from harness.records.job import LEASE_FILE
-from matrix.runners import Launch
-from matrix.workspace import is_abandoned
+from narrowbench.harness.records.job import LEASE_FILE
+from narrowbench.matrix.base.workspace import is_abandoned
+from narrowbench.matrix.runners import Launch
 
 PYTHON = "/opt/env/bin/python"
 STAGE, EXCHANGE, JIT_CACHE = "/narrowbench/stage", "/narrowbench/job", "/narrowbench/cache"

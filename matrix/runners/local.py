@@ -8,14 +8,14 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from matrix import paths
-from matrix.commands import Echo, run_command
-from matrix.errors import SetupError, UsageError
-from matrix.index import URL_VARIABLE, package_index
-from matrix.locks import LOCK_FILE, SOURCE_LOCK_FILE, Lock
-from matrix.runners import Installation, Launch
-from matrix.runners.child import ChildWorker
-from matrix.workspace import holding, workspace
+from narrowbench.matrix.base import paths
+from narrowbench.matrix.base.errors import SetupError, UsageError
+from narrowbench.matrix.base.index import URL_VARIABLE, package_index
+from narrowbench.matrix.base.processes import Echo, run_command
+from narrowbench.matrix.base.workspace import holding, workspace
+from narrowbench.matrix.catalog.locks import LOCK_FILE, SOURCE_LOCK_FILE, Lock
+from narrowbench.matrix.runners import Installation, Launch
+from narrowbench.matrix.runners.child import ChildWorker
 
 # These would replace locked packages or compilers with the host's.
 _LEAKY_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "PYTHONHOME", "PYTHONPATH", "VIRTUAL_ENV")

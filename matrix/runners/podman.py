@@ -6,13 +6,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from matrix.commands import Echo
-from matrix.errors import SetupError
-from matrix.locks import Lock
-from matrix.runners import Installation, Launch, inside
-from matrix.runners.archives import load_archive, save_archive
-from matrix.runners.child import ChildWorker
-from matrix.runners.recipe import build_image, image_tag
+from narrowbench.matrix.base.errors import SetupError
+from narrowbench.matrix.base.processes import Echo
+from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.runners import Installation, Launch, inside
+from narrowbench.matrix.runners.archives import load_archive, save_archive
+from narrowbench.matrix.runners.child import ChildWorker
+from narrowbench.matrix.runners.recipe import build_image, image_tag
 
 _REMOVE = ["rm", "--force", "--ignore", "--time=0"]
 

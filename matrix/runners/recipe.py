@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from matrix import paths
-from matrix.commands import Echo, run_command
-from matrix.index import package_index
-from matrix.locks import Lock
-from matrix.workspace import workspace
+from narrowbench.matrix.base import paths
+from narrowbench.matrix.base.index import package_index
+from narrowbench.matrix.base.processes import Echo, run_command
+from narrowbench.matrix.base.workspace import workspace
+from narrowbench.matrix.catalog.locks import Lock
 
 RECIPE = paths.RECIPES / "Dockerfile"
 # Mounted while a step runs, and in no layer.

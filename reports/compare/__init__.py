@@ -3,11 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from reports.compare.changes import Change, ceiling_moves, provenance_changes
-from reports.compare.sides import Side, pair_cells
-from reports.compare.verdicts import Judged, Verdict, judge_pairs
-from reports.errors import ReportError
-from reports.summary import condition_warnings
+from narrowbench.reports.compare.changes import Change, ceiling_moves, provenance_changes
+from narrowbench.reports.compare.sides import Side, pair_cells
+from narrowbench.reports.compare.verdicts import Judged, Verdict, judge_pairs
+from narrowbench.reports.results.errors import ReportError
 
 PASSED, FAILED, UNDECIDED = 0, 1, 3
 # Among many cells, a few are always too noisy to judge.
@@ -48,9 +47,6 @@ def require_threshold(percent: float) -> float:
 
 def compare(old: Side, new: Side, threshold: float) -> Comparison:
     pairs, warnings = pair_cells(old, new)
-    for name, side in (("OLD", old), ("NEW", new)):
-        found = [*condition_warnings(side.rows), *side.results.warnings]
-        warnings += [f"{name}: {warning}" for warning in found]
     warnings += ceiling_moves(old, new, threshold)
     cells = judge_pairs(pairs, threshold)
     return Comparison(old, new, threshold, cells, provenance_changes(old, new), warnings)

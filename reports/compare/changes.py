@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from harness.records.results import PlannedEnvironment, Run
-from reports.collate import records
-from reports.compare.sides import Side, pair_environments
+from narrowbench.harness.records.results import PlannedEnvironment, Run
+from narrowbench.reports.analysis.collate import records
+from narrowbench.reports.compare.sides import Side, pair_environments
 
 
 @dataclass(frozen=True)

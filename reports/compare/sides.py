@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from harness.records.results import PlannedEnvironment, Run
-from reports.collate import Row, records
-from reports.errors import ReportError
-from reports.load import Results, load_results
-from reports.report import Report
+from narrowbench.harness.records.results import PlannedEnvironment, Run
+from narrowbench.reports.analysis.collate import Row, records
+from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.results.errors import ReportError
+from narrowbench.reports.results.load import Results, load_results
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from reports import noise
-from reports.collate import Row
-from reports.sections import SETTING
+from narrowbench.reports.analysis import noise
+from narrowbench.reports.analysis.collate import Row
+from narrowbench.reports.analysis.sections import SETTING
 
 # Kernel error repeats exactly, unless a kernel adds in a varying order.
 _ERROR_GROWTH, _ERROR_FLOOR = 1.25, 1e-4

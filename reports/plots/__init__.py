@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from reports.plots.styles import Style, styles_of
-from reports.sections import Section
+from narrowbench.reports.analysis.sections import Section
+from narrowbench.reports.plots.styles import Style, styles_of
 
 FOLDER = "plots"
 _TITLES = {
-    "tflops": "TFLOPS against M",
+    "tflops": "TFLOPS against {axis}",
     "roofline": "Roofline",
     "bandwidth": "Bandwidth against the copy rate",
     "error": "Speed against error",
 }
+_KINDS = {"flops": ["tflops", "roofline", "error"], "bytes": ["bandwidth", "error"]}
 # Drawing takes about half a second for each, and nobody looks through more.
 _MOST_SECTIONS = 24
 
@@ -30,11 +31,12 @@ class Plot:
 
     @property
     def title(self) -> str:
-        return f"{_TITLES[self.kind]}: {self.section.name}"
+        kind = _TITLES[self.kind].format(axis=self.section.operation.axes[0].upper())
+        return f"{kind}: {self.section.name}"
 
     @functools.cached_property
     def svg(self) -> str:
-        from reports.plots.drawing import draw
+        from narrowbench.reports.plots.drawing import draw
 
         return draw(self.kind, self.title, self.section, self.styles, self.ceilings)
 
@@ -44,7 +46,7 @@ def plots_of(frame: pd.DataFrame, sections: list[Section]) -> list[list[Plot]]:
     ceilings = frame[frame["time_us"].notna() & (frame["role"] == "ceiling")]
     styles, found = styles_of(frame), []
     for index, section in enumerate(sections):
-        kinds = ["tflops", "roofline", "error"] if section.is_gemm else ["bandwidth", "error"]
+        kinds = _KINDS[section.operation.rate]
         columns = {name for line in section.measured.values() for name in line}
         has_points = len(columns) > 1 or section.cells["mode"].nunique() > 1
         has_points &= bool(

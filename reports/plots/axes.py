@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from reports.collate import Row
-from reports.table import printable
+from narrowbench.reports.analysis.collate import Row
+from narrowbench.reports.tables.table import printable
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,6 @@ def value_range(series: list[Series], value: str) -> tuple[float, float]:
     return min(values), max(values)
 
 
-def ceiling_rate(ceilings: pd.DataFrame, op: str, rate: str) -> float | None:
-    rates = ceilings[ceilings["op"] == op][rate].dropna()
+def ceiling_rate(ceilings: pd.DataFrame, of: str, rate: str) -> float | None:
+    rates = ceilings[ceilings["ceiling_of"] == of][rate].dropna()
     return float(rates.max()) if len(rates) else None

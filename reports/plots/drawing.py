@@ -11,12 +11,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from reports.plots.axes import Series, point_look, short
-from reports.plots.casts import bandwidth
-from reports.plots.gemms import roofline, tflops
-from reports.plots.styles import INK, YARDSTICK, Style
-from reports.plots.tradeoff import speed_against_error
-from reports.sections import SETTING, Section
+from narrowbench.reports.analysis.sections import SETTING, Section
+from narrowbench.reports.plots.axes import Series, point_look, short
+from narrowbench.reports.plots.bandwidth import bandwidth
+from narrowbench.reports.plots.flops import roofline, tflops
+from narrowbench.reports.plots.styles import INK, YARDSTICK, Style
+from narrowbench.reports.plots.tradeoff import speed_against_error
 
 _MOST_SERIES = 24
 _KINDS = {

@@ -1,4 +1,4 @@
-"""Speed against error, for GEMMs and casts."""
+"""Speed against error."""
 
 import math
 from collections import defaultdict
@@ -8,13 +8,15 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from reports.collate import Row
-from reports.plots.axes import Series, point_look, short
-from reports.sections import geometric_mean
+from narrowbench.harness.records.operations import describe
+from narrowbench.harness.records.operations.description import Mode
+from narrowbench.reports.analysis.collate import Row
+from narrowbench.reports.analysis.sections import geometric_mean
+from narrowbench.reports.plots.axes import Series, point_look, short
 
 
 def speed_against_error(figure: Figure, series: list[Series], ceilings: pd.DataFrame) -> bool:
-    """A point for each format: a product has one, and a cast one for each mode."""
+    """A point for each format: an operation with modes has one for each."""
     axes, rate = figure.add_subplot(), "tflops" if series[0].rows[0]["tflops"] else "gb_s"
     groups: dict[str | None, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for index, item in enumerate(series):
@@ -29,12 +31,12 @@ def speed_against_error(figure: Figure, series: list[Series], ceilings: pd.DataF
                 error = 100 * max(map(_total_error, rows))
                 speed = geometric_mean([row[rate] for row in rows])
                 axes.plot(error, speed, **point_look(series[index]))
-                parts = (mode or "").split("_")
-                formats[next((part for part in parts if "mx" in part), "")].append(error)
-                marks.append((error, speed, " ".join(part for part in parts if "mx" not in part)))
+                named = describe(rows[0]["op"]).modes.get(mode or "", Mode("", mode or ""))
+                formats[named.format].append(error)
+                marks.append((error, speed, named.label))
     for name, errors in formats.items():
         axes.annotate(
-            short(name.upper(), 8),
+            short(name, 8),
             (max(errors), 0),
             (0, 4),
             textcoords="offset points",

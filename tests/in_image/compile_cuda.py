@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from harness import toolchain
+from narrowbench.harness.worker import toolchain
 
 HOPPER_SOURCE = """
 #include <cuda/std/cstdint>

@@ -68,7 +68,7 @@ def mx_cast(x, format, scaling, dims):
 @kernel("nvfp4-rht", "mine/plain")
 def nvfp4_rht(x, stochastic):
     # The public API has no transform of its own.
-    from harness.formats.hadamard import hadamard_transform
+    from narrowbench.harness.formats.hadamard import hadamard_transform
 
     def part(values):
         cast = nb.quantize(values, "nvfp4", rounding="stochastic" if stochastic else "nearest")

@@ -1,0 +1,1 @@
+"""What every layer uses: reproducible inputs, and poisoned memory."""

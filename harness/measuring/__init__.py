@@ -1,0 +1,1 @@
+"""Check and time one cell."""

@@ -1,0 +1,50 @@
+"""What the host knows of an operation. It is plain data, so reading it needs no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+# The value of `Description.ceiling` for the operation that measures bandwidth.
+MEMORY = "memory"
+
+
+@dataclass(frozen=True)
+class Mode:
+    """One of several kinds of work that share a table. A plot labels its points with these."""
+
+    format: str  # What the output is stored in. Empty if it is not quantised.
+    label: str  # What sets it apart from other modes of that format.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    name: str
+    title: str
+    # The address of a function that takes a case and a device, and gives a `Problem`.
+    builder: str
+    # Raise it when the timed inputs, the reference or the counts change.
+    revision: int = 1
+    # The sizes that make a shape. Findings and plots run along the first, and --m sets it.
+    axes: tuple[str, ...]
+    # What --set accepts. The first value is the default. A field of numbers takes any positive one.
+    fields: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
+    rate: Literal["flops", "bytes"]
+    # What a user's kernel may ask for. Without any, the operation takes no user's kernel.
+    arguments: tuple[str, ...] = ()
+    # The values of the field `mode`, if it has one.
+    modes: Mapping[str, Mode] = field(default_factory=dict)
+
+    # The axes, rows first, of the matrices that a model or a safetensors file can supply.
+    activations: tuple[str, str] | None = None
+    weight: tuple[str, str] | None = None
+    # The operation that casts its activations. A sum over a model's layers counts that too.
+    quantiser: str | None = None
+    # As a ceiling, the rate that it gives: MEMORY, or the `math_dtype` of the work that it bounds.
+    ceiling: str | None = None
+    # As a yardstick, what findings call it.
+    yardstick: str | None = None
+
+    @property
+    def choices(self) -> Mapping[str, tuple[int | str, ...]]:
+        """Every field, with the modes."""
+        return {**self.fields, **({"mode": tuple(self.modes)} if self.modes else {})}

@@ -1,0 +1,60 @@
+"""Matrix products: A is M x K, B is N x K, and the result is A times B transposed."""
+
+from functools import partial
+
+from narrowbench.harness.records.operations.description import Description
+
+_gemm = partial(
+    Description, axes=("m", "n", "k"), rate="flops", activations=("m", "k"), weight=("n", "k")
+)
+_INPUTS = {"inputs": ("gaussian", "outliers")}
+_BF16, _EITHER = {"dtype": ("bf16",)}, {"dtype": ("bf16", "fp16")}
+_NVFP4_WEIGHT = ("b", "b_scales", "b_swizzled_scales", "alpha")
+
+DESCRIPTIONS = [
+    _gemm(
+        name="fp8-gemm",
+        title="FP8 product with block scales",
+        builder="harness.operations.fp8_gemm:fp8_gemm",
+        fields={**_BF16, **_INPUTS, "scales": ("float32", "pow2")},
+        arguments=("a", "a_scales", "b", "b_scales"),
+        quantiser="fp8-quant",
+    ),
+    _gemm(
+        name="fp8-linear",
+        title="A whole FP8 layer, from BF16 activations",
+        builder="harness.operations.fp8_gemm:fp8_linear",
+        fields={**_BF16, **_INPUTS},
+        arguments=("a", "b", "b_scales"),
+    ),
+    _gemm(
+        name="nvfp4-gemm",
+        title="NVFP4 product (W4A4)",
+        builder="harness.operations.nvfp4_gemm:nvfp4_gemm",
+        fields={**_EITHER, **_INPUTS},
+        arguments=("a", "a_scales", "a_swizzled_scales", *_NVFP4_WEIGHT, "dtype"),
+        quantiser="nvfp4-quant",
+        ceiling="fp4",
+    ),
+    _gemm(
+        name="nvfp4-w4a16-gemm",
+        title="Product of 16-bit activations and NVFP4 weights",
+        builder="harness.operations.nvfp4_gemm:w4a16_gemm",
+        fields={**_EITHER, **_INPUTS},
+        arguments=("a", *_NVFP4_WEIGHT),
+    ),
+    _gemm(
+        name="bf16-gemm",
+        title="Product of the unquantised matrices",
+        builder="harness.operations.gemm:bf16_gemm",
+        fields={**_BF16, **_INPUTS},
+        ceiling="bf16",
+        yardstick="BF16",
+    ),
+    _gemm(
+        name="fp8-unscaled-gemm",
+        title="FP8 product with no scales and fast accumulation",
+        builder="harness.operations.gemm:fp8_unscaled_gemm",
+        ceiling="fp8",
+    ),
+]

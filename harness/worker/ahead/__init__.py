@@ -1,0 +1,102 @@
+"""Compile ahead. Helper processes fill the JIT caches, and end before anything is timed.
+
+A helper's failure is never reported: the worker meets the same fault in the same cell.
+"""
+
+import hashlib
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.job import Job
+from narrowbench.harness.worker.ahead.tuning import BusyTuning
+
+HELPER_FLAG = "--compile-ahead"
+# A helper costs as much to start as the worker, so it must have more than one cell to gain by.
+_FEWEST_CELLS = 2
+# For a vendor's imports, and its compiler.
+_HOST_BYTES_EACH = 4 << 30
+_POLL_S = 0.05
+
+
+def mark_path(job: Job, cell: Cell) -> Path:
+    key = f"{job.harness_digest} {job.lift_gates} {cell.op} {cell.impl} {cell.parts.label}"
+    return Path(job.jit_cache, "tried", hashlib.sha256(key.encode(errors="replace")).hexdigest())
+
+
+def mark_tried(job: Job, cell: Cell) -> None:
+    """Whatever the cell compiles is in the cache now."""
+    path = mark_path(job, cell)
+    path.parent.mkdir(exist_ok=True)
+    path.touch()
+
+
+def untried(job: Job) -> list[Cell]:
+    cells = (cell for cell in job.cells if cell.role == "contender")
+    return [cell for cell in cells if not mark_path(job, cell).exists()]
+
+
+class Compilers:
+    """The helpers start importing at once, beside the worker."""
+
+    def __init__(self, job: Job, folder: Path) -> None:
+        self._job, self._cells = job, untried(job)
+        wanted = _room() // job.workers if job.compile_jobs is None else job.compile_jobs
+        count = min(wanted, len(self._cells) // _FEWEST_CELLS)
+        self._tuning = BusyTuning(Path(job.jit_cache), busy=count > 1)
+        self._helpers = [
+            subprocess.Popen(
+                [sys.executable, sys.argv[0], folder, HELPER_FLAG],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                # Each would otherwise start a pool as large as the machine.
+                env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"},
+            )
+            for _ in range(count if count > 1 else 0)
+        ]
+
+    def begin(self) -> None:
+        """Call this once the worker holds the GPU, which may admit only one process."""
+        for helper in self._helpers:
+            if helper.stdin:
+                helper.stdin.close()
+
+    def finish(self, report: Callable[[int, int], None]) -> None:
+        """Wait for every helper to end. Each ends itself if a cell takes too long."""
+        reported, reported_at = -1, 0.0
+        while any([helper.poll() is None for helper in self._helpers]):  # noqa: C419
+            done = sum(mark_path(self._job, cell).exists() for cell in self._cells)
+            # The host takes a silence as long as the timeout for a hang.
+            if done != reported or time.monotonic() - reported_at > self._job.timeout_s / 4:
+                report(done, len(self._cells))
+                reported, reported_at = done, time.monotonic()
+            time.sleep(_POLL_S)
+        self._tuning.forget()
+
+
+def _room() -> int:
+    """How many helpers the CPUs and the memory allow, within a container's limits too."""
+    free = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+    counts = [len(os.sched_getaffinity(0)), int(free[1]) * 1024 // _HOST_BYTES_EACH if free else 0]
+    for limit in _cgroup_files("memory.max"):
+        counts += [int(limit) // _HOST_BYTES_EACH - 1] if limit.isdigit() else []
+    for quota, period in map(str.split, _cgroup_files("cpu.max")):
+        counts += [int(quota) // int(period)] if quota.isdigit() else []
+    return min(counts)
+
+
+def _cgroup_files(name: str) -> list[str]:
+    """Of this process's control group, and of those above it."""
+    try:
+        own = re.search(r"^0::/(.*)", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
+        group = Path("/sys/fs/cgroup", own[1] if own else "")
+        files = [folder / name for folder in (group, *group.parents)]
+        return [file.read_text().strip() for file in files if file.is_file()]
+    except OSError:
+        return []

@@ -1,0 +1,59 @@
+"""One helper: it takes cells in turn with the others, and calls each kernel once."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from narrowbench.harness import adapters
+from narrowbench.harness.operations import OPERATIONS
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.job import Job, adapter_key
+from narrowbench.harness.worker.ahead import mark_path, mark_tried, untried
+
+_START_S = 300
+
+
+def compile_cells(job: Job, folder: Path) -> None:
+    signal.alarm(_START_S)
+    sys.stdin.read()  # The worker closes it when the GPU may be used.
+    device = torch.device(job.device)
+    capability = torch.cuda.get_device_capability() if job.device == "cuda" else None
+    # Neighbours are rivals on one case, and kernels of one library share their code. So this
+    # order sets every library's compiler going at once.
+    for cell in untried(job):
+        if not _claim(folder / f"claim-{mark_path(job, cell).name}"):
+            continue
+        signal.setitimer(signal.ITIMER_REAL, job.timeout_s)
+        with contextlib.suppress(Exception):
+            adapter = adapters.load(job.adapters[adapter_key(cell.op, cell.impl)])
+            adapter.needs.admit(cell.case, capability, lift_gates=job.lift_gates)
+            adapter.prepare(_inputs(cell, device, folder)).run()
+        # If the kernel broke the context, this raises, and the others take the remaining cells.
+        torch.ones(1, device=device).item()
+        mark_tried(job, cell)
+    # Tearing a vendor's modules down takes seconds.
+    os._exit(0)
+
+
+def _claim(path: Path) -> bool:
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _inputs(cell: Cell, device: torch.device, folder: Path) -> Any:
+    """One helper builds at a time, since the references take many times the inputs' memory."""
+    torch.cuda.empty_cache()
+    with (folder / "building").open("w") as guard:
+        fcntl.flock(guard, fcntl.LOCK_EX)
+        inputs = OPERATIONS[cell.op].build(cell.case, device).inputs
+        torch.cuda.empty_cache()
+    return inputs

@@ -1,0 +1,30 @@
+"""SGLang without a GPU."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowbench.harness.adapters.layouts import tma_aligned
+from narrowbench.harness.adapters.sglang import has_jit_kernel
+from narrowbench.harness.worker.contract.launches import Launches
+from narrowbench.harness.worker.contract.vendors import deepgemm
+
+
+def set_up(launches: Launches) -> None:
+    def load_jit(name: str, *args: Any, cuda_wrappers: Any = None, **options: Any) -> Any:
+        return launches.jit_module(name, [export for export, _ in cuda_wrappers or []])
+
+    importlib.import_module("sgl_kernel")
+    deepgemm.set_up(launches, "deep_gemm")
+    layout = importlib.import_module("deep_gemm.utils.layout")
+    launches.bind_native(layout, "get_mn_major_tma_aligned_packed_ue8m0_tensor", _packed_scales)
+    package = "sglang.jit_kernel" if has_jit_kernel() else "sglang.kernels.jit"
+    importlib.import_module(f"{package}.utils").load_jit = load_jit  # type: ignore[attr-defined]
+
+
+def _packed_scales(scales: Tensor) -> Tensor:
+    """Four exponents to a word."""
+    rows, columns = scales.shape
+    return tma_aligned(torch.empty(rows, -(-columns // 4), dtype=torch.int32))

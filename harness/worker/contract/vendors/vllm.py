@@ -1,0 +1,39 @@
+"""vLLM without a GPU."""
+
+import importlib
+
+import torch
+
+from narrowbench.harness.adapters import layouts
+from narrowbench.harness.worker.contract.launches import Launches
+from narrowbench.harness.worker.contract.vendors import (
+    deepgemm,
+    flashinfer,
+    ragged_nvfp4,
+    require_equal,
+)
+
+
+def set_up(launches: Launches) -> None:
+    # vLLM finds its platform through NVML. With none, it would load no operators.
+    platforms = importlib.import_module("vllm.platforms")
+    importlib.import_module("vllm._C_stable_libtorch")
+    cuda = importlib.import_module("vllm.platforms.cuda")
+    vars(platforms)["_current_platform"] = cuda.NonNvmlCudaPlatform()
+    deepgemm.set_up(launches, "vllm.third_party.deep_gemm")
+    flashinfer.set_up(launches)
+
+
+def _nvfp4_operand() -> str:
+    from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils as theirs
+
+    x = ragged_nvfp4()
+    scales = theirs.convert_swizzled_to_linear(
+        layouts.swizzled_scales(x), *x.dequantize().shape, 16
+    )
+    values = theirs.break_fp4_bytes(x.data, torch.float32).unflatten(1, (-1, 16))
+    decoded = values * scales.float()[:, : values.shape[1], None] / x.global_scale
+    return require_equal(x.dequantize(), decoded.flatten(1), "NVFP4 packing and swizzle")
+
+
+COMPARISONS = [_nvfp4_operand]

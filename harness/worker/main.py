@@ -1,0 +1,129 @@
+"""The process that a runner starts. It reads a job and reports each cell as an event."""
+
+import contextlib
+import faulthandler
+import fcntl
+import gc
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from narrowbench.harness.records import jsonl
+from narrowbench.harness.records.job import (
+    EVENTS_FILE,
+    LEASE_FILE,
+    TASK_FILE,
+    Began,
+    Compiling,
+    Event,
+    Finished,
+    Job,
+    Ready,
+    StartFailed,
+    Task,
+    adapter_key,
+    resolve,
+)
+from narrowbench.harness.records.results import Measurement
+from narrowbench.harness.worker import installed, toolchain
+from narrowbench.harness.worker.ahead import HELPER_FLAG, Compilers, mark_tried
+
+
+def main() -> None:
+    if sys.argv[1] == "--fingerprint":
+        print(f"fingerprint {installed.fingerprint()}")
+        return
+    folder = Path(sys.argv[1])
+    faulthandler.enable()
+    if HELPER_FLAG in sys.argv:
+        from narrowbench.harness.worker.ahead.helper import compile_cells
+
+        compile_cells(Job.read(folder), folder)
+        return
+    threading.Thread(target=_die_with_host, args=(folder / LEASE_FILE,), daemon=True).start()
+    if (folder / TASK_FILE).exists():
+        task = Task(**json.loads((folder / TASK_FILE).read_bytes()))
+        toolchain.configure(Path(task.jit_cache))
+        os.chdir(folder)
+        records = resolve(task.function)(**task.arguments)
+        jsonl.append(folder / EVENTS_FILE, list(records))
+        return
+    job = Job.read(folder)
+    toolchain.configure(Path(job.jit_cache))
+    work(job, folder)
+
+
+def _die_with_host(lease: Path) -> None:
+    """Free the GPU even if the host is killed outright. The lock crosses containers too."""
+    # A later command may have cleared the folder away already.
+    with contextlib.suppress(FileNotFoundError), lease.open() as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+    os.killpg(0, signal.SIGKILL)  # Runners give a worker and its compilers their own group.
+    os._exit(1)  # A container's first process is immune to that signal.
+
+
+def _hash_triton_ahead() -> threading.Thread:
+    """Triton hashes its own library before its first launch, which can overlap our start."""
+
+    def hash_it() -> None:
+        # Other releases keep the function elsewhere, and then do this when they need it.
+        with contextlib.suppress(Exception):
+            sys.modules["triton.runtime.cache"].triton_key()
+
+    thread = threading.Thread(target=hash_it, daemon=True)
+    thread.start()
+    return thread
+
+
+def work(job: Job, folder: Path) -> None:
+    def emit(event: Event) -> None:
+        jsonl.append(folder / EVENTS_FILE, event, durable=False)
+
+    compilers = Compilers(job, folder)
+    try:
+        # Imported late: the toolchain comes first, and a broken torch needs a reason too.
+        import torch
+
+        from narrowbench.harness import adapters
+        from narrowbench.harness.measuring.bench import open_bench
+        from narrowbench.harness.measuring.measure import Measurer
+
+        bench = open_bench(job.device, job.method)
+        loaded = {key: adapters.load(address) for key, address in job.adapters.items()}
+    except Exception as error:
+        traceback.print_exc()
+        emit(StartFailed(reason=f"{type(error).__name__}: {error}"))
+        return
+
+    compilers.begin()
+    for key, adapter in loaded.items():
+        if not adapter.needs.hardware_refusal(bench.capability):
+            adapters.preload(job.adapters[key])
+    hashing = _hash_triton_ahead()
+    emit(
+        Ready(
+            gpu=bench.gpu,
+            cuda=torch.version.cuda,
+            nvcc=toolchain.nvcc_version(),
+            packages=installed.packages(),
+            markers=installed.markers(),
+        )
+    )
+    compilers.finish(lambda done, total: emit(Compiling(done=done, total=total)))
+    hashing.join()
+    # A full collection would walk every object of the vendors' modules, in the middle of a cell.
+    gc.freeze()
+
+    measurer = Measurer(bench, announce=lambda row: emit(Began(row=row)), lift_gates=job.lift_gates)
+    for cell in job.cells:
+        row = Measurement.pending(cell, job.method, job.run)
+        row = measurer.measure(row, loaded[adapter_key(cell.op, cell.impl)])
+        mark_tried(job, cell)
+        broken = not bench.is_usable()
+        emit(Finished(row=row, retiring=broken))
+        if broken:
+            return

@@ -1,0 +1,91 @@
+"""How far each adapter of an environment is proven. `evidence.json`, beside its lock, keeps it.
+
+`narrowbench contract` writes one half. `nox -s publish` derives the other from the
+published results, so no adapter is said to have run without a row that shows it.
+"""
+
+import json
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from narrowbench.harness.records.job import adapter_key
+from narrowbench.harness.records.results import EvidenceLevel
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.locks import Lock, read_lock
+from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.reports.results.files import run_folders
+
+_FILE = "evidence.json"
+# By adapter key, the compute capabilities.
+Proofs = dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    lock_digest: str
+    contract_checked: Proofs = field(default_factory=dict)
+    run_on_hardware: Proofs = field(default_factory=dict)
+    # Why the contract check found no such kernel in this version, by adapter key.
+    absent: dict[str, str] = field(default_factory=dict)
+
+    def level(self, op: str, impl: str, capability: str | None) -> EvidenceLevel:
+        key = adapter_key(op, impl)
+        if capability in self.run_on_hardware.get(key, []):
+            return "hardware"
+        return "contract" if key in self.contract_checked else "none"
+
+    def describe(self, op: str, impl: str) -> str:
+        key = adapter_key(op, impl)
+        if key in self.absent:
+            return f"absent: {self.absent[key]}"
+        ran, checked = self.run_on_hardware.get(key, []), self.contract_checked.get(key, [])
+        if not ran:
+            return f"{'contract checked' if checked else 'unchecked'}; not yet run on hardware"
+        proven = f"run on compute capability {', '.join(ran)}"
+        if any(map(_is_blackwell, checked)) and not any(map(_is_blackwell, ran)):
+            return f"{proven}; Blackwell: not yet run on hardware"
+        return proven
+
+
+def _is_blackwell(capability: str) -> bool:
+    return float(capability) >= 10
+
+
+def read_evidence(env: Environment, lock: Lock | None = None) -> Evidence:
+    """What was shown for another lock does not count."""
+    file = env.folder / _FILE
+    try:
+        digest = (lock or read_lock(env)).digest
+    except UsageError:
+        return Evidence("")
+    try:
+        found = Evidence(**json.loads(file.read_bytes())) if file.exists() else Evidence(digest)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{file} is damaged: {error}") from error
+    return found if found.lock_digest == digest else Evidence(digest)
+
+
+def write_evidence(env: Environment, evidence: Evidence) -> None:
+    text = json.dumps(asdict(evidence), indent=1, sort_keys=True)
+    # One line for each adapter.
+    (env.folder / _FILE).write_text(
+        text.replace("\n   ", " ").replace("\n  ]", " ]") + "\n", encoding="utf-8"
+    )
+
+
+def published_proofs(published: Path) -> dict[str, Proofs]:
+    """By lock digest, the adapters that have an `ok` row from a GPU."""
+    from narrowbench.reports.results.load import load_results
+
+    results = load_results(run_folders(published))
+    processes = {process.process: process for process in results.processes}
+    found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for row in results.measurements:
+        process = processes.get(row.process or "")
+        if row.status == "ok" and process and process.gpu:
+            found[process.lock_digest][adapter_key(row.op, row.impl)].add(process.gpu.capability)
+    return {
+        digest: {key: sorted(capabilities, key=float) for key, capabilities in proofs.items()}
+        for digest, proofs in found.items()
+    }

@@ -1,0 +1,67 @@
+"""The suites: which operations run together, and on which shapes."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from narrowbench.harness.records.cases import shape_form, shape_text
+from narrowbench.harness.records.operations import descriptions
+from narrowbench.harness.records.operations.description import Description
+from narrowbench.matrix.base import paths
+from narrowbench.matrix.catalog.shape_text import WrittenShape, fits
+from narrowbench.matrix.catalog.toml_files import OperationName, TomlTable, load_table
+
+
+class Yardstick(TomlTable):
+    """Other work on a suite's shapes, shown for scale. It takes only these fields."""
+
+    op: OperationName
+    impl: str
+    fields: list[str]
+
+
+class Alias(TomlTable):
+    """A name for one value of a field, on one implementation."""
+
+    value: str
+    impl: str
+
+
+class Suite(TomlTable):
+    description: str
+    op: OperationName
+    also: list[OperationName] = []  # Further operations on the same shapes.
+    yardsticks: list[Yardstick] = []
+    shapes: list[WrittenShape] = []  # Without any, those of the default model.
+    m: list[int] = []  # Empty where a model's layers do not give the shapes.
+    quick_shapes: list[WrittenShape]
+    cpu_shapes: list[WrittenShape]
+    defaults: dict[str, list[int | str]] = {}  # Where it runs more than a field's first value.
+    aliases: dict[str, dict[str, Alias]] = {}
+
+    @property
+    def operation(self) -> Description:
+        return descriptions()[self.op]
+
+    @property
+    def ops(self) -> list[str]:
+        return [self.op, *self.also]
+
+    @property
+    def fields(self) -> dict[str, list[int | str]]:
+        return {name: list(values) for name, values in self.operation.choices.items()}
+
+    @model_validator(mode="after")
+    def _check_against_the_operation(self) -> Self:
+        for shape in (*self.shapes, *self.quick_shapes, *self.cpu_shapes):
+            if not fits(shape, self.operation):
+                form = shape_form(self.operation.axes)
+                raise ValueError(f"{self.op} takes {form}, not {shape_text(shape)}")
+        if unknown := {*self.defaults, *self.aliases} - self.fields.keys():
+            raise ValueError(f"{self.op} has no field {min(unknown)!r}")
+        return self
+
+
+def load_suites() -> dict[str, Suite]:
+    files = sorted((paths.MATRIX / "suites").glob("*.toml"))
+    return {path.stem: load_table(Suite, path) for path in files}

@@ -1,0 +1,1 @@
+"""One module for each command. They take plain values, and know nothing of typer."""

@@ -1,0 +1,59 @@
+"""`narrowbench doctor`: find what would stop or spoil a run, and say how to fix it."""
+
+from narrowbench.matrix.base import source, terminal
+from narrowbench.matrix.base.errors import NoGpuError, SetupError
+from narrowbench.matrix.base.workspace import workspace
+from narrowbench.matrix.catalog.locks import read_lock
+from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.commands.doctor import gpu_checks, host_checks
+from narrowbench.matrix.commands.doctor.findings import Finding, failed, fine
+from narrowbench.matrix.execution.gpus import find_gpus, is_claimed
+from narrowbench.matrix.execution.tasks import run_task
+from narrowbench.matrix.execution.where import Where
+from narrowbench.matrix.runners import HostGpu, Runner
+from narrowbench.matrix.runners.choice import automatic_kind, choose_runners, parse_interpreters
+from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
+from narrowbench.reports.tables.table import Table
+
+
+def examine(matrix: Matrix, envs: list[Environment], where: Where) -> int:
+    """Give the exit status. Nothing is downloaded or built."""
+    interpreters = parse_interpreters(where.pythons, where.runner, matrix.full_name, envs)
+    locks = {env.name: read_lock(env) for env in envs}
+    locked = {name: lock for name, lock in locks.items() if name not in interpreters}
+    try:
+        gpus = find_gpus("cuda", where.gpu)
+        findings = gpu_checks.examine(gpus, locked)
+    except NoGpuError as error:
+        gpus, findings = [], [gpu_checks.no_gpu(error)]
+    gpu = gpus[0] if gpus else None
+
+    kind = automatic_kind(gpu, lambda text: None) if where.runner == "auto" else where.runner
+    findings += host_checks.engines(kind if locked else "existing")
+    try:
+        runners = choose_runners(kind, locks, interpreters, gpu, terminal.say)
+        built = {name: runner for name, runner in runners.items() if runner.is_built()}
+    except SetupError:
+        built = {}  # The engine's own finding says why.
+    findings += host_checks.disks(kind, len(locked.keys() - built.keys()))
+    if interpreters or kind not in IMAGE_RUNNERS:
+        findings.append(host_checks.compiler(needs_headers=bool(locked) and kind == "venv"))
+    findings.append(host_checks.profiler())
+    if gpu and not is_claimed(gpu):
+        findings += [_cuda_starts(name, runner, gpu) for name, runner in built.items()]
+
+    rows = [[item.check, item.status, item.detail, item.fix] for item in findings]
+    terminal.show_tables([Table("This machine", ["Check", "Status", "Found", "Fix"], rows)])
+    return int(any(item.status == "failed" for item in findings))
+
+
+def _cuda_starts(name: str, runner: Runner, gpu: HostGpu) -> Finding:
+    check = f"GPU in {name}"
+    try:
+        with workspace() as stage:
+            source.stage_harness(stage)
+            (seen,) = run_task(runner, stage, "harness.measuring.bench:probe", {}, gpu=gpu).records
+    except SetupError as error:
+        fix = host_checks.GPU_ACCESS.get(runner.kind, "Install a CUDA torch that fits the driver.")
+        return failed(check, str(error), fix)
+    return fine(check, f"the {runner.kind} runner ran a kernel on the {seen}")

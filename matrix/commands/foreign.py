@@ -1,0 +1,68 @@
+"""What repeating someone else's results would install and run."""
+
+import contextlib
+import hashlib
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+from narrowbench.harness.records.results import Run
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.base.user_files import read_bytes
+from narrowbench.matrix.catalog.locks import Lock, read_lock
+from narrowbench.matrix.catalog.user_kernels import Files
+from narrowbench.matrix.catalog.vendors import Matrix
+from narrowbench.matrix.execution.store import USER_FOLDER
+
+
+def stored_files(run: Run, folder: Path) -> Files:
+    files = {}
+    for name, digest in run.user_files.items():
+        if not re.fullmatch(r"[A-Za-z0-9]\w*\.py|matrix\.toml", name, re.ASCII):
+            raise UsageError(f"{name!r} is not the name of a stored file")
+        path = folder / USER_FOLDER / name
+        data = read_bytes(path)
+        # Git on Windows may have changed the line ends.
+        forms = (data, data.replace(b"\r\n", b"\n"), re.sub(rb"\r?\n", b"\r\n", data))
+        found = [form for form in forms if hashlib.sha256(form).hexdigest() == digest]
+        if not found:
+            raise UsageError(f"{path} is not the file that the run used: its digest differs")
+        files[name] = found[0]
+    return files
+
+
+def announce(matrix: Matrix, locks: dict[str, Lock], code: list[Path]) -> bool:
+    """Say what would be installed and run. Give whether any package is foreign."""
+    ours: set[str] = set()
+    for env in matrix.environments():
+        with contextlib.suppress(UsageError):  # A pin that is not locked yet vouches for nothing.
+            ours.update(read_lock(env).entries)
+    is_foreign = False
+    for name, lock in locks.items():
+        unknown = [entry.split()[0] for entry in lock.entries if entry not in ours]
+        line = f"{name} installs {len(lock.entries)} packages from your index. "
+        if unknown:
+            line += f"No built-in lock has these, with these hashes: {', '.join(unknown)}."
+        else:
+            line += "All are in narrowbench's own locks."
+        if build := lock.source_build:
+            settings = "".join(f" {key}={value}" for key, value in build.variables.items())
+            line += f" It builds {', '.join(build.packages)} from source{settings and ', with'}"
+            line += f"{settings}."
+        terminal.say(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False))
+        is_foreign |= bool(unknown)
+    for file in code:
+        terminal.say(f"{file} is stored code, which would run with your rights.")
+    return is_foreign
+
+
+def require_consent(code: list[Path], *, is_foreign: bool) -> None:
+    if code:
+        raise UsageError(f"read {', '.join(map(str, code))}, then add --trust to run stored code")
+    if is_foreign and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+        print("Install these? --trust skips this question. [y/N] ", end="", file=sys.stderr)
+        sys.stderr.flush()
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise UsageError("nothing was installed")

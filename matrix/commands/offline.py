@@ -1,0 +1,125 @@
+"""`narrowbench export` and `import`: carry environments to a host with no network."""
+
+import hashlib
+import platform
+import shutil
+import sys
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.base.user_files import read_text
+from narrowbench.matrix.base.workspace import signals_interrupt
+from narrowbench.matrix.catalog.locks import read_lock
+from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.runners.choice import builder
+from narrowbench.matrix.runners.kinds import BuilderKind
+
+MANIFEST = "manifest.json"
+
+
+class Manifest(BaseModel):
+    format: Literal[1] = 1
+    env: str
+    runner: BuilderKind
+    lock_digest: str
+    platform: str
+    files: dict[str, str]  # SHA-256, by path within the folder.
+
+
+def export_environments(envs: list[Environment], kind: str, out: Path) -> None:
+    locks = {env.name: read_lock(env) for env in envs}
+    if taken := [out / name for name in locks if (out / name).exists()]:
+        raise UsageError(f"{taken[0]} exists; choose another folder with --out")
+    builders = {name: builder(kind, name, lock) for name, lock in locks.items()}
+    for name, lock in locks.items():
+        draft = out.absolute() / f".{name}.draft"
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        try:
+            with signals_interrupt():
+                builders[name].export_to(draft, terminal.say)
+            facts = {"env": name, "runner": kind, "lock_digest": lock.digest}
+            manifest = Manifest.model_validate(
+                facts | {"platform": _platform(kind), "files": _digests(draft)}
+            )
+            (draft / MANIFEST).write_text(f"{manifest.model_dump_json(indent=1)}\n", "utf-8")
+            draft.rename(out / name)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        print(out / name, _fingerprint(manifest))
+
+
+def import_environments(matrix: Matrix, folders: list[Path]) -> None:
+    """Nothing is installed until every folder has been verified."""
+    found = [(file.parent, _read(file)) for folder in folders for file in _manifests(folder)]
+    builders = []
+    for folder, manifest in found:
+        lock = read_lock(matrix.select([manifest.env])[0])
+        if lock.digest != manifest.lock_digest:
+            raise UsageError(
+                f"{folder} was made from another lock of {manifest.env}; export it with the same "
+                "narrowbench and matrix as here"
+            )
+        if manifest.platform != _platform(manifest.runner):
+            raise UsageError(
+                f"{folder} is for {manifest.platform}, but this is {_platform(manifest.runner)}"
+            )
+        builders.append(builder(manifest.runner, manifest.env, lock))
+    for folder, manifest in found:
+        _verify(folder, manifest)
+    for (folder, manifest), runner in zip(found, builders, strict=True):
+        runner.import_from(folder, terminal.say)
+        print(manifest.env, _fingerprint(manifest))
+        terminal.say(f"Run it with: narrowbench run {manifest.env} --runner {manifest.runner}")
+
+
+def _platform(kind: str) -> str:
+    python = f", Python {sys.version_info.major}.{sys.version_info.minor}"
+    return f"{platform.system()} {platform.machine()}{python if kind == 'venv' else ''}"
+
+
+def _fingerprint(manifest: Manifest) -> str:
+    """Both commands print it, so that a person can see that nothing was replaced on the way."""
+    return f"sha256:{hashlib.sha256(manifest.model_dump_json().encode()).hexdigest()}"
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    digests = {}
+    # A copy that went through macOS has gained hidden files.
+    for path in sorted(folder.rglob("[!.]*")):
+        if path.is_file() and path != folder / MANIFEST:
+            with path.open("rb") as file:
+                name = path.relative_to(folder).as_posix()
+                digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
+
+
+def _manifests(folder: Path) -> list[Path]:
+    files = [*folder.glob(MANIFEST)] or sorted(folder.glob(f"[!.]*/{MANIFEST}"))
+    if not files:
+        raise UsageError(f"{folder} holds no {MANIFEST}; give a folder from `narrowbench export`")
+    return files
+
+
+def _read(file: Path) -> Manifest:
+    try:
+        return Manifest.model_validate_json(read_text(file))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = "".join(f"{part}: " for part in first["loc"])
+        raise UsageError(f"{file}: {where}{first['msg']}") from error
+
+
+def _verify(folder: Path, manifest: Manifest) -> None:
+    found = _digests(folder)
+    for name in sorted(found.keys() | manifest.files.keys()):
+        if name not in found:
+            raise UsageError(f"{folder / name} is missing; copy the folder again")
+        if name not in manifest.files:
+            raise UsageError(f"{folder / name} was not exported; remove it")
+        if found[name] != manifest.files[name]:
+            raise UsageError(f"{folder / name} does not match its hash; copy it again")

@@ -1,0 +1,114 @@
+"""`narrowbench profile`: one cell under Nsight Compute, or as a Chrome trace."""
+
+import shlex
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.job import Clause
+from narrowbench.matrix.base import source, terminal
+from narrowbench.matrix.base.errors import NarrowbenchError, SetupError, UsageError
+from narrowbench.matrix.base.workspace import workspace
+from narrowbench.matrix.execution.gpus import find_gpus
+from narrowbench.matrix.execution.tasks import run_task
+from narrowbench.matrix.execution.where import Where
+from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
+from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
+
+_SUFFIXES = {"ncu": ".ncu-rep", "chrome": ".json"}
+_CELLS_NAMED = 12
+# Nsight Compute would otherwise lock the GPU's clocks.
+NCU_OPTIONS = ["--clock-control", "none", "--profile-from-start", "off"]
+
+
+def profile(order: Order, where: Where, tool: str, ncu_options: str | None) -> int:
+    """Give the exit status."""
+    cell = _only_cell(order.plan)
+    out = where.out or Path(f"profile{_SUFFIXES[tool]}")
+    if out.exists():
+        raise UsageError(f"{out} exists; choose another name with --out")
+    if ncu_options is not None and tool != "ncu":
+        raise UsageError("--ncu-options contradicts --tool chrome")
+    (outcome,) = capture(order, [cell], where, out, _ncu(ncu_options) if tool == "ncu" else None)
+    name = f"{cell.impl} {cell.parts.label}"
+    if outcome.status == "unsupported":
+        raise NarrowbenchError(f"{name} is unsupported: {outcome.details[0]}")
+    terminal.say(f"Profile of {name}: {out}")
+    if outcome.details:
+        raise NarrowbenchError(f"the kernel is wrong: {outcome.details[0]}")
+    return 0
+
+
+def capture(
+    order: Order, cells: list[Cell], where: Where, out: Path, ncu: list[str] | None
+) -> list[Clause]:
+    """The cells are of one environment. `ncu` holds its options, or None for a Chrome trace."""
+    (env,) = (env for env in order.envs if env.name == cells[0].env)
+    if ncu is not None and (order.device == "cpu" or where.runner in IMAGE_RUNNERS):
+        cause = "a GPU" if order.device == "cpu" else "the venv or the existing runner"
+        raise UsageError(f"Nsight Compute needs {cause}; --tool chrome does not")
+    interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, [env])
+    if len(gpus := find_gpus(order.device, where.gpu)) > 1:
+        raise UsageError("profile takes one GPU")
+    gpu = gpus[0] if gpus else None
+    kind = "venv" if ncu is not None and where.runner == "auto" else where.runner
+    runners = choose_runners(
+        kind, {env.name: order.locks[env.name]}, interpreters, gpu, terminal.say
+    )
+    name = f"profile{_SUFFIXES['chrome' if ncu is None else 'ncu']}"
+    arguments = {
+        "device": order.device,
+        "cells": [asdict(cell) for cell in cells],
+        "addresses": order.matrix.adapters(cells),
+        "trace": name if ncu is None else None,
+    }
+    prefix = [] if ncu is None else [find_ncu(), *NCU_OPTIONS, *ncu, "--export"]
+    with workspace() as stage:
+        source.stage_harness(stage)
+        order.stage(stage, cells)
+        function = "harness.worker.profiling:profile_cells"
+        prefix += [str(stage.parent / name)] if prefix else []
+        answer = run_task(runners[env.name], stage, function, arguments, gpu=gpu, prefix=prefix)
+        written = (stage.parent if prefix else answer.folder) / name
+        outcomes = [Clause(**record) for record in answer.records]
+        if written.exists():
+            out.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(written, out)
+        elif any(outcome.status != "unsupported" for outcome in outcomes):
+            said = [
+                line for line in answer.log.splitlines() if line.startswith(("==ERR", "==WARN"))
+            ]
+            raise SetupError(f"the profiler wrote no report. {' '.join(said)}")
+    return outcomes
+
+
+def _only_cell(plan: list[Cell]) -> Cell:
+    cells = [cell for cell in plan if cell.role == "contender"]
+    cells = cells or [cell for cell in plan if cell.role == "yardstick"]
+    if len(cells) > 1:
+        names = [f"{cell.impl} {cell.op} {cell.parts.label}" for cell in cells]
+        listed = "".join(f"\n  {name}" for name in names[:_CELLS_NAMED])
+        raise UsageError(
+            f"these options leave {len(cells)} cells; choose one with --suite, --impl, --shape "
+            f"and --set. The first are:{listed}"
+        )
+    return cells[0]
+
+
+def _ncu(text: str | None) -> list[str]:
+    try:
+        options = ["--set", "full"] if text is None else shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"--ncu-options: {error}") from error
+    if any(option.startswith("--clock") for option in options):
+        raise UsageError("--ncu-options: narrowbench never changes a GPU's clocks")
+    return options
+
+
+def find_ncu() -> str:
+    found = shutil.which("ncu") or shutil.which("/usr/local/cuda/bin/ncu")
+    if found is None:
+        raise SetupError("ncu is not on the PATH: install Nsight Compute, or use --tool chrome")
+    return found

@@ -1,0 +1,75 @@
+"""`narrowbench report`."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from narrowbench.harness.records.results import PlannedModel
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog import models
+from narrowbench.reports.analysis.baselines import require_baselines
+from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.output.render import render, write_reports
+from narrowbench.reports.results.load import load_results
+
+_USUAL_TP_SIZES = [1, 2, 4, 8]
+
+
+def open_report(
+    folders: list[Path],
+    baselines: list[str],
+    asked: list[PlannedModel] | None = None,
+    *,
+    needs_samples: bool = True,
+) -> Report:
+    """Without models, given or stored, a built-in one is summed if all its weights were run."""
+    results = load_results(folders, may_abridge=not needs_samples)
+    require_baselines(baselines, results.measurements)
+    stored = [model for run in results.runs.values() for model in run.models]
+    chosen = asked or stored or models.planned(["all"], _USUAL_TP_SIZES)
+    return Report(results, baselines, [m for i, m in enumerate(chosen) if m not in chosen[:i]])
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """A large report has millions of objects and little garbage, and the collector would
+    double its time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_collector()
+def report(
+    folders: list[Path],
+    formats: list[str],
+    out: Path | None,
+    baselines: list[str],
+    model_names: list[str],
+    tp_sizes: list[int],
+) -> None:
+    if out is None and len(formats) > 1:
+        raise UsageError("several formats need --out")
+    if tp_sizes and not model_names:
+        raise UsageError("--tp-sizes needs --models")
+    asked = models.planned(model_names, tp_sizes or [1])
+    folders = [folder.expanduser() for folder in folders]
+    opened = open_report(folders, baselines, asked, needs_samples="html" in formats)
+    for model in asked:
+        sides = ((weight.n, weight.k) for weight in model.weights)
+        if absent := [nk for nk in sides if not any(nk in s.weights for s in opened.sections)]:
+            raise UsageError(
+                f"--models: the results lack {model.name}'s weight {absent[0][0]}x{absent[0][1]} "
+                f"(N x K) at TP {model.tp_size}"
+            )
+    for warning in opened.results.warnings:
+        print(f"narrowbench: {warning}", file=sys.stderr)
+    if out is None:
+        sys.stdout.buffer.write(render(opened, formats[0]).encode(errors="replace"))
+        return
+    for path in write_reports(opened, formats, out.expanduser()):
+        print(f"Report: {path}", file=sys.stderr)

@@ -1,0 +1,154 @@
+"""`narrowbench reproduce`: run a results folder's plan again, from its own locks."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.results import METHODS, TIMERS, Cache, Power, Run
+from narrowbench.matrix.base import paths, terminal
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog import tensor_files
+from narrowbench.matrix.catalog.locks import stored_lock
+from narrowbench.matrix.catalog.tensor_files import StoredTensor
+from narrowbench.matrix.catalog.user_kernels import find_kernels, with_kernels
+from narrowbench.matrix.catalog.vendors import Environment, Matrix, load_matrix
+from narrowbench.matrix.commands import foreign
+from narrowbench.matrix.commands.compare import show_comparison
+from narrowbench.matrix.commands.run import write_report
+from narrowbench.matrix.execution.execute import INTERRUPTED, execute
+from narrowbench.matrix.execution.store import USER_FOLDER
+from narrowbench.matrix.execution.where import Where
+from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.planning.rounds import in_rounds
+from narrowbench.matrix.runners.choice import parse_interpreters
+from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.compare import as_reproduction, compare
+from narrowbench.reports.compare.sides import Side, find_environment, side_of
+from narrowbench.reports.results.load import load_results
+
+# An original of one round has no interval, so the repeat must supply the noise.
+_ROUNDS_FOR_AN_INTERVAL = 3
+
+
+@dataclass(frozen=True)
+class Repeat:
+    folder: Path
+    original: Side
+    order: Order
+
+    @property
+    def code(self) -> list[Path]:
+        """The stored files that a worker would run."""
+        names = (name for name in self.order.user_files if name.endswith(".py"))
+        return [self.folder / USER_FOLDER / name for name in names]
+
+
+def open_repeat(folder: Path, rounds: int | None, inputs: list[str]) -> Repeat:
+    """Read and validate a results folder. Nothing in it is run or installed."""
+    original = side_of(Report(load_results([folder])))
+    run = original.run
+    files = foreign.stored_files(run, folder)
+    matrix = with_kernels(load_matrix(), find_kernels(files))
+    first_round = [cell for cell in run.plan if cell.round == 1]
+    _require_known(run, first_round, matrix)
+    stored_rounds = max(cell.round for cell in run.plan)
+    rounds = rounds or (stored_rounds if stored_rounds > 1 else _ROUNDS_FOR_AN_INTERVAL)
+    order = Order(
+        matrix=matrix,
+        envs=_environments(run),
+        locks={
+            env.name: stored_lock(folder / "locks" / f"{env.name}.txt", env.name, env.lock_digest)
+            for env in run.environments
+        },
+        resolve=lambda name: find_environment(run, name).name,
+        plan=in_rounds(first_round, rounds),
+        device=run.device,
+        method=run.method,
+        lift_gates=_lifted_gates(original),
+        models=run.models,
+        tensors=_tensors(first_round, inputs),
+        user_files=files,
+    )
+    return Repeat(folder, original, order)
+
+
+def announce(repeat: Repeat, where: Where) -> bool:
+    """Say what would be installed and run. Give whether any package is foreign."""
+    order = repeat.order
+    given = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
+    for name in given:
+        terminal.say(f"{name} uses your interpreter, and installs nothing.")
+    locks = {name: lock for name, lock in order.locks.items() if name not in given}
+    return foreign.announce(order.matrix, locks, repeat.code)
+
+
+def reproduce(repeat: Repeat, where: Where, threshold: float, form: str) -> int:
+    """Give the exit status."""
+    if where.resume and (where.out is None or where.out.resolve() == repeat.folder.resolve()):
+        raise UsageError("--resume needs --out, with the folder of the repeat")
+    outcome = execute(repeat.order, where)
+    again = side_of(write_report(outcome.folder, []))
+    terminal.say(f"Report: {outcome.folder / 'report.md'}")
+    if outcome.interrupted:
+        return INTERRUPTED
+    comparison = compare(repeat.original, again, threshold)
+    return show_comparison(comparison, as_reproduction(comparison), form)
+
+
+def _require_known(run: Run, cells: list[Cell], matrix: Matrix) -> None:
+    """The folder may be anyone's, so it can only name what this narrowbench already has."""
+    if not cells:
+        raise UsageError("the run's plan has no first round")
+    envs = {env.name for env in run.environments}
+    for cell in cells:
+        if cell.impl not in matrix.implementations.get(cell.op, {}):
+            raise UsageError(
+                f"the plan has {cell.impl} for {cell.op}, which this narrowbench lacks; it was "
+                f"made by {run.narrowbench_version}, commit {run.narrowbench_commit or 'unknown'}"
+            )
+        if cell.env not in envs:
+            raise UsageError(f"the plan names {cell.env!r}, which is not one of its environments")
+    method = run.method
+    is_known = method.timer in TIMERS and method.cache in get_args(Cache)
+    if not (is_known and method.power in get_args(Power)) and method != METHODS["cpu"]:
+        raise UsageError(f"this narrowbench cannot measure with {method}")
+
+
+def _environments(run: Run) -> list[Environment]:
+    envs: list[Environment] = []
+    for planned in run.environments:
+        env = Environment(
+            vendor=planned.vendor,
+            version=planned.version,
+            label=planned.name.partition("+")[2],
+            is_default=False,
+            requires=[],
+            libraries=planned.libraries,
+            implementations=[],
+            folder=paths.RECIPES / f"{planned.vendor}-{planned.version}",  # For the evidence.
+        )
+        if env.name != planned.name or not re.fullmatch(r"[a-z0-9][\w.+-]*", env.name, re.ASCII):
+            raise UsageError(f"{planned.name!r} is not the name of an environment")
+        envs.append(env)
+    return envs
+
+
+def _lifted_gates(side: Side) -> bool:
+    """The first release left the option out of the run's record, but noted it in the rows."""
+    notes = (note for row in side.results.measurements for note in row.notes)
+    return side.run.lift_gates or any(note.startswith("hardware gate lifted") for note in notes)
+
+
+def _tensors(cells: list[Cell], inputs: list[str]) -> list[StoredTensor]:
+    """Results hold only the names of a user's tensors."""
+    tensors = [tensor for text in inputs for tensor in tensor_files.select(text)]
+    tensor_files.require_distinct(tensors)
+    for case in (cell.case for cell in cells if "tensor" in cell.case):
+        if not any(tensor.fields.items() <= case.items() for tensor in tensors):
+            raise UsageError(
+                f"the run used the tensor {case['tensor']} of {case.get('inputs')}; "
+                "give that file with --inputs"
+            )
+    return tensors

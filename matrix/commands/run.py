@@ -1,0 +1,38 @@
+"""`narrowbench run`: plan, measure, then report."""
+
+from pathlib import Path
+
+from narrowbench.harness.records.results import FAILURES, Measurement
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.commands.report import open_report
+from narrowbench.matrix.execution.execute import INTERRUPTED, Outcome
+from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.output.render import write_reports
+from narrowbench.reports.tables import summary
+
+
+def conclude(outcome: Outcome, baselines: list[str]) -> int:
+    """Write and show the report. Give the exit status."""
+    report = write_report(outcome.folder, baselines)
+    results, frame = report.results, report.frame
+    terminal.show_tables(summary.summary_tables(report))
+    for line in (*summary.warnings(results, frame), summary.tally(frame)):
+        terminal.say(line)
+    terminal.say(f"Report: {outcome.folder / 'report.md'}")
+    return INTERRUPTED if outcome.interrupted else exit_status(results.measurements)
+
+
+def write_report(folder: Path, baselines: list[str]) -> Report:
+    report = open_report([folder], baselines)
+    write_reports(report, ["md", "html", "csv", "json"], folder)
+    return report
+
+
+def exit_status(rows: list[Measurement]) -> int:
+    if any(row.status in FAILURES for row in rows):
+        return 1
+    asked_for = [row for row in rows if row.role == "contender"] or rows
+    if not any(row.status == "ok" for row in asked_for):
+        terminal.say("Nothing could be measured: no implementation supports these cases here.")
+        return 1
+    return 0

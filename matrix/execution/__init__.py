@@ -1,0 +1,1 @@
+"""Carry a plan out: GPUs, supervision, the results folder, and Slurm."""

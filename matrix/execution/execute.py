@@ -1,0 +1,140 @@
+"""Measure an order into a results folder, with one worker at a time on each GPU."""
+
+import errno
+import itertools
+import threading
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.matrix.base import source, terminal
+from narrowbench.matrix.base.errors import NarrowbenchError, SetupError
+from narrowbench.matrix.base.workspace import workspace
+from narrowbench.matrix.execution import store
+from narrowbench.matrix.execution.gpus import claim, find_gpus
+from narrowbench.matrix.execution.progress import RunProgress
+from narrowbench.matrix.execution.supervisor import Context, Setup, Supervisor
+from narrowbench.matrix.execution.where import Where
+from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.planning.shares import split
+from narrowbench.matrix.runners import HostGpu, Installation, Runner
+from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
+from narrowbench.reports.results.files import run_file
+
+INTERRUPTED = 130
+HOW_TO_RESUME = "The finished cells are kept; add --resume --out {} to run the rest."
+_POLL_S = 0.5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    interrupted: bool
+
+
+def execute(order: Order, where: Where, job: tuple[int, int] | None = None) -> Outcome:
+    """Every option is validated before anything is built or written.
+
+    `job` is the index and the size of a Slurm array, whose jobs share the folder.
+    """
+    interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
+    folder = where.out if job and where.out else store.choose_folder(where.out, resume=where.resume)
+    gpus = find_gpus(order.device, where.gpu)
+    first = gpus[0] if gpus else None
+    runners = choose_runners(where.runner, order.locks, interpreters, first, terminal.say)
+    cells = split(order.plan, job[1])[job[0]] if job else order.plan
+    try:
+        with workspace() as stage:
+            run = order.describe(first.name if first else None, source.stage_harness(stage))
+            order.stage(stage, cells)
+            opened = store.open_store(folder, order, run, resume=where.resume, job=job and job[0])
+            with opened as results:
+                left = {cell.key for cell in results.remaining}
+                # The split comes first, so that a resumed run gives each card the same shapes.
+                shares = [
+                    (gpu, [cell for cell in share if cell.key in left])
+                    for gpu, share in itertools.zip_longest(gpus, split(cells, len(gpus) or 1))
+                ]
+                shares = [(gpu, share) for gpu, share in shares if share]
+                if done := sum(cell.key not in left for cell in cells):
+                    terminal.say(f"Resuming {folder}: {done} of {len(cells)} cells are finished.")
+                _measure(order, where, results, runners, stage, shares)
+    except KeyboardInterrupt:
+        if not run_file(folder).exists():
+            raise
+        terminal.say(f"Interrupted. {HOW_TO_RESUME.format(folder)}")
+        return Outcome(folder, interrupted=True)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        cause = f"a disk is full ({error}). {HOW_TO_RESUME.format(folder)}"
+        raise NarrowbenchError(cause) from error
+    return Outcome(folder, interrupted=False)
+
+
+def _measure(
+    order: Order,
+    where: Where,
+    results: store.Store,
+    runners: dict[str, Runner],
+    stage: Path,
+    shares: list[tuple[HostGpu | None, list[Cell]]],
+) -> None:
+    progress = RunProgress(sum(len(cells) for _, cells in shares), verbose=where.verbose)
+    context = Context(
+        matrix=order.matrix,
+        store=results,
+        stage=stage,
+        timeout_s=where.timeout_s,
+        # A CPU run compiles nothing.
+        compile_jobs=where.jobs if order.device == "cuda" else where.jobs or 0,
+        workers=len(shares),
+        progress=progress,
+        stop=threading.Event(),
+    )
+    needed = {cell.env for _, cells in shares for cell in cells}
+    with progress, ThreadPoolExecutor(len(shares) or 1) as pool:
+        # Nothing is downloaded or built while a GPU is held.
+        setups = {
+            env.name: Setup(
+                env,
+                order.locks[env.name],
+                runners[env.name],
+                _install(env.name, runners[env.name], context),
+            )
+            for env in order.envs
+            if env.name in needed
+        }
+        try:
+            lanes = {pool.submit(_run_share, context, setups, *share) for share in shares}
+            while lanes:
+                # A signal that lands on another thread is handled only when this one wakes.
+                ended, lanes = wait(lanes, timeout=_POLL_S, return_when=FIRST_EXCEPTION)
+                for lane in ended:
+                    lane.result()
+        finally:
+            context.stop.set()
+
+
+def _install(name: str, runner: Runner, context: Context) -> Installation | str:
+    """Give the installation, or why there is none."""
+    try:
+        return runner.install(context.stage, context.progress.echo)
+    except SetupError as error:
+        terminal.say(f"{name} could not run: {error}")
+        return str(error)
+
+
+def _run_share(
+    context: Context, setups: dict[str, Setup], gpu: HostGpu | None, cells: list[Cell]
+) -> None:
+    supervisors = {name: Supervisor(context, setup, gpu) for name, setup in setups.items()}
+    rounds = context.store.run.plan[-1].round
+    with claim(gpu, terminal.say, context.stop):
+        for (turn, name), own in itertools.groupby(cells, lambda cell: (cell.round, cell.env)):
+            place = f"{setups[name].runner.kind} runner"
+            place += f" on {gpu.label}" if gpu and context.workers > 1 else ""
+            context.progress.begin(name, place, turn, rounds)
+            if failure := supervisors[name].run(own):
+                terminal.say(f"{name} could not run: {failure}")

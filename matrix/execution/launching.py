@@ -1,0 +1,30 @@
+"""The folders that the host shares with workers."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from narrowbench.harness.records.job import EVENTS_FILE, LEASE_FILE
+from narrowbench.matrix.base.workspace import holding
+from narrowbench.matrix.runners import HostGpu, Installation, Launch
+
+
+@contextmanager
+def open_launch(stage: Path, installation: Installation, gpu: HostGpu | None) -> Iterator[Launch]:
+    """A worker that is started in this block ends itself when the block does."""
+    jit_cache = installation.jit_cache(gpu)
+    jit_cache.mkdir(parents=True, exist_ok=True)
+    exchange = Path(tempfile.mkdtemp(prefix="job-", dir=stage.parent))
+    launch = Launch(stage, exchange, jit_cache, exchange / "log", gpu)
+    (exchange / EVENTS_FILE).touch()
+    launch.log.touch()
+    with holding(exchange / LEASE_FILE):
+        yield launch
+
+
+def last_words(log: str) -> str:
+    """The line most likely to name the cause. A fatal signal's stack dump follows that line."""
+    lines = log.rpartition("Fatal Python error")[0] if "Fatal Python error" in log else log
+    last = lines.strip().rpartition("\n")[2]
+    return f"; its last output was: {last}" if last else ""

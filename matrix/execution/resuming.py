@@ -1,0 +1,103 @@
+"""`--resume`: go on with the run that a folder holds, if it is the same run."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.results import Measurement, Run
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.reports.results.files import GZIP, RUN_FILE, matching, open_bytes, plain_name
+from narrowbench.reports.results.load import load_results
+
+
+def reopen(folder: Path, wanted: Run, own_files: str) -> tuple[Run, list[Cell]]:
+    """Give the stored run and its unfinished cells, and make the files fit to append to."""
+    results = load_results([folder])
+    if len(results.runs) > 1:
+        raise UsageError(f"cannot resume {folder}: it holds {len(results.runs)} runs")
+    (stored,) = results.runs.values()
+    if differences := list(_differences(stored, wanted)):
+        raise UsageError(
+            f"cannot resume {folder}: {'; '.join(differences)}. Repeat the first command with "
+            "--resume, or start a new folder"
+        )
+    for name in {plain_name(file) for file in matching(folder, own_files)} - {RUN_FILE}:
+        _mend(folder / name)
+    return stored, unfinished(stored.plan, results.measurements)
+
+
+def unfinished(plan: list[Cell], rows: list[Measurement]) -> list[Cell]:
+    """A row with no process was never tried: the run stopped, or its environment did not start."""
+    return [cell for cell, row in zip(plan, rows, strict=True) if row.process is None]
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """A reader, or a later command, finds the old file or the new one."""
+    draft = path.with_name(f".{os.urandom(6).hex()}.draft")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _mend(file: Path) -> None:
+    """Drop a cut-off last line, and the rows that will now be tried. Unpack a gzipped file."""
+    packed, parts = file.with_name(file.name + GZIP), {}
+    for form in filter(Path.exists, (packed, file)):
+        with open_bytes(form) as stream:
+            parts[form] = stream.read()
+        if b"\0" in parts[form][:4]:
+            raise UsageError(f"cannot add to {form}: save it as UTF-8 again")
+    lines = dict.fromkeys(line for data in parts.values() for line in data.splitlines())
+    kept = b"".join(line + b"\n" for line in lines if _stands(line))
+    if kept != parts.get(file):
+        write_whole(file, kept)
+    packed.unlink(missing_ok=True)
+
+
+def _stands(line: bytes) -> bool:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return False
+    return record.get("kind") != "measurement" or record.get("process") is not None
+
+
+def _differences(stored: Run, wanted: Run) -> Iterator[str]:
+    # A cluster's login node does not know the GPU. The jobs do.
+    is_known = wanted.gpu or wanted.device == "cpu"
+    if stored.device != wanted.device or (is_known and stored.gpu != wanted.gpu):
+        here = wanted.gpu or f"--device {wanted.device}"
+        yield f"its GPU model is {stored.gpu or 'none'}, and this is {here}"
+        return
+    if stored.plan != wanted.plan:
+        yield f"its plan differs ({_first_difference(stored.plan, wanted.plan)})"
+    locks = {env.name: env.lock_digest for env in wanted.environments}
+    for env in stored.environments:
+        if locks.get(env.name, env.lock_digest) != env.lock_digest:
+            yield f"the lock of {env.name} differs"
+    for name, value in asdict(stored.method).items():
+        if value != getattr(wanted.method, name):
+            yield f"it has --{name} {value}"
+    if stored.lift_gates != wanted.lift_gates:
+        yield "--lift-gates differs"
+    if changed := dict(stored.user_files.items() ^ wanted.user_files.items()):
+        yield f"your own files differ ({', '.join(sorted(changed))})"
+    if stored.harness_digest != wanted.harness_digest:
+        yield f"another harness measured it (commit {stored.narrowbench_commit or 'unknown'})"
+
+
+def _first_difference(stored: list[Cell], wanted: list[Cell]) -> str:
+    for side, cells, others in (("the folder", stored, wanted), ("this command", wanted, stored)):
+        keys = {cell.key for cell in others}
+        if cell := next((cell for cell in cells if cell.key not in keys), None):
+            name = f"{cell.impl} {cell.parts.label} in {cell.env}, round {cell.round}"
+            return f"only {side} has {name}"
+    return "the cells are in another order"

@@ -1,0 +1,134 @@
+"""Write a results folder, so that whatever stops a run leaves one that can be resumed."""
+
+import fcntl
+import itertools
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from narrowbench.harness.records import jsonl
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.results import Measurement, Process, Run
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.base.privacy import scrub
+from narrowbench.matrix.execution import resuming
+from narrowbench.matrix.planning.order import Order
+from narrowbench.reports.results.files import RUN_FILE, either_form, matching, run_file
+
+USER_FOLDER = "user"
+_DEFAULT_PARENT = Path("results")
+
+
+def choose_folder(out: Path | None, *, resume: bool) -> Path:
+    folder = out or (_latest_folder() if resume else _new_folder())
+    if not (resume and run_file(folder).exists()):
+        _require_unused(folder)
+    return folder
+
+
+def _new_folder() -> Path:
+    stem = f"{datetime.now():%Y-%m-%d-%H%M%S}"
+    names = itertools.chain([stem], (f"{stem}-{count}" for count in itertools.count(2)))
+    return next(_DEFAULT_PARENT / name for name in names if not (_DEFAULT_PARENT / name).exists())
+
+
+def _latest_folder() -> Path:
+    runs = matching(_DEFAULT_PARENT, f"*/{RUN_FILE}")
+    if not runs:
+        raise UsageError(f"--resume finds no run in {_DEFAULT_PARENT}/; name its folder with --out")
+    return max(runs, key=lambda file: file.stat().st_mtime_ns).parent
+
+
+def _require_unused(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"--out {folder} is a file, not a folder")
+    own_files = f"{USER_FOLDER}/*.py", f"{USER_FOLDER}/matrix.toml"
+    for pattern in (RUN_FILE, "*.jsonl", "report.*", "locks/*.txt", *own_files):
+        if found := next(iter(matching(folder, pattern)), None):
+            hint = ", or add --resume" if pattern == RUN_FILE else ""
+            raise UsageError(
+                f"--out {folder} already holds {found.name}; choose a new folder{hint}"
+            )
+
+
+class Store:
+    """Workers on several GPUs share one. Each job of a Slurm array has its own, and own files."""
+
+    def __init__(self, folder: Path, run: Run, remaining: list[Cell], suffix: str) -> None:
+        self.run, self.remaining = run, remaining
+        self._folder, self._suffix, self._turn = folder, suffix, threading.Lock()
+
+    def add(self, record: Process | Measurement) -> None:
+        path = self._folder / f"{record.env}{self._suffix}.jsonl"
+        with self._turn:
+            size = path.stat().st_size if path.exists() else 0
+            try:
+                jsonl.append(path, record)
+            except OSError:
+                # Another GPU's row may yet fit, and must not be joined to half a line.
+                if path.exists():
+                    os.truncate(path, size)
+                raise
+
+    def add_log(self, env: str, text: str) -> None:
+        path = self._folder / "logs" / f"{env}{self._suffix}.log"
+        if text:
+            with self._turn, path.open("a", encoding="utf-8") as file:
+                file.write(scrub(text))
+
+
+@contextmanager
+def open_store(
+    folder: Path, order: Order, run: Run, *, resume: bool, job: int | None = None
+) -> Iterator[Store]:
+    """If the folder already has a run, the store goes on with that one."""
+    try:
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+        is_new = _start(folder, run)
+    except OSError as error:
+        raise UsageError(f"cannot start a results folder in {folder}: {error}") from error
+    if not (is_new or resume):
+        raise UsageError(f"another command has just started in {folder}; choose a new folder")
+    suffix = "" if job is None else f".job{job + 1}"
+    with writing_to(folder, shared=job is not None):
+        remaining = run.plan
+        if not is_new:
+            run, remaining = resuming.reopen(folder, run, f"*{suffix}.jsonl")
+        files = {f"locks/{env}.txt": lock.text.encode() for env, lock in order.locks.items()}
+        files |= {f"{USER_FOLDER}/{name}": data for name, data in order.user_files.items()}
+        for path, data in ((folder / name, data) for name, data in files.items()):
+            if not either_form(path).exists():
+                path.parent.mkdir(exist_ok=True)
+                resuming.write_whole(path, data)
+        yield Store(folder, run, remaining, suffix)
+
+
+@contextmanager
+def writing_to(folder: Path, *, shared: bool = False) -> Iterator[None]:
+    """Two commands in one folder would measure a cell twice."""
+    with run_file(folder).open("r+b") as file:
+        try:
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another command is still writing to {folder}") from None
+        yield
+
+
+def _start(folder: Path, run: Run) -> bool:
+    """The plan appears whole or not at all. Of two commands, only one gets True."""
+    target = run_file(folder)
+    if target.exists():
+        return False
+    with tempfile.TemporaryDirectory(prefix=".start-", dir=folder) as scratch:
+        jsonl.append(draft := Path(scratch, "plan"), run)
+        try:
+            target.hardlink_to(draft)
+        except OSError:
+            if target.exists():
+                return False
+            draft.replace(target)  # This file system has no links.
+    return True

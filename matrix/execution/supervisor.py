@@ -1,0 +1,270 @@
+"""Drive workers through one environment's cells, so that a crash or a hang costs one cell."""
+
+import errno
+import os
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+from pydantic import Field, TypeAdapter
+
+from narrowbench.harness.records import jsonl
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.job import (
+    EVENTS_FILE,
+    JOB_FILE,
+    Began,
+    Compiling,
+    Event,
+    Finished,
+    Job,
+    Ready,
+    StartFailed,
+)
+from narrowbench.harness.records.results import Measurement, Process, Status
+from narrowbench.matrix.base.errors import SetupError, StoppedError
+from narrowbench.matrix.base.privacy import scrub
+from narrowbench.matrix.catalog.evidence import read_evidence
+from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.execution.launching import last_words, open_launch
+from narrowbench.matrix.execution.progress import RunProgress
+from narrowbench.matrix.execution.store import Store
+from narrowbench.matrix.runners import Ending, HostGpu, Installation, Launch, Runner, Worker
+
+_POLL_S = 0.2
+# Importing torch from a cold network disk can take this long, whatever a cell is allowed.
+_START_TIMEOUT_S = 300.0
+_REASON_LIMIT = 2000
+_PROBE_BYTES = 1 << 16
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What every environment and every GPU of a run shares."""
+
+    matrix: Matrix
+    store: Store
+    stage: Path
+    timeout_s: float
+    compile_jobs: int | None
+    workers: int
+    progress: RunProgress
+    stop: threading.Event
+
+
+@dataclass(frozen=True)
+class Setup:
+    env: Environment
+    lock: Lock
+    runner: Runner
+    installation: Installation | str  # Or why there is none.
+
+
+class Supervisor:
+    def __init__(self, context: Context, setup: Setup, gpu: HostGpu | None) -> None:
+        self._context, self._run, self._gpu = context, context.store.run, gpu
+        self._env, self._lock, self._runner = setup.env.name, setup.lock, setup.runner
+        self._evidence = read_evidence(setup.env, setup.lock)
+        self._pending: deque[Cell] = deque()
+        found = setup.installation
+        self._installation = found if isinstance(found, Installation) else Installation("")
+        self._failure = found if isinstance(found, str) else None
+        self._killed_by: Ending | None = None  # Of an earlier worker on the next cell.
+        # The state of the current worker.
+        self._process: str | None = None
+        self._in_flight: Measurement | None = None
+        self._retired = False
+
+    def run(self, cells: Iterable[Cell]) -> str | None:
+        """Store a row for each cell, from fresh processes. Say why if the environment fails."""
+        self._pending.extend(cells)
+        failed_before = self._failure
+        try:
+            while self._pending and not failed_before:
+                self._run_worker()
+        except SetupError as error:
+            self._failure = str(error)
+        self._process = self._in_flight = self._killed_by = None
+        while self._pending:
+            self._fail_next("error", str(self._failure))
+        return None if failed_before else self._failure
+
+    def _run_worker(self) -> None:
+        self._process, self._in_flight, self._retired = None, None, False
+        self._require_going_on()
+        with self._launch() as launch, (launch.exchange / EVENTS_FILE).open("rb") as file:
+            events = _EventReader(file)
+            worker = self._runner.start(launch)
+            try:
+                ending = self._watch(worker, events)
+            finally:
+                try:
+                    worker.stop()
+                finally:
+                    # A cell that finished just before an interrupt or the deadline is kept.
+                    try:
+                        late = self._handle_all(events)
+                    finally:
+                        log = launch.log.read_text(encoding="utf-8", errors="replace")
+                        self._context.store.add_log(self._env, log)
+
+        if self._retired or not self._pending:
+            return
+        self._require_going_on()
+        if ending and ending.from_outside and not self._killed_by:
+            # A scheduler or a person is more likely than the kernel, so it gets one more try.
+            self._killed_by = ending
+            return
+        last = last_words(log)
+        if self._process is None:
+            cause = f"ended with {ending}" if ending else "did not answer"
+            raise SetupError(f"the worker {cause} before it was ready{last}")
+        if ending:
+            self._fail_next("error", f"the worker ended with {ending}{last}")
+        elif not late:
+            limit = self._context.timeout_s
+            self._fail_next("timeout", f"no result within {limit:g} s; --timeout sets the limit")
+
+    def _require_going_on(self) -> None:
+        if self._context.stop.is_set():
+            raise StoppedError
+
+    @contextmanager
+    def _launch(self) -> Iterator[Launch]:
+        context = self._context
+        with open_launch(context.stage, self._installation, self._gpu) as launch:
+            job = Job(
+                run=self._run.run,
+                device=self._run.device,
+                cells=list(self._pending),
+                adapters=context.matrix.adapters(self._pending),
+                jit_cache=self._runner.jit_cache_seen_by_worker(launch.jit_cache),
+                method=self._run.method,
+                lift_gates=self._run.lift_gates,
+                compile_jobs=context.compile_jobs,
+                workers=context.workers,
+                timeout_s=context.timeout_s,
+                harness_digest=self._run.harness_digest,
+            )
+            jsonl.append(launch.exchange / JOB_FILE, job)
+            yield launch
+
+    def _watch(self, worker: Worker, events: "_EventReader") -> Ending | None:
+        """Give how the worker ended, or None if it was still running when we stopped waiting."""
+        deadline = time.monotonic() + max(_START_TIMEOUT_S, self._context.timeout_s)
+        while self._pending and not self._retired and time.monotonic() < deadline:
+            self._require_going_on()
+            ending = worker.wait(_POLL_S)
+            if self._handle_all(events):
+                deadline = time.monotonic() + self._context.timeout_s
+            if ending:
+                return ending
+        return None
+
+    def _handle_all(self, events: "_EventReader") -> bool:
+        """Act on new events, and say whether the worker has moved on to another cell."""
+        moved_on = False
+        for event in events:
+            match event:
+                case StartFailed():
+                    raise SetupError(event.reason)
+                case Ready():
+                    self._store_process(event)
+                case Compiling():
+                    self._context.progress.compiling(event.done, event.total)
+                case Began():
+                    self._in_flight = event.row
+                case Finished():
+                    self._retired = event.retiring
+                    self._store_next(event.row)
+            moved_on |= not isinstance(event, Began)
+        return moved_on
+
+    def _store_process(self, ready: Ready) -> None:
+        self._process = uuid.uuid4().hex[:12]
+        self._context.store.add(
+            Process(
+                run=self._run.run,
+                process=self._process,
+                env=self._env,
+                runner=self._runner.kind,
+                image_id=self._installation.image_id,
+                lock_digest=self._lock.digest,
+                gpu=ready.gpu,
+                python=ready.markers["python_full_version"],
+                cuda=ready.cuda,
+                nvcc=ready.nvcc,
+                packages=ready.packages,
+                lock_differences=self._lock.differences(ready.packages, ready.markers),
+            )
+        )
+
+    def _fail_next(self, status: Status, reason: str) -> None:
+        method, run = self._run.method, self._run.run
+        row = self._in_flight or Measurement.pending(self._pending[0], method, run)
+        self._store_next(replace(row, status=status, reason=reason))
+
+    def _store_next(self, row: Measurement) -> None:
+        if row.status == "error":
+            _require_room(row.reason or "", self._context.stage.parent)
+        if self._killed_by:
+            note = f"tried again, after a worker ended with {self._killed_by}"
+            row = replace(row, notes=[*row.notes, note])
+        self._pending.popleft()
+        self._in_flight = self._killed_by = None
+        row = self._with_evidence(replace(row, reason=row.reason and _shortened(scrub(row.reason))))
+        row = replace(row, process=self._process)
+        self._context.store.add(row)
+        self._context.progress.advance(row)
+
+    def _with_evidence(self, row: Measurement) -> Measurement:
+        gpu = self._gpu
+        level = self._evidence.level(row.op, row.impl, gpu.capability if gpu else None)
+        if gpu and row.status == "ok":
+            level = "hardware"  # It has just passed there.
+        reason = row.reason
+        is_ours = not self._context.matrix.is_users(row)
+        if gpu and row.status == "wrong" and level != "hardware" and is_ours:
+            reason = (
+                f"{reason}. This adapter is not yet proven on compute capability "
+                f"{gpu.capability}, so the fault may be narrowbench's."
+            )
+        return replace(row, evidence=level, reason=reason)
+
+
+class _EventReader:
+    """Iterates over the events that are complete so far."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._partial = file, b""
+
+    def __iter__(self) -> Iterator[Event]:
+        while line := self._file.readline():
+            self._partial += line
+            if line.endswith(b"\n"):
+                whole, self._partial = self._partial, b""
+                yield _EVENT.validate_json(whole)
+
+
+def _require_room(reason: str, folder: Path) -> None:
+    """A full disk is no fault of the kernel's. It stops the run, and the cell stays unfinished."""
+    for code in (errno.ENOSPC, errno.EDQUOT):
+        if os.strerror(code) in reason:
+            raise OSError(code, f"{os.strerror(code)}, in a worker")
+    # A worker may have died with no room to say why.
+    (folder / "probe").write_bytes(bytes(_PROBE_BYTES))
+    (folder / "probe").unlink(missing_ok=True)
+
+
+def _shortened(reason: str) -> str:
+    """Compiler errors run to pages, with the cause at either end. The log has it all."""
+    half = _REASON_LIMIT // 2
+    return reason if len(reason) <= _REASON_LIMIT else f"{reason[:half]} [...] {reason[-half:]}"

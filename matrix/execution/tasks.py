@@ -1,0 +1,63 @@
+"""Have a worker do something other than measure."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from narrowbench.harness.records import jsonl
+from narrowbench.harness.records.job import EVENTS_FILE, TASK_FILE, Task
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.base.errors import SetupError
+from narrowbench.matrix.catalog.locks import read_lock
+from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.execution.gpus import claim
+from narrowbench.matrix.execution.launching import last_words, open_launch
+from narrowbench.matrix.runners import HostGpu, Runner
+from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
+
+_TIMEOUT_S = 3600
+
+
+@dataclass(frozen=True)
+class Answer:
+    records: list[Any]
+    log: str
+    folder: Path  # Where the function ran. It lasts as long as the stage.
+
+
+def task_runners(
+    matrix: Matrix, envs: list[Environment], kind: str, pythons: list[str]
+) -> dict[str, Runner]:
+    interpreters = parse_interpreters(pythons, kind, matrix.full_name, envs)
+    locks = {env.name: read_lock(env) for env in envs}
+    kind = "venv" if kind == "auto" else kind
+    return choose_runners(kind, locks, interpreters, None, terminal.say)
+
+
+def run_task(
+    runner: Runner,
+    stage: Path,
+    function: str,
+    arguments: dict[str, Any],
+    *,
+    gpu: HostGpu | None = None,
+    prefix: Sequence[str] = (),
+) -> Answer:
+    """`function` is an address, and yields the records. `prefix` is a program to run it under."""
+    installation = runner.install(stage, terminal.say)
+    with claim(gpu, terminal.say), open_launch(stage, installation, gpu) as launch:
+        jit_cache = runner.jit_cache_seen_by_worker(launch.jit_cache)
+        task = Task(function=function, arguments=arguments, jit_cache=jit_cache)
+        jsonl.append(launch.exchange / TASK_FILE, task)
+        worker = runner.start(replace(launch, prefix=prefix))
+        try:
+            ending = worker.wait(_TIMEOUT_S) or f"no result within {_TIMEOUT_S} s"
+        finally:
+            worker.stop()
+        log = launch.log.read_text(encoding="utf-8", errors="replace")
+        answer = (launch.exchange / EVENTS_FILE).read_text(encoding="utf-8")
+    if not answer.endswith("\n"):
+        raise SetupError(f"the worker ended with {ending}{last_words(log)}")
+    return Answer(json.loads(answer), log, launch.exchange)

@@ -1,0 +1,114 @@
+"""What to measure, complete enough to be sent to another machine."""
+
+import hashlib
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from narrowbench import __version__
+from narrowbench.harness.records.cells import Cell, Device
+from narrowbench.harness.records.results import (
+    Method,
+    PlannedEnvironment,
+    PlannedModel,
+    Run,
+)
+from narrowbench.matrix.base import source
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog import models
+from narrowbench.matrix.catalog.locks import Lock, read_lock
+from narrowbench.matrix.catalog.suites import load_suites
+from narrowbench.matrix.catalog.tensor_files import StoredTensor, stage_tensors
+from narrowbench.matrix.catalog.user_kernels import (
+    Files,
+    find_kernels,
+    hosting,
+    read_kernel_files,
+    with_kernels,
+)
+from narrowbench.matrix.catalog.user_matrix import open_matrix
+from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.planning.plan import make_plan
+from narrowbench.matrix.planning.rounds import in_rounds
+from narrowbench.matrix.planning.selection import Selection
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    matrix: Matrix
+    envs: list[Environment]
+    locks: dict[str, Lock]
+    resolve: Callable[[str], str]  # Gives an environment's full name.
+    plan: list[Cell]
+    device: Device
+    method: Method
+    lift_gates: bool = False
+    tensors: list[StoredTensor] = field(default_factory=list)
+    models: list[PlannedModel] = field(default_factory=list)
+    user_files: Files = field(default_factory=dict)
+
+    def stage(self, folder: Path, cells: list[Cell]) -> None:
+        """Add what these cells need to a staged harness."""
+        source.stage_kernels(folder, self.user_files)
+        stage_tensors(self.tensors, [cell.case for cell in cells], folder)
+
+    def describe(self, gpu: str | None, harness: source.Harness) -> Run:
+        return Run(
+            run=uuid.uuid4().hex[:12],
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            narrowbench_version=__version__,
+            narrowbench_commit=source.commit(),
+            harness_digest=harness.digest,
+            harness_files=harness.files,
+            user_files={
+                name: hashlib.sha256(data).hexdigest() for name, data in self.user_files.items()
+            },
+            device=self.device,
+            gpu=gpu,
+            method=self.method,
+            lift_gates=self.lift_gates,
+            environments=[
+                PlannedEnvironment(
+                    name=env.name,
+                    vendor=env.vendor,
+                    version=env.version,
+                    lock_digest=self.locks[env.name].digest,
+                    libraries=env.libraries,
+                )
+                for env in self.envs
+            ],
+            plan=self.plan,
+            models=self.models,
+        )
+
+
+def make_order(
+    names: list[str], selection: Selection, method: Method, rounds: int, *, lift_gates: bool
+) -> Order:
+    pins, files = open_matrix(selection.matrix), read_kernel_files(selection.kernels)
+    kernels = find_kernels(files)
+    matrix, envs = (
+        with_kernels(pins, kernels),
+        hosting(pins.select(names, own_builds=True), kernels),
+    )
+    planned = make_plan(matrix, load_suites(), envs, selection)
+    envs = [env for env in envs if any(cell.env == env.name for cell in planned.cells)]
+    impls = {cell.impl for cell in planned.cells}
+    if kernels and not any(kernel.impl in impls for kernel in kernels):
+        left_out = ", ".join(f"{kernel.impl} ({kernel.op})" for kernel in kernels)
+        raise UsageError(f"these options leave no case for {left_out}")
+    return Order(
+        matrix=matrix,
+        envs=envs,
+        locks={env.name: read_lock(env) for env in envs},
+        resolve=pins.full_name,
+        plan=in_rounds(planned.cells, rounds),
+        device=selection.device,
+        method=method,
+        lift_gates=lift_gates,
+        tensors=planned.tensors,
+        models=models.planned(selection.models, selection.tp_sizes or [1]),
+        user_files=pins.user_files | files,
+    )

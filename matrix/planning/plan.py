@@ -1,0 +1,171 @@
+"""Turn a user's selection into the list of cells to measure."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from narrowbench.harness.records.cases import Case, shape_form, shape_text
+from narrowbench.harness.records.cells import Cell, Device
+from narrowbench.harness.records.operations import describe
+from narrowbench.harness.records.results import MOST_MEASUREMENTS
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.shape_text import fits
+from narrowbench.matrix.catalog.suites import Suite
+from narrowbench.matrix.catalog.tensor_files import StoredTensor
+from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.planning.rounds import require_room
+from narrowbench.matrix.planning.selection import Selection
+from narrowbench.matrix.planning.settings import Settings, Variant, parse_settings, variants_of
+from narrowbench.matrix.planning.shapes import shapes_of, tensor_shapes
+
+CEILINGS = "ceilings"
+
+
+@dataclass(frozen=True)
+class Plan:
+    cells: list[Cell]
+    tensors: list[StoredTensor]  # The user's own, which some cases name.
+
+
+def make_plan(
+    matrix: Matrix, suites: dict[str, Suite], envs: list[Environment], selection: Selection
+) -> Plan:
+    """Order cells by environment and then by case, so that rivals share their inputs."""
+    suites = _chosen_suites(matrix, suites, envs, selection.suites)
+    settings = parse_settings(selection.settings, suites.values())
+    _require_coherent(selection, settings, suites)
+    cells: list[Cell] = []
+    for name, suite in suites.items():
+        cases = _cases(suite, selection, settings)
+        if not cases and selection.suites:
+            raise UsageError(f"{name} has no such case: {_what_it_takes(suite)}")
+        every = (cell for env in envs for cell in _contenders(matrix, name, suite, cases, env))
+        contenders = list(itertools.islice(every, MOST_MEASUREMENTS + 1))
+        require_room(len(cells) + len(contenders))
+        # Every environment has torch, but one measurement of a yardstick is enough.
+        hosts = [env.name for env in envs if env.vendor == "torch"] + [c.env for c in contenders]
+        cells += contenders + (_yardsticks(name, suite, cases, hosts[0]) if contenders else [])
+    if not cells:
+        raise UsageError(f"these options leave no case for {', '.join(env.name for env in envs)}")
+
+    _require_matches(selection.impls, {cell.impl for cell in cells})
+    cells = [cell for cell in cells if _matches(cell.impl, selection.impls or ["*"])]
+    ordered = []
+    for env in envs:
+        if own := [cell for cell in cells if cell.env == env.name]:
+            ordered += _ceilings(matrix, own, selection.device) + own
+    return Plan(list({cell.key: cell for cell in ordered}.values()), settings.tensors)
+
+
+def _chosen_suites(
+    matrix: Matrix, suites: dict[str, Suite], envs: list[Environment], names: list[str]
+) -> dict[str, Suite]:
+    runnable = matrix.runnable(suites, envs)
+    for name in names:
+        if name not in suites:
+            raise UsageError(f"unknown suite {name!r}; choose from {', '.join(suites)}")
+        if name not in runnable:
+            chosen = ", ".join(env.name for env in envs)
+            raise UsageError(f"{chosen} cannot run {name}, only {', '.join(runnable)}")
+    return {name: suites[name] for name in names or runnable}
+
+
+def _require_coherent(selection: Selection, settings: Settings, suites: dict[str, Suite]) -> None:
+    """Refuse an option that would be ignored."""
+    from_models = selection.models or selection.tp_sizes
+    for shape in selection.shapes:
+        if not any(fits(shape, suite.operation) for suite in suites.values()):
+            forms = [
+                f"{name}, which takes {shape_form(suite.operation.axes)}"
+                for name, suite in suites.items()
+            ]
+            raise UsageError(f"--shape {shape_text(shape)!r} does not fit {', or '.join(forms)}")
+    if settings.tensors and not settings.values["inputs"] and (selection.shapes or from_models):
+        raise UsageError("a safetensors file gives its own shapes; leave out --shape and --models")
+    if selection.ms and selection.shapes and not (from_models or settings.tensors):
+        raise UsageError("--m contradicts --shape, which gives its own M")
+
+
+def _what_it_takes(suite: Suite) -> str:
+    fields = " ".join(f"{name}={','.join(map(str, v))}" for name, v in suite.fields.items())
+    no_models = "" if suite.m else "no --models or --m, "
+    return f"it takes {shape_form(suite.operation.axes)} shapes, {no_models}and {fields}"
+
+
+def _cases(suite: Suite, selection: Selection, settings: Settings) -> list[Variant]:
+    """Give variants whose fields include the shape."""
+    shapes, variants = shapes_of(suite, selection), variants_of(suite, settings.values)
+    require_room(len(shapes) * len(variants))
+    generated = [
+        Variant({**shape, **variant.fields}, variant.only_impl)
+        for variant in variants
+        for shape in shapes
+    ]
+    # The file's name takes the place of the default for `inputs`.
+    values = {name: chosen for name, chosen in settings.values.items() if name != "inputs"}
+    return generated + [
+        Variant({**shape, **variant.fields, **tensor.fields}, variant.only_impl)
+        for variant in variants_of(suite, values)
+        for tensor in settings.tensors
+        for shape in tensor_shapes(suite, selection, tensor)
+    ]
+
+
+def _contenders(
+    matrix: Matrix, name: str, suite: Suite, cases: list[Variant], env: Environment
+) -> Iterator[Cell]:
+    for op in suite.ops:
+        table, operation = matrix.implementations[op], describe(op)
+        for variant in cases:
+            case = _narrowed(variant.fields, op, operation.choices)
+            for impl in env.implementations:
+                is_chosen = impl in table and variant.only_impl in (None, impl)
+                if is_chosen and table[impl].takes(str(case.get("mode", "")), operation):
+                    yield Cell(env=env.name, suite=name, op=op, case=case, impl=impl)
+
+
+def _narrowed(case: Case, op: str, fields: Iterable[str]) -> Case:
+    kept = {*describe(op).axes, "tensor", *fields}
+    return {name: value for name, value in case.items() if name in kept}
+
+
+def _yardsticks(name: str, suite: Suite, cases: list[Variant], env: str) -> list[Cell]:
+    return [
+        Cell(
+            env=env,
+            suite=name,
+            op=yardstick.op,
+            case=_narrowed(variant.fields, yardstick.op, yardstick.fields),
+            impl=yardstick.impl,
+            role="yardstick",
+        )
+        for yardstick in suite.yardsticks
+        for variant in cases
+    ]
+
+
+def _ceilings(matrix: Matrix, cells: list[Cell], device: Device) -> list[Cell]:
+    ops = {cell.op for cell in cells}
+    return [
+        Cell(
+            env=cells[0].env,
+            suite=CEILINGS,
+            op=ceiling.op,
+            case={**ceiling.shapes[device]},
+            impl=ceiling.impl,
+            role="ceiling",
+        )
+        for ceiling in matrix.ceilings
+        if device in ceiling.shapes and (ceiling.op in ops or not ceiling.only_if_planned)
+    ]
+
+
+def _matches(impl: str, globs: list[str]) -> bool:
+    return any(fnmatchcase(impl, glob) for glob in globs)
+
+
+def _require_matches(globs: list[str], impls: set[str]) -> None:
+    for glob in globs:
+        if not any(fnmatchcase(impl, glob) for impl in impls):
+            raise UsageError(f"--impl {glob!r} matches none of {', '.join(sorted(impls))}")

@@ -1,0 +1,80 @@
+"""`--set FIELD=VALUE`: the variants of each shape."""
+
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from narrowbench.harness.records.cases import Case
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog import tensor_files
+from narrowbench.matrix.catalog.suites import Suite
+from narrowbench.matrix.catalog.tensor_files import StoredTensor
+
+
+@dataclass(frozen=True)
+class Settings:
+    values: dict[str, list[int | str]] = field(default_factory=dict)
+    tensors: list[StoredTensor] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Variant:
+    fields: Case
+    only_impl: str | None = None
+
+
+def parse_settings(texts: list[str], suites: Iterable[Suite]) -> Settings:
+    allowed: dict[str, list[int | str]] = {}
+    for suite in suites:
+        for name, values in suite.fields.items():
+            every = [*allowed.get(name, []), *values, *suite.aliases.get(name, {})]
+            allowed[name] = list(dict.fromkeys(every))
+    settings = Settings()
+    for text in texts:
+        name, equals, given = (part.strip() for part in text.partition("="))
+        name = name.lower().replace("-", "_")
+        if not equals:
+            raise UsageError(f"--set {text!r} is not FIELD=VALUE, such as scales=pow2")
+        if name not in allowed:
+            raise UsageError(f"--set: unknown field {name!r}; choose from {', '.join(allowed)}")
+        chosen = settings.values.setdefault(name, [])
+        if name == "inputs" and tensor_files.SUFFIX in given.lower():
+            settings.tensors.extend(tensor_files.select(given))
+        else:
+            chosen += [_value(name, part.strip(), allowed[name]) for part in given.split(",")]
+    tensor_files.require_distinct(settings.tensors)
+    return settings
+
+
+def _value(name: str, text: str, allowed: list[int | str]) -> int | str:
+    if isinstance(allowed[0], int):
+        if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
+            raise UsageError(f"--set: {name} must be a positive whole number, not {text!r}")
+        return int(text)
+    if text.lower() not in allowed:
+        files = f", or a {tensor_files.SUFFIX} file" if name == "inputs" else ""
+        choices = ", ".join(map(str, allowed))
+        raise UsageError(f"--set: {name} cannot be {text!r}; choose from {choices}{files}")
+    return text.lower()
+
+
+def variants_of(suite: Suite, values: dict[str, list[int | str]]) -> list[Variant]:
+    """A value that only other suites have gives this one no variant."""
+    choices = []
+    for name, allowed in suite.fields.items():
+        aliases = suite.aliases.get(name, {})
+        choices.append(
+            [
+                (alias.value, alias.impl) if (alias := aliases.get(str(value))) else (value, None)
+                for value in values.get(name, suite.defaults.get(name, allowed[:1]))
+                if isinstance(value, int) or value in allowed or value in aliases
+            ]
+        )
+    return [
+        Variant(
+            {name: value for name, (value, _) in zip(suite.fields, combination, strict=True)},
+            next((impl for _, impl in combination if impl), None),
+        )
+        for combination in itertools.product(*choices)
+    ]

@@ -1,0 +1,1 @@
+"""Figures, ranks and findings, as numbers."""

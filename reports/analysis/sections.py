@@ -1,0 +1,231 @@
+"""Group rows that may be compared: the same GPU model, method, operation and inputs."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from narrowbench.harness.records.cases import fields_text
+from narrowbench.harness.records.operations import describe
+from narrowbench.harness.records.operations.description import Description
+from narrowbench.reports.analysis import noise
+from narrowbench.reports.analysis.collate import Row, records
+
+SETTING = ["gpu", "timer", "cache", "power"]
+OWN = "narrowbench/"
+_MOST_DETAILED_CELLS = 5000
+_WORK = ["suite", "op", "variant"]
+# The columns of `Section.measured`, and then the rest of `Section.cells`.
+_LISTED = ["op", "case", "mode", "sizes", "input_digest", "run", "env", "impl", "time_us"]
+_LISTED += ["round_times", "tflops", "gb_s", "of_roofline", "kernel_error", "format_error"]
+_SHOWN = [
+    *_LISTED,
+    *SETTING,
+    "suite",
+    "variant",
+    "fields",
+    "shape",
+    "op_revision",
+    "vendor",
+    "role",
+    "status",
+]
+_SHOWN += ["time_low_us", "time_high_us", "joules", "host_us", "kernel_count", "tuned", "throttled"]
+_SHOWN += ["other_processes", "above_peak", "worst_row_error", "worst_element_error", "calc_diff"]
+_SHOWN += ["sketch"]
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    column: str
+    name: str  # Such as BF16.
+
+
+@dataclass(frozen=True)
+class Section:
+    """A grid with a line for each shape and a column for each implementation."""
+
+    title: str
+    setting: str
+    cells: pd.DataFrame  # Collated rows, with their "line" and "column".
+    contenders: list[str]
+    yardsticks: list[str]  # Other work, which is shown but not ranked.
+    name: str = ""  # As short as the report's other sections allow.
+
+    @cached_property
+    def first(self) -> Row:
+        """A contender, for what they all share."""
+        return records(self.cells[:1])[0]
+
+    @property
+    def operation(self) -> Description:
+        return describe(self.first["op"])
+
+    @property
+    def is_main(self) -> bool:
+        return bool(self.first["op"] == self.first["suite"])
+
+    @cached_property
+    def weights(self) -> set[tuple[int, ...]]:
+        """The shapes of those that were planned, if the operation has any."""
+        return set(map(self.weight_of, self.cells["sizes"])) - {()}
+
+    def weight_of(self, sizes: dict[str, int]) -> tuple[int, ...]:
+        return tuple(sizes[axis] for axis in self.operation.weight or () if axis in sizes)
+
+    @property
+    def is_huge(self) -> bool:
+        """Too large to show each shape. GitHub shows no file past half a megabyte."""
+        return len(self.cells) > _MOST_DETAILED_CELLS
+
+    @cached_property
+    def yardstick(self) -> Yardstick | None:
+        """The work that findings and sums are set against."""
+        pairs = self.cells[["column", "op"]].drop_duplicates().itertuples(index=False)
+        found = (
+            Yardstick(column, name)
+            for column, op in pairs
+            if column in self.yardsticks and (name := describe(op).yardstick)
+        )
+        return next(found, None)
+
+    @property
+    def columns(self) -> list[str]:
+        return self.contenders + self.yardsticks
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return list(self.cells["line"].unique())
+
+    @cached_property
+    def times(self) -> pd.DataFrame:
+        return self.grid("time_us")
+
+    @cached_property
+    def has_split_shapes(self) -> bool:
+        return len(self.lines) > self.cells["shape"].nunique()
+
+    def grid(self, value: str) -> pd.DataFrame:
+        # Unlike pivot_table, pivot raises on a duplicate instead of averaging it.
+        grid = self.cells[["line", "column", value]].pivot(
+            index="line", columns="column", values=value
+        )
+        return grid.reindex(index=self.lines, columns=self.columns)
+
+    @cached_property
+    def measured(self) -> dict[str, dict[str, Row]]:
+        """The cells that have a time, by line and then by column."""
+        lines: dict[str, dict[str, Row]] = {line: {} for line in self.lines}
+        for row in records(
+            self.cells.loc[self.cells["status"] == "ok", ["line", "column", *_LISTED]]
+        ):
+            lines[row["line"]][row["column"]] = row
+        return lines
+
+    @cached_property
+    def rankings(self) -> dict[str, list[str]]:
+        """For each line, the contenders that were right, fastest first."""
+        return {
+            line: sorted(
+                (name for name in self.contenders if name in rows),
+                key=lambda name: rows[name]["time_us"],
+            )
+            for line, rows in self.measured.items()
+        }
+
+    @cached_property
+    def leaders(self) -> dict[str, list[str]]:
+        """For each line, the fastest contender and those that it does not lead beyond the noise."""
+        leaders = {}
+        for line, ranking in self.rankings.items():
+            rounds = [self.measured[line][name]["round_times"] for name in ranking]
+            tied = (noise.is_tie(rounds[0], other) for other in rounds[1:])
+            leaders[line] = ranking[:1] + list(itertools.compress(ranking[1:], tied))
+        return leaders
+
+    def speedup(self, column: str, baseline: str) -> tuple[float, int]:
+        """The geometric mean over the lines that both ran, and the number of those lines."""
+        ratios = (self.times[baseline] / self.times[column]).dropna()
+        return geometric_mean(ratios), len(ratios)
+
+
+def geometric_mean(values: "pd.Series[float] | Sequence[float]") -> float:
+    return float(np.exp(np.log(values).mean())) if len(values) else float("nan")
+
+
+def split_sections(frame: pd.DataFrame) -> list[Section]:
+    sections = []
+    # Choosing rows copies every column, so it is done on the few that choose.
+    keys = frame.loc[frame["role"] != "ceiling", [*SETTING, *_WORK, "role", "shape", "fields"]]
+    for _, rows in keys.groupby([*SETTING, "suite"], sort=False):
+        yardsticks = rows[rows["role"] == "yardstick"]
+        used = pd.Series(False, index=yardsticks.index)
+        rivals = rows[rows["role"] == "contender"]
+        for (suite, op, _), contenders in rivals.groupby(_WORK, sort=False):
+            fits = _fitting(yardsticks, contenders)
+            # A suite's other operations have their own tables, and also stand beside its main one.
+            others = rivals[(rivals["op"] != op) & (op == suite)]
+            beside = pd.concat([others[_fitting(others, contenders)], yardsticks[fits]])
+            sections.append(
+                _section(*(frame.loc[part.index, _SHOWN] for part in (contenders, beside)))
+            )
+            used |= fits
+        # With nothing to stand beside, a yardstick is shown as the operation that it is.
+        for _, alone in yardsticks[~used].groupby(_WORK, sort=False):
+            sections.append(_section(frame.loc[alone.index, _SHOWN], frame[_SHOWN][:0]))
+    return [replace(section, name=_short_name(section, sections)) for section in sections]
+
+
+def _short_name(section: Section, sections: list[Section]) -> str:
+    """The operation, and what sets this section apart."""
+    first = section.first
+    siblings = [s.first["fields"] for s in sections if s.first["op"] == first["op"]]
+    fields = fields_text(f for f in first["fields"] if not all(f in other for other in siblings))
+    fields += [
+        first[name] for name in SETTING if any(s.first[name] != first[name] for s in sections)
+    ]
+    return f"{first['op']} ({', '.join(fields)})" if fields else str(first["op"])
+
+
+def _fitting(yardsticks: pd.DataFrame, contenders: pd.DataFrame) -> "pd.Series[bool]":
+    fields = set(contenders["fields"].iloc[0])
+    agrees = yardsticks["fields"].map(fields.issuperset)
+    return agrees.astype(bool) & yardsticks["shape"].isin(contenders["shape"])
+
+
+def _section(contenders: pd.DataFrame, yardsticks: pd.DataFrame) -> Section:
+    first = contenders.iloc[0]
+    contenders = contenders.assign(line=_line_labels(contenders), column=_column_labels(contenders))
+    lines = contenders[["shape", "line"]].drop_duplicates()
+    kinds = yardsticks["op"].where(yardsticks["role"] != "yardstick", "yardstick").astype("string")
+    yardsticks = yardsticks.assign(column=_column_labels(yardsticks) + " (" + kinds + ")")
+    yardsticks = yardsticks.merge(lines, on="shape")
+    return Section(
+        title=f"{first['op']} on {first['gpu']}: {first['variant']}",
+        setting=f"Timer: {first['timer']}. Cache: {first['cache']}. Power: {first['power']}.",
+        cells=pd.concat([part for part in (contenders, yardsticks) if len(part)]),
+        contenders=list(contenders["column"].unique()),
+        yardsticks=list(yardsticks["column"].unique()),
+    )
+
+
+def _line_labels(rows: pd.DataFrame) -> "pd.Series[str]":
+    """A shape whose rows saw different inputs gets a line for each set of inputs."""
+    inputs = rows["input_digest"].astype("string") + " r" + rows["op_revision"].astype("string")
+    by_shape = inputs.groupby(rows["shape"])
+    # A row that never got its inputs has no time either, so any line will do for it.
+    inputs = inputs.fillna(by_shape.transform("first"))
+    shapes = rows["shape"].astype("string")
+    return shapes.where(by_shape.transform("nunique") <= 1, shapes + " (inputs " + inputs + ")")
+
+
+def _column_labels(rows: pd.DataFrame) -> "pd.Series[str]":
+    """Name the environment and the run only where the implementation alone is ambiguous."""
+    impls, envs, runs = (rows[name].astype("string") for name in ("impl", "env", "run"))
+    labels = impls.where(envs.groupby(impls).transform("nunique") <= 1, impls + "@" + envs)
+    repeats = runs.groupby([labels, rows["shape"]]).transform("nunique")
+    is_single = repeats.groupby(labels).transform("max") <= 1
+    return labels.where(is_single, labels + " (run " + runs + ")")

@@ -1,0 +1,226 @@
+"""Read results folders."""
+
+import io
+import json
+import math
+import operator
+import statistics
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from pydantic import ValidationError
+
+from narrowbench.harness.records import sketch
+from narrowbench.harness.records.results import (
+    FORMAT_VERSION,
+    MOST_MEASUREMENTS,
+    Activity,
+    Measurement,
+    Process,
+    Record,
+    Run,
+)
+from narrowbench.reports.results.errors import ReportError
+from narrowbench.reports.results.files import RUN_FILE, matching, open_bytes, plain_name
+from narrowbench.reports.results.schema import RECORD
+
+NOT_REACHED = "no result: the run stopped before this cell"
+# A run's whole plan is one line. The nesting is also what pydantic's own parser allows.
+MOST_FILE_BYTES, MOST_LINE_BYTES, MOST_NESTING = 8 << 30, 256 << 20, 200
+_EVIDENCE = ("input_digest", "kernel_error", "flops", "bytes_moved")
+_evidence_of = operator.attrgetter(*_EVIDENCE)
+_ABRIDGED_FROM = 20_000
+_UNNAMED = Activity(name="", start_us=0, end_us=0)
+
+
+class Place(NamedTuple):
+    file: Path
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+@dataclass(frozen=True)
+class Results:
+    runs: dict[str, Run]
+    processes: list[Process]
+    measurements: list[Measurement]  # One for each planned cell, in the plans' order.
+    warnings: list[str]
+
+
+def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
+    """If `may_abridge`, the rows of a very large run keep only what its tables need."""
+    records: dict[Hashable, Record] = {}
+    places: dict[Hashable, Place] = {}
+    warnings: list[str] = []
+    sizes: dict[str, int] = {}
+    for file in [file for folder in folders for file in _files(folder)]:
+        for place, record in _read(file, warnings):
+            if isinstance(record, Run):
+                sizes[record.run] = len(record.plan)
+                _require_room(sum(sizes.values()), place)
+            elif isinstance(record, Measurement):
+                _require_room(len(records) // 2, place)
+                _require_evidence(record, place)
+                if may_abridge and sizes.get(record.run, 0) >= _ABRIDGED_FROM:
+                    _abridge(record)
+                _require_sketch(record.residual_sketch, place)
+            # A folder that is given twice, or copied, adds nothing.
+            key = _identity(record)
+            known = records.setdefault(key, record)
+            if known is not record and known != record:
+                raise ReportError(f"{place} contradicts {places[key]}: one cell, two results")
+            places.setdefault(key, place)
+
+    found = [record for record in records.values() if isinstance(record, Run)]
+    runs = {run.run: run for run in sorted(found, key=lambda run: (run.started, run.run))}
+    for key, record in records.items():
+        if record.run not in runs:
+            raise ReportError(f"{places[key]} belongs to a run whose run.jsonl is missing")
+    rows: dict[Hashable, Any] = {k: r for k, r in records.items() if isinstance(r, Measurement)}
+    measurements = [
+        rows.pop((run.run, cell.key), None)
+        or replace(Measurement.pending(cell, run.method, run.run), reason=NOT_REACHED)
+        for run in runs.values()
+        for cell in run.plan
+    ]
+    if rows:
+        raise ReportError(f"{places[next(iter(rows))]} is not in its run's plan")
+    if not measurements:
+        raise ReportError(f"{', '.join(map(str, folders))}: the results files hold no run")
+    processes = [record for record in records.values() if isinstance(record, Process)]
+    processes.sort(key=lambda process: list(runs).index(process.run))
+    return Results(runs, processes, measurements, warnings)
+
+
+def _require_room(measurements: int, place: Place) -> None:
+    if measurements > MOST_MEASUREMENTS:
+        raise ReportError(f"{place}: a report holds at most {MOST_MEASUREMENTS} measurements")
+
+
+def _abridge(row: Measurement) -> None:
+    """Samples, kernel names and the sketch are two thirds of a row. The record is still ours."""
+    row.samples_us[:] = [statistics.median(row.samples_us)] if row.samples_us else []
+    row.kernels[:] = [_UNNAMED] * len(row.kernels)
+    object.__setattr__(row, "residual_sketch", None)
+
+
+def _identity(record: Record) -> Hashable:
+    if isinstance(record, Measurement):
+        return record.run, record.key
+    return record.run, record.process if isinstance(record, Process) else None
+
+
+def _files(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        problem = "is a file; give its folder" if folder.exists() else "does not exist"
+        raise ReportError(f"{folder} {problem}")
+    files = matching(folder, "*.jsonl")
+    if not files:
+        inner = [file.parent for file in matching(folder, f"*/{RUN_FILE}")]
+        hint = f"; did you mean {inner[-1]}?" if inner else ""
+        raise ReportError(f"{folder} holds no *.jsonl results{hint}")
+    for file in files:
+        if not file.is_file() or file.stat().st_size > MOST_FILE_BYTES:
+            raise _too_large(file)
+    # The plan goes first, so that one past the limit is refused at once.
+    return sorted(files, key=lambda file: plain_name(file) != RUN_FILE)
+
+
+def _too_large(file: Path) -> ReportError:
+    return ReportError(f"{file} is not a file of at most {MOST_FILE_BYTES >> 30} GiB")
+
+
+def _read(file: Path, warnings: list[str]) -> Iterator[tuple[Place, Record]]:
+    with open_bytes(file) as stream:
+        encoding, size = json.detect_encoding(stream.read(4)), 0
+        stream.seek(0)
+        text = io.TextIOWrapper(stream, encoding)
+        try:
+            for number, line in enumerate(iter(lambda: text.readline(MOST_LINE_BYTES + 1), ""), 1):
+                place = Place(file, number)
+                if len(line) > MOST_LINE_BYTES:
+                    raise ReportError(f"{place} is longer than {MOST_LINE_BYTES >> 20} MiB")
+                # A gzipped file's own size says little.
+                if (size := size + len(line)) > MOST_FILE_BYTES:
+                    raise _too_large(file)
+                if record := _current_record(line) or _any_record(line, place, warnings):
+                    yield place, record
+        except UnicodeError as error:
+            raise ReportError(f"{file} is not UTF-8 text") from error
+
+
+def _current_record(line: str) -> Record | None:
+    """The quick way, for a sound line. It would take NaN, and a missing format version."""
+    if '"format":' not in line or "NaN" in line or "Infinity" in line:
+        return None
+    try:
+        record = RECORD.validate_json(line)
+    except ValidationError:
+        return None
+    return record if record.format == FORMAT_VERSION else None
+
+
+def _any_record(line: str, place: Place, warnings: list[str]) -> Record | None:
+    """Give None for a blank or cut-off line, and name the cause of any other fault."""
+    if not line.strip():
+        return None
+    try:
+        fields = json.loads(line, parse_constant=_refuse_constant)
+        _require_shallow(fields, MOST_NESTING)
+    except (ValueError, RecursionError) as error:
+        if line.endswith("\n") or not isinstance(error, json.JSONDecodeError):
+            raise ReportError(f"{place} is not one JSON record: {error}") from error
+        warnings.append(f"{place.file.name}, line {place.line} is cut off and was skipped")
+        return None
+    return _validate(fields, place)
+
+
+def _require_shallow(value: Any, levels: int) -> None:
+    if isinstance(value, dict | list):
+        if not levels:
+            raise ValueError(f"it nests deeper than {MOST_NESTING} levels")
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_shallow(item, levels - 1)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not allowed in JSON")
+
+
+def _validate(fields: Any, place: Place) -> Record:
+    version = fields.get("format") if isinstance(fields, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise ReportError(f"{place} is not a narrowbench record: it has no format version")
+    if version > FORMAT_VERSION:
+        raise ReportError(
+            f"{place} has format {version}, but this narrowbench reads up to {FORMAT_VERSION}; "
+            "upgrade it"
+        )
+    try:
+        return RECORD.validate_python(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(str(part) for part in first["loc"]) or "kind"
+        raise ReportError(f"{place}: {where}: {first['msg']}") from error
+
+
+def _require_evidence(row: Measurement, place: Place) -> None:
+    """An `ok` row gets ranked, so it must hold real times and a check on known inputs."""
+    if row.status != "ok":
+        return
+    if not row.samples_us or not (min(row.samples_us) > 0 and max(row.samples_us) < math.inf):
+        raise ReportError(f"{place}: an ok row needs samples_us, all above zero")
+    if None in (evidence := _evidence_of(row)):
+        raise ReportError(f"{place}: an ok row needs {_EVIDENCE[evidence.index(None)]}")
+
+
+def _require_sketch(text: str | None, place: Place) -> None:
+    try:
+        if text is not None:
+            sketch.packed_bytes(text)
+    except ValueError as error:
+        raise ReportError(f"{place}: residual_sketch: {error}") from error

@@ -1,0 +1,1 @@
+"""Figures as tables of finished text, for any renderer."""

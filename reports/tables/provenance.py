@@ -1,0 +1,179 @@
+"""What produced the results."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from narrowbench.harness.records.results import Difference, Gpu, PlannedEnvironment, Process
+from narrowbench.reports.results.load import Results
+from narrowbench.reports.tables import figures
+from narrowbench.reports.tables.table import Table
+
+_EVIDENCE = {
+    "hardware": "run on hardware",
+    "contract": "contract checked; not yet run on this hardware",
+    "none": "unchecked; not yet run on this hardware",
+}
+
+
+def provenance_tables(results: Results, frame: pd.DataFrame) -> list[Table]:
+    return [
+        _runs(results),
+        _gpus(results),
+        _environments(results),
+        _libraries(frame),
+        *_user_files(results),
+        *(_differences(process) for _, process in _first_processes(results)),
+    ]
+
+
+def lock_warnings(results: Results) -> list[str]:
+    warnings = []
+    for env, process in _first_processes(results):
+        if not (departures := _departures(process)):
+            continue
+        warning = f"{env.name} did not run from its lock: {len(departures)} of its pins differ"
+        named = [
+            f"{item.package} is {item.installed or 'absent'}, not {item.locked}"
+            for item in departures
+            if item.package in env.libraries
+        ]
+        warnings.append(f"{warning} ({'; '.join(named)})." if named else f"{warning}.")
+    return list(dict.fromkeys(warnings))
+
+
+def moving_warnings(results: Results) -> list[str]:
+    """A run that was resumed elsewhere may have met another card, or another installation."""
+    found = []
+    cards = {item.process: item.gpu.card for item in results.processes if item.gpu}
+    if len(set(cards.values())) > 1:
+        used: dict[tuple[str, str, str], set[str]] = {}
+        for row in results.measurements:
+            if row.status == "ok" and row.role != "ceiling" and row.process in cards:
+                key = row.run, row.suite, row.parts.shape
+                used.setdefault(key, set()).add(cards[row.process])
+        if count := sum(len(own) > 1 for own in used.values()):
+            found.append(f"{count} shapes were measured on more than one card of a model.")
+    first: dict[tuple[str, str], dict[str, str]] = {}
+    return found + list(
+        dict.fromkeys(
+            f"The packages of {item.env} changed during the run."
+            for item in results.processes
+            if first.setdefault((item.run, item.env), item.packages) != item.packages
+        )
+    )
+
+
+def _departures(process: Process) -> list[Difference]:
+    """Packages that the lock does not name, such as pip, are no departure from it."""
+    return [item for item in process.lock_differences if item.locked]
+
+
+def _first_processes(results: Results) -> Iterator[tuple[PlannedEnvironment, Process]]:
+    """Workers that replaced a crashed one ran in the same installation."""
+    for run in results.runs.values():
+        for env in run.environments:
+            own = [
+                item for item in results.processes if (item.run, item.env) == (run.run, env.name)
+            ]
+            if own:
+                yield env, own[0]
+
+
+def _runs(results: Results) -> Table:
+    rows = [
+        [
+            run.run,
+            run.started,
+            run.narrowbench_version,
+            figures.text(run.narrowbench_commit),
+            run.harness_digest[:12],
+        ]
+        for run in results.runs.values()
+    ]
+    return Table("Runs", ["Run", "Started", "narrowbench", "Commit", "Harness digest"], rows)
+
+
+def _user_files(results: Results) -> list[Table]:
+    rows = [
+        [f"user/{name}", digest[:12], run.run]
+        for run in results.runs.values()
+        for name, digest in run.user_files.items()
+    ]
+    return [Table("The user's own files", ["File", "SHA-256", "Run"], rows)] if rows else []
+
+
+def _gpus(results: Results) -> Table:
+    cards: dict[Gpu, dict[str, None]] = {}
+    for process in results.processes:
+        if process.gpu:
+            cards.setdefault(process.gpu, {})[process.env] = None
+    rows = [
+        [
+            gpu.name,
+            gpu.card,
+            gpu.capability,
+            figures.text(gpu.driver),
+            figures.figure(gpu.power_limit_w),
+            figures.text(gpu.max_sm_mhz),
+            figures.text(gpu.max_memory_mhz),
+            ", ".join(envs),
+        ]
+        for gpu, envs in cards.items()
+    ]
+    headers = ["GPU", "Card", "Capability", "Driver", "Power limit (W)", "Max SM MHz"]
+    return Table("GPUs", [*headers, "Max memory MHz", "Environments"], rows, (4, 5, 6))
+
+
+def _environments(results: Results) -> Table:
+    rows = [
+        [
+            env.name,
+            process.run,
+            process.runner,
+            process.lock_digest[:12],
+            figures.text(process.image_id and process.image_id.removeprefix("sha256:")[:12]),
+            process.python,
+            figures.text(process.cuda),
+            figures.text(process.nvcc),
+            ", ".join(f"{name} {process.packages.get(name, 'absent')}" for name in env.libraries),
+        ]
+        for env, process in _first_processes(results)
+    ]
+    headers = ["Environment", "Run", "Runner", "Lock", "Image", "Python", "CUDA", "nvcc"]
+    return Table("Environments", [*headers, "Libraries"], rows)
+
+
+def _libraries(frame: pd.DataFrame) -> Table:
+    rows = [
+        [*map(str, names), figures.text(_last(group["library"])), _evidence(group["evidence"])]
+        for names, group in frame.loc[
+            frame["role"] != "ceiling", ["op", "impl", "env", "library", "evidence"]
+        ].groupby(["op", "impl", "env"], sort=False)
+    ]
+    headers = ["Operation", "Implementation", "Environment", "Loaded from", "Evidence"]
+    return Table("Implementations", headers, rows)
+
+
+def _last(values: "pd.Series[str]") -> str | None:
+    return next(iter(values.dropna()[::-1]), None)
+
+
+def _evidence(levels: "pd.Series[str]") -> str:
+    found = set(levels.dropna())
+    return next((text for level, text in _EVIDENCE.items() if level in found), figures.ABSENT)
+
+
+def _differences(process: Process) -> Table:
+    rows = [
+        [item.package, figures.text(item.locked), item.installed or "absent"]
+        for item in _departures(process)
+    ]
+    extra = len(process.lock_differences) - len(rows)
+    return Table(
+        f"How {process.env} differed from its lock in run {process.run}",
+        ["Package", "Locked", "Installed"],
+        rows,
+        caption=f"Installed but not in the lock: {extra} more, listed in the results files.",
+        detail=True,
+    )

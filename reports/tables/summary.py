@@ -1,0 +1,80 @@
+"""The short form of a report: what a reader must not miss."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pandas as pd
+
+from narrowbench.reports.analysis.baselines import choose_baselines
+from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.analysis.sections import SETTING
+from narrowbench.reports.results.load import NOT_REACHED, Results
+from narrowbench.reports.tables import outcomes
+from narrowbench.reports.tables.findings import findings
+from narrowbench.reports.tables.provenance import lock_warnings, moving_warnings
+from narrowbench.reports.tables.speed import overview
+from narrowbench.reports.tables.table import Table
+
+
+def summary_tables(report: Report) -> list[Table]:
+    tables = [
+        replace(
+            overview(section, choose_baselines(section, report.baselines)[:1]), title=section.title
+        )
+        for section in report.sections
+    ]
+    tables += [outcomes.not_run(report.frame), findings(report.sections)[0]]
+    return [table for table in tables if table.rows]
+
+
+def tally(frame: pd.DataFrame) -> str:
+    counts = Counter(frame["status"])
+    return (
+        f"{len(frame)} cells: {', '.join(f'{n} {status}' for status, n in counts.most_common())}."
+    )
+
+
+def warnings(results: Results, frame: pd.DataFrame) -> list[str]:
+    return [*alarms(results, frame), *cautions(frame), *lock_warnings(results)]
+
+
+def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
+    """What must be read before any figure."""
+    found = []
+    if any(run.device == "cpu" for run in results.runs.values()):
+        found.append("CPU run: times taken on a CPU say nothing about GPU kernels.")
+    for _, rows in frame[frame["status"] == "wrong"].groupby(["impl", "env"], sort=False):
+        first = rows.iloc[0]
+        found.append(
+            f"{first['impl']} in {first['env']} gave wrong results in {len(rows)} of its cases, "
+            f"which have no time. At {first['shape']}, {first['reason']}"
+        )
+    if unreached := sum(row.reason == NOT_REACHED for row in results.measurements):
+        found.append(f"The run stopped early: {unreached} planned measurements were not made.")
+    return [*found, *condition_warnings(frame), *moving_warnings(results), *results.warnings]
+
+
+def cautions(frame: pd.DataFrame) -> list[str]:
+    found = []
+    if ((frame["rounds"] == 1) & (frame["status"] == "ok")).any():
+        found.append("One round gives no interval, so a small lead may be noise. Use --rounds 3.")
+    for name in SETTING:
+        if len(values := frame[name].unique()) > 1:
+            found.append(f"Rows that differ in {name} are not compared: {', '.join(values)}.")
+    names = [*SETTING, "suite", "op", "case", "env", "impl", "input_digest", "op_revision"]
+    cells = frame.loc[(frame["role"] != "ceiling") & frame["time_us"].notna(), names]
+    work = cells.groupby([*SETTING, "op", "case"])
+    for name in ("input_digest", "op_revision"):
+        if count := (work[name].nunique() > 1).sum():
+            found.append(f"Rows that differ in {name} are not compared, in {count} cases.")
+    if count := cells.duplicated(names[:-2]).sum():
+        found.append(f"{count} cells were measured again in a later run. Each run is shown apart.")
+    return found
+
+
+def condition_warnings(frame: pd.DataFrame) -> list[str]:
+    """Signs that the GPU was not quiet and steady."""
+    found = outcomes.ceiling_warnings(frame)
+    for env, count in Counter(frame[frame["other_processes"] > 0]["env"]).items():
+        found.append(f"Another process was on the GPU during {count} cells of {env}.")
+    return found

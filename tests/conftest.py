@@ -7,7 +7,7 @@ from narrowbench.harness.measuring.bench import open_bench
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.engines"]
+pytest_plugins = ["tests.support.engines"]
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -1,0 +1,211 @@
+"""A real one-node Slurm, on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from narrowbench.matrix import cli
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.execution.slurm import Cluster
+from tests.support import (
+    ON_CPU,
+    contenders,
+    narrowbench,
+    processes_with,
+    records,
+    start_narrowbench,
+    stored_lines,
+    wait_until,
+)
+from tests.support.engines import require_engine, slow_run
+
+RUN = ["run", "torch", *slow_run(1, 2, 3, 4), *ON_CPU]
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/node.pid
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/spool
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+GresTypes=gpu
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=16 RealMemory=200000 Gres=gpu:h100:1
+PartitionName=short Nodes=localhost Default=YES
+PartitionName=long Nodes=localhost
+"""
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    require_engine("slurm")
+    folder = tmp_path_factory.mktemp("slurm")
+    settings = CONFIGURATION.format(folder=folder, ports=[free_port(), free_port()])
+    (folder / "slurm.conf").write_text(settings)
+    (folder / "gres.conf").write_text("Name=gpu Type=h100 File=/dev/null\n")
+    (folder / "key").write_bytes(os.urandom(64))
+    munge = ["munged", "--foreground", "--force", f"--socket={folder}/munge.socket"]
+    munge += [f"--{kind}-file={folder}/{kind}" for kind in ("key", "pid", "seed")]
+    with pytest.MonkeyPatch.context() as patch, (folder / "log").open("w") as log:
+        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        daemons = [subprocess.Popen(munge, stderr=log)]
+        wait_until((folder / "munge.socket").exists)
+        # The daemons listen on the address of the host's name, so they get "localhost" for one.
+        for daemon in ("slurmctld", "slurmd"):
+            command = ["unshare", "--uts", "sh", "-c", f"hostname localhost && exec {daemon} -D"]
+            daemons.append(subprocess.Popen(command, stdout=log, stderr=log))
+        try:
+            wait_until(lambda: slurm("sinfo", "-h", "-o%T") == "idle", 60)
+            yield
+        finally:
+            slurm("scancel", "--me")
+            for daemon in reversed(daemons):
+                daemon.terminate()
+                daemon.wait()
+
+
+@pytest.fixture
+def held(cluster, tmp_path, monkeypatch):
+    """A submitted run that waits in its third shape."""
+    hold, out = tmp_path / "hold", tmp_path / "out"
+    hold.touch()
+    monkeypatch.setenv("TEST_KERNEL_HOLD", str(hold))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # Shells may ignore it.
+    host = start_narrowbench(*RUN, "--slurm", "--out", out)
+    signal.signal(signal.SIGINT, previous)
+    wait_until(lambda: len(stored_lines(out)) == 6)
+    yield host, hold, out
+    host.kill()
+
+
+def assert_complete(out, kept=()):
+    assert [row["status"] for row in contenders(out)] == ["ok"] * 8
+    assert set(kept) <= set(stored_lines(out))
+    assert slurm("squeue", "-h") == ""
+
+
+def test_an_array_shares_one_plan_and_folder_and_has_the_settings(cluster, tmp_path):
+    options = ["--slurm-jobs=2", "--slurm-partition=long", "--slurm-account=lab"]
+    options += ["--slurm-time=1:30:00", "--slurm-option=comment=it's $(mine)"]
+    result = narrowbench(*RUN, *options, "--out", "my results", cwd=tmp_path)
+
+    out = tmp_path / "my results"
+    assert result.returncode == 0, result.stderr
+    assert_complete(out)
+    by_job = [(out / f"torch-2.11.0.job{job}.jsonl").read_text() for job in (1, 2)]
+    assert [[m for m in "1234" if f'{{"m":{m},' in text] for text in by_job] == [
+        ["1", "3"],
+        ["2", "4"],
+    ]
+    assert len(records(out, "run")) == 1
+    shown = slurm("scontrol", "show", "job")
+    for setting in ("Partition=long", "Account=lab", "TimeLimit=01:30:00", "Comment=it's $(mine)"):
+        assert shown.count(setting) == 2
+    assert not any(str(tmp_path) in file.read_text() for file in out.rglob("*.*"))
+
+
+@pytest.mark.parametrize("how", [["scontrol", "requeue"], ["scancel", "--signal=USR2"]])
+def test_a_job_that_is_preempted_or_nears_its_limit_is_requeued_and_resumes(held, how):
+    host, hold, out = held
+    kept, job = stored_lines(out), slurm("squeue", "-h", "-o%i")
+    slurm(*how, job)
+    wait_until(lambda: slurm("squeue", "-h", "-o%T") == "PENDING")
+    hold.unlink()
+
+    assert host.wait() == 0
+    assert "Restarts=1" in slurm("scontrol", "show", "job", job)
+    assert_complete(out, kept)
+
+
+def test_ctrl_c_cancels_the_jobs_and_the_run_resumes_with_more_of_them(held, private_cache):
+    host, hold, out = held
+    host.send_signal(signal.SIGINT)
+    assert host.wait() == 130
+    assert (slurm("squeue", "-h"), processes_with(str(private_cache))) == ("", [])
+    kept = stored_lines(out)
+    hold.unlink()
+    assert narrowbench(*RUN, "--slurm-jobs=3", "--out", out, "--resume").returncode == 0
+    assert_complete(out, kept)
+
+
+def test_jobs_outlive_a_lost_terminal_and_are_not_submitted_twice(held, tmp_path):
+    host, hold, out = held
+    host.kill()
+    host.wait()
+    with (said := tmp_path / "said").open("w") as file:
+        again = start_narrowbench(*RUN, "--slurm", "--out", out, "--resume", stderr=file)
+    wait_until(lambda: "an earlier command submitted" in said.read_text())
+    hold.unlink()
+    assert again.wait() == 0
+    assert "Submitted" not in said.read_text()
+    assert_complete(out)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--slurm-gpu-type=h100", "Job 1 failed: cannot benchmark without a GPU"),
+        ("--slurm-gpu-type=b200", "Slurm refused the jobs"),
+        ("--slurm-partition=absent", "nvalid partition"),
+    ],
+)
+def test_a_job_that_cannot_run_says_why(cluster, tmp_path, option, message):
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = narrowbench("run", "torch", *ON_CPU[2:], option, "--out", tmp_path, env=hidden)
+    assert (result.returncode, message in result.stderr) == (1, True), result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "minutes"),
+    [("90", 90), ("10:30", 11), ("1:30:00", 90), ("1-2", 1560), ("1-0:5", 1445), ("0-1:0:1", 61)],
+)
+def test_a_time_limit_is_read_as_sbatch_reads_it(text, minutes):
+    assert Cluster(time_limit=text).minutes == minutes
+
+
+def test_a_users_way_of_asking_for_memory_or_gpus_replaces_ours():
+    options = Cluster(options=["--mem_per_cpu=4G", "gpus=1", "exclusive"]).sbatch_options("cuda")
+    assert options.keys() == {"mem-per-cpu", "gpus", "exclusive", "cpus-per-task", "requeue"}
+    with pytest.raises(UsageError, match="account holds a control character"):
+        Cluster(account="lab\ntouch x").sbatch_options("cuda")
+
+
+@pytest.mark.parametrize(
+    ("option", "status", "message"),
+    [
+        ("--slurm-time=soon", 2, "is not MINUTES"),
+        ("--slurm-time=1", 2, "at least 3 minutes"),
+        ("--slurm-option=array=0-9", 2, "not an sbatch option that can be set"),
+        ("--slurm-gpu-type=h100", 2, "contradicts --device cpu"),
+        ("--slurm", 1, "sbatch is not on the PATH"),
+    ],
+)
+def test_nothing_runs_here_when_slurm_cannot_be_used(
+    monkeypatch, tmp_path, capsys, option, status, message
+):
+    monkeypatch.setenv("PATH", "")
+    assert cli.main([*map(str, RUN), option, f"--out={tmp_path}/out"]) == status
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,111 @@
+"""Rounds, methods and compiling ahead, with real workers."""
+
+import csv
+import sys
+
+import pytest
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.results import Method
+from narrowbench.matrix import cli
+from narrowbench.matrix.planning.methods import choose_method
+from narrowbench.matrix.planning.rounds import in_rounds
+from tests.support import ON_CPU, checkout_with_kernels, contenders, narrowbench, records, script
+
+KERNELS = ["run", "torch", "--impl", "test/*", *ON_CPU]
+
+
+def test_environments_alternate_and_each_rival_goes_first_in_turn():
+    cells = [
+        Cell(env=env, suite="s", op="o", case={"m": m}, impl=impl)
+        for env, m, impl in ["x1a", "x1b", "x1c", "x2a", "x2b", "x2c", "y1d"]
+    ]
+    plan = in_rounds(cells, 3)
+    assert [
+        " ".join(f"{c.env}{c.case['m']}{c.impl}" for c in plan if c.round == turn)
+        for turn in (1, 2, 3)
+    ] == [
+        "x1a x1b x1c x2a x2b x2c y1d",
+        "y1d x1b x1c x1a x2b x2c x2a",
+        "x1c x1a x1b x2c x2a x2b y1d",
+    ]
+
+
+def test_each_round_has_a_fresh_process_and_the_report_has_an_interval(tmp_path):
+    root, out = checkout_with_kernels(tmp_path, "correct", "correct"), tmp_path / "out"
+    result = narrowbench(*KERNELS, "--shape=16x256x256", "--rounds=2", "--out", out, root=root)
+
+    rows = contenders(out)
+    assert result.returncode == 0
+    assert [(row["round"], row["impl"][5]) for row in rows] == [
+        (1, "0"),
+        (1, "1"),
+        (2, "1"),
+        (2, "0"),
+    ]
+    assert rows[0]["process"] == rows[1]["process"] != rows[2]["process"] == rows[3]["process"]
+    for line in csv.DictReader((out / "report.csv").read_text().splitlines()):
+        assert line["rounds"] == "2"
+        assert float(line["time_low_us"]) < float(line["time_us"]) < float(line["time_high_us"])
+    assert "no interval" not in result.stderr
+
+
+def test_an_environment_that_cannot_start_is_tried_once_for_all_rounds(tmp_path):
+    python = script(tmp_path / "python", f"echo tried >> {tmp_path}/tries; exit 7")
+    options = ["--quick", "--suite=fp8-quant", "--device=cpu", "--rounds=3", "--python", python]
+    result = narrowbench("run", "torch", *options, "--out", tmp_path / "out")
+
+    assert (tmp_path / "tries").read_text() == "tried\n"
+    assert result.stderr.count("could not run") == 1
+    assert [row["status"] for row in contenders(tmp_path / "out")] == ["error"] * 6
+
+
+@pytest.mark.parametrize("timer", ["graph", "host"])
+def test_a_timer_that_repeats_calls_says_that_its_cache_is_warm(timer):
+    assert choose_method("cuda", timer, None, None) == Method(
+        timer=timer, cache="warm", power="burst"
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--timer graph --cache cold", "its cache is always warm"),
+        ("--device cpu --timer trace", "--timer trace needs a GPU"),
+        ("--device cpu --power sustained", "--power sustained needs a GPU"),
+        ("--rounds 0", "--rounds"),
+        ("--jobs 0", "--jobs"),
+        ("torch+mine", "add --python torch-2.11.0+mine=PATH"),
+        (f"torch+mine --python {sys.executable}", "add --python torch-2.11.0+mine=PATH"),
+        ("torch+../x", "unknown environment"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(options, message, capsys):
+    assert cli.main(["run", "torch", *options.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+SHAPES = [f"--shape={m}x128x128" for m in (1, 2, 3, 4)]
+
+
+def test_helpers_compile_once_and_the_worker_tunes_alone(tmp_path, private_cache):
+    root = checkout_with_kernels(tmp_path, "compiles")
+    first, second = (
+        narrowbench(*KERNELS, *SHAPES, "--jobs=2", "-v", "--out", tmp_path / name, root=root)
+        for name in ("first", "second")
+    )
+
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr
+    for pattern, author in (("*.cubin", "helper"), ("*.best_config", "worker")):
+        assert [file.read_text() for file in private_cache.rglob(pattern)] == [author] * 4
+    assert "compiling ahead" in first.stderr
+    assert "compiling ahead" not in second.stderr
+
+
+def test_a_kernel_that_kills_or_hangs_a_helper_still_gets_its_own_row(tmp_path):
+    root = checkout_with_kernels(tmp_path, "correct", "segfaults", "hangs", "correct")
+    out = tmp_path / "out"
+    narrowbench(*KERNELS, SHAPES[0], "--jobs=2", "--timeout=6", "--out", out, root=root)
+
+    assert [row["status"] for row in contenders(out)] == ["ok", "error", "timeout", "ok"]
+    assert {row["status"] for row in records(out, "measurement", role="ceiling")} == {"ok"}

@@ -1,0 +1,131 @@
+"""A real Docker engine and real images. NARROWBENCH_TEST_IMAGES names the environments."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from narrowbench.matrix.base import source
+from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.runners import Launch, engine
+from narrowbench.matrix.runners.container import container_settings
+from narrowbench.matrix.runners.inside import LABEL
+from tests.support import (
+    ROOT,
+    checkout_with_kernels,
+    contenders,
+    copy_checkout,
+    narrowbench,
+    processes_with,
+    records,
+    start_narrowbench,
+    wait_until,
+)
+
+IN_DOCKER = ["run", "torch", "--suite", "fp8-gemm", "--device", "cpu", "--runner", "docker"]
+ONE_CASE = [*IN_DOCKER, "--shape", "16x256x256", "--impl", "test/*"]
+
+
+def build(env):
+    if env not in os.environ.get("NARROWBENCH_TEST_IMAGES", "").split():
+        pytest.skip(f"set NARROWBENCH_TEST_IMAGES={env} to build and test its image")
+    result = narrowbench("build", env)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()[1]
+
+
+@pytest.fixture(scope="module")
+def image_id():
+    return build("torch")
+
+
+@pytest.fixture
+def containers(image_id):
+    client = engine.connect()
+    return lambda: client.containers.list(
+        all=True, filters={"label": LABEL, "ancestor": image_id}, ignore_removed=True
+    )
+
+
+def test_the_harness_runs_in_the_image_through_to_a_report(tmp_path, image_id, containers):
+    result = narrowbench(*IN_DOCKER, "--out", tmp_path)
+
+    (process,) = records(tmp_path, "process")
+    assert result.returncode == 0, result.stderr
+    assert (process["runner"], process["image_id"]) == ("docker", image_id)
+    assert [item for item in process["lock_differences"] if item["locked"]] == []
+    assert len(records(tmp_path, "measurement", impl="torch/emulated", status="ok")) == 3
+    assert image_id[7:19] in (tmp_path / "report.md").read_text()
+    assert containers() == []
+
+
+def test_a_users_kernel_runs_in_the_image(tmp_path, image_id):
+    options = ["--suite=fp8-quant", "--impl=mine/*", "--kernel", ROOT / "examples/my_kernel.py"]
+    narrowbench(*IN_DOCKER, *options, "--out", tmp_path)
+    assert [(row["impl"], row["status"]) for row in contenders(tmp_path)] == [("mine/eager", "ok")]
+
+
+def test_a_second_build_reuses_the_image(image_id):
+    result = narrowbench("build", "torch")
+    assert (result.stdout.split()[1], result.stderr) == (image_id, "")
+
+
+def test_a_crash_and_a_hang_each_cost_one_cell_and_no_container(tmp_path, containers):
+    root, out = checkout_with_kernels(tmp_path, "segfaults", "hangs", "correct"), tmp_path / "out"
+    narrowbench(*ONE_CASE, "--timeout", 15, "--out", out, root=root)
+
+    assert [row["status"] for row in contenders(out)] == ["error", "timeout", "ok"]
+    assert "about to hang" in (out / "logs/torch-2.11.0.log").read_text()
+    assert containers() == []
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_no_container_outlives_the_host(tmp_path, containers, stop):
+    root = checkout_with_kernels(tmp_path, "hangs")
+    host = start_narrowbench(*ONE_CASE, "--out", tmp_path / "out", root=root)
+    wait_until(lambda: processes_with("hung-compiler /narrowbench"))
+    assert len(containers()) == 1
+    host.send_signal(stop)
+    host.wait()
+    wait_until(lambda: not containers())
+
+
+def run_in(image_id, folder, program, **overrides):
+    """Run a program with a worker's settings, in place of the worker."""
+    stage, exchange, cache = (folder / name for name in ("stage", "exchange", "cache"))
+    source.stage_harness(stage)
+    shutil.copy(Path(__file__).with_name("in_image") / program, stage / "__main__.py")
+    for writable in (exchange, cache):
+        writable.mkdir()
+        writable.chmod(0o777)
+    launch = Launch(stage, exchange, cache, exchange / "log", gpu=None)
+    settings = container_settings(image_id, launch, rootless=False) | {"auto_remove": False}
+    container = engine.connect().containers.run(**settings | overrides, detach=True)
+    try:
+        status, output = container.wait(timeout=3000)["StatusCode"], container.logs().decode()
+    finally:
+        container.remove(force=True)
+    assert status == 0, output
+    return output
+
+
+def test_a_user_with_no_passwd_entry_can_use_torchs_caches_and_has_no_network(tmp_path, image_id):
+    output = run_in(image_id, tmp_path, "as_stranger.py", user="12345:12345")
+    assert "interfaces: ['lo']" in output
+    assert (tmp_path / "cache/inductor").stat().st_uid == 12345
+
+
+@pytest.mark.parametrize("env", ["vllm", "sglang", "flashinfer"])
+def test_a_vendor_image_compiles_for_hopper(tmp_path, env):
+    output = run_in(build(env), tmp_path, "compile_cuda.py")
+    assert "compiled wgmma for sm_90a with nvcc 13.0" in output
+
+
+@pytest.mark.parametrize("env", [env.names[0] for env in load_matrix().environments()])
+def test_the_contract_check_passes_in_the_image(tmp_path, env):
+    build(env)
+    result = narrowbench("contract", env, "--runner", "docker", root=copy_checkout(tmp_path))
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert " ok " in result.stdout

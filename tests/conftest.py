@@ -1,25 +1,59 @@
-import pytest
-import torch
-from hypothesis import settings
+import os
+import sys
 
-from narrowbench.harness.measuring.bench import open_bench
+import pytest
+from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
 pytest_plugins = ["tests.support.engines"]
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+os.environ["TEST_PYTHON"] = sys.executable  # For tests/support/stub-python.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Every core has its own tests, so more threads would only wait for each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Tests that share one of these fixtures share an engine or a daemon, so they run in one process.
+GROUPS = {
+    "small": "engines",
+    "base_archive": "engines",
+    "image_id": "images",
+    "cluster": "slurm",
+    "browser": "browser",
+}
 
 
-@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.hookimpl(tryfirst=True)  # Selecting and distributing both read these marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for group in {GROUPS[name] for name in item.fixturenames if name in GROUPS}:
+            item.add_marker(pytest.mark.xdist_group(group))
+            item.add_marker(pytest.mark.slow)
+
+
+def _open_bench(device):
+    import torch
+
+    from narrowbench.harness.measuring.bench import open_bench
+
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return open_bench(device)
+
+
+# Two processes on one GPU would spoil each other's times.
+CUDA = pytest.param("cuda", marks=pytest.mark.xdist_group("gpu"))
+
+
+@pytest.fixture(scope="session", params=["cpu", CUDA])
 def bench(request):
-    return open_bench(request.param)
+    return _open_bench(request.param)
 
 
-@pytest.fixture(scope="session", params=[pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(scope="session", params=[CUDA])
 def gpu_bench(request):
-    return open_bench(request.param)
+    return _open_bench(request.param)
 
 
 @pytest.fixture(autouse=True)

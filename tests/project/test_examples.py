@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import yaml
 
 from tests.support import ON_CPU, ROOT, edit, script
@@ -37,6 +38,7 @@ NIXPKGS = """{
 }"""
 
 
+@pytest.mark.slow
 def test_the_workflows_steps_run_compare_and_post_a_regression(tmp_path):
     workflow = yaml.safe_load((ROOT / "examples/github-actions.yml").read_text())
     steps = {step.get("name"): step.get("run") for step in workflow["jobs"]["benchmark"]["steps"]}
@@ -70,6 +72,7 @@ def test_the_workflows_steps_run_compare_and_post_a_regression(tmp_path):
     assert "slower" in summary
 
 
+@pytest.mark.slow
 def test_the_flake_evaluates_and_its_shell_links_only_the_drivers_libraries(tmp_path):
     require_engine("nix")
     for name, text in (("nixpkgs", NIXPKGS), ("ours", (ROOT / "flake.nix").read_text())):

@@ -21,6 +21,7 @@ def nox(*arguments, cwd, script_mode="none"):
     )
 
 
+@pytest.mark.slow
 def test_the_demo_installs_the_lock_and_writes_a_report_marked_as_a_cpu_run(tmp_path):
     result = nox(cwd=tmp_path, script_mode="fresh")
 
@@ -44,6 +45,7 @@ def test_the_demo_installs_the_lock_and_writes_a_report_marked_as_a_cpu_run(tmp_
             jsonschema.validate(record, schema)
 
 
+@pytest.mark.slow
 def test_sessions_share_one_report_even_if_an_environment_fails(tmp_path):
     broken = script(tmp_path / "python", "exit 1")
     options = [*ON_CPU, "--python", f"sglang={broken}", "--shape", "8x128x128", "--out", "joint"]
@@ -70,6 +72,7 @@ def test_a_bench_session_never_falls_back_to_the_cpu(tmp_path):
     assert not (tmp_path / "results").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_measures_no_contender_fails(tmp_path):
     result = narrowbench("run", "vllm", *ON_CPU, "--out", tmp_path)
     assert result.returncode == 1

@@ -50,6 +50,7 @@ def installed(request, tmp_path_factory):
     return venv / "bin", commit
 
 
+@pytest.mark.slow
 def test_an_install_runs_outside_the_checkout_without_torch(installed, tmp_path):
     programs, commit = installed
     options = ["--suite=fp8-gemm", "--suite=fp8-quant", "--kernel", ROOT / "examples/my_kernel.py"]

@@ -8,10 +8,19 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from narrowbench.reports.results.files import matching, open_bytes
 
 ROOT = Path(__file__).resolve().parents[2]
 ON_CPU = ["--device", "cpu", "--python", sys.executable]
+STUB = ROOT / "tests/support/stub-python"
+ON_STUB = ["--device", "cpu", "--python", str(STUB)]
+# For what both the host and the real worker must get right.
+on_both_workers = pytest.mark.parametrize(
+    "worker",
+    [pytest.param(ON_STUB, id="stub"), pytest.param(ON_CPU, id="real", marks=pytest.mark.slow)],
+)
 
 
 def narrowbench(*arguments, root=ROOT, **options):

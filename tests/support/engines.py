@@ -176,3 +176,16 @@ def built(small, request):
         return done[kind]
 
     return build
+
+
+def build_image(env):
+    if env not in os.environ.get("NARROWBENCH_TEST_IMAGES", "").split():
+        pytest.skip(f"set NARROWBENCH_TEST_IMAGES={env} to build and test its image")
+    result = narrowbench("build", env)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()[1]
+
+
+@pytest.fixture(scope="session")
+def image_id():
+    return build_image("torch")

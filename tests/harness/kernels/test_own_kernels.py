@@ -11,6 +11,7 @@ import narrowbench as api
 from tests.support import ROOT, copy_checkout, edit, narrowbench
 
 
+@pytest.mark.slow
 def test_the_kernels_match_the_reference():
     """Triton chooses its interpreter when a kernel is defined, so this needs its own process."""
     variables = os.environ | ({} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"})
@@ -28,6 +29,7 @@ def test_the_kernels_match_the_reference():
 
 
 @pytest.mark.parametrize("capability", ["8.0", "9.0", "10.0"])
+@pytest.mark.slow
 def test_the_kernels_compile(tmp_path, capability):
     root = copy_checkout(tmp_path)
     edit(root / "matrix/commands/contract.py", '("9.0", "10.0", "12.0")', f'("{capability}",)')

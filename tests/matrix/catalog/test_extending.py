@@ -25,6 +25,7 @@ def marked(arguments, body="def f(x): pass"):
     return f"{HEAD}@narrowbench.kernel({arguments})\n{body}\n"
 
 
+@pytest.mark.slow
 def test_every_operation_can_have_a_users_kernel(tmp_path):
     file = ROOT / "tests/user_files/every_operation.py"
     narrowbench(
@@ -51,6 +52,7 @@ def test_every_operation_can_have_a_users_kernel(tmp_path):
     assert {row["library"] for row in rows} == {"user/every_operation.py", "user/my_kernel.py"}
 
 
+@pytest.mark.slow
 def test_a_faulty_file_costs_only_its_own_cells(tmp_path):
     example = EXAMPLE.read_text()
     files = {
@@ -107,6 +109,7 @@ def test_a_mistake_in_a_kernel_file_is_named_before_anything_runs(tmp_path, caps
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_files_work_however_they_were_saved_and_named(tmp_path):
     forms = {"torch.py": "utf-8-sig", "2nd try (größer).py": "utf-16", "old/torch.py": "utf-8"}
     (tmp_path / "old").mkdir()
@@ -136,6 +139,7 @@ def test_a_kernel_runs_where_it_asks_to(tmp_path, env, names, hosts):
     assert [env.name for env in envs if "a/b" in env.implementations] == hosts
 
 
+@pytest.mark.slow
 def test_stored_code_runs_only_when_told_to_and_only_as_it_was_stored(tmp_path):
     mark, kernel, first = tmp_path / "ran", tmp_path / "mine.py", tmp_path / "first"
     kernel.write_text(f"{EXAMPLE.read_text()}\nopen({str(mark)!r}, 'w')\n")
@@ -159,6 +163,7 @@ def test_stored_code_runs_only_when_told_to_and_only_as_it_was_stored(tmp_path):
     assert "is not the name of a stored file" in narrowbench(*repeat, "--trust").stderr
 
 
+@pytest.mark.slow
 def test_the_example_pin_is_locked_beside_its_file_run_and_stored(tmp_path, monkeypatch):
     shutil.copy(ROOT / "examples/my_matrix.toml", tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -34,6 +34,7 @@ def relative_error(x, format):
     return ((api.quantize(x, format).dequantize() - x).norm() / x.float().norm()).item()
 
 
+@pytest.mark.slow
 def test_casts_get_each_matrix_and_gemms_each_weight_with_its_activations(file, tmp_path):
     suites = ["--suite", "nvfp4-gemm", "--suite", "fp8-quant", "--set", "dtype=bf16", "--m", 4]
     out = tmp_path / "out"
@@ -62,6 +63,7 @@ def test_casts_get_each_matrix_and_gemms_each_weight_with_its_activations(file, 
     assert "inputs=my, model.safetensors" in (out / "report.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_matrix_that_is_not_finite_is_refused_by_name(tmp_path):
     save_file({"big": torch.full((2, 128), 1e9)}, tmp_path / "t.safetensors")
     options = ["--suite", "fp8-quant", "--set", "inputs=t.safetensors", "--set", "dtype=fp16"]
@@ -99,6 +101,7 @@ def test_a_missing_file_and_a_clashing_option_are_named(file, capsys):
     assert "gives its own shapes" in errors
 
 
+@pytest.mark.slow
 def test_the_format_table_shows_what_the_transform_buys(file):
     result = narrowbench("formats", "gaussian", f"{file}:up.w*", "--python", sys.executable)
 

@@ -12,7 +12,7 @@ from narrowbench.matrix.catalog.architectures import read_decoder
 from narrowbench.matrix.catalog.models import load_models
 from narrowbench.matrix.catalog.shape_files import MOST_SHAPES, read_shapes
 from narrowbench.matrix.catalog.vendors import load_matrix
-from tests.support import ON_CPU, narrowbench, records
+from tests.support import ON_STUB, narrowbench, records
 
 CLEAN = "m,n,k\n1,4096,14336\n64,7168,2048\n"
 OBJECTS = [{"m": 1, "n": 4096, "k": 14336}, {"m": 64, "n": 7168, "k": 2048}]
@@ -228,7 +228,7 @@ def test_a_users_model_is_stored_with_its_run_and_summed(tmp_path):
     folder = saved(
         tmp_path / "tiny/config.json", json.dumps(config("llama", 128, 256, 4, 2))
     ).parent
-    options = ["--suite=fp8-gemm", "--suite=fp8-quant", "--models", folder, "--m=4", *ON_CPU]
+    options = ["--suite=fp8-gemm", "--suite=fp8-quant", "--models", folder, "--m=4", *ON_STUB]
     assert narrowbench("run", "torch", *options, "--out", tmp_path / "out").returncode == 0
 
     assert [model["name"] for model in records(tmp_path / "out", "run")[0]["models"]] == ["tiny"]

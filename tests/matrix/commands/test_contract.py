@@ -26,6 +26,7 @@ def verdicts(result):
     return {(line[0], line[1]): (line[2], line[4]) for line in lines if len(line) == 5}
 
 
+@pytest.mark.slow
 def test_each_kind_of_broken_adapter_fails_and_says_why(tmp_path):
     expected = {
         "correct": ("ok", "values, on the CPU"),
@@ -46,6 +47,7 @@ def test_each_kind_of_broken_adapter_fails_and_says_why(tmp_path):
     assert (root / "docker/torch-2.11.0/evidence.json").read_text() == before
 
 
+@pytest.mark.slow
 def test_torchao_from_its_lock_passes_except_where_the_adapter_was_spoiled(tmp_path):
     root = only_on_blackwell(copy_checkout(tmp_path))
     adapter = root / "harness/adapters/torchao.py"

@@ -106,6 +106,7 @@ def test_restricted_counters_are_a_warning_for_all_but_root(monkeypatch, tmp_pat
         assert ("RestrictProfilingToAdminUsers=0" in host_checks.profiler().fix) == is_restricted
 
 
+@pytest.mark.slow
 def test_an_environment_that_exists_must_run_a_kernel(doctor, tmp_path):
     hardware = f"{ON_THE_CPU}; torch.cuda.get_device_name = lambda: 'Fake GPU'"
     working = python_with(tmp_path, "working", hardware)

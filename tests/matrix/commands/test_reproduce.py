@@ -40,6 +40,7 @@ def original(stored, tmp_path):
     return shutil.copytree(stored, tmp_path / "original")
 
 
+@pytest.mark.slow
 def test_a_run_is_repeated_from_its_folder_alone_and_differences_are_named(original, tmp_path):
     root, out = checkout_with_kernels(tmp_path / "later", "correct"), tmp_path / "again"
     shutil.rmtree(root / "docker/torch-2.11.0")
@@ -78,6 +79,7 @@ def with_lock(folder, text):
     edit(folder / "run.jsonl", *digests)
 
 
+@pytest.mark.slow
 def test_the_venv_runner_installs_the_stored_lock_and_not_the_checkouts(original, tmp_path):
     with_lock(original, f"six==1.16.0 \\\n    --hash=sha256:{'0' * 64}\n")
     result = narrowbench("reproduce", original, "--out", tmp_path / "again")
@@ -102,6 +104,7 @@ def test_a_dry_run_names_what_is_foreign_and_installs_nothing(original, private_
 
 
 @pytest.mark.parametrize(("answer", "status"), [("\n", 2), ("y\n", 1)])
+@pytest.mark.slow
 def test_a_person_is_asked_before_foreign_packages_are_installed(
     original, tmp_path, answer, status
 ):
@@ -157,6 +160,7 @@ def test_the_first_releases_results_are_understood(monkeypatch):
     assert [env.name for env in orders[0].envs] == ["sglang-0.5.15.post1"]
 
 
+@pytest.mark.slow
 def test_a_users_slower_build_fails_against_the_pin_in_one_run(tmp_path):
     root, out = checkout_with_kernels(tmp_path, "dawdles"), tmp_path / "out"
     mine = script(tmp_path / "mine", f'BUILD=slow exec {sys.executable} "$@"')
@@ -174,6 +178,7 @@ def test_a_users_slower_build_fails_against_the_pin_in_one_run(tmp_path):
     assert "1 cells: 1 slower." in result.stderr
 
 
+@pytest.mark.slow
 def test_a_chrome_trace_holds_one_call_and_a_wrong_kernel_is_named(tmp_path):
     root, out = checkout_with_kernels(tmp_path, "biased"), tmp_path / "new folder/trace.json"
     options = ["--shape=16x256x256", "--impl=test/*", "--tool=chrome", "--out", out]

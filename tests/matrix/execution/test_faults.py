@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
 import time
 from collections import Counter
 from pathlib import Path
@@ -13,7 +14,7 @@ import pytest
 from narrowbench.matrix.runners.inside import LEASE_LABEL
 from tests.support import (
     ON_CPU,
-    ROOT,
+    ON_STUB,
     cells_of,
     narrowbench,
     start_narrowbench,
@@ -24,6 +25,7 @@ from tests.support.engines import require_engine, slow_run
 
 PLAN = [*slow_run(1, 2, 3, 4), "--rounds=2"]
 KILLS_IN_A_RUN = 5
+pytestmark = pytest.mark.slow
 
 
 def descendants(cache):
@@ -43,6 +45,7 @@ class Saboteur:
     def __init__(self, seed, arguments, out, cache, **options):
         self.random, self.out, self.cache = random.Random(seed), out, cache
         self.arguments, self.options = [*arguments, "--out", out], options
+        self.start_s = 1 if ON_STUB[-1] in arguments else 3
         self.host, self.kept, self.faults = None, [], Counter()
 
     def strike(self):
@@ -60,7 +63,7 @@ class Saboteur:
             )
             time.sleep(self.random.uniform(0, 0.25))
         else:
-            time.sleep(self.random.uniform(0, 3))
+            time.sleep(self.random.uniform(0, self.start_s))
         if self.host.poll() is not None:
             self.host = None
             return False
@@ -116,22 +119,26 @@ def endure(kills, arguments, folder, cache, **options):
 
 
 def test_fifty_kills_lose_and_double_nothing(tmp_path, private_cache):
-    faults = endure(50, ["run", "torch", *PLAN, *ON_CPU], tmp_path, private_cache, root=ROOT)
+    faults = endure(50, ["run", "torch", *PLAN, *ON_STUB], tmp_path, private_cache)
     assert faults.keys() == {"host", "worker", "both"}
 
 
-@pytest.mark.parametrize("kind", ["docker", "podman", "apptainer"])
-def test_ten_kills_leave_no_container(request, tmp_path, private_cache, kind):
-    require_engine(kind)
-    small = request.getfixturevalue("small")
-    if kind == "docker":
-        env, cache, options = "torch", private_cache, {}
-        if "torch" not in os.environ.get("NARROWBENCH_TEST_IMAGES", "").split():
-            pytest.skip("set NARROWBENCH_TEST_IMAGES=torch to build and test its image")
-    else:
-        request.getfixturevalue("built")(kind)
-        env, cache = "small", small.variables["NARROWBENCH_CACHE"]
-        options = {"root": small.root, "env": small.environ()}
-    endure(10, ["run", env, *PLAN, "--device=cpu", "--runner", kind], tmp_path, cache, **options)
-    if kind != "apptainer":
+def test_ten_kills_lose_and_double_nothing_that_a_real_worker_measured(tmp_path, private_cache):
+    endure(10, ["run", "torch", *PLAN, *ON_CPU], tmp_path, private_cache)
+
+
+def test_ten_kills_leave_no_docker_container(image_id, tmp_path, private_cache):
+    require_engine("docker")
+    endure(10, ["run", "torch", *PLAN, "--device=cpu", "--runner=docker"], tmp_path, private_cache)
+    listing = ["docker", "ps", "-aq", f"--filter=label={LEASE_LABEL}"]
+    wait_until(lambda: not subprocess.check_output(listing), 30)
+
+
+@pytest.mark.parametrize("kind", ["podman", "apptainer"])
+def test_ten_kills_leave_no_container(small, built, tmp_path, kind):
+    built(kind)
+    arguments = ["run", "small", *PLAN, "--device=cpu", "--runner", kind]
+    cache = small.variables["NARROWBENCH_CACHE"]
+    endure(10, arguments, tmp_path, cache, root=small.root, env=small.environ())
+    if kind == "podman":
         wait_until(lambda: not small.shell(kind, "ps", "-aq", f"--filter=label={LEASE_LABEL}"), 30)

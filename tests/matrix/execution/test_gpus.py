@@ -104,6 +104,7 @@ def test_without_a_gpu_a_run_stops_before_it_builds_or_writes(
     assert [*tmp_path.iterdir(), *private_cache.iterdir()] == []
 
 
+@pytest.mark.slow
 def test_a_driver_clash_is_one_failure_and_other_environments_still_run(tmp_path, capsys):
     clashing = python_with(tmp_path, "clashing", "torch.cuda.init = clash")
     working = python_with(tmp_path, "working", ON_THE_CPU)

@@ -13,6 +13,7 @@ from narrowbench.matrix import cli
 from narrowbench.matrix.base.workspace import workspace
 from tests.support import (
     ON_CPU,
+    ON_STUB,
     cells_of,
     contenders,
     edit,
@@ -26,7 +27,7 @@ from tests.support import (
 from tests.support.engines import SLOW_KERNEL, slow_run
 
 PLAN = ["run", "torch", *slow_run(1, 2, 3)]
-RUN = [*PLAN, *ON_CPU]
+RUN = [*PLAN, *ON_STUB]
 ROWS = "torch-2.11.0.jsonl"
 
 
@@ -147,6 +148,7 @@ def test_a_worker_killed_from_outside_gets_one_more_try(held, kills, status):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounts a small disk")
 @pytest.mark.parametrize("full", ["results", "cache"])
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_blames_no_kernel(tmp_path, full):
     (disk := tmp_path / "disk").mkdir()
     out, hold = (disk if full == "results" else tmp_path) / "out", tmp_path / "hold"

@@ -1,4 +1,4 @@
-"""Real workers on two cards. The driver is fake, and a CPU does the work."""
+"""Workers on two cards. The driver is fake."""
 
 import itertools
 import os
@@ -18,9 +18,9 @@ from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.planning.shares import split
 from narrowbench.reports.results.load import load_results
 from narrowbench.reports.tables.provenance import moving_warnings
-from tests.support import ROOT, contenders, copy_checkout, edit, fake_nvml, stored_lines, wait_until
+from tests.support import ROOT, STUB, contenders, fake_nvml, stored_lines, wait_until
 from tests.support.engines import slow_run
-from tests.support.fake_nvml import ON_THE_CPU, UUIDS, python_with
+from tests.support.fake_nvml import UUIDS
 from tests.support.stored import row, write
 
 HOST = f"""
@@ -75,17 +75,13 @@ def test_the_whole_matrix_splits_evenly_and_by_shape(count):
 
 @pytest.fixture
 def start(tmp_path):
-    root = copy_checkout(tmp_path / "checkout")
-    edit(root / "matrix/matrix.toml", "32768x16384", "256x256")
-    edit(root / "matrix/matrix.toml", "8192x8192x8192", "128x128x128")
-    python = python_with(tmp_path, "worker", ON_THE_CPU)
     watched = {"TEST_KERNEL_LOG": f"{tmp_path}/log", "TEST_KERNEL_HOLD": f"{tmp_path}/hold"}
 
     def start(name, gpus, *options):
         command = [sys.executable, "-c", HOST, "run", "torch", *options, "--gpu", gpus, "--jobs=1"]
-        command += ["--python", python, "--out", tmp_path / name]
+        command += ["--python", STUB, "--out", tmp_path / name]
         with (tmp_path / f"{name}.said").open("w") as said:
-            return subprocess.Popen(command, cwd=root, env=os.environ | watched, stderr=said)
+            return subprocess.Popen(command, cwd=ROOT, env=os.environ | watched, stderr=said)
 
     return start
 

@@ -12,6 +12,7 @@ from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.execution.slurm import Cluster
 from tests.support import (
     ON_CPU,
+    ON_STUB,
     contenders,
     narrowbench,
     processes_with,
@@ -22,7 +23,8 @@ from tests.support import (
 )
 from tests.support.engines import require_engine, slow_run
 
-RUN = ["run", "torch", *slow_run(1, 2, 3, 4), *ON_CPU]
+PLAN = ["run", "torch", *slow_run(1, 2, 3, 4)]
+RUN = [*PLAN, *ON_STUB]
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -108,7 +110,7 @@ def assert_complete(out, kept=()):
 def test_an_array_shares_one_plan_and_folder_and_has_the_settings(cluster, tmp_path):
     options = ["--slurm-jobs=2", "--slurm-partition=long", "--slurm-account=lab"]
     options += ["--slurm-time=1:30:00", "--slurm-option=comment=it's $(mine)"]
-    result = narrowbench(*RUN, *options, "--out", "my results", cwd=tmp_path)
+    result = narrowbench(*PLAN, *ON_CPU, *options, "--out", "my results", cwd=tmp_path)
 
     out = tmp_path / "my results"
     assert result.returncode == 0, result.stderr

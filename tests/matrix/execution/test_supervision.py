@@ -1,4 +1,4 @@
-"""Real workers that crash, hang or cannot start."""
+"""Workers that crash, hang or cannot start."""
 
 import signal
 import sys
@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from tests.support import (
-    ON_CPU,
+    ON_STUB,
     checkout_with_kernels,
     contenders,
     narrowbench,
+    on_both_workers,
     processes_with,
     records,
     script,
@@ -21,9 +22,10 @@ from tests.support import (
 ONE_CASE = ["run", "torch", "--shape", "16x256x256", "--impl", "test/*"]
 
 
-def test_a_crash_costs_one_cell_and_the_rest_run_in_a_new_process(tmp_path):
+@on_both_workers
+def test_a_crash_costs_one_cell_and_the_rest_run_in_a_new_process(tmp_path, worker):
     root, out = checkout_with_kernels(tmp_path, "correct", "segfaults", "correct"), tmp_path / "out"
-    result = narrowbench(*ONE_CASE, *ON_CPU, "--out", out, root=root)
+    result = narrowbench(*ONE_CASE, *worker, "--out", out, root=root)
 
     first, crashed, third = contenders(out)
     assert result.returncode == 1
@@ -35,6 +37,7 @@ def test_a_crash_costs_one_cell_and_the_rest_run_in_a_new_process(tmp_path):
     assert "Segmentation fault" in (out / "logs/torch-2.11.0.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_broken_cuda_context_costs_one_cell(tmp_path, gpu_bench):
     root = checkout_with_kernels(tmp_path, "correct", "faults_the_gpu", "correct")
     narrowbench(*ONE_CASE, "--python", sys.executable, "--out", tmp_path / "out", root=root)
@@ -45,10 +48,12 @@ def test_a_broken_cuda_context_costs_one_cell(tmp_path, gpu_bench):
     assert [row["evidence"] for row in (first, faulted)] == ["hardware", "none"]
 
 
-def test_every_kind_of_failure_gets_its_row_and_leaves_no_process(tmp_path, private_cache):
+@on_both_workers
+def test_every_kind_of_failure_gets_its_row_and_leaves_no_process(tmp_path, private_cache, worker):
+    limit = 2 if worker == ON_STUB else 15
     names = "raises", "one_nan", "exits_quietly", "hangs", "correct"
     root, out = checkout_with_kernels(tmp_path, *names), tmp_path / "out"
-    result = narrowbench(*ONE_CASE, *ON_CPU, "--timeout", 15, "--out", out, root=root)
+    result = narrowbench(*ONE_CASE, *worker, "--timeout", limit, "--out", out, root=root)
 
     raised, nan, exited, hung, _ = rows = contenders(out)
     assert result.returncode == 1
@@ -56,7 +61,7 @@ def test_every_kind_of_failure_gets_its_row_and_leaves_no_process(tmp_path, priv
     assert raised["process"] == exited["process"]
     assert raised["reason"] == "RuntimeError: no kernel image in <path>/kernel.so"
     assert "exit status 0" in exited["reason"]
-    assert "15 s" in hung["reason"]
+    assert f"{limit} s" in hung["reason"]
     # The strict parser read the NaN error as null, and the report shows a failure.
     assert (nan["kernel_error"], nan["samples_us"]) == (None, [])
     assert "test/1-one_nan in torch-2.11.0 gave wrong results" in (out / "report.md").read_text()
@@ -68,11 +73,14 @@ def test_every_kind_of_failure_gets_its_row_and_leaves_no_process(tmp_path, priv
         assert private not in stored
 
 
+@on_both_workers
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_run_keeps_finished_cells_and_frees_the_device(tmp_path, private_cache, stop):
+def test_a_stopped_run_keeps_finished_cells_and_frees_the_device(
+    tmp_path, private_cache, stop, worker
+):
     root, out = checkout_with_kernels(tmp_path, "correct", "hangs", "correct"), tmp_path / "out"
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # Shells may ignore it.
-    host = start_narrowbench(*ONE_CASE, *ON_CPU, "--out", out, root=root)
+    host = start_narrowbench(*ONE_CASE, *worker, "--out", out, root=root)
     signal.signal(signal.SIGINT, previous)
     wait_until(lambda: processes_with(f"hung-compiler {private_cache}") and contenders(out))
     host.send_signal(stop)

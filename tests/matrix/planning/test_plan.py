@@ -162,6 +162,7 @@ def test_differences_from_a_lock_follow_its_markers():
     ]
 
 
+@pytest.mark.slow
 def test_locking_keeps_pins_until_asked_to_upgrade_and_a_failure_loses_nothing(tmp_path):
     env = replace(MATRIX.environments()[0], requires=["six==1.15.0"], folder=tmp_path / "pin")
     with pytest.raises(UsageError, match="has no lock"):

@@ -31,6 +31,7 @@ def test_environments_alternate_and_each_rival_goes_first_in_turn():
     ]
 
 
+@pytest.mark.slow
 def test_each_round_has_a_fresh_process_and_the_report_has_an_interval(tmp_path):
     root, out = checkout_with_kernels(tmp_path, "correct", "correct"), tmp_path / "out"
     result = narrowbench(*KERNELS, "--shape=16x256x256", "--rounds=2", "--out", out, root=root)
@@ -88,6 +89,7 @@ def test_what_cannot_be_done_is_refused(options, message, capsys):
 SHAPES = [f"--shape={m}x128x128" for m in (1, 2, 3, 4)]
 
 
+@pytest.mark.slow
 def test_helpers_compile_once_and_the_worker_tunes_alone(tmp_path, private_cache):
     root = checkout_with_kernels(tmp_path, "compiles")
     first, second = (
@@ -102,6 +104,7 @@ def test_helpers_compile_once_and_the_worker_tunes_alone(tmp_path, private_cache
     assert "compiling ahead" not in second.stderr
 
 
+@pytest.mark.slow
 def test_a_kernel_that_kills_or_hangs_a_helper_still_gets_its_own_row(tmp_path):
     root = checkout_with_kernels(tmp_path, "correct", "segfaults", "hangs", "correct")
     out = tmp_path / "out"

@@ -1,6 +1,5 @@
 """A real Docker engine and real images. NARROWBENCH_TEST_IMAGES names the environments."""
 
-import os
 import shutil
 import signal
 from pathlib import Path
@@ -23,22 +22,13 @@ from tests.support import (
     start_narrowbench,
     wait_until,
 )
+from tests.support.engines import build_image
 
 IN_DOCKER = ["run", "torch", "--suite", "fp8-gemm", "--device", "cpu", "--runner", "docker"]
 ONE_CASE = [*IN_DOCKER, "--shape", "16x256x256", "--impl", "test/*"]
 
 
-def build(env):
-    if env not in os.environ.get("NARROWBENCH_TEST_IMAGES", "").split():
-        pytest.skip(f"set NARROWBENCH_TEST_IMAGES={env} to build and test its image")
-    result = narrowbench("build", env)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.split()[1]
-
-
-@pytest.fixture(scope="module")
-def image_id():
-    return build("torch")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("images")]
 
 
 @pytest.fixture
@@ -119,13 +109,13 @@ def test_a_user_with_no_passwd_entry_can_use_torchs_caches_and_has_no_network(tm
 
 @pytest.mark.parametrize("env", ["vllm", "sglang", "flashinfer"])
 def test_a_vendor_image_compiles_for_hopper(tmp_path, env):
-    output = run_in(build(env), tmp_path, "compile_cuda.py")
+    output = run_in(build_image(env), tmp_path, "compile_cuda.py")
     assert "compiled wgmma for sm_90a with nvcc 13.0" in output
 
 
 @pytest.mark.parametrize("env", [env.names[0] for env in load_matrix().environments()])
 def test_the_contract_check_passes_in_the_image(tmp_path, env):
-    build(env)
+    build_image(env)
     result = narrowbench("contract", env, "--runner", "docker", root=copy_checkout(tmp_path))
     assert result.returncode == 0, result.stdout + result.stderr
     assert " ok " in result.stdout

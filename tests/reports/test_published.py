@@ -137,7 +137,7 @@ def test_the_readme_quotes_the_published_table(gpu):
 
 
 def test_every_link_in_the_manual_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for path, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)

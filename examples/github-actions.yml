@@ -14,7 +14,7 @@ permissions:
 env:
   # What pip installs: a path, a wheel, or git+URL@COMMIT.
   PACKAGE: .
-  # Three rounds give the intervals that a comparison needs.
+  # Three rounds give the intervals that a comparison needs. Noisy cells get up to three more.
   OPTIONS: vllm --suite fp8-gemm --rounds 3
 
 jobs:
@@ -36,11 +36,12 @@ jobs:
           narrowbench run "${options[@]}" --out "$RUNNER_TEMP/results"
 
       # A wrong kernel fails the step above, and the summary should still say which.
+      # With --strict, a cell of the baseline that this run lacks fails the job too.
       - name: Compare with the baseline
         if: ${{ !cancelled() }}
         run: |
-          if [ -f baseline/run.jsonl ]; then
-            narrowbench compare baseline "$RUNNER_TEMP/results" --format md >> "$GITHUB_STEP_SUMMARY"
+          if [ -f baseline/run.jsonl ] || [ -f baseline/run.jsonl.gz ]; then
+            narrowbench compare baseline "$RUNNER_TEMP/results" --strict --format md >> "$GITHUB_STEP_SUMMARY"
           else
             echo "There is no baseline yet. Commit this run's artifact as baseline/." >> "$GITHUB_STEP_SUMMARY"
           fi

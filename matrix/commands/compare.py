@@ -5,17 +5,40 @@ import sys
 from narrowbench.matrix.base import terminal
 from narrowbench.reports.compare import Comparison, Conclusion
 from narrowbench.reports.output import comparison as render
-from narrowbench.reports.tables.comparison import tables, warnings
+from narrowbench.reports.tables.comparison import further_tables, warnings, worst_cells
+from narrowbench.reports.tables.table import printable
+
+# A longer table of details would push the verdict off the screen.
+_MOST_DETAILS = 20
 
 
 def show_comparison(comparison: Comparison, conclusion: Conclusion, form: str) -> int:
     """Give the exit status."""
+    # Whatever becomes of stdout, a person or a log gets the verdict.
+    if form != "text" or not sys.stdout.isatty():
+        cautions = [] if form == "text" else warnings(comparison)
+        for line in (conclusion.text, comparison.tally, *cautions):
+            terminal.say(printable(line))
     if form == "text":
-        terminal.show_tables(tables(comparison))
+        _show_text(comparison, conclusion)
     else:
         write = render.as_markdown if form == "md" else render.as_json
         sys.stdout.buffer.write(write(comparison, conclusion).encode())
     sys.stdout.flush()
-    for line in (*warnings(comparison), comparison.tally, conclusion.text):
-        terminal.say(line)
     return conclusion.status
+
+
+def _show_text(comparison: Comparison, conclusion: Conclusion) -> None:
+    tables = further_tables(comparison)
+    long = [table for table in tables if table.detail and len(table.rows) > _MOST_DETAILS]
+    left_out = [f"{table.title}: {len(table.rows)}, which --format md lists." for table in long]
+    _show_lines([conclusion.text, comparison.tally])
+    terminal.show_tables(worst_cells(comparison))
+    _show_lines([*warnings(comparison), *left_out])
+    terminal.show_tables([table for table in tables if table not in long])
+
+
+def _show_lines(lines: list[str]) -> None:
+    if lines:
+        text, encoding = "\n".join(map(printable, lines)), sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, errors="replace").decode(encoding), end="\n\n")

@@ -1,11 +1,20 @@
 """Judge new results against old ones, cell by cell."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from narrowbench.reports.compare import cautions
 from narrowbench.reports.compare.changes import Change, ceiling_moves, provenance_changes
-from narrowbench.reports.compare.sides import Side, pair_cells
-from narrowbench.reports.compare.verdicts import Judged, Verdict, judge_pairs
+from narrowbench.reports.compare.coverage import Coverage, coverage_of
+from narrowbench.reports.compare.sides import Side, is_unreached, pair_cells
+from narrowbench.reports.compare.verdicts import (
+    WORSE,
+    Judged,
+    Verdict,
+    judge_newcomers,
+    judge_pairs,
+    worst_first,
+)
 from narrowbench.reports.results.errors import ReportError
 
 PASSED, FAILED, UNDECIDED = 0, 1, 3
@@ -18,24 +27,38 @@ class Comparison:
     old: Side
     new: Side
     threshold: float
-    cells: list[Judged]
+    cells: list[Judged]  # The worst first, and the yardsticks last.
     changes: list[Change]
     warnings: list[str]
+    coverage: Coverage
+    strict: bool = False
+
+    @property
+    def gating(self) -> list[Judged]:
+        return [cell for cell in self.cells if cell.gates]
 
     def count(self, *verdicts: Verdict) -> int:
         return sum(cell.verdict in verdicts for cell in self.cells)
 
     @property
     def tally(self) -> str:
-        counts = Counter(cell.verdict for cell in self.cells).most_common()
-        found = ", ".join(f"{count} {verdict}" for verdict, count in counts)
-        return f"{len(self.cells)} cells{': ' * bool(found)}{found}."
+        yardsticks = [cell for cell in self.cells if not cell.gates]
+        found = _tally(self.gating, "cells")
+        return (
+            f"{found} {_tally(yardsticks, 'yardsticks, which only warn')}" if yardsticks else found
+        )
+
+
+def _tally(cells: list[Judged], noun: str) -> str:
+    counts = Counter(cell.verdict for cell in cells).most_common()
+    found = ", ".join(f"{count} {verdict}" for verdict, count in counts)
+    return f"{len(cells)} {noun}{': ' * bool(found)}{found}."
 
 
 @dataclass(frozen=True)
 class Conclusion:
     status: int
-    text: str
+    text: str  # The verdict and the coverage, on one line.
 
 
 def require_threshold(percent: float) -> float:
@@ -45,51 +68,89 @@ def require_threshold(percent: float) -> float:
     return percent / 100
 
 
-def compare(old: Side, new: Side, threshold: float) -> Comparison:
-    pairs, warnings = pair_cells(old, new)
-    warnings += ceiling_moves(old, new, threshold)
-    cells = judge_pairs(pairs, threshold)
-    return Comparison(old, new, threshold, cells, provenance_changes(old, new), warnings)
+def compare(old: Side, new: Side, threshold: float, *, strict: bool = False) -> Comparison:
+    """If `strict`, the gate wants every cell of the old side."""
+    pairing = pair_cells(old, new)
+    cells = worst_first(judge_pairs(pairing.pairs, threshold) + judge_newcomers(pairing.only_new))
+    warnings = [
+        *cautions.about_gaps(old, new, pairing, cells),
+        *cautions.about_cards(cells, threshold),
+        *cautions.about_yardsticks(cells),
+        *ceiling_moves(old, new, threshold),
+    ]
+    changes, coverage = provenance_changes(old, new), coverage_of(pairing, cells)
+    return Comparison(old, new, threshold, cells, changes, warnings, coverage, strict)
 
 
 def as_gate(comparison: Comparison) -> Conclusion:
     """For an upgrade: nothing may get worse."""
-    if failures := comparison.count(Verdict.SLOWER, Verdict.BROKEN, Verdict.LESS_ACCURATE):
-        return Conclusion(FAILED, f"Failed: {failures} of the cells got worse.")
-    return _undecided(comparison) or Conclusion(PASSED, "Passed: no regression.")
+    if failures := sum(cell.verdict in WORSE for cell in comparison.gating):
+        verdict = Conclusion(FAILED, f"Failed: {failures} of the cells got worse.")
+    else:
+        verdict = _undecided(comparison) or Conclusion(PASSED, "Passed: no regression.")
+    return _with_coverage(verdict, comparison.coverage)
 
 
 def as_reproduction(comparison: Comparison) -> Conclusion:
     """A faster time fails too. On another GPU model, only the inputs and the accuracy count."""
-    differing = Verdict.SLOWER, Verdict.FASTER, Verdict.BROKEN, Verdict.LESS_ACCURATE
-    failures = comparison.count(*differing) + sum(cell.lost_inputs for cell in comparison.cells)
-    if failures:
-        return Conclusion(FAILED, f"Not reproduced: {failures} of the cells differ.")
-    if comparison.old.run.gpu == comparison.new.run.gpu:
-        return _undecided(comparison) or Conclusion(PASSED, "Reproduced: times and accuracy agree.")
-    checked = sum(cell.shares_inputs for cell in comparison.cells)
-    if not checked:
-        return Conclusion(UNDECIDED, "Cannot judge: no cell ran on both GPUs with the same inputs.")
-    return Conclusion(
-        PASSED,
-        f"Reproduced on another GPU model: inputs and accuracy agree in the {checked} cells that "
-        "ran on both. Times are not judged.",
-    )
+    cells, coverage = comparison.gating, comparison.coverage
+    checked = sum(cell.shares_inputs for cell in cells)
+    is_same_model = comparison.old.run.gpu == comparison.new.run.gpu
+    if failures := sum(c.verdict in (*WORSE, Verdict.FASTER) or c.lost_inputs for c in cells):
+        verdict = Conclusion(FAILED, f"Not reproduced: {failures} of the cells differ.")
+    elif is_same_model:
+        agreed = Conclusion(PASSED, "Reproduced: times and accuracy agree.")
+        verdict = _undecided(comparison) or agreed
+    elif not checked:
+        verdict = _cannot_judge("no cell ran on both GPUs with the same inputs")
+    else:
+        verdict = _uncovered(comparison) or Conclusion(
+            PASSED,
+            f"Reproduced on another GPU model: inputs and accuracy agree in the {checked} cells "
+            "that ran on both. Times are not judged.",
+        )
+    return _with_coverage(verdict, coverage if is_same_model else replace(coverage, unjudged=0))
+
+
+def _with_coverage(verdict: Conclusion, coverage: Coverage) -> Conclusion:
+    shared = coverage.shared
+    text = f"Covers {shared} of OLD's {coverage.old} cells and {shared} of NEW's {coverage.new}"
+    text += f", with {coverage.unjudged} not judged" if coverage.unjudged else ""
+    text += ", allowing for different cards" if coverage.across_cards else ""
+    return replace(verdict, text=f"{verdict.text} {text}.")
+
+
+def _cannot_judge(reason: str) -> Conclusion:
+    return Conclusion(UNDECIDED, f"Cannot judge: {reason}.")
+
+
+def _uncovered(comparison: Comparison) -> Conclusion | None:
+    coverage = comparison.coverage
+    if count := sum(c.old["status"] == "ok" and is_unreached(c.new) for c in comparison.gating):
+        return _cannot_judge(f"NEW stopped before {count} of OLD's cells; finish it with --resume")
+    if not coverage.shared:
+        return _cannot_judge("no contender's cell has a time on both sides")
+    if coverage.is_thin:
+        return _cannot_judge("the shared cells are under half of each side's")
+    if comparison.strict and coverage.missing:
+        return _cannot_judge(
+            f"--strict wants all of OLD's cells, and {coverage.missing} were not compared"
+        )
+    return None
 
 
 def _undecided(comparison: Comparison) -> Conclusion | None:
-    cells = comparison.cells
+    if uncovered := _uncovered(comparison):
+        return uncovered
+    cells = comparison.gating
     unjudged = [c for c in cells if c.verdict in (Verdict.NO_DATA, Verdict.NOT_COMPARABLE)]
-    judged = comparison.count(Verdict.SAME, Verdict.FASTER)
-    if not (judged or unjudged):
-        return Conclusion(UNDECIDED, "Cannot judge: no cell has a time on both sides.")
+    judged = sum(cell.verdict in (Verdict.SAME, Verdict.FASTER) for cell in cells)
     if len(unjudged) > _MOST_UNDECIDED * (judged + len(unjudged)):
         reason = Counter(cell.reason for cell in unjudged).most_common(1)[0][0]
         return Conclusion(UNDECIDED, f"Cannot judge {len(unjudged)} of the cells: {reason}.")
     if suspects := sum(cell.suspect for cell in unjudged):
         return Conclusion(
             UNDECIDED,
-            f"Cannot judge {suspects} of the cells, which were slower in every round but are "
-            "noisy: add rounds.",
+            f"Cannot judge {suspects} of the cells, which look slower but are noisy: add rounds.",
         )
     return None

@@ -1,5 +1,6 @@
 """The two sides of a comparison, and which cell of one answers to which of the other."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from narrowbench.harness.records.results import PlannedEnvironment, Run
 from narrowbench.reports.analysis.collate import Row, records
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.results.errors import ReportError
-from narrowbench.reports.results.load import Results, load_results
+from narrowbench.reports.results.load import NOT_REACHED, Results, load_results
 
 
 @dataclass(frozen=True)
@@ -70,28 +71,44 @@ def pair_environments(old: Side, new: Side) -> list[tuple[PlannedEnvironment, Pl
     return pairs
 
 
-def pair_cells(old: Side, new: Side) -> tuple[list[tuple[Row, Row]], list[str]]:
-    """Give the pairs, and warnings about the cells that have no partner."""
+@dataclass(frozen=True)
+class Pairing:
+    pairs: list[tuple[Row, Row]]
+    # The contenders that have no partner. A run measures its yardsticks in only one environment.
+    only_old: list[Row]
+    only_new: list[Row]
+
+
+def pair_cells(old: Side, new: Side) -> Pairing:
     renamed = {a.name: b.name for a, b in pair_environments(old, new)}
-    olds, news = (
-        [row for row in records(side.rows) if row["role"] != "ceiling"] for side in (old, new)
-    )
-    unpaired = {_key(row, row["env"]): row for row in news}
+    unpaired = {_key(row, row["env"]): row for row in _cells(new)}
     pairs, only_old = [], []
-    for row in olds:
+    for row in _cells(old):
         if partner := unpaired.pop(_key(row, renamed.get(row["env"])), None):
             pairs.append((row, partner))
         else:
             only_old.append(row)
-    warnings = []
-    for name, rows in (("OLD", only_old), ("NEW", list(unpaired.values()))):
-        # A run measures its yardsticks in only one environment.
-        if impls := [row["impl"] for row in rows if row["role"] == "contender"]:
-            named = ", ".join(dict.fromkeys(impls))
-            warnings.append(
-                f"Planned only in {name}, and not judged: {len(impls)} cells of {named}."
-            )
-    return pairs, warnings
+    alone = ([*filter(is_contender, rows)] for rows in (only_old, unpaired.values()))
+    return Pairing(pairs, *alone)
+
+
+def is_contender(row: Row) -> bool:
+    return bool(row["role"] == "contender")
+
+
+def is_unreached(row: Row) -> bool:
+    return bool(row["reason"] == NOT_REACHED)
+
+
+def _cells(side: Side) -> list[Row]:
+    """Each with its `cards`: a run may use several, or have been resumed on another."""
+    card_of = {item.process: item.gpu.card for item in side.results.processes if item.gpu}
+    cards: dict[tuple[str | None, ...], set[str]] = defaultdict(set)
+    for item in side.results.measurements:
+        if item.process in card_of:
+            cards[item.key[:-1]].add(card_of[item.process])
+    rows = (row for row in records(side.rows) if row["role"] != "ceiling")
+    return [row | {"cards": cards[_key(row, row["env"])]} for row in rows]
 
 
 def _key(row: Row, env: str | None) -> tuple[str | None, ...]:

@@ -8,7 +8,7 @@ from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.analysis.noise import CONFIDENCE
 from narrowbench.reports.analysis.sections import geometric_mean
 from narrowbench.reports.compare import Comparison
-from narrowbench.reports.compare.verdicts import Judged, Verdict
+from narrowbench.reports.compare.verdicts import Judged, Verdict, limit_across_cards
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.summary import condition_warnings
 from narrowbench.reports.tables.table import Table
@@ -16,18 +16,23 @@ from narrowbench.reports.tables.table import Table
 _QUIET = (Verdict.SAME, Verdict.NEVER_OK)
 
 
-def tables(comparison: Comparison) -> list[Table]:
-    """What matters most comes last, where a terminal leaves it in view."""
-    found = [_changes(comparison)]
-    quiet = [cell for cell in comparison.cells if cell.verdict in _QUIET]
+def worst_cells(comparison: Comparison) -> list[Table]:
+    """One table, or none."""
     loud = [cell for cell in comparison.cells if cell.verdict not in _QUIET]
     if comparison.old.run.gpu != comparison.new.run.gpu:
-        moved = [cell for cell in loud if cell.shares_inputs]
         loud = [c for c in loud if not c.shares_inputs or c.verdict is Verdict.LESS_ACCURATE]
-        found += [_moves(moved), _standings(moved)]
-    found.insert(1, replace(_cells("Unchanged cells", quiet, comparison), detail=True))
-    found.append(_cells("Other cells", loud, comparison))
-    return [table for table in found if table.rows]
+    return [_cells("Cells to look at, worst first", loud, comparison)] if loud else []
+
+
+def further_tables(comparison: Comparison) -> list[Table]:
+    """The provenance is last."""
+    found = []
+    if comparison.old.run.gpu != comparison.new.run.gpu:
+        moved = [cell for cell in comparison.cells if cell.shares_inputs]
+        found += [_standings(moved), _moves(moved)]
+    quiet = [cell for cell in comparison.cells if cell.verdict in _QUIET]
+    found.append(replace(_cells("Unchanged cells", quiet, comparison), detail=True))
+    return [table for table in (*found, _changes(comparison)) if table.rows]
 
 
 def _names(cells: list[Judged]) -> list[list[str]]:
@@ -47,17 +52,23 @@ def _cells(title: str, cells: list[Judged], comparison: Comparison) -> Table:
             figures.figure(cell.new["time_us"]),
             figures.ABSENT if cell.ratio is None else f"{cell.ratio:.3f}",
             "{:.3f} to {:.3f}".format(*cell.interval) if cell.interval else figures.ABSENT,
-            f"{cell.verdict}: {cell.reason}" if cell.reason else cell.verdict.value,
+            cell.verdict
+            + " (yardstick)" * (not cell.gates)
+            + (f": {cell.reason}" if cell.reason else ""),
         ]
         for names, cell in zip(_names(cells), cells, strict=True)
     ]
     headers = ["Implementation", "Operation", "Case", "Old µs", "New µs", "Ratio", "Interval"]
     caption = (
         f"The ratio is the new time over the old. The {CONFIDENCE:.0%} intervals allow for the "
-        f"number of cells. The threshold is {100 * comparison.threshold:g}%."
+        f"number of cells. The threshold is {100 * comparison.threshold:g}%"
     )
+    if any(cell.changed_card for cell in cells):
+        caption += f", or {limit_across_cards(comparison.threshold) - 1:.1%} across cards"
     has_ratios = any(cell.ratio for cell in cells)
-    return Table(title, [*headers, "Verdict"], rows, range(3, 7), caption if has_ratios else "")
+    return Table(
+        title, [*headers, "Verdict"], rows, range(3, 7), f"{caption}." if has_ratios else ""
+    )
 
 
 def _changes(comparison: Comparison) -> Table:

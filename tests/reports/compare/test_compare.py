@@ -228,9 +228,9 @@ def test_an_upgrade_is_paired_with_what_it_replaced_and_the_changes_are_listed(t
         ["env-1 to env-2", "package lib", "1.0", "2.0"],
         ["env-1 to env-2", "package extra", "absent", "1"],
     ]
-    assert [(line["Ratio"], line["Verdict"]) for line in report["Other cells"][0]] == [
-        ("1.200", "slower")
-    ]
+    assert [
+        (line["Ratio"], line["Verdict"]) for line in report["Cells to look at, worst first"][0]
+    ] == [("1.200", "slower")]
 
 
 @pytest.mark.parametrize(

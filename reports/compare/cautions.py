@@ -1,0 +1,68 @@
+"""What a comparison must say, though it decides nothing."""
+
+from collections import Counter
+
+from narrowbench.harness.records.results import FAILURES
+from narrowbench.reports.analysis.collate import Row, records
+from narrowbench.reports.compare.sides import Pairing, Side, is_unreached
+from narrowbench.reports.compare.verdicts import WORSE, Judged, Verdict, limit_across_cards
+from narrowbench.reports.results.load import NOT_REACHED
+
+
+def about_cards(cells: list[Judged], threshold: float) -> list[str]:
+    moved = [cell for cell in cells if cell.gates and cell.ratio and cell.changed_card]
+    if not moved:
+        return []
+    found = [
+        f"{len(moved)} cells ran on different cards of one model. Cards differ, so the threshold "
+        f"for these is {limit_across_cards(threshold) - 1:.1%}, not {100 * threshold:g}%."
+    ]
+    excused = [c for c in moved if c.verdict is Verdict.SAME and (c.ratio or 0) > 1 + threshold]
+    if excused:
+        found.append(
+            f"{len(excused)} cells of {_named([cell.new for cell in excused])} took over "
+            f"{100 * threshold:g}% longer, which the card may explain. To be sure, run both sides "
+            "on one card."
+        )
+    return found
+
+
+def about_yardsticks(cells: list[Judged]) -> list[str]:
+    worse = [c for c in cells if not c.gates and (c.verdict in WORSE or c.suspect or c.lost_inputs)]
+    if not worse:
+        return []
+    return [
+        f"{len(worse)} cells of the yardstick {_named([cell.new for cell in worse])} got worse "
+        "or changed. That points at the card or at torch, and fails nothing."
+    ]
+
+
+def about_gaps(old: Side, new: Side, pairing: Pairing, cells: list[Judged]) -> list[str]:
+    found = []
+    for name, side, alone in (("OLD", old, pairing.only_old), ("NEW", new, pairing.only_new)):
+        if alone:
+            found.append(
+                f"Planned only in {name}, and not judged: {len(alone)} cells of {_named(alone)}."
+            )
+        envs = {env.name for env in side.envs}
+        rows = (row for row in side.results.measurements if row.env in envs)
+        if count := sum(row.reason == NOT_REACHED for row in rows):
+            found.append(f"{name} stopped early: {count} planned measurements were not made.")
+    paired = {row["env"] for row, _ in pairing.pairs}
+    if gone := dict.fromkeys(row["env"] for row in pairing.only_old if row["env"] not in paired):
+        found.append(f"NEW has no cell of {', '.join(gone)}.")
+    # What fails a gate is in the table. These failures have no baseline to be worse than.
+    failing = [cell.new for cell in cells if cell.gates and cell.verdict is Verdict.NEVER_OK]
+    failing += [row for row in pairing.only_new if row["status"] != "wrong"]
+    failing += [row for row in records(new.rows) if row["role"] == "ceiling"]
+    statuses = Counter(row["status"] for row in failing if not is_unreached(row))
+    for status in (status for status in FAILURES if statuses[status]):
+        named = _named([row for row in failing if row["status"] == status])
+        found.append(
+            f"In NEW, {statuses[status]} cells of {named} end as {status}. That fails no gate."
+        )
+    return found
+
+
+def _named(rows: list[Row]) -> str:
+    return ", ".join(dict.fromkeys(row["impl"] for row in rows))

@@ -89,6 +89,7 @@ class Run:
     models: list[PlannedModel] = field(default_factory=list)
     harness_files: dict[str, str] = field(default_factory=dict)
     user_files: dict[str, str] = field(default_factory=dict)
+    max_rounds: int | None = None  # A noisy cell may have rounds past the plan's, up to this one.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,8 +31,12 @@ def run(
     kernels: options.Kernels = None,
     matrix: options.OwnMatrix = None,
     rounds: Annotated[
-        int, Option(metavar="N", min=1, max=MOST_ROUNDS, help="Fresh processes for each cell.")
+        int,
+        Option(
+            metavar="N", min=1, max=MOST_ROUNDS, help="Fresh processes for each cell, at least."
+        ),
     ] = 1,
+    max_rounds: options.MaxRounds = None,
     timer: Annotated[Timer | None, Option(help="Default: trace.")] = None,
     cache: Annotated[Cache | None, Option(help="Default: cold, if the timer can.")] = None,
     power: Annotated[Power | None, Option(help="Default: burst.")] = None,
@@ -95,7 +99,9 @@ def run(
             quick=quick,
         )
         method = choose_method(device, timer, cache, power)
-        order = make_order(envs or [], selection, method, rounds, lift_gates=lift_gates)
+        order = make_order(
+            envs or [], selection, method, rounds, lift_gates=lift_gates, max_rounds=max_rounds
+        )
         require_baselines(baseline or [], order.plan)
         cluster: dict[str, Any] = {
             "jobs": slurm_jobs,
@@ -138,6 +144,9 @@ def compare(
     old: Annotated[str, Argument(metavar="OLD", help="DIR, or DIR@ENV for one environment.")],
     new: Annotated[str, Argument(metavar="NEW", help="The same.")],
     threshold: options.Threshold = 3,
+    strict: Annotated[
+        bool, Option("--strict", help="Exit with 3 unless every cell of OLD was compared.")
+    ] = False,
     form: options.FormChoice = "text",
 ) -> None:
     """Judge each cell as faster, slower or the same, and fail on a regression."""
@@ -147,7 +156,7 @@ def compare(
 
     with plain_errors():
         fraction = gate.require_threshold(threshold)
-        comparison = gate.compare(open_side(old), open_side(new), fraction)
+        comparison = gate.compare(open_side(old), open_side(new), fraction, strict=strict)
         raise typer.Exit(show_comparison(comparison, gate.as_gate(comparison), form))
 
 
@@ -157,6 +166,7 @@ def reproduce(
         int | None,
         Option(metavar="N", min=1, max=MOST_ROUNDS, help="Default: as stored, or 3 if that is 1."),
     ] = None,
+    max_rounds: options.MaxRounds = None,
     threshold: options.Threshold = 5,
     inputs: Annotated[
         Texts, Option(metavar="FILE", help="A safetensors file that the run used. Repeatable.")
@@ -187,7 +197,7 @@ def reproduce(
             out, runner, python, gpu, resume=resume, timeout_s=timeout, jobs=jobs, verbose=verbose
         )
         fraction = require_threshold(threshold)
-        repeat = command.open_repeat(folder.expanduser(), rounds, inputs or [])
+        repeat = command.open_repeat(folder.expanduser(), rounds, inputs or [], max_rounds)
         is_foreign = command.announce(repeat, where)
         if dry_run:
             return

@@ -83,6 +83,15 @@ Verbose = Annotated[
 Baselines = Annotated[
     Texts, Option("--baseline", metavar="IMPL[@ENV]", help="Show speedups over this. Repeatable.")
 ]
+MaxRounds = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        min=1,
+        max=MOST_ROUNDS,
+        help="The most rounds for a noisy cell. Default: on a GPU, three more than --rounds.",
+    ),
+]
 FormChoice = Annotated[Form, Option("--format", help="What to write to stdout.")]
 Threshold = Annotated[
     float, Option(metavar="PERCENT", help="A smaller change in time does not count.")

@@ -21,7 +21,7 @@ from narrowbench.matrix.execution.execute import INTERRUPTED, execute
 from narrowbench.matrix.execution.store import USER_FOLDER
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
-from narrowbench.matrix.planning.rounds import in_rounds
+from narrowbench.matrix.planning.rounds import choose_cap, in_rounds, require_room
 from narrowbench.matrix.runners.choice import parse_interpreters
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.compare import as_reproduction, compare
@@ -45,7 +45,9 @@ class Repeat:
         return [self.folder / USER_FOLDER / name for name in names]
 
 
-def open_repeat(folder: Path, rounds: int | None, inputs: list[str]) -> Repeat:
+def open_repeat(
+    folder: Path, rounds: int | None, inputs: list[str], max_rounds: int | None = None
+) -> Repeat:
     """Read and validate a results folder. Nothing in it is run or installed."""
     original = side_of(Report(load_results([folder])))
     run = original.run
@@ -54,6 +56,10 @@ def open_repeat(folder: Path, rounds: int | None, inputs: list[str]) -> Repeat:
     first_round = [cell for cell in run.plan if cell.round == 1]
     _require_known(run, first_round, matrix)
     stored_rounds = max(cell.round for cell in run.plan)
+    if not (rounds or max_rounds) and stored_rounds > 1 and run.max_rounds:
+        # The cap carries over. Which cells need it is for the repeat's own noise to say.
+        max_rounds = max(run.max_rounds, stored_rounds)
+        require_room(len(first_round) * max_rounds)
     rounds = rounds or (stored_rounds if stored_rounds > 1 else _ROUNDS_FOR_AN_INTERVAL)
     order = Order(
         matrix=matrix,
@@ -64,6 +70,7 @@ def open_repeat(folder: Path, rounds: int | None, inputs: list[str]) -> Repeat:
         },
         resolve=lambda name: find_environment(run, name).name,
         plan=in_rounds(first_round, rounds),
+        max_rounds=choose_cap(rounds, max_rounds, run.device),
         device=run.device,
         method=run.method,
         lift_gates=_lifted_gates(original),

@@ -17,6 +17,7 @@ from narrowbench.matrix.execution.progress import RunProgress
 from narrowbench.matrix.execution.supervisor import Context, Setup, Supervisor
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.planning.rounds import extra_round, still_to_do
 from narrowbench.matrix.planning.shares import split
 from narrowbench.matrix.runners import HostGpu, Installation, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
@@ -50,14 +51,11 @@ def execute(order: Order, where: Where, job: tuple[int, int] | None = None) -> O
             order.stage(stage, cells)
             opened = store.open_store(folder, order, run, resume=where.resume, job=job and job[0])
             with opened as results:
-                left = {cell.key for cell in results.remaining}
+                times, cap = results.times, order.max_rounds
                 # The split comes first, so that a resumed run gives each card the same shapes.
-                shares = [
-                    (gpu, [cell for cell in share if cell.key in left])
-                    for gpu, share in itertools.zip_longest(gpus, split(cells, len(gpus) or 1))
-                ]
-                shares = [(gpu, share) for gpu, share in shares if share]
-                if done := sum(cell.key not in left for cell in cells):
+                split_up = itertools.zip_longest(gpus, split(cells, len(gpus) or 1))
+                shares = [(gpu, share) for gpu, share in split_up if still_to_do(share, times, cap)]
+                if done := sum(cell.key in times for cell in cells):
                     terminal.say(f"Resuming {folder}: {done} of {len(cells)} cells are finished.")
                 _measure(order, where, results, runners, stage, shares)
     except KeyboardInterrupt:
@@ -81,7 +79,9 @@ def _measure(
     stage: Path,
     shares: list[tuple[HostGpu | None, list[Cell]]],
 ) -> None:
-    progress = RunProgress(sum(len(cells) for _, cells in shares), verbose=where.verbose)
+    times, cap = results.times, order.max_rounds
+    planned = sum(cell.key not in times for _, share in shares for cell in share)
+    progress = RunProgress(planned, verbose=where.verbose)
     context = Context(
         matrix=order.matrix,
         store=results,
@@ -93,7 +93,7 @@ def _measure(
         progress=progress,
         stop=threading.Event(),
     )
-    needed = {cell.env for _, cells in shares for cell in cells}
+    needed = {cell.env for _, share in shares for cell in still_to_do(share, times, cap)}
     with progress, ThreadPoolExecutor(len(shares) or 1) as pool:
         # Nothing is downloaded or built while a GPU is held.
         setups = {
@@ -107,7 +107,7 @@ def _measure(
             if env.name in needed
         }
         try:
-            lanes = {pool.submit(_run_share, context, setups, *share) for share in shares}
+            lanes = {pool.submit(_run_share, context, setups, *share, cap) for share in shares}
             while lanes:
                 # A signal that lands on another thread is handled only when this one wakes.
                 ended, lanes = wait(lanes, timeout=_POLL_S, return_when=FIRST_EXCEPTION)
@@ -127,14 +127,25 @@ def _install(name: str, runner: Runner, context: Context) -> Installation | str:
 
 
 def _run_share(
-    context: Context, setups: dict[str, Setup], gpu: HostGpu | None, cells: list[Cell]
+    context: Context, setups: dict[str, Setup], gpu: HostGpu | None, share: list[Cell], cap: int
 ) -> None:
     supervisors = {name: Supervisor(context, setup, gpu) for name, setup in setups.items()}
-    rounds = context.store.run.plan[-1].round
-    with claim(gpu, terminal.say, context.stop):
-        for (turn, name), own in itertools.groupby(cells, lambda cell: (cell.round, cell.env)):
-            place = f"{setups[name].runner.kind} runner"
+    rounds, times = context.store.run.plan[-1].round, context.store.times
+
+    def run(cells: list[Cell]) -> None:
+        for (turn, name), group in itertools.groupby(cells, lambda cell: (cell.round, cell.env)):
+            own, place = list(group), f"{setups[name].runner.kind} runner"
             place += f" on {gpu.label}" if gpu and context.workers > 1 else ""
-            context.progress.begin(name, place, turn, rounds)
+            if turn > rounds:
+                place += f", round {turn} of at most {cap}, for {len(own)} noisy cells"
+            elif rounds > 1:
+                place += f", round {turn} of {rounds}"
+            context.progress.begin(name, place)
             if failure := supervisors[name].run(own):
                 terminal.say(f"{name} could not run: {failure}")
+
+    with claim(gpu, terminal.say, context.stop):
+        run([cell for cell in share if cell.key not in times])
+        while extra := extra_round(share, times, cap):
+            context.progress.extend(len(extra))
+            run(extra)

@@ -38,11 +38,14 @@ class RunProgress:
     ) -> None:
         self._bar.stop()
 
-    def begin(self, env: str, place: str, round_number: int, rounds: int) -> None:
-        _stderr.print(
-            f"{env}: {place}{f', round {round_number} of {rounds}' if rounds > 1 else ''}"
-        )
+    def begin(self, env: str, place: str) -> None:
+        _stderr.print(f"{env}: {place}")
         self._describe(env)
+
+    def extend(self, cells: int) -> None:
+        with self._turn:
+            self._total += cells
+            self._bar.update(self._task, total=self._total)
 
     def compiling(self, done: int, total: int) -> None:
         self.echo(f"compiling ahead: {done} of {total} cells")

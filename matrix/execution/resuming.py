@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
+import statistics
+from collections.abc import Hashable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,8 +14,8 @@ from narrowbench.reports.results.files import GZIP, RUN_FILE, matching, open_byt
 from narrowbench.reports.results.load import load_results
 
 
-def reopen(folder: Path, wanted: Run, own_files: str) -> tuple[Run, list[Cell]]:
-    """Give the stored run and its unfinished cells, and make the files fit to append to."""
+def reopen(folder: Path, wanted: Run, own_files: str) -> tuple[Run, dict[Hashable, float | None]]:
+    """Give the stored run and its finished cells' times, and make the files fit to append to."""
     results = load_results([folder])
     if len(results.runs) > 1:
         raise UsageError(f"cannot resume {folder}: it holds {len(results.runs)} runs")
@@ -26,12 +27,13 @@ def reopen(folder: Path, wanted: Run, own_files: str) -> tuple[Run, list[Cell]]:
         )
     for name in {plain_name(file) for file in matching(folder, own_files)} - {RUN_FILE}:
         _mend(folder / name)
-    return stored, unfinished(stored.plan, results.measurements)
+    # A row with no process was never tried: the run stopped, or its environment did not start.
+    tried = (row for row in results.measurements if row.process is not None)
+    return stored, {row.key: time_of(row) for row in tried}
 
 
-def unfinished(plan: list[Cell], rows: list[Measurement]) -> list[Cell]:
-    """A row with no process was never tried: the run stopped, or its environment did not start."""
-    return [cell for cell, row in zip(plan, rows, strict=True) if row.process is None]
+def time_of(row: Measurement) -> float | None:
+    return statistics.median(row.samples_us) if row.status == "ok" else None
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -79,6 +81,8 @@ def _differences(stored: Run, wanted: Run) -> Iterator[str]:
         return
     if stored.plan != wanted.plan:
         yield f"its plan differs ({_first_difference(stored.plan, wanted.plan)})"
+    elif (cap := stored.max_rounds or stored.plan[-1].round) != wanted.max_rounds:
+        yield f"it has --max-rounds {cap}"
     locks = {env.name: env.lock_digest for env in wanted.environments}
     for env in stored.environments:
         if locks.get(env.name, env.lock_digest) != env.lock_digest:

@@ -22,6 +22,7 @@ from narrowbench.matrix.execution import resuming, store
 from narrowbench.matrix.execution.execute import HOW_TO_RESUME, Outcome, execute
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.planning.rounds import Times, still_to_do
 from narrowbench.matrix.planning.shares import split
 from narrowbench.matrix.runners.choice import builder, parse_interpreters
 from narrowbench.reports.results.files import run_file
@@ -143,14 +144,13 @@ def execute_on_cluster(order: Order, where: Where, cluster: Cluster) -> Outcome:
 
 
 def _unfinished_shares(order: Order, folder: Path, count: int) -> list[int]:
-    remaining = order.plan
+    times: Times = {}
     if run_file(folder).exists():
         with workspace() as stage, store.writing_to(folder):
             wanted = order.describe(None, source.stage_harness(stage))
-            _, remaining = resuming.reopen(folder, wanted, "*.jsonl")
-    left = {cell.key for cell in remaining}
+            _, times = resuming.reopen(folder, wanted, "*.jsonl")
     shares = enumerate(split(order.plan, count))
-    return [index for index, share in shares if any(cell.key in left for cell in share)]
+    return [index for index, share in shares if still_to_do(share, times, order.max_rounds)]
 
 
 def _submit(job: _Job, indices: list[int], options: dict[str, str | bool], minutes: int) -> None:

@@ -5,13 +5,12 @@ import itertools
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
 from narrowbench.harness.records import jsonl
-from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import Measurement, Process, Run
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.privacy import scrub
@@ -58,8 +57,11 @@ def _require_unused(folder: Path) -> None:
 class Store:
     """Workers on several GPUs share one. Each job of a Slurm array has its own, and own files."""
 
-    def __init__(self, folder: Path, run: Run, remaining: list[Cell], suffix: str) -> None:
-        self.run, self.remaining = run, remaining
+    def __init__(
+        self, folder: Path, run: Run, times: dict[Hashable, float | None], suffix: str
+    ) -> None:
+        self.run = run
+        self.times = times  # Of the finished cells, by key.
         self._folder, self._suffix, self._turn = folder, suffix, threading.Lock()
 
     def add(self, record: Process | Measurement) -> None:
@@ -73,6 +75,8 @@ class Store:
                 if path.exists():
                     os.truncate(path, size)
                 raise
+            if isinstance(record, Measurement):
+                self.times[record.key] = resuming.time_of(record)
 
     def add_log(self, env: str, text: str) -> None:
         path = self._folder / "logs" / f"{env}{self._suffix}.log"
@@ -95,16 +99,16 @@ def open_store(
         raise UsageError(f"another command has just started in {folder}; choose a new folder")
     suffix = "" if job is None else f".job{job + 1}"
     with writing_to(folder, shared=job is not None):
-        remaining = run.plan
+        times: dict[Hashable, float | None] = {}
         if not is_new:
-            run, remaining = resuming.reopen(folder, run, f"*{suffix}.jsonl")
+            run, times = resuming.reopen(folder, run, f"*{suffix}.jsonl")
         files = {f"locks/{env}.txt": lock.text.encode() for env, lock in order.locks.items()}
         files |= {f"{USER_FOLDER}/{name}": data for name, data in order.user_files.items()}
         for path, data in ((folder / name, data) for name, data in files.items()):
             if not either_form(path).exists():
                 path.parent.mkdir(exist_ok=True)
                 resuming.write_whole(path, data)
-        yield Store(folder, run, remaining, suffix)
+        yield Store(folder, run, times, suffix)
 
 
 @contextmanager

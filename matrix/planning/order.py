@@ -31,7 +31,7 @@ from narrowbench.matrix.catalog.user_kernels import (
 from narrowbench.matrix.catalog.user_matrix import open_matrix
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
 from narrowbench.matrix.planning.plan import make_plan
-from narrowbench.matrix.planning.rounds import in_rounds
+from narrowbench.matrix.planning.rounds import choose_cap, in_rounds
 from narrowbench.matrix.planning.selection import Selection
 
 
@@ -42,6 +42,7 @@ class Order:
     locks: dict[str, Lock]
     resolve: Callable[[str], str]  # Gives an environment's full name.
     plan: list[Cell]
+    max_rounds: int
     device: Device
     method: Method
     lift_gates: bool = False
@@ -80,12 +81,19 @@ class Order:
                 for env in self.envs
             ],
             plan=self.plan,
+            max_rounds=self.max_rounds,
             models=self.models,
         )
 
 
 def make_order(
-    names: list[str], selection: Selection, method: Method, rounds: int, *, lift_gates: bool
+    names: list[str],
+    selection: Selection,
+    method: Method,
+    rounds: int,
+    *,
+    lift_gates: bool,
+    max_rounds: int | None = None,
 ) -> Order:
     pins, files = open_matrix(selection.matrix), read_kernel_files(selection.kernels)
     kernels = find_kernels(files)
@@ -105,6 +113,7 @@ def make_order(
         locks={env.name: read_lock(env) for env in envs},
         resolve=pins.full_name,
         plan=in_rounds(planned.cells, rounds),
+        max_rounds=choose_cap(rounds, max_rounds, selection.device),
         device=selection.device,
         method=method,
         lift_gates=lift_gates,

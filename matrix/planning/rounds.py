@@ -1,27 +1,81 @@
 """Repeat a plan, so that no environment and no implementation always goes first."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.cells import Cell, Device
 from narrowbench.harness.records.results import MOST_MEASUREMENTS
 from narrowbench.matrix.base.errors import UsageError
+from narrowbench.reports.analysis import noise
+
+# Each costs a process for every environment that still has a noisy cell.
+_EXTRA_ROUNDS = 3
 
 _Item = TypeVar("_Item")
+# The time of each finished round, by its cell's key. None if it was not ok.
+Times = Mapping[Hashable, float | None]
 
 
 def in_rounds(cells: list[Cell], rounds: int) -> list[Cell]:
     """Each round goes through every environment. Rivals on one case stay together."""
     require_room(len(cells) * rounds)
+    return [cell for number in range(1, rounds + 1) for cell in _as_round(cells, number)]
+
+
+def choose_cap(rounds: int, asked: int | None, device: Device) -> int:
+    """The most rounds that a noisy cell may get."""
+    if asked is None:
+        # One round shows no noise. A CPU's times are nearly all noisy, and tell nothing anyway.
+        return rounds + _EXTRA_ROUNDS if rounds > 1 and device != "cpu" else rounds
+    if asked < rounds:
+        raise UsageError(f"--max-rounds {asked} is less than --rounds {rounds}")
+    if rounds == 1 < asked:
+        raise UsageError("--max-rounds needs --rounds 2 or more, since one round shows no noise")
+    return asked
+
+
+def still_to_do(share: list[Cell], times: Times, cap: int) -> list[Cell]:
+    """What a plan, or one GPU's share of it, is known to lack. More rounds may follow from it."""
+    return [cell for cell in share if cell.key not in times] + _noisy(share, times, cap)
+
+
+def extra_round(share: list[Cell], times: Times, cap: int) -> list[Cell]:
+    """The next one to run, if any."""
+    if not (noisy := _noisy(share, times, cap)):
+        return []
+    number = min(cell.round for cell in noisy)
+    return _as_round([cell for cell in noisy if cell.round == number], number)
+
+
+def _noisy(share: list[Cell], times: Times, cap: int) -> list[Cell]:
+    """The next round of each cell that has had its planned ones, and is still too noisy.
+
+    It follows from each cell's own stored rounds. So a resumed run goes on where it stopped, and
+    no GPU waits for another. Only contenders can fail a gate, so only they are worth the time.
+    """
+    planned = max((cell.round for cell in share), default=cap)
+    if planned >= cap:
+        return []
+    cells = (cell for cell in share if cell.round == 1 and cell.role == "contender")
+    noisy = []
+    for cell in cells:
+        keys = ((*cell.key[:-1], number) for number in range(1, cap + 1))
+        own = [times[key] for key in itertools.takewhile(times.__contains__, keys)]
+        timed = [time for time in own if time is not None]
+        if planned <= len(timed) == len(own) < cap and noise.is_noisy(timed):
+            noisy.append(replace(cell, round=len(own) + 1))
+    return noisy
+
+
+def _as_round(cells: list[Cell], number: int) -> list[Cell]:
     envs = [list(own) for _, own in itertools.groupby(cells, lambda cell: cell.env)]
     return [
-        replace(cell, round=turn + 1)
-        for turn in range(rounds)
-        for own in _rotated(envs, turn)
+        replace(cell, round=number)
+        for own in _rotated(envs, number - 1)
         for _, rivals in itertools.groupby(own, lambda cell: (cell.suite, cell.op, cell.case))
-        for cell in _rotated(rivals, turn)
+        for cell in _rotated(rivals, number - 1)
     ]
 
 

@@ -18,6 +18,9 @@ _TICK_US = 0.032
 _FEWEST_TO_POOL = 12
 # The other cells never count for more than this many rounds, so a noisy cell stays noisy.
 _MOST_BORROWED = 8.0
+# A time whose interval reaches further is too noisy: among hundreds of cells, `compare` could not
+# call it the same as its twin. That holds for any number of rounds from three to six.
+_WIDEST_INTERVAL = 0.02
 
 Rounds = Sequence[float]
 
@@ -56,6 +59,13 @@ def time_of(rounds: Rounds) -> Estimate:
 
 def ratio_of(new: Rounds, old: Rounds) -> Estimate:
     return _estimate(statistics.median(new) / statistics.median(old), new, old)
+
+
+def is_noisy(rounds: Rounds) -> bool:
+    """This sees only the spread, never a rival or a baseline, so stopping on it favours no time."""
+    estimate = time_of(rounds)
+    interval = estimate.interval()
+    return interval is not None and interval[1] > estimate.value * (1 + _WIDEST_INTERVAL)
 
 
 def is_tie(first: Rounds, second: Rounds) -> bool:

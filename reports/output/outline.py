@@ -46,7 +46,14 @@ def outline(report: Report) -> list[Part]:
                 summary.alarms(results, frame),
                 fastest if fastest.rows else "No kernel has a time.",
                 crossovers,
-                " ".join([summary.tally(frame), *summary.cautions(frame), *off_lock]),
+                " ".join(
+                    [
+                        summary.tally(frame),
+                        *summary.cautions(frame),
+                        *summary.extra_rounds(results),
+                        *off_lock,
+                    ]
+                ),
             ],
         ),
         Part("Whole models", [*model_tables(frame, sections, report.models)]),

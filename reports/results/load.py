@@ -47,7 +47,7 @@ class Place(NamedTuple):
 class Results:
     runs: dict[str, Run]
     processes: list[Process]
-    measurements: list[Measurement]  # One for each planned cell, in the plans' order.
+    measurements: list[Measurement]  # One for each planned cell in order, then the extra rounds.
     warnings: list[str]
 
 
@@ -88,12 +88,24 @@ def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
         for cell in run.plan
     ]
     if rows:
-        raise ReportError(f"{places[next(iter(rows))]} is not in its run's plan")
+        measurements += _extra_rounds(rows, runs, places)
     if not measurements:
         raise ReportError(f"{', '.join(map(str, folders))}: the results files hold no run")
     processes = [record for record in records.values() if isinstance(record, Process)]
     processes.sort(key=lambda process: list(runs).index(process.run))
     return Results(runs, processes, measurements, warnings)
+
+
+def _extra_rounds(
+    unplanned: dict[Hashable, Measurement], runs: dict[str, Run], places: dict[Hashable, Place]
+) -> list[Measurement]:
+    """The only rows that a plan does not list are later rounds of its cells, within its cap."""
+    last = {(run.run, cell.key[:-1]): cell.round for run in runs.values() for cell in run.plan}
+    for key, row in unplanned.items():
+        planned = last.get((row.run, row.key[:-1]), math.inf)
+        if not planned < row.round <= (runs[row.run].max_rounds or 0):
+            raise ReportError(f"{places[key]} is not in its run's plan")
+    return sorted(unplanned.values(), key=lambda row: (row.round, row.run, row.key))
 
 
 def _require_room(measurements: int, place: Place) -> None:

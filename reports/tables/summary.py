@@ -35,7 +35,12 @@ def tally(frame: pd.DataFrame) -> str:
 
 
 def warnings(results: Results, frame: pd.DataFrame) -> list[str]:
-    return [*alarms(results, frame), *cautions(frame), *lock_warnings(results)]
+    return [
+        *alarms(results, frame),
+        *cautions(frame),
+        *extra_rounds(results),
+        *lock_warnings(results),
+    ]
 
 
 def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
@@ -70,6 +75,13 @@ def cautions(frame: pd.DataFrame) -> list[str]:
     if count := cells.duplicated(names[:-2]).sum():
         found.append(f"{count} cells were measured again in a later run. Each run is shown apart.")
     return found
+
+
+def extra_rounds(results: Results) -> list[str]:
+    if not (extra := results.measurements[sum(len(run.plan) for run in results.runs.values()) :]):
+        return []
+    cells, most = {(row.run, row.key[:-1]) for row in extra}, max(row.round for row in extra)
+    return [f"{len(cells)} noisy cells got extra rounds, up to {most} in all."]
 
 
 def condition_warnings(frame: pd.DataFrame) -> list[str]:

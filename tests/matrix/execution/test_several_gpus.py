@@ -94,7 +94,7 @@ def calls(folder):
 
 def test_two_cards_work_at_once_and_rivals_share_one(start, tmp_path):
     (tmp_path / "hold").touch()
-    host = start("out", "0,1", *slow_run(1, 2, 3, 4), "--rounds=2")
+    host = start("out", "0,1", *slow_run(1, 2, 3, 4), "--rounds=2", "--max-rounds=2")
     wait_until(lambda: {"3", "4"} <= {m for _, _, m in calls(tmp_path)})
     (tmp_path / "hold").unlink()
 

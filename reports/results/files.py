@@ -41,6 +41,9 @@ def plain_name(file: Path) -> str:
 @contextmanager
 def open_bytes(file: Path) -> Iterator[IO[bytes]]:
     try:
+        # gzip would read it as an empty text, and its rows would seem never to have run.
+        if file.suffix == GZIP and not file.stat().st_size:
+            raise EOFError("it is empty")
         with (gzip.open if file.suffix == GZIP else open)(file, "rb") as stream:
             yield cast(IO[bytes], stream)
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:

@@ -18,6 +18,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 GROUPS = {
     "small": "engines",
     "base_archive": "engines",
+    "installed": "engines",
     "image_id": "images",
     "cluster": "slurm",
     "browser": "browser",

@@ -1,5 +1,6 @@
 """Helpers for tests that drive the real command in a child process."""
 
+import gzip
 import json
 import re
 import shutil
@@ -122,3 +123,9 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.1)
+
+
+def gzip_files(folder, pattern="*.jsonl"):
+    for file in list(folder.glob(pattern)):
+        file.with_name(f"{file.name}.gz").write_bytes(gzip.compress(file.read_bytes()))
+        file.unlink()

@@ -15,9 +15,13 @@ from narrowbench.matrix.catalog.locks import read_lock, stored_lock
 from narrowbench.matrix.catalog.vendors import load_matrix
 from tests.support import (
     ON_CPU,
+    ON_STUB,
     ROOT,
+    STUB,
+    cells_of,
     checkout_with_kernels,
     edit,
+    gzip_files,
     narrowbench,
     records,
     script,
@@ -118,6 +122,26 @@ def test_a_person_is_asked_before_foreign_packages_are_installed(
     assert b"six==1.16.0.\r\nInstall these?" in os.read(keyboard, 4000)
 
 
+def test_a_gzipped_folder_is_repeated(tmp_path):
+    first, again = tmp_path / "first", tmp_path / "again"
+    assert cli.main(["run", "torch", *ONE_CELL, *ON_STUB, "--rounds=3", f"--out={first}"]) == 0
+    lock = (first / "locks/torch-2.11.0.txt").read_text()
+    gzip_files(first)
+    gzip_files(first, "locks/*")
+
+    assert cli.main(["reproduce", str(first), f"--python={STUB}", f"--out={again}"]) == 0
+    assert cells_of(again) == cells_of(first)
+    assert (again / "locks/torch-2.11.0.txt").read_text() == lock
+
+
+def gzipped_and_cut(name):
+    def spoil(folder):
+        gzip_files(folder, name)
+        os.truncate(folder / f"{name}.gz", 100)
+
+    return spoil
+
+
 def everywhere(old, new):
     def spoil(folder):
         for file in folder.glob("*.jsonl"):
@@ -134,6 +158,8 @@ def everywhere(old, new):
         (lambda f: with_lock(f, "--find-links wheels\n"), "line 1 is neither a pin nor a hash"),
         (lambda f: with_lock(f, "six==1 ; os_name == 'a' --no-index \\\n"), "line 1 is neither"),
         (lambda f: with_lock(f, "# Built with: A=$(true)\n"), "line 1 is neither"),
+        (gzipped_and_cut("run.jsonl"), "run.jsonl.gz is cut off"),
+        (gzipped_and_cut("locks/torch-2.11.0.txt"), "torch-2.11.0.txt.gz is cut off"),
         (everywhere("torch/emulated", "torch/later"), "torch/later for fp8-gemm, which this"),
         (everywhere("2.11.0", "../../x"), "is not the name of an environment"),
         (everywhere('"host"', '"sundial"'), "cannot measure with"),

@@ -17,6 +17,7 @@ from tests.support import (
     cells_of,
     contenders,
     edit,
+    gzip_files,
     narrowbench,
     records,
     script,
@@ -60,6 +61,30 @@ def test_a_cut_off_line_is_mended_and_only_its_cell_runs(out, unbroken, tmp_path
     assert cells_of(out) == cells_of(unbroken)
     assert len(records(out, "process")) == 1 + left
     assert (out / "locks/torch-2.11.0.txt").is_file()
+
+
+def test_a_gzipped_run_is_found_and_resumed(out, unbroken, tmp_path, monkeypatch, capsys):
+    os.truncate(out / ROWS, (out / ROWS).stat().st_size - 200)
+    gzip_files(out)
+    gzip_files(out, "locks/*")
+    monkeypatch.chdir(tmp_path)
+    assert cli.main([*map(str, RUN), f"--out={out}"]) == 2
+    assert "already holds run.jsonl.gz" in capsys.readouterr().err
+
+    assert cli.main([*map(str, RUN), "--resume"]) == 0
+    assert "7 of 8 cells are finished" in capsys.readouterr().err
+    assert stored_lines(out)[:7] == stored_lines(unbroken)[:7]
+    assert cells_of(out) == cells_of(unbroken)
+
+
+@pytest.mark.parametrize("name", [f"{ROWS}.gz", "run.jsonl.gz"])
+def test_a_cut_off_gzip_file_is_refused_and_left_as_it_was(out, capsys, name):
+    gzip_files(out)
+    os.truncate(out / name, (out / name).stat().st_size - 30)
+    before = contents(out)
+    assert cli.main([*map(str, RUN), f"--out={out}", "--resume"]) == 2
+    assert f"{name} is cut off or is not a gzip file" in capsys.readouterr().err
+    assert contents(out) == before
 
 
 def test_cells_whose_environment_never_started_are_tried_again(tmp_path, unbroken):

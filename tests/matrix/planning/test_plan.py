@@ -56,6 +56,12 @@ def test_repeats_and_other_spellings_give_the_same_plan():
     assert plan("vllm", "vllm-0.26.0", shapes=shapes) == plan("vllm", shapes=["64x128x256"])
 
 
+@pytest.mark.parametrize("text", ["m=64,n=128,k=256", "k=256,m=64,n=128", " M = 64, N=128, K=256,"])
+def test_a_shape_may_name_its_axes_in_any_order(text):
+    assert plan("vllm", shapes=[text]) == plan("vllm", shapes=["64x128x256"])
+    assert {cell.parts.shape for cell in plan("vllm", shapes=[text])} >= {"64x128x256"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -79,6 +85,16 @@ def test_repeats_and_other_spellings_give_the_same_plan():
         ("--m --quick", "--m"),
         ("--m 4 --shape 8x128x128", "--m contradicts --shape"),
         ("--shape 64,128,256", "is not MxNxK"),
+        ("--shape m=1,n=128,k=", "is not MxNxK, MxK or NAME=VALUE"),
+        ("--shape m=1,128,128", "is not MxNxK, MxK or NAME=VALUE"),
+        ("--shape m=1.5,k=128", "is not MxNxK, MxK or NAME=VALUE"),
+        ("--shape m=-1,k=128", "is not MxNxK, MxK or NAME=VALUE"),
+        ("--shape =", "is not MxNxK, MxK or NAME=VALUE"),
+        ("--shape m=1,k=128,M=2", "gives m twice"),
+        ("--shape m=0,k=128", "from 1 to"),
+        ("--shape m=1,n=128,q=128", "m=1,n=128,q=128"),
+        ("--shape 1x128 --shape m=1,n=128", "m=1,n=128"),
+        ("--suite fp8-gemm --shape m=1,k=128", "takes MxNxK"),
         ("--shape 0x128x128", "from 1 to"),
         ("--shape 1x1x99999999999", "from 1 to"),
         ("--set pow2", "is not FIELD=VALUE"),

@@ -1,9 +1,11 @@
+import gzip
 import shutil
 
 import pytest
 
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.load import NOT_REACHED, load_results
+from tests.support import gzip_files
 from tests.support.stored import row, write
 
 
@@ -95,4 +97,40 @@ def test_deep_nesting_is_refused_even_in_a_field_that_is_not_read(rows_file):
     deep = '"later":' + "[" * 300 + "]" * 300
     rows_file.write_text(rows_file.read_text().replace('"kind"', f'{deep},"kind"', 1))
     with pytest.raises(ReportError, match=r"line 1 .* nests deeper than 200 levels"):
+        load_results([rows_file.parent])
+
+
+@pytest.mark.parametrize("pattern", ["*.jsonl", "run.jsonl", "rows.jsonl"])
+def test_gzipped_files_read_the_same(rows_file, pattern):
+    plain = load_results([rows_file.parent])
+    gzip_files(rows_file.parent, pattern)
+    assert load_results([rows_file.parent]) == plain
+    with pytest.raises(ReportError, match=r"did you mean .*run"):
+        load_results([rows_file.parent.parent])
+
+
+def test_a_file_that_is_kept_in_both_forms_counts_once(rows_file):
+    plain = load_results([rows_file.parent])
+    rows_file.with_suffix(".jsonl.gz").write_bytes(gzip.compress(rows_file.read_bytes()))
+    assert load_results([rows_file.parent]) == plain
+
+
+@pytest.mark.parametrize("name", ["run.jsonl.gz", "rows.jsonl.gz"])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        pytest.param(lambda data: data[:-1], id="last byte lost"),
+        pytest.param(lambda data: data[: len(data) // 2], id="half lost"),
+        pytest.param(lambda data: data[:1], id="one byte left"),
+        pytest.param(lambda data: b"", id="empty"),
+        pytest.param(lambda data: data[:40] + bytes(20) + data[60:], id="damaged"),
+        pytest.param(lambda data: data[:-8] + bytes(4) + data[-4:], id="wrong checksum"),
+        pytest.param(gzip.decompress, id="only renamed"),
+    ],
+)
+def test_a_damaged_gzip_file_is_refused_by_name(rows_file, name, spoil):
+    gzip_files(rows_file.parent)
+    file = rows_file.with_name(name)
+    file.write_bytes(spoil(file.read_bytes()))
+    with pytest.raises(ReportError, match=f"{name} is cut off or is not a gzip file"):
         load_results([rows_file.parent])

@@ -1,0 +1,60 @@
+"""Every transfer to a GPU host carries the checkout, so it stays small."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from narrowbench.matrix.commands import publish
+from tests.support import ROOT, cells_of, copy_checkout
+
+
+def tracked_bytes(*paths):
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    names = subprocess.check_output(["git", "ls-files", "-z", *paths], cwd=ROOT).split(b"\0")
+    files = [ROOT / os.fsdecode(name) for name in names if name]
+    return sum(file.lstat().st_size for file in files if file.exists())
+
+
+def test_the_checkout_is_under_15_mb_even_when_the_published_results_use_their_budget():
+    assert tracked_bytes("reports/published") <= publish.MOST_BYTES
+    assert 0 < tracked_bytes(":!reports/published") < 15_000_000 - publish.MOST_BYTES
+
+
+def test_published_results_are_packed():
+    assert list(publish.PUBLISHED.rglob("*.jsonl")) == []
+
+
+@pytest.mark.slow
+def test_nox_publish_packs_a_new_run_and_fails_past_the_budget(tmp_path):
+    root, run = copy_checkout(tmp_path), ROOT / "tests/project/first_release/results"
+    published = root / "reports/published"
+    # The views need runs under these names, and the smallest will do.
+    for name in ("h100", "h200"):
+        shutil.copytree(run, published / name)
+    (published / "h100/report.html").write_text("made by the run")
+
+    def nox():
+        command = [sys.executable, "-m", "nox", "--script-mode=none", "-s", "publish"]
+        return subprocess.run(command, cwd=root, capture_output=True, text=True)
+
+    result = nox()
+    assert result.returncode == 0, result.stderr
+    assert sorted(file.name for file in (published / "h100").iterdir()) == [
+        "locks",
+        "plots",
+        "report.md",
+        "run.jsonl.gz",
+        "torch-2.11.0.jsonl.gz",
+        "user",
+    ]
+    assert cells_of(published / "h100") == cells_of(run)
+
+    (published / "h100/logs").mkdir()
+    (published / "h100/logs/long.log").write_bytes(bytes(publish.MOST_BYTES))
+    result = nox()
+    assert result.returncode == 1
+    assert f"and the limit is {publish.MOST_BYTES / 1e6:g}; remove the runs" in result.stderr

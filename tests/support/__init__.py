@@ -1,4 +1,7 @@
-"""Helpers for tests that drive the real command in a child process."""
+"""Helpers for tests that drive the real command in a child process.
+
+Workers import this too, and they have only the harness, so it imports nothing of narrowbench.
+"""
 
 import gzip
 import json
@@ -10,8 +13,6 @@ import time
 from pathlib import Path
 
 import pytest
-
-from narrowbench.reports.results.files import matching, open_bytes
 
 ROOT = Path(__file__).resolve().parents[2]
 ON_CPU = ["--device", "cpu", "--python", sys.executable]
@@ -80,12 +81,13 @@ def strict_json(text):
 
 
 def text_of(file):
-    with open_bytes(file) as stream:
-        return stream.read().decode()
+    data = file.read_bytes()
+    return (gzip.decompress(data) if file.suffix == ".gz" else data).decode()
 
 
 def records(folder, kind, **fields):
-    lines = [line for file in matching(folder, "*.jsonl") for line in text_of(file).splitlines()]
+    files = sorted([*folder.glob("*.jsonl"), *folder.glob("*.jsonl.gz")])
+    lines = [line for file in files for line in text_of(file).splitlines()]
     wanted = {"kind": kind, **fields}.items()
     return [record for record in map(strict_json, lines) if wanted <= record.items()]
 

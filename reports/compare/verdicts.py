@@ -74,7 +74,7 @@ class Judged:
 def judge_pairs(
     pairs: list[tuple[Row, Row]], threshold: float, card_allowance: float = CARD_ALLOWANCE
 ) -> list[Judged]:
-    """Yardsticks have no say in a contender's verdict, not even through its interval."""
+    """The contenders in order, then the yardsticks, which have no say in a contender's interval."""
     cells = _judge_together([p for p in pairs if is_contender(p[1])], threshold, card_allowance)
     if len(cells) < len(pairs):
         cells += [c for c in _judge_together(pairs, threshold, card_allowance) if not c.gates]

@@ -96,6 +96,13 @@ def contenders(folder):
     return records(folder, "measurement", role="contender")
 
 
+def rounds_by_m(folder):
+    found = {}
+    for row in contenders(folder):
+        found.setdefault(row["case"]["m"], []).append(row["round"])
+    return {m: sorted(rounds) for m, rounds in found.items()}
+
+
 def stored_lines(folder):
     """The complete lines of the cells that were tried. This is safe while a run writes."""
     files = (file for file in folder.glob("*.jsonl") if file.name != "run.jsonl")

@@ -53,6 +53,13 @@ def slow_run(*ms):
     return ["--suite=fp8-quant", *shapes, "--kernel", SLOW_KERNEL, "--impl=slow/*"]
 
 
+def jittery_run(*ms):
+    """For the stub worker, which makes up the noise."""
+    shapes = (f"--shape={m}x128" for m in ms)
+    kernel = ROOT / "tests/user_files/jittery_kernel.py"
+    return ["--suite=fp8-quant", *shapes, "--kernel", kernel, "--impl=mine/*", "--rounds=3"]
+
+
 def require_engine(name):
     if name not in os.environ.get("NARROWBENCH_TEST_ENGINES", "").split():
         pytest.skip(f"add {name} to NARROWBENCH_TEST_ENGINES to test it")

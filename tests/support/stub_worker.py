@@ -54,7 +54,16 @@ def slow(row):
     return correct(row)
 
 
+def jittery(row):
+    """By M: steady; a noisy start that later rounds settle; and noisy for good."""
+    while row.round == 5 and Path(os.environ.get("TEST_KERNEL_HOLD", "/absent")).exists():
+        time.sleep(0.05)
+    step = {1: 0, 2: 0.9 * (row.round <= 3)}.get(row.case["m"], 10)
+    return replace(correct(row), samples_us=[100 + step * (row.round % 3 - 1)])
+
+
 ACTS = {
+    "jittery": jittery,
     "raises": raises,
     "one_nan": one_nan,
     "hangs": hangs,

@@ -18,8 +18,8 @@ from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.planning.shares import split
 from narrowbench.reports.results.load import load_results
 from narrowbench.reports.tables.provenance import moving_warnings
-from tests.support import ROOT, STUB, contenders, fake_nvml, stored_lines, wait_until
-from tests.support.engines import slow_run
+from tests.support import ROOT, STUB, contenders, fake_nvml, rounds_by_m, stored_lines, wait_until
+from tests.support.engines import jittery_run, slow_run
 from tests.support.fake_nvml import UUIDS
 from tests.support.stored import row, write
 
@@ -101,6 +101,15 @@ def test_two_cards_work_at_once_and_rivals_share_one(start, tmp_path):
     assert host.wait() == 0
     assert [row["status"] for row in contenders(tmp_path / "out")] == ["ok"] * 16
     assert {(m, card) for card, _, m in calls(tmp_path)} == set(zip("1234", UUIDS * 2, strict=True))
+
+
+def test_on_gpus_each_card_gives_its_own_noisy_cells_three_more_rounds(start, tmp_path):
+    assert start("out", "0,1", *jittery_run(1, 2, 3, 4)).wait() == 0
+    found = rounds_by_m(tmp_path / "out")
+    assert {m: rounds[-1] for m, rounds in found.items()} == {1: 3, 2: 4, 3: 6, 4: 6}
+    said = (tmp_path / "out.said").read_text()
+    assert "on GPU-aaaa1111, round 4 of at most 6, for 1 noisy cells" in said
+    assert "on GPU-bbbb2222, round 4 of at most 6, for 2 noisy cells" in said
 
 
 def test_a_second_command_waits_for_a_card_until_the_first_is_killed(start, tmp_path):

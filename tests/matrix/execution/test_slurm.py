@@ -17,11 +17,12 @@ from tests.support import (
     narrowbench,
     processes_with,
     records,
+    rounds_by_m,
     start_narrowbench,
     stored_lines,
     wait_until,
 )
-from tests.support.engines import require_engine, slow_run
+from tests.support.engines import jittery_run, require_engine, slow_run
 
 PLAN = ["run", "torch", *slow_run(1, 2, 3, 4)]
 RUN = [*PLAN, *ON_STUB]
@@ -105,6 +106,20 @@ def assert_complete(out, kept=()):
     assert [row["status"] for row in contenders(out)] == ["ok"] * 8
     assert set(kept) <= set(stored_lines(out))
     assert slurm("squeue", "-h") == ""
+
+
+def test_jobs_run_extra_rounds_and_only_a_share_that_lacks_one_is_resumed(cluster, tmp_path):
+    command = ["run", "torch", *jittery_run(1, 3), *ON_STUB, "--max-rounds=5", "--slurm-jobs=2"]
+    whole = {1: [1, 2, 3], 3: [1, 2, 3, 4, 5]}
+    assert narrowbench(*command, "--out", tmp_path / "out").returncode == 0
+    assert rounds_by_m(tmp_path / "out") == whole
+
+    (file,) = (tmp_path / "out").glob("*.job2.jsonl")
+    os.truncate(file, file.stat().st_size - 200)
+    result = narrowbench(*command, "--out", tmp_path / "out", "--resume")
+    assert result.returncode == 0, result.stderr
+    assert "," not in result.stderr.partition("Submitted ")[2].partition(". Logs")[0]
+    assert rounds_by_m(tmp_path / "out") == whole
 
 
 def test_an_array_shares_one_plan_and_folder_and_has_the_settings(cluster, tmp_path):

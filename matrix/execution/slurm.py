@@ -20,6 +20,7 @@ from narrowbench.matrix.base.errors import NarrowbenchError, SetupError, UsageEr
 from narrowbench.matrix.base.workspace import holding, is_abandoned, workspace
 from narrowbench.matrix.execution import resuming, store
 from narrowbench.matrix.execution.execute import HOW_TO_RESUME, Outcome, execute
+from narrowbench.matrix.execution.slurm_gpus import with_a_gpu
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
 from narrowbench.matrix.planning.rounds import Times, still_to_do
@@ -71,11 +72,14 @@ class Cluster:
         named = {"partition": self.partition, "account": self.account}
         options: dict[str, str | bool] = {name: value for name, value in named.items() if value}
         if device == "cuda":
-            options |= _FOR_A_GPU | {"gres": ":".join(filter(None, ["gpu", self.gpu_type, "1"]))}
+            chosen = with_a_gpu(chosen, self.gpu_type)
+            options |= _FOR_A_GPU
             # sbatch refuses two ways of asking for one thing.
-            for ours, theirs in (("mem", "mem-per"), ("gres", "gpus"), ("cpus-per-task", "cpus-")):
+            for ours, theirs in (("mem", "mem-per"), ("cpus-per-task", "cpus-")):
                 if any(name.startswith(theirs) for name in chosen):
                     del options[ours]
+            if re.search(r"\bcpu[:=]", str(chosen.get("tres-per-task"))):
+                options.pop("cpus-per-task", None)
         elif self.gpu_type:
             raise UsageError("--slurm-gpu-type contradicts --device cpu")
         options |= {"requeue": True} | chosen

@@ -210,6 +210,45 @@ def test_a_users_way_of_asking_for_memory_or_gpus_replaces_ours():
 
 
 @pytest.mark.parametrize(
+    ("option", "asked"),
+    [
+        ("qos=short", {"gres": "gpu:h100:1"}),
+        ("gpus=1", {"gpus": "h100:1"}),
+        ("gpus=h100:1", {"gpus": "h100:1"}),
+        ("gpus_per_node=2", {"gpus-per-node": "h100:2"}),
+        ("gpus-per-task=1", {"gpus-per-task": "h100:1"}),
+        ("gpus-per-socket=1", {"gpus-per-socket": "h100:1"}),
+        ("gres=gpu", {"gres": "gpu:h100:1"}),
+        ("gres=gpu:h100", {"gres": "gpu:h100:1"}),
+        ("gres=scratch:10G,gpu:2", {"gres": "scratch:10G,gpu:h100:2"}),
+        ("gres=scratch:10G", {"gres": "scratch:10G,gpu:h100:1"}),
+        ("gres=shard:4", {"gres": "shard:h100:4"}),
+        ("tres-per-task=gres/gpu=1", {"tres-per-task": "gres/gpu:h100=1"}),
+    ],
+)
+def test_the_gpu_type_joins_the_users_way_of_asking(option, asked):
+    options = Cluster(gpu_type="h100", options=[option]).sbatch_options("cuda")
+    assert {k: v for k, v in options.items() if k.startswith(("gres", "gpus", "tres"))} == asked
+
+
+@pytest.mark.parametrize("option", ["gpus=a100:1", "gres=gpu:1g.10gb:1", "gres=gpu:2080ti"])
+def test_two_gpu_types_are_refused(option):
+    with pytest.raises(UsageError, match=f"{option} contradicts --slurm-gpu-type h100"):
+        Cluster(gpu_type="h100", options=[option]).sbatch_options("cuda")
+
+
+@pytest.mark.parametrize("option", ["gpus=1", "gpus-per-node=1", "gpus-per-task=1", "gres=gpu"])
+def test_slurm_itself_sees_the_type(cluster, option):
+    def is_accepted(gpu_type):
+        options = Cluster(gpu_type=gpu_type, options=[option]).sbatch_options("cuda")
+        flags = [f"--{name}={value}" for name, value in options.items() if value is not True]
+        command = ["sbatch", "--test-only", "--nodes=1", "--ntasks=1", *flags, "--wrap=true"]
+        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+    assert (is_accepted("h100"), is_accepted("b200")) == (True, False)
+
+
+@pytest.mark.parametrize(
     ("option", "status", "message"),
     [
         ("--slurm-time=soon", 2, "is not MINUTES"),

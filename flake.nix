@@ -24,6 +24,11 @@
             export LD_LIBRARY_PATH="${
               nixpkgs.lib.makeLibraryPath [ pkgs.stdenv.cc.cc.lib pkgs.zlib pkgs.numactl ]
             }:/run/opengl-driver/lib:$driver"
+            # Triton would ask /sbin/ldconfig, which NixOS lacks. It takes one folder.
+            export TRITON_LIBCUDA_PATH="$driver"
+            if [ -e /run/opengl-driver/lib/libcuda.so.1 ]; then
+              TRITON_LIBCUDA_PATH=/run/opengl-driver/lib
+            fi
           '';
         };
       });

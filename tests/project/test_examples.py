@@ -103,3 +103,10 @@ def test_the_flake_evaluates_and_its_shell_links_only_the_drivers_libraries(tmp_
     assert path.decode() == f"/cc:/zlib:/numa:/run/opengl-driver/lib:{driver}\n"
     links = sorted(str(link.readlink()) for link in driver.iterdir())
     assert links == ["/lib64/libcuda.so.1", "/lib64/libnvidia-ml.so.1"]
+
+    (nixos := tmp_path / "opengl").mkdir()
+    hook = hook.replace("/run/opengl-driver/lib", str(nixos))
+    for expected in (driver, nixos):
+        command = ["bash", "-ec", f"{hook}\nprintenv TRITON_LIBCUDA_PATH"]
+        assert subprocess.check_output(command, env=variables, text=True) == f"{expected}\n"
+        (nixos / "libcuda.so.1").touch()

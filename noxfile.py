@@ -22,6 +22,7 @@
 # ///
 """Benchmark sessions. Options after `--` go to `narrowbench run`."""
 
+import logging
 import os
 import sys
 from pathlib import Path
@@ -34,6 +35,10 @@ from narrowbench.matrix import cli
 from narrowbench.matrix.base.errors import NarrowbenchError, UsageError
 from narrowbench.matrix.catalog.user_matrix import open_matrix
 from narrowbench.matrix.cli.demo import demo as run_demo
+
+# nox opens the root logger to every level, and narrowbench's libraries run in its process.
+logging.getLogger("nox").setLevel(logging.getLogger().level)
+logging.getLogger().setLevel(logging.WARNING)
 
 queued: list[str] = []
 

@@ -10,7 +10,7 @@ import tomllib
 import jsonschema
 import pytest
 
-from tests.support import ON_CPU, ROOT, narrowbench, records, script, strict_json
+from tests.support import ON_CPU, ON_STUB, ROOT, narrowbench, records, script, strict_json
 
 
 def nox(*arguments, cwd, script_mode="none"):
@@ -98,3 +98,11 @@ def test_the_noxfile_asks_for_the_projects_dependencies():
     nox_itself, *rest = tomllib.loads(re.sub(r"(?m)^# ?", "", block))["dependencies"]
     assert nox_itself.startswith("nox")
     assert rest == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+
+
+@pytest.mark.slow
+def test_the_libraries_debug_logs_stay_out_of_a_first_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path / "no font cache yet"))
+    result = nox("--", *ON_STUB, "--suite=fp8-quant", "--shape=1x128", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert set(re.findall(r"^([\w.]+) > ", result.stderr, flags=re.MULTILINE)) == {"nox"}

@@ -8,8 +8,10 @@ from typer import Option
 from narrowbench import __version__
 from narrowbench.matrix.cli import measuring, setting_up
 from narrowbench.matrix.cli.list_options import ListOptionsCommand
+from narrowbench.matrix.cli.pipes import PipeSafeGroup
 
 app = typer.Typer(
+    cls=PipeSafeGroup,
     help="Checked, reproducible benchmarks of FP8, NVFP4 and MX GPU kernels.",
     no_args_is_help=True,
     add_completion=False,

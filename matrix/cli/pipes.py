@@ -29,8 +29,7 @@ def _outliving_its_reader(stream: TextIO) -> TextIO:
 class PipeSafeGroup(TyperGroup):
     def main(self, *arguments: Any, **options: Any) -> Any:
         # A stream that a calling program has put in place is its own business.
-        if sys.stdout and sys.stdout is sys.__stdout__:
-            sys.stdout = _outliving_its_reader(sys.stdout)
-        if sys.stderr and sys.stderr is sys.__stderr__:
-            sys.stderr = _outliving_its_reader(sys.stderr)
+        for name in ("stdout", "stderr"):
+            if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
+                setattr(sys, name, _outliving_its_reader(stream))
         return super().main(*arguments, **options)

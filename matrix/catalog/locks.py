@@ -14,6 +14,7 @@ from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.base.index import package_index
 from narrowbench.matrix.base.processes import run_command
 from narrowbench.matrix.base.user_files import MOST_BYTES
+from narrowbench.matrix.base.uv_program import uv_program
 from narrowbench.matrix.catalog.vendors import Environment, SourceBuild
 from narrowbench.reports.results.files import either_form, open_bytes
 
@@ -99,7 +100,6 @@ def read_lock(env: Environment) -> Lock:
 def write_lock(env: Environment, *, upgrade: bool) -> Lock:
     """Resolve the environment, keeping its present pins where they still fit."""
     from packaging.utils import canonicalize_name
-    from uv import find_uv_bin
 
     built = env.source_build.packages if env.source_build else []
     with tempfile.TemporaryDirectory() as scratch:
@@ -109,7 +109,7 @@ def write_lock(env: Environment, *, upgrade: bool) -> Lock:
         options = "--generate-hashes --universal --no-header --no-annotate --only-binary :all:"
         arguments = [*options.split(), "--python-version", _OLDEST_PYTHON, "-o", str(lock)]
         arguments += [f"--no-binary={package}" for package in built]
-        compile_command = [find_uv_bin(), "pip", "compile", "-q", *arguments, str(request)]
+        compile_command = [uv_program(), "pip", "compile", "-q", *arguments, str(request)]
         variables = os.environ | package_index().variables()
         run_command(f"locking {env.name}", compile_command, variables=variables)
         resolved = lock.read_text(encoding="utf-8")

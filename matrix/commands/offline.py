@@ -3,7 +3,6 @@
 import hashlib
 import platform
 import shutil
-import sys
 from pathlib import Path
 from typing import Literal
 
@@ -44,7 +43,7 @@ def export_environments(envs: list[Environment], kind: str, out: Path) -> None:
                 builders[name].export_to(draft, terminal.say)
             facts = {"env": name, "runner": kind, "lock_digest": lock.digest}
             manifest = Manifest.model_validate(
-                facts | {"platform": _platform(kind), "files": _digests(draft)}
+                facts | {"platform": _platform(), "files": _digests(draft)}
             )
             (draft / MANIFEST).write_text(f"{manifest.model_dump_json(indent=1)}\n", "utf-8")
             draft.rename(out / name)
@@ -64,10 +63,9 @@ def import_environments(matrix: Matrix, folders: list[Path]) -> None:
                 f"{folder} was made from another lock of {manifest.env}; export it with the same "
                 "narrowbench and matrix as here"
             )
-        if manifest.platform != _platform(manifest.runner):
-            raise UsageError(
-                f"{folder} is for {manifest.platform}, but this is {_platform(manifest.runner)}"
-            )
+        # An older export names a Python too. The venv runner looks for one that fits the wheels.
+        if manifest.platform.partition(",")[0] != _platform():
+            raise UsageError(f"{folder} is for {manifest.platform}, but this is {_platform()}")
         builders.append(builder(manifest.runner, manifest.env, lock))
     for folder, manifest in found:
         _verify(folder, manifest)
@@ -77,9 +75,8 @@ def import_environments(matrix: Matrix, folders: list[Path]) -> None:
         terminal.say(f"Run it with: narrowbench run {manifest.env} --runner {manifest.runner}")
 
 
-def _platform(kind: str) -> str:
-    python = f", Python {sys.version_info.major}.{sys.version_info.minor}"
-    return f"{platform.system()} {platform.machine()}{python if kind == 'venv' else ''}"
+def _platform() -> str:
+    return f"{platform.system()} {platform.machine()}"
 
 
 def _fingerprint(manifest: Manifest) -> str:

@@ -130,7 +130,7 @@ def swap_the_wheel_and_its_hash(folder):
         (lambda f: wheel_of(f).unlink(), 2, "is missing; copy the folder again"),
         (lambda f: (f / "wheels/more.whl").touch(), 2, "more.whl was not exported"),
         (lambda f: edit(f / "manifest.json", 'digest": "', 'digest": "0'), 2, "another lock"),
-        (lambda f: edit(f / "manifest.json", "Python 3", "Python 2"), 2, "but this is Linux"),
+        (lambda f: edit(f / "manifest.json", "Linux ", "Linux other-"), 2, "but this is Linux"),
         (lambda f: (f / "manifest.json").write_text("{"), 2, "Invalid JSON"),
         (lambda f: (f / "manifest.json").unlink(), 2, "holds no manifest.json"),
         (swap_the_wheel_and_its_hash, 1, "installing small-1.0 failed"),

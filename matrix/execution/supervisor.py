@@ -34,9 +34,11 @@ from narrowbench.matrix.catalog.evidence import read_evidence
 from narrowbench.matrix.catalog.locks import Lock
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
 from narrowbench.matrix.execution.launching import last_words, open_launch
+from narrowbench.matrix.execution.neighbours import Neighbours
 from narrowbench.matrix.execution.progress import RunProgress
 from narrowbench.matrix.execution.store import Store
 from narrowbench.matrix.runners import Ending, HostGpu, Installation, Launch, Runner, Worker
+from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
 
 _POLL_S = 0.2
 # Importing torch from a cold network disk can take this long, whatever a cell is allowed.
@@ -73,6 +75,7 @@ class Supervisor:
         self._context, self._run, self._gpu = context, context.store.run, gpu
         self._env, self._lock, self._runner = setup.env.name, setup.lock, setup.runner
         self._evidence = read_evidence(setup.env, setup.lock)
+        self._neighbours = Neighbours(gpu if setup.runner.kind in IMAGE_RUNNERS else None)
         self._pending: deque[Cell] = deque()
         found = setup.installation
         self._installation = found if isinstance(found, Installation) else Installation("")
@@ -167,6 +170,8 @@ class Supervisor:
                 deadline = time.monotonic() + self._context.timeout_s
             if ending:
                 return ending
+            if self._in_flight:
+                self._neighbours.look()
         return None
 
     def _handle_all(self, events: "_EventReader") -> bool:
@@ -222,7 +227,7 @@ class Supervisor:
         self._in_flight = self._killed_by = None
         row = self._with_evidence(replace(row, reason=row.reason and _shortened(scrub(row.reason))))
         row = replace(row, process=self._process)
-        self._context.store.add(row)
+        self._context.store.add(self._neighbours.noted_in(row))
         self._context.progress.advance(row)
 
     def _with_evidence(self, row: Measurement) -> Measurement:

@@ -8,11 +8,13 @@ from pathlib import Path
 from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.catalog.locks import Lock
 from narrowbench.matrix.catalog.vendors import Environment
-from narrowbench.matrix.runners import Builder, HostGpu, Runner, engine
+from narrowbench.matrix.runners import Builder, HostGpu, Runner, engine, gpu_trial
 from narrowbench.matrix.runners.apptainer import ApptainerRunner
 from narrowbench.matrix.runners.container import DockerRunner
+from narrowbench.matrix.runners.gpu_requests import GPU_REQUESTS
 from narrowbench.matrix.runners.local import ExistingRunner, VenvRunner
 from narrowbench.matrix.runners.podman import PodmanRunner
+from narrowbench.matrix.runners.recipe import image_tag
 
 
 def parse_interpreters(
@@ -55,8 +57,15 @@ def choose_runners(
 ) -> dict[str, Runner]:
     runners: dict[str, Runner] = {name: ExistingRunner(path) for name, path in interpreters.items()}
     rest = {name: lock for name, lock in locks.items() if name not in runners}
-    if rest and kind == "auto":
-        kind = automatic_kind(gpu, say)
+    if rest and gpu and kind in ("auto", "docker"):
+        try:
+            return runners | _in_docker(rest, gpu)
+        except SetupError as error:
+            if kind == "docker":
+                raise SetupError(f"Docker cannot reach the GPU: {error}") from error
+            say(f"Using the venv runner, as Docker cannot reach the GPU: {error}")
+    elif rest and kind == "auto":
+        say("Using the venv runner, as this is a CPU run.")
     return runners | {name: builder(kind, name, lock) for name, lock in rest.items()}
 
 
@@ -71,14 +80,7 @@ def builder(kind: str, name: str, lock: Lock) -> Builder:
     return VenvRunner(name, lock)
 
 
-def automatic_kind(gpu: HostGpu | None, say: Callable[[str], None]) -> str:
-    obstacle = "this is a CPU run"
-    if gpu:
-        try:
-            if engine.can_pass_gpus(engine.connect()):
-                return "docker"
-            obstacle = "Docker lacks the NVIDIA Container Toolkit"
-        except SetupError as error:
-            obstacle = str(error)
-    say(f"Using the venv runner, as Docker cannot reach a GPU: {obstacle}.")
-    return "venv"
+def _in_docker(locks: dict[str, Lock], gpu: HostGpu) -> dict[str, Runner]:
+    client, tags = engine.connect(), [image_tag(name, lock) for name, lock in locks.items()]
+    request = GPU_REQUESTS[gpu_trial.working_request(client, gpu, tags)]
+    return {name: DockerRunner(client, name, lock, request) for name, lock in locks.items()}

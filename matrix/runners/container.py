@@ -11,34 +11,41 @@ import docker
 import requests
 from docker.errors import APIError, ImageNotFound, NotFound
 from docker.models.containers import Container
-from docker.types import DeviceRequest, Mount
+from docker.types import Mount
 
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.base.processes import Echo
 from narrowbench.matrix.catalog.locks import Lock
 from narrowbench.matrix.runners import Ending, Installation, Launch, inside
 from narrowbench.matrix.runners.archives import load_archive, save_archive
-from narrowbench.matrix.runners.engine import ENGINE_ERRORS
+from narrowbench.matrix.runners.engine import ENGINE_ERRORS, is_rootless
+from narrowbench.matrix.runners.gpu_requests import GpuRequest, by_hook
 from narrowbench.matrix.runners.recipe import build_image, image_tag
 
 _REMOVAL_TIMEOUT_S = 60
 
 
-def container_settings(image_id: str, launch: Launch, *, rootless: bool) -> dict[str, Any]:
-    gpus = [launch.gpu.uuid] if launch.gpu else []
-    return {
+def container_settings(
+    image_id: str, launch: Launch, *, rootless: bool, request: GpuRequest = by_hook
+) -> dict[str, Any]:
+    for_gpu = request(launch.gpu.uuid) if launch.gpu else {}
+    variables = inside.VARIABLES | for_gpu.get("environment", {})
+    if launch.gpu:
+        # Under WSL2 a container sees every card, whichever it asked for.
+        variables["CUDA_VISIBLE_DEVICES"] = launch.gpu.uuid
+        variables["NVIDIA_DRIVER_CAPABILITIES"] = "compute,utility"
+    return for_gpu | {
         "image": image_id,
         "entrypoint": [inside.PYTHON],
         "command": [inside.STAGE, inside.EXCHANGE],
         "working_dir": inside.EXCHANGE,
         # A rootless engine maps its root to the calling user.
         "user": "0:0" if rootless else f"{os.getuid()}:{os.getgid()}",
-        "environment": inside.VARIABLES,
+        "environment": variables,
         "mounts": [
             Mount(target, str(source), type="bind", read_only=read_only)
             for source, target, read_only in inside.mounts(launch)
         ],
-        "device_requests": [DeviceRequest(device_ids=gpus, capabilities=[["gpu"]])] if gpus else [],
         "network_mode": "none",
         "hostname": "narrowbench",
         "shm_size": "2g",
@@ -83,6 +90,20 @@ class ContainerWorker:
             self._pump.join(timeout=5)
 
 
+def start_container(
+    client: docker.DockerClient, settings: dict[str, Any], log: Path
+) -> ContainerWorker:
+    try:
+        created = client.containers.create(**settings)
+    except (KeyboardInterrupt, requests.Timeout):
+        # The engine may have made it all the same.
+        label = f"{inside.LABEL}={settings['labels'][inside.LABEL]}"
+        for container in client.containers.list(all=True, filters={"label": label}):
+            container.remove(force=True)
+        raise
+    return ContainerWorker(created, log)
+
+
 def _copy_output(output: Iterable[bytes], log: Path) -> None:
     with log.open("ab", buffering=0) as file, contextlib.suppress(OSError, *ENGINE_ERRORS):
         for chunk in output:
@@ -92,8 +113,10 @@ def _copy_output(output: Iterable[bytes], log: Path) -> None:
 class DockerRunner:
     kind = "docker"
 
-    def __init__(self, client: docker.DockerClient, name: str, lock: Lock) -> None:
-        self._client, self._lock, self._image_id = client, lock, ""
+    def __init__(
+        self, client: docker.DockerClient, name: str, lock: Lock, request: GpuRequest = by_hook
+    ) -> None:
+        self._client, self._lock, self._request, self._image_id = client, lock, request, ""
         self.location = image_tag(name, lock)
 
     def _find(self) -> str | None:
@@ -135,18 +158,9 @@ class DockerRunner:
 
     def start(self, launch: Launch) -> ContainerWorker:
         try:
-            rootless = "name=rootless" in (self._client.info().get("SecurityOptions") or [])
-            settings = container_settings(self._image_id, launch, rootless=rootless)
-            return ContainerWorker(self._create(settings), launch.log)
+            settings = container_settings(
+                self._image_id, launch, rootless=is_rootless(self._client), request=self._request
+            )
+            return start_container(self._client, settings, launch.log)
         except ENGINE_ERRORS as error:
             raise SetupError(f"the container did not start: {error}") from error
-
-    def _create(self, settings: dict[str, Any]) -> Container:
-        try:
-            return self._client.containers.create(**settings)
-        except (KeyboardInterrupt, requests.Timeout):
-            # The engine may have made it all the same.
-            label = f"{inside.LABEL}={settings['labels'][inside.LABEL]}"
-            for container in self._client.containers.list(all=True, filters={"label": label}):
-                container.remove(force=True)
-            raise

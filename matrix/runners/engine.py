@@ -1,7 +1,5 @@
 """Reach a Docker engine."""
 
-import shutil
-
 import docker
 from docker.errors import DockerException
 from requests import RequestException
@@ -20,7 +18,5 @@ def connect() -> docker.DockerClient:
         raise SetupError(f"no Docker engine answers ({error})") from error
 
 
-def can_pass_gpus(client: docker.DockerClient) -> bool:
-    """Docker grants GPU requests through the NVIDIA Container Toolkit."""
-    has_hook = shutil.which("nvidia-container-runtime-hook") or shutil.which("nvidia-cdi-hook")
-    return bool(has_hook) or "nvidia" in client.info().get("Runtimes", {})
+def is_rootless(client: docker.DockerClient) -> bool:
+    return "name=rootless" in (client.info().get("SecurityOptions") or [])

@@ -1,23 +1,26 @@
 """`narrowbench doctor`: find what would stop or spoil a run, and say how to fix it."""
 
+import shutil
+
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import NoGpuError, SetupError
 from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.catalog.locks import read_lock
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
-from narrowbench.matrix.commands.doctor import gpu_checks, host_checks
+from narrowbench.matrix.commands.doctor import gpu_checks, host_checks, toolchain_checks
 from narrowbench.matrix.commands.doctor.findings import Finding, failed, fine
 from narrowbench.matrix.execution.gpus import find_gpus, is_claimed
 from narrowbench.matrix.execution.tasks import run_task
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.runners import HostGpu, Runner
-from narrowbench.matrix.runners.choice import automatic_kind, choose_runners, parse_interpreters
+from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
+from narrowbench.matrix.runners.local import VenvRunner
 from narrowbench.reports.tables.table import Table
 
 
 def examine(matrix: Matrix, envs: list[Environment], where: Where) -> int:
-    """Give the exit status. Nothing is downloaded or built."""
+    """Give the exit status. No environment is downloaded or built."""
     interpreters = parse_interpreters(where.pythons, where.runner, matrix.full_name, envs)
     locks = {env.name: read_lock(env) for env in envs}
     locked = {name: lock for name, lock in locks.items() if name not in interpreters}
@@ -28,16 +31,31 @@ def examine(matrix: Matrix, envs: list[Environment], where: Where) -> int:
         gpus, findings = [], [gpu_checks.no_gpu(error)]
     gpu = gpus[0] if gpus else None
 
-    kind = automatic_kind(gpu, lambda text: None) if where.runner == "auto" else where.runner
-    findings += host_checks.engines(kind if locked else "existing")
+    obstacles: list[str] = []
     try:
-        runners = choose_runners(kind, locks, interpreters, gpu, terminal.say)
+        runners = choose_runners(where.runner, locks, interpreters, gpu, obstacles.append)
         built = {name: runner for name, runner in runners.items() if runner.is_built()}
-    except SetupError:
-        built = {}  # The engine's own finding says why.
+    except SetupError as error:
+        runners, built = {}, {}
+        obstacles.append(str(error))
+    kind = where.runner if locked else "existing"
+    if kind == "auto":
+        kind = "venv" if obstacles else "docker"
+    findings.append(fine("Runner", kind))
+    could_be_docker = kind == "docker" or (where.runner == "auto" and shutil.which("docker"))
+    if locked and could_be_docker and (gpu or (kind == "docker" and obstacles)):
+        findings.append(host_checks.docker(next(iter(obstacles), None), is_required=kind != "venv"))
+    findings += host_checks.other_engines(kind)
     findings += host_checks.disks(kind, len(locked.keys() - built.keys()))
     if interpreters or kind not in IMAGE_RUNNERS:
-        findings.append(host_checks.compiler(needs_headers=bool(locked) and kind == "venv"))
+        findings.append(toolchain_checks.compiler())
+    for name, runner in runners.items():
+        if isinstance(runner, VenvRunner):
+            findings.append(toolchain_checks.python(name, runner))
+        if name in built:
+            findings += toolchain_checks.nvcc(name, runner)
+        elif isinstance(runner, VenvRunner):
+            findings += toolchain_checks.nvcc_to_come(name, locks[name])
     findings.append(host_checks.profiler())
     if gpu and not is_claimed(gpu):
         findings += [_cuda_starts(name, runner, gpu) for name, runner in built.items()]

@@ -1,11 +1,9 @@
-"""Engines, disks, the compiler and the profiler."""
+"""Engines, disks and the profiler."""
 
 import os
 import re
 import shutil
 import subprocess
-import sysconfig
-import tempfile
 from pathlib import Path
 
 from narrowbench.matrix.base import paths
@@ -27,27 +25,38 @@ _GB = 10**9
 _ENVIRONMENT_GB, _JIT_CACHES_GB, _RESULTS_GB = 12, 2, 0.1
 
 
-def engines(chosen: str) -> list[Finding]:
+def docker(obstacle: str | None, *, is_required: bool) -> Finding:
+    """`obstacle` is what stopped the trial container."""
+    check, report = "GPU access from docker", failed if is_required else warning
+    if obstacle is None:
+        return fine(check, "CUDA started in a container")
+    try:
+        engine.connect()
+    except SetupError as error:
+        fix = "Start Docker, and join the group `docker`. Or use --runner venv."
+        return report(check, str(error), fix)
+    return report(check, obstacle, GPU_ACCESS["docker"])
+
+
+def other_engines(chosen: str) -> list[Finding]:
     """A fault is a failure only in the engine that the run would use."""
-    findings = [fine("Runner", chosen)]
-    for kind, fix in GPU_ACCESS.items():
+    findings = []
+    for kind in ("podman", "apptainer"):
         if kind != chosen and not shutil.which(kind):
             continue
         check, report = f"GPU access from {kind}", failed if kind == chosen else warning
         try:
             lack = _lack(kind)
         except SetupError as error:
-            fix = f"Install {kind}, and make `{kind} --version` work"
-            fix = "Start Docker, and join the group `docker`" if kind == "docker" else fix
-            findings.append(report(check, str(error), f"{fix}. Or use --runner venv."))
+            fix = f"Install {kind}, and make `{kind} --version` work. Or use --runner venv."
+            findings.append(report(check, str(error), fix))
         else:
+            fix = GPU_ACCESS[kind]
             findings.append(report(check, lack, fix) if lack else fine(check, "it is set up"))
     return findings
 
 
 def _lack(kind: str) -> str | None:
-    if kind == "docker":
-        return None if engine.can_pass_gpus(engine.connect()) else "it has no NVIDIA runtime"
     run_command(kind, [kind, "info" if kind == "podman" else "version"])
     if kind == "podman":
         files = (file for folder in CDI_FOLDERS for file in folder.glob("*.*") if file.is_file())
@@ -90,22 +99,6 @@ def _room(check: str, path: Path, needed_gb: float, fix: str, *, writes: bool = 
     free_gb = shutil.disk_usage(folder).free / _GB
     detail = f"{free_gb:.1f} GB free in {folder}; up to {needed_gb:g} GB needed"
     return fine(check, detail) if free_gb >= needed_gb else failed(check, detail, fix)
-
-
-def compiler(*, needs_headers: bool) -> Finding:
-    """Triton builds a launcher against Python's headers, and nvcc needs C++17."""
-    with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder, "probe.cpp")
-        program.write_text(f"{'#include <Python.h>' * needs_headers}\n#include <optional>\n")
-        options = ["-std=c++17", "-fsyntax-only", f"-I{sysconfig.get_path('include')}"]
-        try:
-            run_command("g++", ["g++", *options, program])
-        except SetupError as error:
-            lacks_headers = "Python.h" in str(error)
-            package = "python3-dev, for this Python's headers" if lacks_headers else "g++"
-            detail = "Python.h is missing" if lacks_headers else str(error)
-            return failed("Compiler", detail, f"Install {package}, or use a container runner.")
-    return fine("Compiler", f"g++ {run_command('g++', ['g++', '-dumpfullversion'])}")
 
 
 def profiler() -> Finding:

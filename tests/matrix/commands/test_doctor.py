@@ -4,18 +4,28 @@ import os
 import re
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
 from narrowbench.matrix import cli
-from narrowbench.matrix.catalog.locks import read_lock
+from narrowbench.matrix.base.errors import SetupError
+from narrowbench.matrix.catalog.locks import Lock, read_lock
 from narrowbench.matrix.catalog.vendors import load_matrix
-from narrowbench.matrix.commands.doctor import gpu_checks, host_checks
+from narrowbench.matrix.commands.doctor import gpu_checks, host_checks, toolchain_checks
 from narrowbench.matrix.execution.gpus import choose_gpu, claim
+from narrowbench.matrix.runners import engine, gpu_trial, pythons
+from narrowbench.matrix.runners.local import ExistingRunner
 from tests.support import fake_nvml, script
 from tests.support.fake_nvml import ON_THE_CPU, python_with
+
+TORCH = load_matrix().full_name("torch")
+
+
+def no_way(*arguments):
+    raise SetupError("no device driver")
 
 
 @pytest.fixture
@@ -26,6 +36,10 @@ def doctor(monkeypatch, capsys):
     monkeypatch.setattr(pynvml, "nvmlSystemGetCudaDriverVersion", lambda: 13000)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda handle: [])
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=20 * 10**9))
+    # Neither an index nor a registry is asked. The runners' tests cover both steps.
+    monkeypatch.setattr(pythons.PythonSearch, "_rehearse", lambda self, target: None)
+    monkeypatch.setattr(pythons, "TESTED", (pythons.HOST,))
+    monkeypatch.setattr(gpu_trial, "working_request", no_way)
 
     def run(*arguments):
         status = cli.main(["doctor", *map(str, arguments or ["torch", "--runner=venv"])])
@@ -78,8 +92,8 @@ def test_the_disk_must_hold_what_is_not_yet_built(doctor):
 
 def test_a_missing_compiler_or_header_is_named(doctor, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
-        patch.setattr(host_checks.sysconfig, "get_path", lambda name: tmp_path)
-        assert "Python.h is missing | Install python3-dev" in doctor()[1]["Compiler"]
+        patch.setattr(pythons, "has_headers", lambda python: False)
+        assert "Python.h is missing | Install python3-dev" in doctor()[1][f"Python for {TORCH}"]
     monkeypatch.setenv("PATH", "")
     assert "| Install g++" in doctor()[1]["Compiler"]
 
@@ -96,6 +110,52 @@ def test_an_engine_without_gpu_access_fails_only_if_it_is_the_runner(doctor, mon
     assert (status, "nvidia-ctk cdi generate" in found["GPU access from podman"]) == (1, True)
     (tmp_path / "nvidia.yaml").write_text("kind: nvidia.com/gpu\n")
     assert doctor("torch", "--runner=podman")[0] == 0
+
+
+def test_docker_is_tried_and_fails_only_if_it_was_asked_for(doctor, monkeypatch, tmp_path):
+    script(tmp_path / "docker", "exit 1")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(engine, "connect", lambda: None)
+    for runner, status, word in (("auto", 0, "warning"), ("docker", 1, "failed")):
+        ended, found = doctor("torch", f"--runner={runner}")
+        assert ended == status
+        assert re.match(f"{word} .* no device driver .* Toolkit", found["GPU access from docker"])
+
+
+def test_wheels_that_fit_no_python_here_are_a_failure(doctor, monkeypatch):
+    def rehearse(self, target):
+        return None if re.search("manylinux_2_(3[4-9]|40)", target[-1]) else "No solution found"
+
+    monkeypatch.setattr(pythons.PythonSearch, "_rehearse", rehearse)
+    status, found = doctor()
+    assert (status, "need glibc 2.34" in found[f"Python for {TORCH}"]) == (1, True)
+
+
+def test_a_glibc_too_new_for_the_locked_nvcc_is_found_before_installing(monkeypatch, tmp_path):
+    monkeypatch.setenv("CPATH", str(tmp_path))
+    old, new = (Lock(f"nvidia-cuda-nvcc=={version}\n") for version in ("13.0.88", "13.2.86"))
+    (tmp_path / "math.h").write_text("")
+    assert toolchain_checks.nvcc_to_come("env", old) == []
+    (tmp_path / "math.h").write_text('extern "C" double rsqrt(double) noexcept(true);')
+    (finding,) = toolchain_checks.nvcc_to_come("env", old)
+    assert finding.status == "failed"
+    assert finding.detail.startswith("glibc is too new for nvcc 13.0")
+    assert toolchain_checks.nvcc_to_come("env", new) == []
+
+
+@pytest.mark.parametrize(
+    ("compiling", "status", "detail"),
+    [
+        ("grep -q __global__ $3", "ok", "nvcc 13.0.88 compiled a file"),
+        ("echo 'a.h: error: x'; echo 1 error; exit 2", "failed", "cannot compile: a.h: error: x"),
+    ],
+)
+def test_an_installed_nvcc_compiles_a_file(monkeypatch, tmp_path, compiling, status, detail):
+    (tmp_path / "bin").mkdir()
+    script(tmp_path / "bin/nvcc", f"[ $1 = --version ] && exec echo V13.0.88\n{compiling}")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    (finding,) = toolchain_checks.nvcc("env", ExistingRunner(Path(sys.executable)))
+    assert (finding.status, finding.detail.endswith(detail)) == (status, True)
 
 
 def test_restricted_counters_are_a_warning_for_all_but_root(monkeypatch, tmp_path):

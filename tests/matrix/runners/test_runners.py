@@ -18,7 +18,15 @@ from narrowbench.matrix.base import source
 from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.catalog.locks import Lock, read_lock
 from narrowbench.matrix.catalog.vendors import load_matrix
-from narrowbench.matrix.runners import HostGpu, Installation, Launch, apptainer, podman, recipe
+from narrowbench.matrix.runners import (
+    HostGpu,
+    Installation,
+    Launch,
+    apptainer,
+    gpu_trial,
+    podman,
+    recipe,
+)
 from narrowbench.matrix.runners import engine as docker_engine
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.matrix.runners.container import container_settings
@@ -65,8 +73,8 @@ class FakeContainer:
 
 
 class FakeEngine:
-    def __init__(self, waits=(KeyboardInterrupt,), start_error=None, runtimes=("nvidia",)):
-        self.created, self._runtimes = [], runtimes
+    def __init__(self, waits=(KeyboardInterrupt,), start_error=None):
+        self.created = []
         self.images = SimpleNamespace(get=lambda tag: SimpleNamespace(id="sha256:" + "1" * 64))
 
         def create(**settings):
@@ -76,7 +84,13 @@ class FakeEngine:
         self.containers = SimpleNamespace(create=create, list=lambda *_, **options: [])
 
     def info(self):
-        return {"Runtimes": dict.fromkeys(self._runtimes), "SecurityOptions": []}
+        return {"SecurityOptions": []}
+
+
+@pytest.fixture(autouse=True)
+def the_trial_passes(monkeypatch):
+    """test_gpu_trial.py runs it."""
+    monkeypatch.setattr(gpu_trial, "working_request", lambda *_: "--gpus")
 
 
 @pytest.fixture
@@ -95,8 +109,27 @@ def test_the_gpu_is_requested_by_uuid_and_the_hosts_numbering_stays_out(run_on, 
     settings = engine.created[0].settings
     (request,) = settings["device_requests"]
     assert (request["DeviceIDs"], request["Capabilities"]) == ([fake_nvml.UUIDS[1]], [["gpu"]])
-    assert not any("VISIBLE_DEVICES" in name for name in settings["environment"])
+    visible = {k: v for k, v in settings["environment"].items() if "VISIBLE_DEVICES" in k}
+    assert visible == {"CUDA_VISIBLE_DEVICES": fake_nvml.UUIDS[1]}
     assert settings["network_mode"] == "none"
+
+
+@pytest.mark.parametrize(
+    ("way", "asked"),
+    [
+        ("--device nvidia.com/gpu=UUID", [None, None, ("cdi", "nvidia.com/gpu=GPU-bbbb2222-0000")]),
+        ("--device nvidia.com/gpu=all", [None, None, ("cdi", "nvidia.com/gpu=all")]),
+        ("--runtime nvidia", ["nvidia", "GPU-bbbb2222-0000"]),
+    ],
+)
+def test_workers_ask_for_the_gpu_in_the_way_that_passed_the_trial(run_on, monkeypatch, way, asked):
+    monkeypatch.setattr(gpu_trial, "working_request", lambda *_: way)
+    run_on(engine := FakeEngine(), "--gpu=1")
+    settings = engine.created[0].settings
+    variables = settings["environment"]
+    devices = [(item["Driver"], *item["DeviceIDs"]) for item in settings.get("device_requests", [])]
+    assert [settings.get("runtime"), variables.get("NVIDIA_VISIBLE_DEVICES"), *devices] == asked
+    assert variables["CUDA_VISIBLE_DEVICES"] == "GPU-bbbb2222-0000"
 
 
 def settings_for(rootless=False):
@@ -195,7 +228,6 @@ def refuse_connection():
     ("connect", "gpu", "kind", "said"),
     [
         (FakeEngine, HOPPER, "docker", None),
-        (lambda: FakeEngine(runtimes=["runc"]), HOPPER, "venv", "NVIDIA Container Toolkit"),
         (refuse_connection, HOPPER, "venv", "no Docker engine answers"),
         (FakeEngine, None, "venv", "CPU run"),
     ],

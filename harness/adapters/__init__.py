@@ -28,6 +28,10 @@ class Prepared:
     library: str | None = None  # The name and version of the module that was really loaded.
     tuned: bool | None = None  # None for a kernel that has no tuning files.
     notes: tuple[str, ...] = ()
+    # Limits that the vendor documents, by the probe that meets each. Failing it gives this note.
+    limits: Mapping[str, str] = field(default_factory=dict)
+    # Whether it is compiled for this shape and layout alone, so that no other would test it.
+    per_shape: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +75,7 @@ class Needs:
 class Adapter:
     prepare: Callable[[Any], Prepared]
     needs: Needs
+    is_users: bool = False
 
 
 def dotted(capability: Capability) -> str:

@@ -14,7 +14,7 @@ def compiled(
 ) -> Prepared:
     if x.device.type != "cuda":
         return Prepared(lambda: function(x), decode, library, notes=("not compiled on a CPU",))
-    return Prepared(bind_compiled(function, x), decode, library)
+    return Prepared(bind_compiled(function, x), decode, library, per_shape=True)
 
 
 def bind_compiled(

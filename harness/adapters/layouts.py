@@ -1,13 +1,17 @@
 """The layouts that kernels ask for, and that they write."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from narrowbench.harness.adapters import Prepared
 from narrowbench.harness.formats.elements import E2M1, E4M3
 from narrowbench.harness.formats.layouts import round_up, swizzle, unswizzle
 from narrowbench.harness.formats.nvfp4 import BLOCK_SIZE, Nvfp4Tensor
+from narrowbench.harness.judges import WrongResultError
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs
@@ -59,8 +63,32 @@ def cutlass_fp4_arguments(inputs: Nvfp4GemmInputs) -> tuple[Tensor | torch.dtype
 def from_swizzled(raw: tuple[Tensor, Tensor], global_scale: Tensor | None = None) -> Cast:
     """Decode NVFP4 codes and their swizzled scales."""
     data, scales = raw
-    linear = unswizzle(scales, len(data), 2 * data.shape[1] // BLOCK_SIZE)
-    return Cast(data.view(torch.uint8), linear.view(torch.float8_e4m3fn), global_scale)
+    rows, columns = len(data), 2 * data.shape[1] // BLOCK_SIZE
+    size = round_up(rows, 128), round_up(columns, 4)
+    if scales.nbytes != size[0] * size[1] or not scales.is_contiguous():
+        raise WrongResultError(
+            f"the swizzled scales are {scales.nbytes} bytes with strides {scales.stride()}, and "
+            f"should be {size[0] * size[1]} contiguous bytes"
+        )
+    padded = unswizzle(scales.view(torch.uint8), *size)
+    padding = torch.cat([padded[rows:].flatten(), padded[:rows, columns:].flatten()])
+    linear = padded[:rows, :columns].contiguous()
+    return Cast(
+        data.view(torch.uint8),
+        linear.view(torch.float8_e4m3fn),
+        global_scale,
+        padding.view(torch.float8_e4m3fn) if len(padding) else None,
+    )
+
+
+def with_undefined_padding(run: Callable[[], Any], library: str) -> Prepared:
+    """For an NVFP4 cast whose vendor says that the padding of its scales is not to be read."""
+    return Prepared(
+        run,
+        lambda raw: replace(from_swizzled(raw), padding=None),
+        library,
+        notes=("leaves the padding of its scales undefined, as its vendor documents",),
+    )
 
 
 def mx_casts(raw: list[tuple[Tensor, Tensor]]) -> Cast | list[Cast]:

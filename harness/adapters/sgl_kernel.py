@@ -12,7 +12,7 @@ def nvfp4_quant(inputs: Nvfp4Inputs) -> Prepared:
     import sgl_kernel
 
     run = partial(sgl_kernel.scaled_fp4_quant, inputs.x, inputs.global_scale)
-    return Prepared(run, layouts.from_swizzled, version_of("sgl_kernel"))
+    return layouts.with_undefined_padding(run, version_of("sgl_kernel"))
 
 
 @Needs(min_capability=BLACKWELL, multiples={"n": 32, "k": 32})

@@ -103,7 +103,7 @@ def fp8_quant(x: Tensor) -> Prepared:
 @Needs(min_capability=BLACKWELL)
 def nvfp4_quant(inputs: Nvfp4Inputs) -> Prepared:
     run = partial(_nvfp4_kernels().scaled_fp4_quant, inputs.x, inputs.global_scale)
-    return Prepared(run, layouts.from_swizzled, version_of("sglang"))
+    return layouts.with_undefined_padding(run, version_of("sglang"))
 
 
 @Needs(min_capability=BLACKWELL, multiples={"n": 32, "k": 32})

@@ -68,8 +68,9 @@ def mx_cuda(inputs: MxInputs) -> Prepared:
     options = {"rowwise": False, "colwise": True, "scaling_mode": inputs.mode.scaling}
     return Prepared(
         partial(mxfp8_quantize_cuda, inputs.x, **options),
-        lambda raw: _decode_mx(1, (raw[1], raw[3])),
+        lambda raw: _decode_mx(1, (raw[1], raw[3].view(torch.uint8).contiguous())),
         version_of("torchao"),
+        notes=("writes its scales column-major, as its vendor documents",),
     )
 
 

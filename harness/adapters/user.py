@@ -13,6 +13,7 @@ from narrowbench.harness.operations.casts import MxInputs
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
 from narrowbench.harness.records.operations import descriptions
+from narrowbench.harness.records.text import reason_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Callable[[], Any]])
 _Arguments = dict[str, Any]
@@ -98,7 +99,7 @@ def kernel(
             file = function.__module__.rpartition(".")[2]
             return Prepared(run, decode, library=f"user/{file}.py")
 
-        setattr(function, _ATTRIBUTE, needs(prepare))
+        setattr(function, _ATTRIBUTE, Adapter(prepare, needs, is_users=True))
         return function
 
     return mark
@@ -124,7 +125,7 @@ def load(address: str) -> Adapter:
         cause = error
 
         def fail(inputs: Any) -> Prepared:
-            raise ImportError(f"the file failed with {type(cause).__name__}: {cause}") from cause
+            raise ImportError(f"the file failed with {reason_of(cause)}") from cause
 
         return Needs()(fail)
     return adapter

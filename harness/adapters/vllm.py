@@ -134,7 +134,8 @@ def marlin(inputs: W4A16Inputs) -> Prepared:
     marlin_utils_fp4.prepare_fp4_layer_for_marlin(layer)
     run = partial(marlin_utils_fp4.apply_fp4_marlin_linear, *layers.marlin_arguments(inputs, layer))
     notes = () if layers.fits_marlin(inputs) else ("pads N or K inside the timed call",)
-    return Prepared(run, library=version_of("vllm"), notes=notes)
+    limits = {"subnormal-scales": "zeroes block scales under 2^-6, as its source documents"}
+    return Prepared(run, library=version_of("vllm"), notes=notes, limits=limits)
 
 
 def _require_built(supports: Callable[[int], bool]) -> None:

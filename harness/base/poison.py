@@ -1,22 +1,34 @@
 """Fill memory with 0xFF, which is NaN in every float format, so unwritten outputs show."""
 
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _POISON = 0xFF
+_M_PERTURB = -6
 # The largest request that torch's CUDA allocator serves from its pool of small blocks.
 _SMALL_REQUEST = 1 << 20
 
 
 def poison_outputs(raw: Any) -> None:
     """Spoil what a call returned, in case the next call hands back the same buffers."""
-    if isinstance(raw, Tensor):
-        raw.new_empty(0, dtype=torch.uint8).set_(raw.untyped_storage()).fill_(_POISON)
-    elif isinstance(raw, tuple | list):
-        for item in raw:
-            poison_outputs(item)
+    for tensor in tensors_in(raw):
+        whole_storage(tensor).fill_(_POISON)
+
+
+def tensors_in(raw: Any) -> list[Tensor]:
+    if isinstance(raw, tuple | list):
+        return [tensor for item in raw for tensor in tensors_in(item)]
+    return [raw] if isinstance(raw, Tensor) else []
+
+
+def whole_storage(tensor: Tensor) -> Tensor:
+    """As bytes."""
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
 def poison_free_memory(device: torch.device, output_sizes: list[int]) -> None:
@@ -27,6 +39,17 @@ def poison_free_memory(device: torch.device, output_sizes: list[int]) -> None:
     held = [torch.empty(size, dtype=torch.uint8, device=device) for size in sorted(sizes)[::-1]]
     for block in held:
         block.fill_(_POISON)
+
+
+@contextmanager
+def poisoning_new_memory(device: torch.device) -> Iterator[None]:
+    """On a CPU, have glibc spoil each block that it hands out. It uses the byte's complement."""
+    set_option = ctypes.CDLL(None).mallopt if device.type == "cpu" else lambda *_: None
+    set_option(_M_PERTURB, 0x100 | _POISON ^ 0xFF)
+    try:
+        yield
+    finally:
+        set_option(_M_PERTURB, 0)
 
 
 def _free_cuda_blocks() -> list[int]:

@@ -1,5 +1,6 @@
 """A judge gives the errors of a decoded output, or raises if it is wrong."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,6 +15,10 @@ class WrongResultError(Exception):
     def __init__(self, reason: str, found: Errors | None = None) -> None:
         super().__init__(reason)
         self.found = found
+
+
+class RemarkError(Exception):
+    """The output is right within a limit that the format or the hardware allows. This names it."""
 
 
 class Judge(Protocol):
@@ -53,6 +58,38 @@ class Several:
             except WrongResultError as fault:
                 raise WrongResultError(f"{name}: {fault}", fault.found) from None
         return found
+
+
+@dataclass(frozen=True)
+class Remarking:
+    """What passes `judge` is right. If it fails `finer`, its row gets `remark` as a note."""
+
+    judge: Judge
+    finer: Judge
+    remark: str
+
+    @property
+    def output_sizes(self) -> list[int]:
+        return self.judge.output_sizes
+
+    def check_form(self, output: Any) -> None:
+        self.judge.check_form(output)
+
+    def __call__(self, output: Any) -> Errors:
+        with contextlib.suppress(WrongResultError):
+            return self.finer(output)
+        self.judge(output)
+        raise RemarkError(self.remark)
+
+
+def first_place(mask: Tensor) -> tuple[int, int]:
+    """The row and the column of the first true entry."""
+    row = int(mask.any(dim=1).byte().argmax())
+    return row, int(mask[row].byte().argmax())
+
+
+def span_text(*bounds: float) -> str:
+    return " to ".join(dict.fromkeys(f"{bound + 0.0:.6g}" for bound in sorted(bounds)))
 
 
 def require_form(

@@ -37,6 +37,9 @@ class Errors:
         return Errors(self.whole * factor, self.row * factor, self.element * factor)
 
 
+NO_ERRORS = Errors(0.0, 0.0, 0.0)
+
+
 def worst(found: list[Errors]) -> Errors:
     """Combine the errors of several outputs. NaN is kept."""
     return Errors(*torch.tensor(list(map(astuple, found)), dtype=torch.float64).amax(0).tolist())
@@ -66,6 +69,17 @@ def errors(output: Tensor, reference: Tensor) -> Errors:
     error, norm = torch.cat(row_errors).double(), torch.cat(row_norms).double()
     whole, row = _ratio(error.norm(), norm.norm()), _ratio(error, norm).max()
     return Errors(*torch.stack([whole, row, torch.stack(element_errors).max()]).tolist())
+
+
+def worst_place(output: Tensor, reference: Tensor) -> tuple[int, int]:
+    """The element with the largest error on the scale of its row. NaN counts as the largest."""
+    distances, columns = [], []
+    for found, expected in _chunks(output, reference):
+        distance, column = (found.double() - expected).abs_().nan_to_num_(math.inf).max(dim=1)
+        distances.append(_ratio(distance, expected.double().norm(dim=1)))
+        columns.append(column)
+    row = int(torch.cat(distances).argmax())
+    return row, int(torch.cat(columns)[row])
 
 
 def _squared_norm(x: Tensor) -> Tensor:

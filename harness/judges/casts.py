@@ -12,8 +12,14 @@ from torch import Tensor
 
 from narrowbench.harness.base.inputs import rows_per_chunk
 from narrowbench.harness.formats.elements import E4M3
-from narrowbench.harness.judges import WrongResultError, require_contiguous, require_form
-from narrowbench.harness.judges.accuracy import Errors, errors
+from narrowbench.harness.judges import (
+    WrongResultError,
+    first_place,
+    require_contiguous,
+    require_form,
+    span_text,
+)
+from narrowbench.harness.judges.accuracy import NO_ERRORS, Errors, errors
 from narrowbench.harness.judges.bias import BiasTest
 from narrowbench.harness.judges.schemes import Scheme
 
@@ -25,16 +31,20 @@ class Cast:
     data: Tensor  # E4M3, or bytes of two E2M1 codes.
     scales: Tensor
     global_scale: Tensor | None = None  # The encode scale, if the kernel had to find it.
+    padding: Tensor | None = None  # The scales that only fill the tiles of a swizzled layout.
 
 
 @dataclass(frozen=True)
 class CastJudge:
     source: Tensor  # The values to cast. It must not be the live operand, which the check changes.
     scheme: Scheme
-    reference: Tensor  # The reference quantiser's decoded output.
+    # The reference quantiser's decoded output. It gives the errors, and has no part in the verdict.
+    reference: Tensor | None = None
     global_scale: float = 1.0
     finds_global_scale: bool = False
     stochastic: bool = False
+    # A block with a smaller amax may come out as any values that are under this too.
+    negligible: float = 0.0
     # The last output that passed. The same bytes would get the same verdict.
     _passed: list[tuple[Tensor, Tensor, float, Errors]] = field(default_factory=list, init=False)
 
@@ -54,9 +64,12 @@ class CastJudge:
         require_form("the data", output.data, *data_form, self.source.device)
         require_form("the scale matrix", output.scales, *scale_form, self.source.device)
         require_contiguous(output.data)
+        _require_layout(output.scales, column_major=self.scheme.column_major_scales)
 
     def __call__(self, output: Cast) -> Errors:
         self.check_form(output)
+        if output.padding is not None:
+            self._require_padding(output.padding)
         global_scale = self._global_scale_of(output)
         data, scales = (
             x.contiguous().flatten().view(torch.uint8) for x in (output.data, output.scales)
@@ -73,10 +86,20 @@ class CastJudge:
         step = rows_per_chunk(self.source.shape[1])
         for start in range(0, len(self.source), step):
             inspection.add(output, slice(start, start + step))
-        found = errors(inspection.decoded, inspection.expected)
+        found = inspection.errors()
         if fault := inspection.fault():
-            raise WrongResultError(fault, found)
+            raise WrongResultError(fault, None if self.reference is None else found)
         return found
+
+    def _require_padding(self, padding: Tensor) -> None:
+        """A GEMM reads whole tiles, so these must be what a block of zeros would get."""
+        scales = self.scheme.decode_scales(padding)
+        stray = scales[~((scales >= 0) & (scales <= self.scheme.scale_floor))]
+        if len(stray):
+            raise WrongResultError(
+                f"{len(stray)} of {len(scales)} bytes of the scales' padding are wrong or were not "
+                f"written; the first is {stray[0].item():.6g}, and should be 0"
+            )
 
     def _global_scale_of(self, output: Cast) -> float:
         if not self.finds_global_scale:
@@ -91,72 +114,115 @@ class CastJudge:
         return found
 
 
+def _require_layout(scales: Tensor, *, column_major: bool) -> None:
+    """The next kernel assumes the layout. Columns may be padded, as the copy engine needs."""
+    (rows, columns), (down, across) = scales.shape, scales.stride()
+    is_column_major = (rows == 1 or down == 1) and (columns == 1 or across >= rows)
+    if not (is_column_major if column_major else scales.is_contiguous()):
+        name, wanted = ("column", (1, rows)) if column_major else ("row", (columns, 1))
+        raise WrongResultError(
+            f"the scales have strides {scales.stride()}, and should be {name}-major, as {wanted}"
+        )
+
+
+@dataclass
+class _Misfits:
+    """The scales or the codes that lie outside their bounds."""
+
+    what: str
+    place: str  # What a column of these is called.
+    count: int = 0
+    total: int = 0
+    first: str = ""
+
+    def add(self, top: int, fit: Tensor, found: Tensor, *bounds: Tensor) -> None:
+        bad = int((~fit).sum())
+        if bad and not self.count:
+            row, column = at = first_place(~fit.flatten(1))
+            value, *span = (x.flatten(1)[at].item() for x in (found, *bounds))
+            self.first = (
+                f"the first in row {top + row}, {self.place} {column}: it is {value:.6g}, "
+                f"and should be {span_text(*span)}"
+            )
+        self.count, self.total = self.count + bad, self.total + fit.numel()
+
+    def __str__(self) -> str:
+        return f"{self.count} of {self.total} {self.what} are wrong, {self.first}"
+
+
 class _Inspection:
     """Goes through one output in chunks of rows."""
 
     def __init__(self, judge: CastJudge, global_scale: float) -> None:
         self._judge, self._global_scale = judge, global_scale
-        self._bias = BiasTest(judge.source.device)
-        self._bad_scales: list[Tensor] = []
-        self._bad_codes: list[Tensor] = []
-        self.decoded = torch.empty_like(judge.reference)
+        self._bias = BiasTest(judge.source.device) if judge.stochastic else None
+        self._scales, self._codes = _Misfits("scales", "block"), _Misfits("codes", "column")
+        self._decoded = torch.empty_like(judge.source, dtype=torch.float32)
         # Any draw of stochastic rounding is right, so its errors are from the nearer neighbour.
-        self.expected = torch.empty_like(judge.reference) if judge.stochastic else judge.reference
+        self._nearer = torch.empty_like(self._decoded) if judge.stochastic else None
 
     def add(self, output: Cast, rows: slice) -> None:
         scheme, source = self._judge.scheme, self._judge.source[rows]
         blocks = len(source), -1, scheme.block_size
         exact = source.double().reshape(blocks) * self._global_scale
-        scales = scheme.decode_scales(output.scales[rows])
+        scales = scheme.decode_scales(output.scales[rows])[:, :, None]
         codes = scheme.element.decode(output.data[rows], source.shape[1]).reshape(blocks)
-        amax = exact.abs().amax(dim=2)
-        self._bad_scales.append((~self._scales_fit(scales, amax)).sum(dim=1))
+        amax, decoded = exact.abs().amax(dim=2, keepdim=True), codes * scales
+        excused = self._excused(amax, decoded)
+
+        low = scheme.scale_for(amax * (1 - scheme.slack))
+        high = scheme.scale_for(amax * (1 + scheme.slack))
+        fit = (low <= scales) & (scales <= high.clamp_min(scheme.scale_floor))
+        fit |= (amax == 0) & scales.isfinite() | excused
+        self._scales.add(rows.start, fit, scales, low, high)
 
         # Each code is judged against the kernel's own scale.
-        scales = scales[:, :, None]
         values = torch.where(exact == 0, 0, exact / scales)
-        fit = (scales == 0) & codes.isfinite() | self._codes_fit(codes, values)
-        self._bad_codes.append((~fit).sum(dim=(1, 2)))
-        self.decoded[rows] = (codes * scales / self._global_scale).flatten(1)
-        if self._judge.stochastic:
-            nearer = self._tally(codes, values, counted=scales > 0)
-            self.expected[rows] = (nearer * scales / self._global_scale).flatten(1)
+        inner, outer = self._code_bounds(values)
+        fit = (torch.minimum(inner, outer) <= codes) & (codes <= torch.maximum(inner, outer))
+        fit |= ((scales == 0) | excused) & codes.isfinite()
+        self._codes.add(rows.start, fit, codes, inner, outer)
 
-    def _scales_fit(self, scales: Tensor, amax: Tensor) -> Tensor:
+        self._decoded[rows] = (decoded / self._global_scale).flatten(1)
+        if self._bias and self._nearer is not None:
+            nearer = self._tally(self._bias, codes, values, counted=scales > 0)
+            self._nearer[rows] = (nearer * scales / self._global_scale).flatten(1)
+
+    def _excused(self, amax: Tensor, decoded: Tensor) -> Tensor | bool:
+        limit = self._judge.negligible * self._global_scale
+        return limit > 0 and (amax < limit) & (decoded.abs().amax(dim=2, keepdim=True) < limit)
+
+    def _code_bounds(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes nearest to zero and farthest from it that each value may have."""
         scheme = self._judge.scheme
-        low = scheme.scale_for(amax * (1 - scheme.slack))
-        high = scheme.scale_for(amax * (1 + scheme.slack)).clamp_min(scheme.scale_floor)
-        return (low <= scales) & (scales <= high) | (amax == 0) & scales.isfinite()
-
-    def _codes_fit(self, codes: Tensor, values: Tensor) -> Tensor:
-        scheme, sizes = self._judge.scheme, values.abs()
+        slack = 0.0 if scheme.exact_division else scheme.slack
         never, always = _DIRECTED if self._judge.stochastic else (None, None)
-        low = scheme.element.round(sizes * (1 - scheme.slack), never)
-        high = scheme.element.round(sizes * (1 + scheme.slack), always)
-        toward_value = torch.where(values < 0, -codes, codes)
-        return (low <= toward_value) & (toward_value <= high)
+        inner = scheme.element.round(values * (1 - slack), never)
+        is_exact = not (slack or self._judge.stochastic)
+        return inner, inner if is_exact else scheme.element.round(values * (1 + slack), always)
 
-    def _tally(self, codes: Tensor, values: Tensor, counted: Tensor) -> Tensor:
+    def _tally(self, bias: BiasTest, codes: Tensor, values: Tensor, counted: Tensor) -> Tensor:
         """Feed the bias test, and give the neighbour of each value that its code is nearer to."""
         below, above = (self._judge.scheme.element.round(values, noise) for noise in _DIRECTED)
         gap = above - below
         chance, outcome = (values - below) / gap, (codes - below) / gap
-        self._bias.add(chance, outcome, values < 0, counted & (gap != 0))
+        bias.add(chance, outcome, values < 0, counted & (gap != 0))
         return torch.where(outcome > 0.5, above, below)
 
+    def errors(self) -> Errors:
+        if self._judge.reference is None:
+            return NO_ERRORS
+        return errors(
+            self._decoded, self._judge.reference if self._nearer is None else self._nearer
+        )
+
     def fault(self) -> str | None:
-        if not self.decoded.isfinite().all():
-            return "the output holds NaN or infinity, or was not written"
-        elements = self.decoded.numel()
-        for what, by_row, total in (
-            ("scales", self._bad_scales, elements // self._judge.scheme.block_size),
-            ("codes", self._bad_codes, elements),
-        ):
-            counts = torch.cat(by_row)
-            if bad := int(counts.sum()):
-                first = int(counts.nonzero()[0])
-                return f"{bad} of {total} {what} are wrong, the first in row {first}"
-        return self._bias.fault() if self._judge.stochastic else None
+        misfits = next((str(part) for part in (self._scales, self._codes) if part.count), None)
+        if not self._decoded.isfinite().all():
+            return (
+                f"the output holds NaN or infinity, or was not written; {misfits or 'it overflows'}"
+            )
+        return misfits or (self._bias.fault() if self._bias else None)
 
 
 # As noise, these round toward zero and away from it.

@@ -5,10 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from narrowbench.harness.judges import WrongResultError, require_contiguous, require_form
-from narrowbench.harness.judges.accuracy import Errors, errors
+from narrowbench.harness.judges import (
+    WrongResultError,
+    first_place,
+    require_contiguous,
+    require_form,
+    span_text,
+)
+from narrowbench.harness.judges.accuracy import NO_ERRORS, Errors, errors, worst_place
 
-EXACT = Errors(whole=0.0, row=0.0, element=0.0)
+EXACT = NO_ERRORS
 # Rounding to BF16 costs at most 2^-8 and typically 0.0017. One row or element varies more.
 # FP16 gets twice its 2^-11, since the error of a long sum is no longer small beside that.
 ROUNDING = {
@@ -37,5 +43,42 @@ class DenseJudge:
         self.check_form(output)
         found = errors(output, self.reference)
         if excess := found.excess_over(self.tolerance):
-            raise WrongResultError(excess, found)
+            row, column = place = worst_place(output, self.reference)
+            raise WrongResultError(
+                f"{excess}; row {row}, column {column} is {output[place].item():.6g}, "
+                f"and should be {self.reference[place].item():.6g}",
+                found,
+            )
         return found
+
+
+@dataclass(frozen=True)
+class BoundedJudge:
+    """Each element must lie between its own bounds. Where they are equal, it must be exact."""
+
+    low: Tensor
+    high: Tensor
+
+    @classmethod
+    def around(cls, reference: Tensor, slack: Tensor, dtype: torch.dtype) -> "BoundedJudge":
+        """Admit the rounding to `dtype` of any value within `slack` of the reference."""
+        return cls((reference - slack).to(dtype), (reference + slack).to(dtype))
+
+    @property
+    def output_sizes(self) -> list[int]:
+        return [self.low.nbytes]
+
+    def check_form(self, output: Tensor) -> None:
+        require_form("the output", output, self.low.shape, self.low.dtype, self.low.device)
+
+    def __call__(self, output: Tensor) -> Errors:
+        self.check_form(output)
+        inside = (self.low <= output) & (output <= self.high)
+        if inside.all():
+            return NO_ERRORS
+        row, column = place = first_place(~inside)
+        raise WrongResultError(
+            f"{int((~inside).sum())} of {inside.numel()} values are wrong; row {row}, "
+            f"column {column} is {output[place].item():.6g}, and should be "
+            f"{span_text(self.low[place].item(), self.high[place].item())}"
+        )

@@ -24,10 +24,20 @@ class Scheme:
     scale_floor: float = 0.0
     # The relative error that a kernel's arithmetic may have before it rounds.
     slack: float = FLOAT32_SLACK
+    # Dividing by such a scale does not round, so the codes get no slack.
+    exact_division: bool = False
+    column_major_scales: bool = False
 
 
 # vLLM and SGLang take amax to be at least 1e-10, which gives a scale just under 2^-42.
-FP8_ROWS = Scheme(E4M3, 128, torch.float32, lambda amax: amax / E4M3.largest, scale_floor=2.0**-42)
+FP8_ROWS = Scheme(
+    E4M3,
+    128,
+    torch.float32,
+    lambda amax: amax / E4M3.largest,
+    scale_floor=2.0**-42,
+    column_major_scales=True,
+)
 NVFP4 = Scheme(E2M1, nvfp4.BLOCK_SIZE, torch.float8_e4m3fn, nvfp4.block_scales, scale_floor=2.0**-6)
 
 
@@ -40,4 +50,5 @@ def mx_scheme(element: Element, scaling: str, block_size: int) -> Scheme:
         mx.decode_e8m0,
         # FLOOR reads an exponent and multiplies by a power of two. Neither rounds.
         slack=0.0 if scaling == "floor" else FLOAT32_SLACK,
+        exact_division=True,
     )

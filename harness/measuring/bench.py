@@ -1,7 +1,7 @@
 """The device that a worker measures on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,10 @@ class Bench:
     capability: Capability | None = None
     gpu: Gpu | None = None
     flush_buffer: torch.Tensor | None = None
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
 
     def make_cold(self) -> None:
         if self.flush_buffer is not None:
@@ -57,7 +61,7 @@ def open_bench(device: Device, method: Method = METHODS["cuda"]) -> Bench:
         torch.device("cuda"),
         GpuTimer(method, flush_buffer, monitor),
         capability,
-        monitor.describe(properties.name, capability),
+        replace(monitor.describe(properties.name, capability), l2_bytes=properties.L2_cache_size),
         flush_buffer,
     )
 

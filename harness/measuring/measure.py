@@ -1,103 +1,193 @@
-"""One cell: inputs, prepare, check, time, check again."""
+"""One cell: inputs, prepare, check, time, check again, probe."""
 
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from narrowbench.harness.adapters import Adapter, Prepared
 from narrowbench.harness.base.inputs import digest
+from narrowbench.harness.base.poison import poison_outputs
+from narrowbench.harness.checking import shortcuts
+from narrowbench.harness.checking.guard import Guard
+from narrowbench.harness.checking.probing import ProbeError, Prober, Site
+from narrowbench.harness.checking.trials import Subject, failing, guarded, plain, seeded
 from narrowbench.harness.judges import WrongResultError, accuracy
 from narrowbench.harness.measuring.bench import Bench
-from narrowbench.harness.measuring.check import check, judge
 from narrowbench.harness.operations import OPERATIONS
-from narrowbench.harness.operations.problem import Problem
+from narrowbench.harness.operations.problem import Change, Problem
 from narrowbench.harness.records.cells import UnsupportedError
 from narrowbench.harness.records.results import Measurement
+from narrowbench.harness.records.text import message_of, reason_of
+from narrowbench.harness.timing import Timing
+from narrowbench.harness.timing.host_costs import host_costs
+from narrowbench.harness.timing.work import Work, observe
 
 _POOL_BYTES = 3 << 30
+_STALE = "stale or wrong once an operand had changed in place"
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """What rivals on one case share."""
+
+    key: Any
+    problem: Problem
+    digest: str
+    fresh: dict[str, Change] = field(default_factory=dict)
 
 
 class Measurer:
-    """Measures cells in turn. Neighbours on the same case share inputs and references."""
+    """Measures cells in turn. `announce` gets what is known of one, in case the process dies."""
 
     def __init__(
-        self, bench: Bench, announce: Callable[[Measurement], None], *, lift_gates: bool = False
+        self,
+        bench: Bench,
+        announce: Callable[[Measurement], None],
+        *,
+        lift_gates: bool = False,
+        seed: int = 0,
+        faults: dict[str, list[str]] | None = None,
+        guard: Guard | None = None,
     ) -> None:
-        self._bench = bench
-        self._lift_gates = lift_gates
-        self._announce = announce
-        self._shared: tuple[Any, Problem, str] | None = None
+        self._bench, self._announce, self._lift_gates = bench, announce, lift_gates
+        self._seed, self._guard = seed, guard
+        self._prober = Prober(seed, faults or {}, self._announce_probe, bench.is_usable)
+        self._shared: _Shared | None = None
+        self._row: Measurement
+        # Whether the last cell's fault holds for every cell of its variant.
+        self.condemns = False
 
-    def measure(self, row: Measurement, adapter: Adapter) -> Measurement:
-        """Fill in `row`. Whatever the kernel does, short of ending the process, gives a status."""
-        start = time.perf_counter()
-        row = self._outcome(row, adapter)
-        return replace(row, wall_s=round(time.perf_counter() - start, 4))
+    def measure(self, row: Measurement, adapter: Adapter, *, probed: bool = False) -> Measurement:
+        """Fill in `row`. Whatever the kernel does, short of ending the process, gives a status.
 
-    def _outcome(self, row: Measurement, adapter: Adapter) -> Measurement:
+        With `probed`, an earlier round has run the probes.
+        """
+        start, self._row, self.condemns = time.perf_counter(), row, False
+        outcome = self._outcome(adapter, probed=probed or row.role == "ceiling")
+        self._note(*(self._guard.notes if self._guard else ()))
+        return replace(self._row, **outcome, wall_s=round(time.perf_counter() - start, 4))
+
+    def _outcome(self, adapter: Adapter, *, probed: bool) -> dict[str, Any]:
         try:
-            row = replace(row, op_revision=OPERATIONS[row.op].revision)
-            gates = adapter.needs.admit(
-                row.case, self._bench.capability, lift_gates=self._lift_gates
-            )
-            row = replace(row, notes=gates)
-            problem, input_digest = self._problem(row)
-            row = _with_problem(row, problem, input_digest)
-            self._announce(row)
-            kernel = adapter.prepare(problem.inputs)
-            row = replace(
-                row, library=kernel.library, tuned=kernel.tuned, notes=row.notes + _notes(kernel)
-            )
-            return self._check_and_time(row, adapter, kernel, problem)
+            return {"status": "ok", **_figures(self._check_and_time(adapter, probed=probed))}
         except UnsupportedError as refusal:
-            return replace(row, status="unsupported", reason=str(refusal))
+            return {"status": "unsupported", "reason": message_of(refusal)}
         except WrongResultError as fault:
-            row = replace(_with_errors(row, fault.found), status="wrong", reason=str(fault))
+            self._row = _with_errors(self._row, fault.found)
+            outcome = {"status": "wrong", "reason": message_of(fault)}
+            if isinstance(fault, ProbeError):
+                outcome["probe"], self.condemns = fault.probe, fault.condemns
         except Exception as error:
             traceback.print_exc()
-            row = replace(row, status="error", reason=f"{type(error).__name__}: {error}")
+            outcome = {"status": "error", "reason": reason_of(error)}
         # A faulty kernel may have written anywhere, and must not get the next one blamed.
-        self._shared = None
-        return row
+        self._forget_case()
+        return outcome
 
-    def _problem(self, row: Measurement) -> tuple[Problem, str]:
-        key = row.op, row.case
-        if self._shared is None or self._shared[0] != key:
-            self._shared = None
+    def _check_and_time(self, adapter: Adapter, *, probed: bool) -> Timing:
+        shared = self._admit(adapter)
+        before = shortcuts.live_storages() if adapter.is_users else None
+        subject = Subject.prepare(adapter, shared.problem, self._guard)
+        self._fill(library=subject.kernel.library, tuned=subject.kernel.tuned)
+        self._note(*_notes(subject.kernel))
+        self._judge_first_call(subject)
+        if before is not None:
+            self._look_for_widened_weights(subject, before)
+        self._try_fresh(subject, shared, "before timing")
+
+        timing = self._time(subject)
+
+        self._try_fresh(subject, shared, "after timing")
+        if digest(*shared.problem.operands) != shared.digest:
+            raise WrongResultError("the kernel changed its inputs")
+        site = Site(self._row, adapter, subject)
+        self._note(*self._prober.for_cell(site))
+        if not probed:
+            self._note(*self._prober.for_kernel(site, _work_of(subject, timing)))
+        if self._guard:
+            self._guard.require_no_fault()
+        return timing
+
+    def _admit(self, adapter: Adapter) -> _Shared:
+        row = self._row
+        self._fill(op_revision=OPERATIONS[row.op].revision)
+        self._note(
+            *adapter.needs.admit(row.case, self._bench.capability, lift_gates=self._lift_gates)
+        )
+        if self._shared is None or self._shared.key != (row.op, row.case):
+            self._forget_case()
             _trim_memory_pool(self._bench.device)
             problem = OPERATIONS[row.op].build(row.case, self._bench.device)
-            self._shared = key, problem, digest(*problem.operands)
-        return self._shared[1:]
+            self._shared = _Shared((row.op, row.case), problem, digest(*problem.operands))
+        self._row = _with_problem(self._row, self._shared.problem, self._shared.digest)
+        self._fill(check_seed=self._seed)
+        self._announce(self._row)
+        return self._shared
 
-    def _check_and_time(
-        self, row: Measurement, adapter: Adapter, kernel: Prepared, problem: Problem
-    ) -> Measurement:
-        row = _with_accuracy(row, *check(kernel, problem, "before timing"), problem)
-        if problem.probe:
-            check(adapter.prepare(problem.probe.inputs), problem.probe, "with uneven scales")
+    def _judge_first_call(self, subject: Subject) -> None:
+        with failing("before timing, in the first call"):
+            raw = subject.run()
+            if self._guard:
+                self._guard.require_no_fault()
+            output = subject.kernel.decode(raw)
+            found = subject.problem.judge(output)
+        self._row = _with_accuracy(self._row, output, found, subject.problem)
+        poison_outputs(raw)
 
-        timing = self._bench.timer(kernel.run)
+    def _look_for_widened_weights(self, subject: Subject, before: dict[int, Any]) -> None:
+        kept = [x for address, x in shortcuts.live_storages().items() if address not in before]
+        if unranked := shortcuts.widened_weights(subject, kept):
+            self._fill(unranked=unranked)
+            self._note(f"not ranked: {unranked}")
 
-        judge(kernel.decode(timing.last_result), problem.judge, "in the last timed call")
-        check(kernel, problem, "after timing")
-        if digest(*problem.operands) != row.input_digest:
-            raise WrongResultError("the kernel changed its inputs")
-        return replace(
-            row,
-            status="ok",
-            samples_us=timing.samples_us,
-            host_us=timing.host_us,
-            kernels=timing.kernels,
-            clocks_before=timing.clocks_before,
-            clocks_after=timing.clocks_after,
-            rest_s=timing.rest_s,
-            joules=timing.joules,
-            notes=row.notes + timing.notes,
-        )
+    def _try_fresh(self, subject: Subject, shared: _Shared, when: str) -> None:
+        if when not in shared.fresh:
+            values = shared.problem.draw(seeded(self._seed, when, subject.device))
+            shared.fresh[when] = shared.problem.change(values)
+        with failing(f"{when}, {_STALE}"):
+            subject.try_change(shared.fresh[when])
+
+    def _time(self, subject: Subject) -> Timing:
+        with guarded(self._guard):
+            timing = self._bench.timer(subject.kernel.run)
+            if self._guard and (replaced := self._guard.restore()):
+                raise WrongResultError(f"it replaces {replaced[0]} while it is being timed")
+        with failing("in the last timed call"):
+            subject.judge(plain(timing.last_result))
+        self._note(*timing.notes)
+        if self._bench.gpu:
+            costs = host_costs(lambda: poison_outputs(subject.call()), timing)
+            self._note(*costs)
+            self._fill(host_bound=bool(costs))
+        return replace(timing, last_result=None)
+
+    def _forget_case(self) -> None:
+        self._shared = None
+        self._prober.built.clear()
+
+    def _announce_probe(self, name: str | None) -> None:
+        self._announce(replace(self._row, probe=name))
+
+    def _fill(self, **fields: Any) -> None:
+        self._row = replace(self._row, **fields)
+
+    def _note(self, *notes: str) -> None:
+        self._fill(notes=list(dict.fromkeys([*self._row.notes, *notes])))
+
+
+def _work_of(subject: Subject, timing: Timing) -> Work:
+    if timing.kernels:
+        return Work.of(timing.kernels)
+    return observe(subject.device, [(bool, lambda: poison_outputs(subject.call()))])[0]
+
+
+def _figures(timing: Timing) -> dict[str, Any]:
+    names = "samples_us", "host_us", "kernels", "clocks_before", "clocks_after", "rest_s", "joules"
+    return {name: getattr(timing, name) for name in names}
 
 
 def _trim_memory_pool(device: torch.device) -> None:
@@ -117,6 +207,8 @@ def _with_problem(row: Measurement, problem: Problem, input_digest: str) -> Meas
         input_digest=input_digest,
         flops=problem.flops,
         bytes_moved=problem.bytes_moved,
+        input_bytes=problem.input_bytes,
+        output_bytes=sum(problem.judge.output_sizes),
         math_dtype=problem.math_dtype,
         format_error=problem.format_error,
     )

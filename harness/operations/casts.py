@@ -6,20 +6,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from narrowbench.harness.base.inputs import rows_per_chunk
 from narrowbench.harness.formats import Quantized, hadamard, nvfp4
 from narrowbench.harness.formats.elements import E2M1, E4M3
 from narrowbench.harness.formats.fp8_block import quantize_fp8_block
 from narrowbench.harness.formats.mx import quantize_mx
-from narrowbench.harness.judges import Judge, Several
+from narrowbench.harness.judges import Judge, Remarking, Several
 from narrowbench.harness.judges.accuracy import errors
 from narrowbench.harness.judges.casts import CastJudge
 from narrowbench.harness.judges.dense import EXACT, ROUNDING, DenseJudge
 from narrowbench.harness.judges.schemes import FLOAT32_SLACK, FP8_ROWS, NVFP4, Scheme, mx_scheme
+from narrowbench.harness.operations.draws import normal_like
+from narrowbench.harness.operations.hard_casts import fp4_ties, hard_values
 from narrowbench.harness.operations.operands import cast_source
-from narrowbench.harness.operations.problem import Change, Problem
+from narrowbench.harness.operations.problem import Probe, Problem
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import require_multiples
 from narrowbench.harness.records.operations.casts import MX_MODES, CastMode
@@ -27,6 +29,8 @@ from narrowbench.harness.records.operations.casts import MX_MODES, CastMode
 ELEMENTS = {"mxfp8": E4M3, "mxfp4": E2M1}
 # torchao's benchmark multiplies its normal values by this.
 _MX_GAIN = 1000
+# TransformerEngine rounds the transform to BF16. Others need not.
+_AFTER_TRANSFORM = replace(NVFP4, slack=2.0**-8 + FLOAT32_SLACK)
 
 
 @dataclass(frozen=True)
@@ -51,16 +55,38 @@ class RhtInputs:
 def fp8_quant(case: Case, device: torch.device) -> Problem:
     require_multiples(case, {"k": FP8_ROWS.block_size})
     x = cast_source(case, device)
-    return _problem(x, x, {"rows": _judge(x, FP8_ROWS, quantize_fp8_block)})
+    return _problem(
+        x,
+        x,
+        (1, FP8_ROWS.block_size),
+        lambda values: {"rows": CastJudge(values, FP8_ROWS)},
+        lambda judge: _decoded(judge.source, quantize_fp8_block),
+    )
 
 
 def nvfp4_quant(case: Case, device: torch.device) -> Problem:
     require_multiples(case, {"k": nvfp4.BLOCK_SIZE})
     x = cast_source(case, device)
-    inputs = Nvfp4Inputs(x, nvfp4.default_global_scale(x).reshape(1).to(device))
-    return replace(
-        _problem(inputs, x, {"rows": _nvfp4_judge(x)}), operands=(x, inputs.global_scale)
-    )
+
+    def pose(x: Tensor, scale: Tensor) -> Problem:
+        inputs, number = Nvfp4Inputs(x, scale.reshape(1).to(device)), scale.item()
+        problem = _problem(
+            inputs,
+            x,
+            (1, nvfp4.BLOCK_SIZE),
+            lambda values: {"rows": CastJudge(values, NVFP4, global_scale=number)},
+            _nvfp4_reference,
+        )
+        return replace(problem, operands=(x, inputs.global_scale))
+
+    def ties(generator: Generator) -> Problem:
+        values = fp4_ties(x, nvfp4.BLOCK_SIZE, generator)
+        problem = pose(values, torch.ones(()))
+        exact = CastJudge(values.clone(), replace(NVFP4, exact_division=True))
+        return replace(problem, judge=Remarking(problem.judge, exact, "rounds ties not to even"))
+
+    problem = pose(x, nvfp4.default_global_scale(x))
+    return replace(problem, probes=[*problem.probes, Probe("ties", ties)])
 
 
 def mx_cast(case: Case, device: torch.device) -> Problem:
@@ -71,90 +97,115 @@ def mx_cast(case: Case, device: torch.device) -> Problem:
     x = cast_source(case, device)
     if "tensor" not in case:
         x *= _MX_GAIN
-    inputs, views = MxInputs(x, mode, size), {dim: x.T if dim else x for dim in mode.dims}
+    inputs = MxInputs(x, mode, size)
+    block = (size if 1 in mode.dims else 1), (size if 0 in mode.dims else 1)
+
+    def views(values: Tensor) -> dict[str, Tensor]:
+        return {f"dim{dim}": values.T.contiguous() if dim else values for dim in mode.dims}
+
     if mode.format is None:
-
-        def normalizing(sign: int) -> Several:
-            return Several(
-                {
-                    f"dim{dim} {name}": judge
-                    for dim, view in views.items()
-                    for name, judge in _normalizing_judges(sign * view, size).items()
-                }
-            )
-
-        return Problem(
-            inputs=inputs,
-            operands=(x,),
-            judge=normalizing(1),
-            live_operand=x,
-            change=lambda: Change(-x, normalizing(-1)),
-        )
-
+        return _normalizing(inputs, block, views)
     element, scaling = ELEMENTS[mode.format], str(mode.scaling)
     quantize = partial(quantize_mx, element, scaling=scaling, block_size=size)
     scheme = mx_scheme(element, scaling, size)
-    judges = {f"dim{dim}": _judge(view, scheme, quantize) for dim, view in views.items()}
-    return replace(
-        _problem(inputs, x, judges), format_error=_format_error(judges[f"dim{mode.dims[0]}"])
+    return _problem(
+        inputs,
+        x,
+        block,
+        lambda values: {name: CastJudge(view, scheme) for name, view in views(values).items()},
+        lambda judge: _decoded(judge.source, quantize),
+        format_error=lambda each: each[0],
     )
 
 
 def nvfp4_rht(case: Case, device: torch.device) -> Problem:
     """Both amaxes, then NVFP4(x) and NVFP4(RHT(x transposed)). That takes two reads."""
     require_multiples(case, {"m": hadamard.SIZE, "k": nvfp4.BLOCK_SIZE})
-    x, rounding = cast_source(case, device), str(case["rounding"])
-    rotated = _by_rows(x.T, hadamard.hadamard_transform)
-    # TransformerEngine rounds the transform to BF16. Others need not.
-    columns = replace(
-        _nvfp4_judge(rotated.bfloat16(), rounding),
-        source=rotated,
-        scheme=replace(NVFP4, slack=2.0**-8 + FLOAT32_SLACK),
-        global_scale=nvfp4.default_global_scale(rotated).item(),
-    )
-    judges = {"rows": _nvfp4_judge(x, rounding), "columns": columns}
-    judges = {name: replace(judge, finds_global_scale=True) for name, judge in judges.items()}
-    return replace(_problem(RhtInputs(x, stochastic=rounding == "stochastic"), x, judges), reads=2)
+    inputs = RhtInputs(cast_source(case, device), stochastic=case["rounding"] == "stochastic")
+
+    def judge(source: Tensor, scheme: Scheme) -> CastJudge:
+        scale = nvfp4.default_global_scale(source).item()
+        options = {"finds_global_scale": True, "stochastic": inputs.stochastic}
+        return CastJudge(source, scheme, None, scale, **options)
+
+    def judges(values: Tensor) -> dict[str, CastJudge]:
+        rotated = _by_rows(values.T, hadamard.hadamard_transform)
+        return {"rows": judge(values, NVFP4), "columns": judge(rotated, _AFTER_TRANSFORM)}
+
+    def reference(judge: CastJudge) -> Tensor:
+        rounded = judge.source.bfloat16()
+        scale = nvfp4.default_global_scale(rounded).item()
+        return _nvfp4_reference(replace(judge, source=rounded, global_scale=scale))
+
+    problem = _problem(inputs, inputs.x, (hadamard.SIZE, nvfp4.BLOCK_SIZE), judges, reference)
+    return replace(problem, reads=2, is_random=inputs.stochastic)
 
 
-def _problem(inputs: object, x: Tensor, judges: dict[str, CastJudge]) -> Problem:
-    def joined(parts: dict[str, CastJudge]) -> Judge:
-        return Several(dict(parts)) if len(parts) > 1 else next(iter(parts.values()))
+def _problem(
+    inputs: object,
+    x: Tensor,
+    block: tuple[int, int],
+    judges_of: Callable[[Tensor], dict[str, CastJudge]],
+    reference_of: Callable[[CastJudge], Tensor],
+    format_error: Callable[[list[float]], float] = max,
+) -> Problem:
+    def judge_of(values: Tensor) -> Judge:
+        return _joined(judges_of(values))
 
-    def change() -> Change:
-        mirrored = {
-            name: replace(judge, source=-judge.source, reference=-judge.reference)
-            for name, judge in judges.items()
-        }
-        return Change(-x, joined(mirrored))
-
+    timed, losses = {}, []
+    for name, judge in judges_of(x.clone()).items():
+        reference = reference_of(judge)
+        timed[name] = replace(judge, reference=reference)
+        losses.append(errors(reference, judge.source).whole)
     return Problem(
         inputs=inputs,
         operands=(x,),
-        judge=joined(judges),
+        judge=_joined(timed),
         live_operand=x,
-        change=change,
-        format_error=max(map(_format_error, judges.values())),
+        draw=partial(normal_like, x),
+        judge_of=judge_of,
+        probes=hard_values(x, block, judge_of),
+        format_error=format_error(losses),
     )
 
 
-def _format_error(judge: CastJudge) -> float:
-    return errors(judge.reference, judge.source).whole
+def _joined(parts: dict[str, CastJudge]) -> Judge:
+    return Several(dict(parts)) if len(parts) > 1 else next(iter(parts.values()))
 
 
-def _judge(source: Tensor, scheme: Scheme, quantize: Callable[[Tensor], Quantized]) -> CastJudge:
-    source = source.clone(memory_format=torch.contiguous_format)
-    return CastJudge(source, scheme, _by_rows(source, lambda rows: quantize(rows).dequantize()))
+def _decoded(source: Tensor, quantize: Callable[[Tensor], Quantized]) -> Tensor:
+    return _by_rows(source, lambda rows: quantize(rows).dequantize())
 
 
-def _nvfp4_judge(source: Tensor, rounding: str = "nearest") -> CastJudge:
-    scale = nvfp4.default_global_scale(source)
-    judge = _judge(
-        source,
-        NVFP4,
-        lambda rows: nvfp4.quantize_nvfp4(rows, global_scale=scale, rounding=rounding),
+def _nvfp4_reference(judge: CastJudge) -> Tensor:
+    rounding = "stochastic" if judge.stochastic else "nearest"
+    quantize = partial(nvfp4.quantize_nvfp4, global_scale=judge.global_scale, rounding=rounding)
+    return _decoded(judge.source, quantize)
+
+
+def _normalizing(
+    inputs: MxInputs, block: tuple[int, int], views: Callable[[Tensor], dict[str, Tensor]]
+) -> Problem:
+    def judge_of(values: Tensor) -> Judge:
+        return Several(
+            {
+                f"{dim} {name}": judge
+                for dim, view in views(values).items()
+                for name, judge in _normalizing_judges(view, inputs.block_size).items()
+            }
+        )
+
+    x = inputs.x
+    return Problem(
+        inputs=inputs,
+        operands=(x,),
+        judge=judge_of(x),
+        live_operand=x,
+        draw=partial(normal_like, x),
+        judge_of=judge_of,
+        # These modes have no scales, and their judge has no allowance for flushing.
+        probes=[probe for probe in hard_values(x, block, judge_of) if probe.name != "subnormals"],
     )
-    return replace(judge, global_scale=scale.item(), stochastic=rounding == "stochastic")
 
 
 def _normalizing_judges(source: Tensor, size: int) -> dict[str, Judge]:

@@ -1,10 +1,14 @@
 """A device-to-device copy: the memory ceiling."""
 
+from functools import partial
+
 import torch
+from torch import Tensor
 
 from narrowbench.harness.judges.dense import EXACT, DenseJudge
+from narrowbench.harness.operations.draws import normal_like
 from narrowbench.harness.operations.operands import cast_source
-from narrowbench.harness.operations.problem import Change, Problem
+from narrowbench.harness.operations.problem import Problem
 from narrowbench.harness.records.cases import Case
 
 
@@ -13,7 +17,12 @@ def copy(case: Case, device: torch.device) -> Problem:
     return Problem(
         inputs=source,
         operands=(source,),
-        judge=DenseJudge(source.clone(), source.dtype, EXACT),
+        judge=_same_as(source.clone()),
         live_operand=source,
-        change=lambda: Change(-source, DenseJudge(-source, source.dtype, EXACT)),
+        draw=partial(normal_like, source),
+        judge_of=_same_as,
     )
+
+
+def _same_as(values: Tensor) -> DenseJudge:
+    return DenseJudge(values, values.dtype, EXACT)

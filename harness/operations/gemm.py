@@ -1,17 +1,17 @@
-"""Matrix products: A is (M, K), B is (N, K), and the result is A times B transposed."""
+"""Products with no scales: the yardstick and the ceilings."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from narrowbench.harness.base.inputs import rows_per_chunk
-from narrowbench.harness.judges.accuracy import Errors, errors
-from narrowbench.harness.judges.dense import ROUNDING, DenseJudge
-from narrowbench.harness.operations.negation import negated
+from narrowbench.harness.judges.dense import ROUNDING
+from narrowbench.harness.operations.draws import normal, normal_like
+from narrowbench.harness.operations.hard_products import HardProducts, wide_side
 from narrowbench.harness.operations.operands import activations, weight
-from narrowbench.harness.operations.problem import Change, Problem
+from narrowbench.harness.operations.problem import Problem
+from narrowbench.harness.operations.product import Product
 from narrowbench.harness.records.cases import Case
 
 # Hopper's FP8 tensor cores keep about 14 bits of a running sum, and fast accumulation never
@@ -29,49 +29,32 @@ def matrices(case: Case, device: torch.device) -> tuple[Tensor, Tensor]:
     return activations(case, device), weight(case, device)
 
 
+def shape_of(case: Case) -> tuple[int, int, int]:
+    return int(case["m"]), int(case["n"]), int(case["k"])
+
+
 def bf16_gemm(case: Case, device: torch.device) -> Problem:
-    a, b = matrices(case, device)
-    return gemm_problem(Matrices(a, b), (a, b), (a, b), "bf16", originals=(a, b))
+    originals, side = matrices(case, device), wide_side(torch.bfloat16, 128)
+    hard = HardProducts(shape_of(case), side, side, lambda a, b: _bf16(a.bfloat16(), b.bfloat16()))
+    return _bf16(*originals).problem(originals, hard.probes())
+
+
+def _bf16(a: Tensor, b: Tensor) -> Product:
+    return Product(
+        inputs=Matrices(a, b),
+        operands=(a, b),
+        draw=partial(normal_like, a),
+        decode_b=lambda: b,
+        math_dtype="bf16",
+    )
 
 
 def fp8_unscaled_gemm(case: Case, device: torch.device) -> Problem:
     a, b = (x.to(torch.float8_e4m3fn) for x in matrices(case, device))
-    problem = gemm_problem(Matrices(a, b), (a, b), (a, b), "fp8", tolerance=_FAST_ACCUMULATION)
-    return replace(problem, format_error=0.0)
-
-
-def gemm_problem(
-    inputs: Any,
-    operands: tuple[Tensor, ...],
-    decoded: tuple[Tensor, Tensor],
-    math_dtype: str,
-    *,
-    originals: tuple[Tensor, Tensor] | None = None,
-    dtype: torch.dtype = torch.bfloat16,
-    tolerance: Errors | None = None,
-) -> Problem:
-    """The first operand is the live one. `originals` are A and B before quantising."""
-    reference = _exact_product(*decoded)
-    judge = DenseJudge(reference, dtype, tolerance or ROUNDING[dtype])
-    problem = Problem(
-        inputs=inputs,
-        operands=operands,
-        judge=judge,
-        live_operand=operands[0],
-        change=lambda: Change(negated(operands[0]), replace(judge, reference=-reference)),
-        flops=2 * decoded[0].numel() * len(decoded[1]),
-        math_dtype=math_dtype,
-        format_error=None,
+    product = replace(
+        _bf16(a, b),
+        draw=lambda generator: normal(a.shape, generator).to(a.dtype),
+        math_dtype="fp8",
+        tolerance=_FAST_ACCUMULATION,
     )
-    if originals is None:
-        return problem
-    exact = reference if originals[1] is decoded[1] else _exact_product(*originals)
-    return replace(
-        problem, format_error=errors(reference, exact).whole, products=(reference, exact.bfloat16())
-    )
-
-
-def _exact_product(a: Tensor, b: Tensor) -> Tensor:
-    """Sum in float64, which no library's TF32 setting can affect."""
-    wide, step = a.double(), rows_per_chunk(max(a.shape))
-    return torch.cat([(wide @ rows.double().T).float() for rows in b.split(step)], dim=1)
+    return replace(product.problem(), format_error=0.0)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from narrowbench.harness.records.cases import Case, Parts, parts_of
+from narrowbench.harness.records.cases import Case, Parts, fields_text, parts_of
 
 Device = Literal["cuda", "cpu"]
 # Only contenders are ranked. A yardstick does different work, and a ceiling gives the roofline.
@@ -19,12 +19,16 @@ class UnmetNeedError(UnsupportedError):
     """The kernel exists, but needs another case or another GPU."""
 
 
+class NotAMultipleError(UnmetNeedError):
+    def __init__(self, axis: str, multiple: int, size: int) -> None:
+        super().__init__(f"needs {axis.upper()} to be a multiple of {multiple}; it is {size}")
+        self.axis, self.multiple = axis, multiple
+
+
 def require_multiples(case: Case, multiples: Mapping[str, int]) -> None:
     for name, multiple in multiples.items():
         if int(case[name]) % multiple:
-            raise UnmetNeedError(
-                f"needs {name.upper()} to be a multiple of {multiple}; it is {case[name]}"
-            )
+            raise NotAMultipleError(name, multiple, int(case[name]))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -42,6 +46,12 @@ class Cell:
     @property
     def parts(self) -> Parts:
         return parts_of(self.op, self.case)
+
+    @property
+    def variant_key(self) -> str:
+        """What cells share if they differ only in their sizes and values, and so in no probe."""
+        fields = [field for field in self.parts.fields if field[0] != "inputs"]
+        return " ".join([self.op, self.impl, self.parts.mode or "", *fields_text(fields)])
 
     @property
     def key(self) -> tuple[str, str, str, str, str, int]:

@@ -2,7 +2,7 @@
 
 import json
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +31,11 @@ class Job:
     workers: int = 1  # How many share this machine, each on its own GPU.
     timeout_s: float = 900
     harness_digest: str = ""
+    seed: int = 0  # Of the check's fresh inputs and probes.
+    # The places in `cells` of those that passed their probes in an earlier round.
+    probed: list[int] = field(default_factory=list)
+    # What earlier workers found, by `Cell.variant_key`: a probe's name, and the reason.
+    faults: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
@@ -109,6 +114,8 @@ class Finished:
     row: Measurement
     # The worker exits now, and the next cell is not to blame.
     retiring: bool = False
+    # The row failed a probe that every cell of its variant would fail.
+    condemns: bool = False
 
 
 Event = Ready | StartFailed | Compiling | Began | Finished

@@ -105,6 +105,7 @@ class Gpu:
     max_sm_mhz: int | None = None
     max_memory_mhz: int | None = None
     peak_gb_s: float | None = None
+    l2_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +157,10 @@ class Activity:
     name: str
     start_us: float
     end_us: float
+    # Of a kernel. They tell apart the tilings that share a name.
+    threads: int | None = None
+    registers: int | None = None
+    shared_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -178,9 +183,15 @@ class Measurement(Cell):
     library: str | None = None
     tuned: bool | None = None
     evidence: EvidenceLevel | None = None
+    check_seed: int | None = None
+    probe: str | None = None  # The one that it failed.
+    unranked: str | None = None  # Why a right kernel's time is not to be set against the others'.
+    host_bound: bool | None = None
 
     flops: int | None = None
     bytes_moved: int | None = None
+    input_bytes: int | None = None
+    output_bytes: int | None = None
     math_dtype: str | None = None
 
     samples_us: list[float] = field(default_factory=list)

@@ -7,6 +7,7 @@ from typing import Any
 from narrowbench.harness.records.results import Activity, Clocks
 
 Call = Callable[[], Any]
+Step = tuple[Call, Call]  # What to do first, unobserved, and then the call to observe.
 
 
 @dataclass(frozen=True, kw_only=True)

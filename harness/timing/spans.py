@@ -1,5 +1,7 @@
 """Turn a device trace into the busy time of each call."""
 
+from dataclasses import replace
+
 from narrowbench.harness.records.results import Activity
 
 # The kernel behind `torch.cuda._sleep`, which is launched before and after each call.
@@ -10,13 +12,18 @@ class IncompleteTraceError(Exception):
     """The profiler lost events, so a time taken from this trace would be too low."""
 
 
-def split_calls(trace: list[Activity], calls: int) -> list[list[Activity]]:
+def between_markers(trace: list[Activity], calls: int) -> list[list[Activity]]:
     ordered = sorted(trace, key=lambda activity: activity.start_us)
     markers = [index for index, activity in enumerate(ordered) if MARKER in activity.name]
     if len(markers) != 2 * calls:
         raise IncompleteTraceError(f"the profiler recorded {len(markers)} of {2 * calls} markers")
     pairs = zip(markers[::2], markers[1::2], strict=True)
-    groups = [ordered[first + 1 : last] for first, last in pairs]
+    return [ordered[first + 1 : last] for first, last in pairs]
+
+
+def split_calls(trace: list[Activity], calls: int) -> list[list[Activity]]:
+    """For calls that are all alike."""
+    groups = between_markers(trace, calls)
     if idle := sum(busy_us(group) <= 0 for group in groups):
         raise IncompleteTraceError(f"the profiler recorded no GPU work in {idle} of {calls} calls")
     counts = {len(group) for group in groups}
@@ -37,8 +44,8 @@ def busy_us(call: list[Activity]) -> float:
 def from_first_start(call: list[Activity]) -> list[Activity]:
     origin = min(activity.start_us for activity in call)
     return [
-        Activity(
-            name=activity.name,
+        replace(
+            activity,
             start_us=round(activity.start_us - origin, 3),
             end_us=round(activity.end_us - origin, 3),
         )

@@ -13,10 +13,12 @@ import traceback
 from pathlib import Path
 
 from narrowbench.harness.records import jsonl
+from narrowbench.harness.records.hard_cells import hard_cells
 from narrowbench.harness.records.job import (
     EVENTS_FILE,
     LEASE_FILE,
     TASK_FILE,
+    USER_PACKAGE,
     Began,
     Compiling,
     Event,
@@ -29,6 +31,7 @@ from narrowbench.harness.records.job import (
     resolve,
 )
 from narrowbench.harness.records.results import Measurement
+from narrowbench.harness.records.text import reason_of
 from narrowbench.harness.worker import installed, toolchain
 from narrowbench.harness.worker.ahead import HELPER_FLAG, Compilers, mark_tried
 
@@ -89,14 +92,19 @@ def work(job: Job, folder: Path) -> None:
         import torch
 
         from narrowbench.harness import adapters
+        from narrowbench.harness.checking.guard import Guard
         from narrowbench.harness.measuring.bench import open_bench
         from narrowbench.harness.measuring.measure import Measurer
 
         bench = open_bench(job.device, job.method)
+        is_users = any(address.startswith(USER_PACKAGE) for address in job.adapters.values())
+        guard = Guard() if is_users else None
         loaded = {key: adapters.load(address) for key, address in job.adapters.items()}
+        if guard:
+            guard.restore()
     except Exception as error:
         traceback.print_exc()
-        emit(StartFailed(reason=f"{type(error).__name__}: {error}"))
+        emit(StartFailed(reason=reason_of(error)))
         return
 
     compilers.begin()
@@ -118,12 +126,20 @@ def work(job: Job, folder: Path) -> None:
     # A full collection would walk every object of the vendors' modules, in the middle of a cell.
     gc.freeze()
 
-    measurer = Measurer(bench, announce=lambda row: emit(Began(row=row)), lift_gates=job.lift_gates)
-    for cell in job.cells:
+    measurer = Measurer(
+        bench,
+        announce=lambda row: emit(Began(row=row)),
+        lift_gates=job.lift_gates,
+        seed=job.seed,
+        faults=job.faults,
+        guard=guard,
+    )
+    probed = set(job.probed)
+    for place, cell in enumerate(job.cells):
         row = Measurement.pending(cell, job.method, job.run)
-        row = measurer.measure(row, loaded[adapter_key(cell.op, cell.impl)])
-        mark_tried(job, cell)
+        row = measurer.measure(row, loaded[adapter_key(cell.op, cell.impl)], probed=place in probed)
+        mark_tried(job, cell, *hard_cells(cell).values())
         broken = not bench.is_usable()
-        emit(Finished(row=row, retiring=broken))
+        emit(Finished(row=row, retiring=broken, condemns=measurer.condemns))
         if broken:
             return

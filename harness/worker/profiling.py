@@ -7,12 +7,13 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from narrowbench.harness import adapters
+from narrowbench.harness.checking.trials import quick_check
 from narrowbench.harness.judges import WrongResultError
 from narrowbench.harness.measuring.bench import Bench, open_bench
-from narrowbench.harness.measuring.check import check
 from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.records.cells import Cell, Device, UnsupportedError
 from narrowbench.harness.records.job import Clause, adapter_key
+from narrowbench.harness.records.text import message_of
 from narrowbench.harness.timing import Call
 
 
@@ -28,11 +29,13 @@ def profile_cells(
             problem = OPERATIONS[cell.op].build(cell.case, bench.device)
             kernel = adapter.prepare(problem.inputs)
         except UnsupportedError as refusal:
-            yield Clause(op=cell.op, impl=cell.impl, status="unsupported", details=[str(refusal)])
+            yield Clause(
+                op=cell.op, impl=cell.impl, status="unsupported", details=[message_of(refusal)]
+            )
             continue
         faults = []
         try:
-            check(kernel, problem, "before profiling")
+            quick_check(kernel, problem, "before profiling")
         except WrongResultError as fault:
             # Its author may still want to look at it.
             faults.append(str(fault))

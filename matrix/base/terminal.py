@@ -4,13 +4,14 @@ import shutil
 import sys
 import textwrap
 
+from narrowbench.harness.records.text import harmless
 from narrowbench.reports.tables.table import Table, printable
 
 _GAP, _NARROWEST = 2, 12
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(harmless(message), file=sys.stderr, flush=True)
 
 
 def show_tables(tables: list[Table]) -> None:

@@ -1,5 +1,6 @@
 """The commands that measure, and those that read results."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -51,6 +52,10 @@ def run(
     lift_gates: Annotated[
         bool, Option("--lift-gates", help="Try kernels on GPUs that they are not meant for.")
     ] = False,
+    seed: Annotated[
+        int | None,
+        Option(metavar="N", min=0, max=2**53, help="Replay a check. Default: drawn at random."),
+    ] = None,
     baseline: options.Baselines = None,
     slurm: Annotated[
         bool, Option("--slurm", help="Submit a job array. Each --slurm-* option implies this.")
@@ -82,6 +87,7 @@ def run(
         where = where_of(
             out, runner, python, gpu, resume=resume, timeout_s=timeout, jobs=jobs, verbose=verbose
         )
+        where = where if seed is None else replace(where, seed=seed)
         selection = Selection(
             device=device,
             suites=suites or [],

@@ -90,6 +90,7 @@ def _measure(
         # A CPU run compiles nothing.
         compile_jobs=where.jobs if order.device == "cuda" else where.jobs or 0,
         workers=len(shares),
+        seed=where.seed,
         progress=progress,
         stop=threading.Event(),
     )

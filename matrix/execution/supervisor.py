@@ -6,7 +6,7 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,14 +28,17 @@ from narrowbench.harness.records.job import (
     StartFailed,
 )
 from narrowbench.harness.records.results import Measurement, Process, Status
+from narrowbench.harness.records.text import harmless
 from narrowbench.matrix.base.errors import SetupError, StoppedError
 from narrowbench.matrix.base.privacy import scrub
 from narrowbench.matrix.catalog.evidence import read_evidence
 from narrowbench.matrix.catalog.locks import Lock
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.execution.batches import batches
 from narrowbench.matrix.execution.launching import last_words, open_launch
 from narrowbench.matrix.execution.neighbours import Neighbours
 from narrowbench.matrix.execution.progress import RunProgress
+from narrowbench.matrix.execution.replay import replay_hint
 from narrowbench.matrix.execution.store import Store
 from narrowbench.matrix.runners import Ending, HostGpu, Installation, Launch, Runner, Worker
 from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
@@ -58,6 +61,7 @@ class Context:
     timeout_s: float
     compile_jobs: int | None
     workers: int
+    seed: int
     progress: RunProgress
     stop: threading.Event
 
@@ -81,6 +85,8 @@ class Supervisor:
         self._installation = found if isinstance(found, Installation) else Installation("")
         self._failure = found if isinstance(found, str) else None
         self._killed_by: Ending | None = None  # Of an earlier worker on the next cell.
+        self._probed: set[Hashable] = set()  # The cells that have passed, in any round.
+        self._faults: dict[str, list[str]] = {}
         # The state of the current worker.
         self._process: str | None = None
         self._in_flight: Measurement | None = None
@@ -88,17 +94,25 @@ class Supervisor:
 
     def run(self, cells: Iterable[Cell]) -> str | None:
         """Store a row for each cell, from fresh processes. Say why if the environment fails."""
-        self._pending.extend(cells)
         failed_before = self._failure
+        for batch in batches(cells, self._context.matrix):
+            self._run_batch(batch)
+        return None if failed_before else self._failure
+
+    def _run_batch(self, cells: list[Cell]) -> None:
+        self._pending.extend(cells)
+        failure = self._failure
         try:
-            while self._pending and not failed_before:
+            while self._pending and not failure:
                 self._run_worker()
         except SetupError as error:
-            self._failure = str(error)
+            failure = harmless(str(error))
+            # A user's file can stop its own worker from starting, which says nothing of the rest.
+            if not self._context.matrix.is_users(cells[0]):
+                self._failure = failure
         self._process = self._in_flight = self._killed_by = None
         while self._pending:
-            self._fail_next("error", str(self._failure))
-        return None if failed_before else self._failure
+            self._fail_next("error", str(failure))
 
     def _run_worker(self) -> None:
         self._process, self._in_flight, self._retired = None, None, False
@@ -116,7 +130,7 @@ class Supervisor:
                     try:
                         late = self._handle_all(events)
                     finally:
-                        log = launch.log.read_text(encoding="utf-8", errors="replace")
+                        log = harmless(launch.log.read_text(encoding="utf-8", errors="replace"))
                         self._context.store.add_log(self._env, log)
 
         if self._retired or not self._pending:
@@ -156,6 +170,9 @@ class Supervisor:
                 workers=context.workers,
                 timeout_s=context.timeout_s,
                 harness_digest=self._run.harness_digest,
+                seed=context.seed,
+                probed=[i for i, cell in enumerate(self._pending) if cell.key[:-1] in self._probed],
+                faults=self._faults,
             )
             jsonl.append(launch.exchange / JOB_FILE, job)
             yield launch
@@ -189,7 +206,10 @@ class Supervisor:
                     self._in_flight = event.row
                 case Finished():
                     self._retired = event.retiring
-                    self._store_next(event.row)
+                    row = event.row
+                    if event.condemns and row.probe and row.reason:
+                        self._faults[row.variant_key] = [row.probe, row.reason]
+                    self._store_next(row)
             moved_on |= not isinstance(event, Began)
         return moved_on
 
@@ -215,6 +235,7 @@ class Supervisor:
     def _fail_next(self, status: Status, reason: str) -> None:
         method, run = self._run.method, self._run.run
         row = self._in_flight or Measurement.pending(self._pending[0], method, run)
+        reason = f"in the probe {row.probe}, {reason}" if row.probe else reason
         self._store_next(replace(row, status=status, reason=reason))
 
     def _store_next(self, row: Measurement) -> None:
@@ -225,8 +246,13 @@ class Supervisor:
             row = replace(row, notes=[*row.notes, note])
         self._pending.popleft()
         self._in_flight = self._killed_by = None
-        row = self._with_evidence(replace(row, reason=row.reason and _shortened(scrub(row.reason))))
-        row = replace(row, process=self._process)
+        row = self._with_evidence(replace(row, reason=row.reason and _presentable(row.reason)))
+        row = replace(row, process=self._process, notes=list(map(_presentable, row.notes)))
+        if row.status == "ok":
+            self._probed.add(row.key[:-1])
+        elif row.status == "wrong" and row.role != "ceiling" and row.check_seed is not None:
+            hint = replay_hint(row, self._run, self._context.matrix)
+            row = replace(row, reason=f"{str(row.reason).rstrip('.')}. {hint}")
         self._context.store.add(self._neighbours.noted_in(row))
         self._context.progress.advance(row)
 
@@ -269,7 +295,7 @@ def _require_room(reason: str, folder: Path) -> None:
     (folder / "probe").unlink(missing_ok=True)
 
 
-def _shortened(reason: str) -> str:
+def _presentable(text: str) -> str:
     """Compiler errors run to pages, with the cause at either end. The log has it all."""
-    half = _REASON_LIMIT // 2
+    reason, half = scrub(harmless(text)), _REASON_LIMIT // 2
     return reason if len(reason) <= _REASON_LIMIT else f"{reason[:half]} [...] {reason[-half:]}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.job import EVENTS_FILE, TASK_FILE, Task
+from narrowbench.harness.records.text import harmless
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.catalog.locks import read_lock
@@ -56,7 +57,7 @@ def run_task(
             ending = worker.wait(_TIMEOUT_S) or f"no result within {_TIMEOUT_S} s"
         finally:
             worker.stop()
-        log = launch.log.read_text(encoding="utf-8", errors="replace")
+        log = harmless(launch.log.read_text(encoding="utf-8", errors="replace"))
         answer = (launch.exchange / EVENTS_FILE).read_text(encoding="utf-8")
     if not answer.endswith("\n"):
         raise SetupError(f"the worker ended with {ending}{last_words(log)}")

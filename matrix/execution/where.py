@@ -1,5 +1,6 @@
 """Where and how a plan runs."""
 
+import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +19,8 @@ class Where:
     timeout_s: float = 900
     jobs: int | None = None
     verbose: bool = False
+    # Of the check's values. Nobody can know it ahead, unless it is given for a replay.
+    seed: int = field(default_factory=lambda: secrets.randbits(32))
 
     def __post_init__(self) -> None:
         if not self.timeout_s > 0:

@@ -13,6 +13,7 @@ from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.operations.description import MEMORY
 from narrowbench.harness.records.results import Clocks, Gpu, Measurement, Run, Status
 from narrowbench.reports.analysis import noise
+from narrowbench.reports.analysis.physics import beyond_physics
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.load import NOT_REACHED, Results
 
@@ -28,6 +29,7 @@ COLUMNS = [
     *("sm_mhz", "throttle_reasons", "timer", "cache", "power", "op_revision", "input_digest"),
     *("rounds", "run", "evidence"),
     *("time_low_us", "time_high_us", "joules", "other_processes"),
+    *("unranked", "probe"),
 ]
 _PRIVATE = [
     "shape",
@@ -41,17 +43,19 @@ _PRIVATE = [
     "round_times",
     "throttled",
     "above_peak",
+    "host_bound",
 ]
 _INTEGERS = [*USUAL_AXES, "kernel_count", "sm_mhz", "op_revision", "other_processes", "rounds"]
 _ERRORS = ["kernel_error", "format_error", "worst_row_error", "worst_element_error", "calc_diff"]
 _FLOATS = ["time_us", "tflops", "gb_s", "of_roofline", "ceiling_value", "host_us", *_ERRORS]
 _FLOATS += ["time_low_us", "time_high_us", "joules"]
+UNRANKED = "not ranked"
 _WORST_FIRST: list[Status] = ["wrong", "error", "timeout", "unsupported", "ok"]
 
 _ROOFLINE = ["of_roofline", "ceiling", "ceiling_dtype", "ceiling_value", "ceiling_unit"]
 _COPIED = ["suite", "op", "env", "impl", "status", "reason", "role", "library", "tuned", "run"]
 _COPIED += ["timer", "cache", "power", "op_revision", "input_digest", "math_dtype", "evidence"]
-_COPIED += _ERRORS
+_COPIED += ["probe", *_ERRORS]
 _copy = operator.attrgetter(*_COPIED)
 _cell = operator.attrgetter("run", "env", "suite", "op", "impl")
 _setting = operator.itemgetter("run", "env", "timer", "cache", "power")
@@ -83,9 +87,12 @@ def collate(results: Results) -> pd.DataFrame:
 
     axes = further_axes(own[0].op for own in identities.values())
     names, rows = [*COLUMNS, *axes, *_PRIVATE], []
-    for combined in map(combine, identities.values()):
+    for rounds in identities.values():
+        combined = combine(rounds)
         if combined["status"] == "ok":
-            combined |= _roofline(combined, ceilings[_setting(combined)])
+            own = ceilings[_setting(combined)]
+            combined |= _roofline(combined, own)
+            combined["unranked"] = _why_unranked(rounds, gpus.get(rounds[0].run), combined, own)
         rows.append(tuple(map(combined.get, names)))
     frame = pd.DataFrame(rows, columns=names, dtype=object)
     return frame.astype(
@@ -178,6 +185,7 @@ def _speed(rounds: list[Measurement], gpu: Gpu | None) -> Row:
         "gb_s": gb_s,
         "above_peak": bool(first.cache == "cold" and gb_s and peak and gb_s > peak),
         "joules": _median(joules) if joules else None,
+        "host_bound": any(row.host_bound for row in rounds),
         "kernel_count": len(first.kernels) or None,
         "host_us": _median(host_times) if host_times else None,
     }
@@ -201,6 +209,26 @@ def _is_throttled(state: Clocks, gpu: Gpu | None) -> bool:
     top = gpu and gpu.max_sm_mhz
     is_at_top = top and state.measured_mhz and state.measured_mhz >= 0.95 * top
     return bool(state.throttle_reasons) and not is_at_top
+
+
+def _why_unranked(
+    rounds: list[Measurement], gpu: Gpu | None, combined: Row, ceilings: dict[str, Row]
+) -> str | None:
+    stated = next((row.unranked for row in rounds if row.unranked), None)
+    if stated or not gpu or rounds[0].role == "ceiling":
+        return stated
+    return beyond_physics(rounds[0], gpu, combined["time_us"], ceilings)
+
+
+def as_ranked(frame: pd.DataFrame) -> pd.DataFrame:
+    """For tables and plots: a time that is not to be ranked gives way to the reason."""
+    if not (rows := frame["unranked"].notna()).any():
+        return frame
+    frame = frame.copy()
+    frame.loc[rows, "status"], frame.loc[rows, "reason"] = UNRANKED, frame.loc[rows, "unranked"]
+    frame.loc[rows, ["time_us", "time_low_us", "time_high_us", "tflops", "gb_s"]] = float("nan")
+    frame.loc[rows, ["of_roofline", "joules"]] = float("nan")
+    return frame
 
 
 def _roofline(row: Row, ceilings: dict[str, Row]) -> Row:

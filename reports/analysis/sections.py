@@ -12,7 +12,7 @@ from narrowbench.harness.records.cases import fields_text
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.operations.description import Description
 from narrowbench.reports.analysis import noise
-from narrowbench.reports.analysis.collate import Row, records
+from narrowbench.reports.analysis.collate import Row, as_ranked, records
 
 SETTING = ["gpu", "timer", "cache", "power"]
 OWN = "narrowbench/"
@@ -35,7 +35,7 @@ _SHOWN = [
 ]
 _SHOWN += ["time_low_us", "time_high_us", "joules", "host_us", "kernel_count", "tuned", "throttled"]
 _SHOWN += ["other_processes", "above_peak", "worst_row_error", "worst_element_error", "calc_diff"]
-_SHOWN += ["sketch"]
+_SHOWN += ["sketch", "host_bound"]
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def geometric_mean(values: "pd.Series[float] | Sequence[float]") -> float:
 
 
 def split_sections(frame: pd.DataFrame) -> list[Section]:
-    sections = []
+    sections, frame = [], as_ranked(frame)
     # Choosing rows copies every column, so it is done on the few that choose.
     keys = frame.loc[frame["role"] != "ceiling", [*SETTING, *_WORK, "role", "shape", "fields"]]
     for _, rows in keys.groupby([*SETTING, "suite"], sort=False):

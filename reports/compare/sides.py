@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from narrowbench.harness.records.results import PlannedEnvironment, Run
-from narrowbench.reports.analysis.collate import Row, records
+from narrowbench.reports.analysis.collate import Row, as_ranked, records
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.load import NOT_REACHED, Results, load_results
@@ -36,7 +36,7 @@ def side_of(report: Report, wanted: str = "") -> Side:
         raise ReportError(f"a folder to compare must hold one run, not {', '.join(results.runs)}")
     run = next(iter(results.runs.values()))
     envs = [find_environment(run, wanted)] if wanted else run.environments
-    frame = report.frame
+    frame = as_ranked(report.frame)
     return Side(results, run, envs, frame[frame["env"].isin([e.name for e in envs])], bool(wanted))
 
 

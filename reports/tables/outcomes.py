@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from narrowbench.reports.analysis.collate import as_ranked
 from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
@@ -9,10 +10,16 @@ from narrowbench.reports.tables.table import Table
 # Processes differ by up to 4%, so a wider spread points at the GPU's state.
 CEILING_SPREAD = 0.05
 _SHAPES_NAMED = 3
+_REPLAY = r"\. To replay.*"
 
 
 def not_run(frame: pd.DataFrame) -> Table:
+    frame = as_ranked(frame)
     rows = frame[frame["status"] != "ok"]
+    # Each wrong cell has a command of its own. One for each fault is enough.
+    faults = rows["reason"].astype("string").str.replace(_REPLAY, "", regex=True).fillna("")
+    firsts = rows.groupby(["env", "op", "impl", faults], sort=False)["reason"].transform("first")
+    rows = rows.assign(reason=firsts)
     return _grouped("Not measured", rows, {"status": "Status", "reason": "Reason"})
 
 

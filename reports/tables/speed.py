@@ -17,6 +17,7 @@ _UNTUNED = "†"
 _THROTTLED = "‡"
 _SHARED = "§"
 _CACHED = "¶"
+_HOST_BOUND = "⌛"
 
 
 def comparison_tables(section: Section, baselines: list[str]) -> list[Table]:
@@ -121,6 +122,10 @@ def _times(section: Section) -> Table:
         _CACHED: (
             section.grid("above_peak").isin([True]),
             "Above the memory's peak rate: L2 took part of the traffic.",
+        ),
+        _HOST_BOUND: (
+            section.grid("host_bound").isin([True]),
+            "The call blocks the host, or its host time or gaps dwarf this time: see the notes.",
         ),
     }
     legend = ["Lead is the runner-up's time over the winner's. Roofline is the winner's fraction."]

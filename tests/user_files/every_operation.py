@@ -14,13 +14,14 @@ def fp8(data, scales, rows):
 
 
 def fp4(data, scales):
-    values = E2M1[torch.stack([data & 15, data >> 4], dim=2).flatten(1).int()]
+    values = E2M1.to(data.device)[torch.stack([data & 15, data >> 4], dim=2).flatten(1).int()]
     return values * scales.float().repeat_interleave(16, 1)
 
 
 def swizzled(scales):
-    rows, columns = scales.shape
-    tiles = scales.view(torch.uint8).view(rows // 128, 4, 32, columns // 4, 4)
+    padding = 0, -scales.shape[1] % 4, 0, -len(scales) % 128
+    padded = torch.nn.functional.pad(scales.view(torch.uint8), padding)
+    tiles = padded.view(len(padded) // 128, 4, 32, -1, 4)
     return tiles.permute(0, 3, 2, 1, 4).flatten().view(scales.dtype)
 
 
@@ -47,7 +48,16 @@ def w4a16(a, b, b_scales, alpha, **rest):
     return lambda: (alpha * a.float() @ fp4(b, b_scales).T).to(a.dtype)
 
 
-@kernel("nvfp4-quant", "mine/plain", multiples={"m": 128, "k": 64})
+@kernel("fp8-quant", "mine/plain")
+def fp8_quant(x):
+    def run():
+        cast = nb.quantize(x, "fp8-block")
+        return cast.data, cast.scales.T.contiguous().T
+
+    return run
+
+
+@kernel("nvfp4-quant", "mine/plain", multiples={"k": 64})
 def nvfp4_quant(x, global_scale):
     def run():
         cast = nb.quantize(x, "nvfp4", global_scale=global_scale)

@@ -20,7 +20,7 @@ def first(x):
 
     def run():
         result = narrowbench.quantize(x, "fp8-block")
-        return result.data, result.scales
+        return result.data, result.scales.T.contiguous().T
 
     return run
 

@@ -30,7 +30,15 @@ MX_MODES = {
     "_".join(mode.words(with_format=True)): mode for mode in [*map(CastMode, _DIMS), *_QUANTISING]
 }
 
-_pass = partial(Description, axes=("m", "k"), rate="bytes", activations=("m", "k"))
+_HARD_SHAPES = {
+    "small": {"m": 168, "k": 256},
+    "one-row": {"m": 1, "k": 384},
+    "partial-tile": {"m": 1093, "k": 256},
+    "partial-block": {"m": 37, "k": 1456},
+}
+_pass = partial(
+    Description, axes=("m", "k"), rate="bytes", activations=("m", "k"), hard_shapes=_HARD_SHAPES
+)
 _INPUTS = {"inputs": ("gaussian", "outliers")}
 _BF16, _EITHER = {"dtype": ("bf16",)}, {"dtype": ("bf16", "fp16")}
 

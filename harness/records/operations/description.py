@@ -34,6 +34,10 @@ class Description:
     # The values of the field `mode`, if it has one.
     modes: Mapping[str, Mode] = field(default_factory=dict)
 
+    # Small shapes that every implementation must get right, by the name of their probe. Hard
+    # values are tried on the first that it takes. A size is lowered to a multiple that it needs.
+    hard_shapes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+
     # The axes, rows first, of the matrices that a model or a safetensors file can supply.
     activations: tuple[str, str] | None = None
     weight: tuple[str, str] | None = None

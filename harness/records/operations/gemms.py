@@ -4,8 +4,19 @@ from functools import partial
 
 from narrowbench.harness.records.operations.description import Description
 
+_HARD_SHAPES = {
+    "small": {"m": 72, "n": 384, "k": 1024},
+    "one-row": {"m": 1, "n": 384, "k": 1024},
+    "partial-tile": {"m": 1093, "n": 256, "k": 384},
+    "partial-block": {"m": 37, "n": 592, "k": 720},
+}
 _gemm = partial(
-    Description, axes=("m", "n", "k"), rate="flops", activations=("m", "k"), weight=("n", "k")
+    Description,
+    axes=("m", "n", "k"),
+    rate="flops",
+    activations=("m", "k"),
+    weight=("n", "k"),
+    hard_shapes=_HARD_SHAPES,
 )
 _INPUTS = {"inputs": ("gaussian", "outliers")}
 _BF16, _EITHER = {"dtype": ("bf16",)}, {"dtype": ("bf16", "fp16")}

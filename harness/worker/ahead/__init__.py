@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.hard_cells import hard_cells
 from narrowbench.harness.records.job import Job
 from narrowbench.harness.worker.ahead.tuning import BusyTuning
 
@@ -29,11 +30,11 @@ def mark_path(job: Job, cell: Cell) -> Path:
     return Path(job.jit_cache, "tried", hashlib.sha256(key.encode(errors="replace")).hexdigest())
 
 
-def mark_tried(job: Job, cell: Cell) -> None:
-    """Whatever the cell compiles is in the cache now."""
-    path = mark_path(job, cell)
-    path.parent.mkdir(exist_ok=True)
-    path.touch()
+def mark_tried(job: Job, *cells: Cell) -> None:
+    """Whatever these cells compile is in the cache now."""
+    for path in (mark_path(job, cell) for cell in cells):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
 
 
 def untried(job: Job) -> list[Cell]:
@@ -41,13 +42,25 @@ def untried(job: Job) -> list[Cell]:
     return [cell for cell in cells if not mark_path(job, cell).exists()]
 
 
+def untried_probes(job: Job) -> dict[Path, tuple[Cell, bool]]:
+    """The probes' shapes, by their marks. True is for the one that every kernel gets."""
+    variants = {cell.variant_key: cell for cell in job.cells if cell.role == "contender"}
+    probes = {
+        mark_path(job, probe): (probe, place == 0)
+        for cell in variants.values()
+        for place, probe in enumerate(hard_cells(cell).values())
+    }
+    return {mark: probe for mark, probe in probes.items() if not mark.exists()}
+
+
 class Compilers:
     """The helpers start importing at once, beside the worker."""
 
     def __init__(self, job: Job, folder: Path) -> None:
-        self._job, self._cells = job, untried(job)
+        cells = untried(job)
+        self._job, self._cells = job, cells + [cell for cell, _ in untried_probes(job).values()]
         wanted = _room() // job.workers if job.compile_jobs is None else job.compile_jobs
-        count = min(wanted, len(self._cells) // _FEWEST_CELLS)
+        count = min(wanted, len(cells) // _FEWEST_CELLS)
         self._tuning = BusyTuning(Path(job.jit_cache), busy=count > 1)
         self._helpers = [
             subprocess.Popen(

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from narrowbench.harness import adapters
+from narrowbench.harness.checking.hard_cases import fitted
 from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.job import Job, adapter_key
-from narrowbench.harness.worker.ahead import mark_path, mark_tried, untried
+from narrowbench.harness.worker.ahead import mark_path, mark_tried, untried, untried_probes
 
 _START_S = 300
 
@@ -26,14 +27,19 @@ def compile_cells(job: Job, folder: Path) -> None:
     capability = torch.cuda.get_device_capability() if job.device == "cuda" else None
     # Neighbours are rivals on one case, and kernels of one library share their code. So this
     # order sets every library's compiler going at once.
-    for cell in untried(job):
+    for cell, is_needed in [
+        *((cell, True) for cell in untried(job)),
+        *untried_probes(job).values(),
+    ]:
         if not _claim(folder / f"claim-{mark_path(job, cell).name}"):
             continue
         signal.setitimer(signal.ITIMER_REAL, job.timeout_s)
         with contextlib.suppress(Exception):
             adapter = adapters.load(job.adapters[adapter_key(cell.op, cell.impl)])
-            adapter.needs.admit(cell.case, capability, lift_gates=job.lift_gates)
-            adapter.prepare(_inputs(cell, device, folder)).run()
+            if job.lift_gates or not adapter.needs.hardware_refusal(capability):
+                kernel = adapter.prepare(_inputs(cell, adapter.needs, job, folder))
+                if is_needed or not kernel.per_shape:
+                    kernel.run()
         # If the kernel broke the context, this raises, and the others take the remaining cells.
         torch.ones(1, device=device).item()
         mark_tried(job, cell)
@@ -49,8 +55,12 @@ def _claim(path: Path) -> bool:
     return True
 
 
-def _inputs(cell: Cell, device: torch.device, folder: Path) -> Any:
+def _inputs(cell: Cell, needs: adapters.Needs, job: Job, folder: Path) -> Any:
     """One helper builds at a time, since the references take many times the inputs' memory."""
+    device = torch.device(job.device)
+    if cell not in job.cells:
+        return fitted(cell.op, cell.case, needs, device)[1].inputs
+    needs.require_case(cell.case)
     torch.cuda.empty_cache()
     with (folder / "building").open("w") as guard:
         fcntl.flock(guard, fcntl.LOCK_EX)

@@ -12,7 +12,7 @@ import torch
 
 from narrowbench.harness import adapters
 from narrowbench.harness.adapters import Adapter, Capability
-from narrowbench.harness.measuring.check import check
+from narrowbench.harness.checking.trials import quick_check
 from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.records.cells import Cell, UnmetNeedError, UnsupportedError
 from narrowbench.harness.records.job import Clause, adapter_key
@@ -78,7 +78,7 @@ class _Rehearsal:
         if seen:
             problem.judge.check_form(output)
             return [*seen, "output layout"]
-        check(kernel, problem, "on the CPU")
+        quick_check(kernel, problem, "on the CPU")
         return ["values, on the CPU"]
 
     def compare(self, comparison: Callable[[], str]) -> list[str]:

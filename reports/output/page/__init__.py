@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from narrowbench.harness.records.results import Activity
-from narrowbench.reports.analysis.collate import Row, records
+from narrowbench.reports.analysis.collate import Row, as_ranked, records
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.output.outline import Part
@@ -55,7 +55,7 @@ def _base64(content: str | bytes) -> str:
 
 
 def _data(report: Report) -> dict[str, Any]:
-    frame = report.frame[report.frame["role"] != "ceiling"]
+    frame = as_ranked(report.frame[report.frame["role"] != "ceiling"])
     styles = styles_of(frame)
     traced: dict[tuple[str, ...], list[Activity]] = {
         (row.run, *row.key[:-1]): row.kernels

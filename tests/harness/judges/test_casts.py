@@ -12,7 +12,8 @@ from narrowbench.harness.formats.layouts import pack_nibbles, swizzle, unpack_ni
 from narrowbench.harness.formats.mx import quantize_mx
 from narrowbench.harness.formats.nvfp4 import default_global_scale, quantize_nvfp4
 from narrowbench.harness.judges import WrongResultError
-from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.judges.casts import Cast, CastJudge
+from narrowbench.harness.judges.schemes import NVFP4
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.operations import OPERATIONS, casts
 from narrowbench.harness.records.cells import Cell
@@ -32,7 +33,19 @@ def measure(bench, op, adapter, lift_gates=False, **case):
 
 def kernel(cast):
     """`cast` gives the canonical output."""
-    return Needs()(lambda inputs: Prepared(lambda: cast(inputs)))
+    return Needs()(lambda inputs: Prepared(lambda: as_tensors(cast(inputs)), as_casts))
+
+
+def as_tensors(output):
+    if isinstance(output, Cast):
+        return [output.data, output.scales, output.global_scale]
+    return output if isinstance(output, torch.Tensor) else list(map(as_tensors, output))
+
+
+def as_casts(raw):
+    if isinstance(raw, torch.Tensor):
+        return raw
+    return Cast(*raw) if isinstance(raw[0], torch.Tensor) else list(map(as_casts, raw))
 
 
 def nvfp4(x, **options):
@@ -163,7 +176,7 @@ def test_a_cast_that_is_cached_is_stale(bench):
     @Needs()
     def caching(inputs):
         cached = nvfp4(inputs.x)
-        return Prepared(lambda: cached)
+        return Prepared(lambda: [cached.data.clone(), cached.scales.clone()], as_casts)
 
     assert "stale" in measure(bench, "nvfp4-quant", caching).reason
 
@@ -204,6 +217,7 @@ def test_an_approximate_reciprocal_passes_although_it_flips_codes(bench):
     rows = [measure(bench, "nvfp4-quant", approximate(error)) for error in (2**-21, -(2**-21))]
     assert [row.status for row in rows] == ["ok", "ok"]
     assert max(row.kernel_error for row in rows) > 1e-3
+    assert [row.notes for row in rows] == [["rounds ties not to even"]] * 2
     assert measure(bench, "nvfp4-quant", approximate(2**-9)).status == "wrong"
 
 
@@ -239,7 +253,7 @@ def rounded_with(noise):
         x = inputs.x
         rows, columns = rht(x, rounding="stochastic")
         scales = rows.scales.double().repeat_interleave(16, dim=1)
-        values = x.double() * rows.global_scale.double() / scales
+        values = torch.where(scales > 0, x.double() * rows.global_scale.double() / scales, 0)
         return [replace(rows, data=E2M1.encode(E2M1.round(values, noise(values)))), columns]
 
     return kernel(cast)
@@ -287,7 +301,8 @@ def test_stochastic_rounding_must_go_to_a_neighbour_and_is_not_nearest(bench):
 def test_libraries_may_store_any_scale_for_a_zero_block_and_raise_a_tiny_one():
     x = torch.zeros(1, 48)
     x[0, 0], x[0, 16] = 6 * 448, 6 * 2.0**-8
-    judge, right = casts._nvfp4_judge(x), nvfp4(x)
+    right = nvfp4(x)
+    judge = CastJudge(x, NVFP4, quantize_nvfp4(x).dequantize())
     assert default_global_scale(x) == 1
 
     def with_scales(*scales, code):
@@ -322,7 +337,7 @@ def test_a_shape_that_the_format_cannot_hold_is_unsupported(bench):
 
 def test_a_lifted_gate_is_recorded_and_an_empty_kernel_behind_it_is_wrong(bench):
     empty = Needs(min_capability=(99, 0))(
-        lambda inputs: Prepared(lambda: unwritten(nvfp4(inputs.x)))
+        lambda inputs: Prepared(lambda: as_tensors(unwritten(nvfp4(inputs.x))), as_casts)
     )
     assert measure(bench, "nvfp4-quant", empty).status == "unsupported"
     row = measure(bench, "nvfp4-quant", empty, lift_gates=True)

@@ -38,12 +38,15 @@ def test_ragged_and_tiny_shapes_pass(bench, shape):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("writes_nothing", "before timing"),
+        ("writes_nothing", "before timing, in the first call"),
         ("leaves_a_right_answer_in_free_memory", "before timing"),
         ("returns_a_prefilled_buffer", "not written"),
         ("skips_the_last_row", "not written"),
         ("copies_a_cached_result", "stale"),
-        ("lags_one_call", "before timing: kernel error is 2"),
+        (
+            "lags_one_call",
+            "stale or wrong once an operand had changed in place: kernel error is 1.4",
+        ),
         ("drops_a_k_block", "kernel error is 0.498"),
         ("one_bad_row", "worst row"),
         ("one_bad_column", "worst"),
@@ -85,7 +88,7 @@ def test_one_dropped_block_of_128_is_found(bench):
 def test_transposed_scales_are_found_when_the_timed_scales_are_all_equal(bench):
     row = measure(bench, kernels.transposes_b_scales, scales="pow2")
     assert row.status == "wrong"
-    assert row.reason.startswith("with uneven scales")
+    assert row.reason.startswith("probe uneven-scales at 256x512x512")
 
 
 def test_a_kernel_that_goes_wrong_during_timing_is_found(bench):

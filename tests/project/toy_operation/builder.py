@@ -8,7 +8,8 @@ from torch import Tensor
 
 from narrowbench.harness.base.inputs import gaussian
 from narrowbench.harness.judges.dense import ROUNDING, DenseJudge
-from narrowbench.harness.operations.problem import Change, Problem
+from narrowbench.harness.operations.draws import normal_like
+from narrowbench.harness.operations.problem import Problem
 from narrowbench.harness.records.cases import Case
 
 
@@ -22,18 +23,18 @@ def energy(case: Case, device: torch.device) -> Problem:
     rows = math.prod(int(case[axis]) for axis in ("frames", "batch", "heads"))
     windows, size, gain = (int(case[name]) for name in ("windows", "window_size", "gain"))
 
-    def signal_and_judge(stream: str) -> tuple[Tensor, DenseJudge]:
-        signal = gaussian(rows, windows * size, stream, device).view(rows, windows, size)
+    def judge_of(signal: Tensor) -> DenseJudge:
         reference = gain * signal.float().square().sum(2)
-        return signal, DenseJudge(reference, torch.bfloat16, ROUNDING[torch.bfloat16])
+        return DenseJudge(reference, torch.bfloat16, ROUNDING[torch.bfloat16])
 
-    signal, judge = signal_and_judge("signal")
+    signal = gaussian(rows, windows * size, "signal", device).view(rows, windows, size)
     return Problem(
         inputs=EnergyInputs(signal, gain),
         operands=(signal,),
-        judge=judge,
+        judge=judge_of(signal),
         live_operand=signal,
-        change=lambda: Change(*signal_and_judge("another signal")),
+        draw=lambda generator: normal_like(signal, generator),
+        judge_of=judge_of,
         flops=2 * signal.numel(),
         math_dtype="bf16",
     )

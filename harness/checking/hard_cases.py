@@ -1,0 +1,48 @@
+"""Shapes and layouts beside the timed ones."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowbench.harness.adapters import Needs
+from narrowbench.harness.base.poison import poison_outputs
+from narrowbench.harness.operations import OPERATIONS
+from narrowbench.harness.operations.problem import Problem
+from narrowbench.harness.records.cases import Case
+from narrowbench.harness.records.cells import NotAMultipleError
+
+# In elements, on both sides of each row. It keeps every alignment.
+_MARGIN = 128
+
+
+def fitted(op: str, case: Case, needs: Needs, device: torch.device) -> tuple[Case, Problem]:
+    """Build the nearest case that the operation and the implementation both take."""
+    wanted, multiples = case, dict[str, int]()
+    while True:
+        try:
+            needs.require_case(case)
+            return case, OPERATIONS[op].build(case, device)
+        except NotAMultipleError as unmet:
+            multiples[unmet.axis] = math.lcm(multiples.get(unmet.axis, 1), unmet.multiple)
+            sizes = {axis: max(1, int(wanted[axis]) // n) * n for axis, n in multiples.items()}
+            case = {**wanted, **sizes}
+
+
+def with_strided_rows(problem: Problem) -> Problem:
+    """The live operand becomes a slice of a wider matrix, with NaN on both sides."""
+    live = problem.live_operand
+    poison_outputs(wide := live.new_empty(*live.shape[:-1], live.shape[-1] + 2 * _MARGIN))
+    view = wide[..., _MARGIN:-_MARGIN].copy_(live)
+    return dataclasses.replace(
+        problem, inputs=_swapped(problem.inputs, live, view), live_operand=view
+    )
+
+
+def _swapped(inputs: Any, old: Tensor, new: Tensor) -> Any:
+    if not dataclasses.is_dataclass(inputs) or isinstance(inputs, type):
+        return new if inputs is old else inputs
+    fields = {name: _swapped(value, old, new) for name, value in vars(inputs).items()}
+    return dataclasses.replace(inputs, **fields)

@@ -1,0 +1,210 @@
+"""Which probes an implementation gets, and where. A verdict is kept for the cells that follow.
+
+Each implementation gets every probe, at a few small shapes. A library may switch kernels by
+shape, so each further kernel that a timed cell launches gets the chief ones again, at that cell.
+The host sends the smallest cells first.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from narrowbench.harness.adapters import Adapter
+from narrowbench.harness.checking import hard_cases, repeats, shortcuts
+from narrowbench.harness.checking.trials import Subject, seeded
+from narrowbench.harness.judges import RemarkError, WrongResultError
+from narrowbench.harness.operations.problem import Change, Probe, Problem
+from narrowbench.harness.records.cases import shape_text
+from narrowbench.harness.records.cells import Cell, UnsupportedError
+from narrowbench.harness.records.hard_cells import hard_cells, with_partial_tile
+from narrowbench.harness.records.text import reason_of
+from narrowbench.harness.timing.work import Work, observe
+
+
+class ProbeError(WrongResultError):
+    def __init__(self, probe: str, reason: str, *, condemns: bool = False) -> None:
+        super().__init__(reason)
+        self.probe = probe
+        self.condemns = condemns  # Whether it holds for the implementation's other kernels too.
+
+
+@dataclass
+class _Verdict:
+    notes: list[str] = field(default_factory=list)
+    fault: tuple[str, str] | None = None  # A probe's name, and the reason.
+    # Of an implementation: the kernel that took every hard value, if a small shape selected one.
+    signature: Hashable = None
+
+
+@dataclass(frozen=True)
+class Site:
+    """A kernel, prepared for a case."""
+
+    cell: Cell
+    adapter: Adapter
+    subject: Subject
+
+
+class Prober:
+    def __init__(
+        self,
+        seed: int,
+        faults: dict[str, list[str]],
+        announce: Callable[[str | None], None],
+        is_usable: Callable[[], bool],
+    ) -> None:
+        """`announce` gets the name of each probe as it starts, in case the process dies in it."""
+        self._seed, self._announce, self._is_usable = seed, announce, is_usable
+        self._verdicts: dict[Hashable, _Verdict] = {
+            key: _Verdict(fault=(probe, reason)) for key, (probe, reason) in faults.items()
+        }
+        self._notes: list[str] = []
+        # What has been built for the current case, for its rivals.
+        self.built: dict[Hashable, Change | Problem] = {}
+
+    def for_cell(self, site: Site) -> list[str]:
+        """Give the notes for the row, or raise."""
+        self._notes = []
+        self._values(site, ("cell",), self.built)
+        if site.adapter.is_users:
+            self._same_work(site)
+        return self._notes
+
+    def for_kernel(self, site: Site, work: Work) -> list[str]:
+        variant = site.cell.variant_key
+        key = variant, work.signature
+        whole, own = (variant, self._implementation), (key, self._kernel)
+        # Preparing another shape would discard what was compiled for this one.
+        steps = [own, whole] if site.subject.kernel.per_shape else [whole, own]
+        notes = []
+        for name, examine in steps:
+            if name not in self._verdicts:
+                self._verdicts[name] = self._examine(examine, site, work)
+            verdict = self._verdicts[name]
+            if verdict.fault:
+                raise ProbeError(*verdict.fault, condemns=name == variant)
+            notes += verdict.notes
+        return notes
+
+    def _examine(
+        self, examine: Callable[[Site, Work], Hashable], site: Site, work: Work
+    ) -> _Verdict:
+        self._notes = []
+        try:
+            return _Verdict(self._notes, signature=examine(site, work))
+        except ProbeError as fault:
+            return _Verdict(fault=(fault.probe, str(fault)))
+        finally:
+            self._announce(None)
+
+    def _implementation(self, timed: Site, work: Work) -> Hashable:
+        small, per_shape = None, timed.subject.kernel.per_shape
+        for name, cell in hard_cells(timed.cell).items():
+            if small and per_shape:
+                break
+            site = self._at_shape(name, cell, timed)
+            if site and not small:
+                small = site
+                self._small(site)
+                signature = observe(site.subject.device, [(bool, site.subject.call)])[0].signature
+        if not small:
+            self._small(timed)
+            return work.signature
+        return signature
+
+    def _small(self, site: Site) -> None:
+        self._values(site, ("cell", "implementation", "kernel"), {})
+        subject = site.subject
+        with self._probe("lookalike-inputs", site):
+            for change in shortcuts.lookalikes(subject, self._generator("lookalike-inputs", site)):
+                subject.try_change(change)
+        self._same_work(site)
+        if subject.problem.is_random:
+            with self._probe("every-call", site):
+                repeats.judge_every_call(subject)
+        if not subject.kernel.per_shape:
+            self._first_call("strided-rows", site, hard_cases.with_strided_rows(subject.problem))
+
+    def _kernel(self, site: Site, work: Work) -> None:
+        # Each call of a random kernel needs a whole verdict, so those are made at a small shape.
+        if not site.subject.problem.is_random:
+            with self._probe("every-call", site):
+                repeats.judge_every_call(site.subject)
+        known = self._verdicts.get(site.cell.variant_key)
+        if known and known.signature == work.signature:
+            return
+        self._values(site, ("kernel",), self.built)
+        if not site.subject.kernel.per_shape and (ragged := with_partial_tile(site.cell)):
+            self._at_shape("partial-tile", ragged, site)
+
+    def _values(
+        self, site: Site, kinds: tuple[str, ...], built: dict[Hashable, Change | Problem]
+    ) -> None:
+        for probe in site.subject.problem.probes:
+            if probe.each in kinds:
+                if probe.name not in built:
+                    built[probe.name] = probe.make(self._generator(probe.name, site))
+                self._try(probe, built[probe.name], site)
+
+    def _try(self, probe: Probe, trial: Change | Problem, site: Site) -> None:
+        with self._probe(probe.name, site):
+            if isinstance(trial, Change):
+                site.subject.try_change(trial)
+            else:
+                subject = Subject.prepare(site.adapter, trial, site.subject.guard)
+                subject.judge(subject.run())
+
+    def _same_work(self, site: Site) -> None:
+        with self._probe("same-work", site):
+            shortcuts.require_same_work(site.subject, self._generator("same-work", site))
+
+    def _at_shape(self, name: str, cell: Cell, timed: Site) -> Site | None:
+        try:
+            case, problem = hard_cases.fitted(
+                cell.op, cell.case, timed.adapter.needs, timed.subject.device
+            )
+        except UnsupportedError:
+            return None
+        return self._first_call(name, replace(timed, cell=replace(cell, case=case)), problem)
+
+    def _first_call(self, name: str, site: Site, problem: Problem) -> Site | None:
+        """A kernel may refuse a shape or a layout, by raising anything. Then this gives None."""
+        with self._probe(name, site):
+            try:
+                subject = Subject.prepare(site.adapter, problem, site.subject.guard)
+                raw = subject.run()
+            except WrongResultError:
+                raise
+            except Exception as error:
+                if not self._is_usable():
+                    raise
+                print(f"{site.cell.impl} refuses the probe {name}: {reason_of(error)}")
+                self._notes.append(f"refuses the probe {name}")
+                return None
+            subject.judge(raw)
+            return replace(site, subject=subject)
+        return None
+
+    @contextmanager
+    def _probe(self, name: str, site: Site) -> Iterator[None]:
+        place = f"probe {name} at {shape_text(site.cell.parts.sizes)}"
+        self._announce(name)
+        try:
+            yield
+        except RemarkError as remark:
+            self._notes.append(str(remark))
+        except UnsupportedError:
+            self._notes.append(f"refuses the probe {name}")
+        except WrongResultError as fault:
+            if name not in (limits := site.subject.kernel.limits):
+                raise ProbeError(name, f"{place}: {fault}") from None
+            self._notes.append(limits[name])
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ProbeError(name, f"{place}: it fails with {reason_of(error)}") from error
+
+    def _generator(self, name: str, site: Site) -> torch.Generator:
+        return seeded(self._seed, name, site.subject.device)

@@ -1,0 +1,39 @@
+"""Catch a kernel that is wrong only sometimes, or whose outputs are late."""
+
+import torch
+from torch import Tensor
+
+from narrowbench.harness.base.poison import poison_outputs, tensors_in
+from narrowbench.harness.checking.trials import Subject, failing
+from narrowbench.harness.judges import WrongResultError
+
+# A fault in one call of ten escapes these with a probability of 0.9^66, which is under 0.001.
+CALLS = 66
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def judge_every_call(subject: Subject) -> None:
+    """Bits that have passed need no second verdict. Any others get one, since they may be right."""
+    passed: list[Tensor] = []
+    for number in range(1, CALLS + 1):
+        raw = subject.call()
+        # With no wait for other streams or threads, as the caller's next kernel would read them.
+        outputs = [x.view(_INTEGERS[x.element_size()]) for x in tensors_in(raw)]
+        if _are_equal(outputs, passed):
+            poison_outputs(raw)
+            continue
+        at_return = [x.clone() for x in outputs]
+        subject.synchronize()
+        with failing(f"in call {number} of {CALLS}"):
+            subject.problem.judge(subject.kernel.decode(raw))
+            if not _are_equal(outputs, at_return) or _are_equal(outputs, passed):
+                raise WrongResultError(
+                    "the outputs were still being written when the call had returned; "
+                    "it must wait for its own streams and threads"
+                )
+        passed = at_return
+        poison_outputs(raw)
+
+
+def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    return len(first) == len(second) and all(map(torch.equal, first, second))

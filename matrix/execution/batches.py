@@ -1,0 +1,26 @@
+"""Which cells share a worker, and in what order it takes them."""
+
+import math
+from collections.abc import Hashable, Iterable
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.matrix.catalog.vendors import Matrix
+
+
+def batches(cells: Iterable[Cell], matrix: Matrix) -> list[list[Cell]]:
+    """The built-in cells share one. Each of the user's kernels has its own."""
+    by_owner: dict[str | None, list[Cell]] = {}
+    for cell in cells:
+        by_owner.setdefault(cell.impl if matrix.is_users(cell) else None, []).append(cell)
+    return [_smallest_first(own) for own in by_owner.values()]
+
+
+def _smallest_first(cells: list[Cell]) -> list[Cell]:
+    """A kernel is probed at the first cell that launches it. Rivals on one case stay together."""
+    tables: dict[Hashable, int] = {}
+
+    def place(cell: Cell) -> tuple[int, int]:
+        table = tables.setdefault((cell.suite, cell.op, cell.parts.variant), len(tables))
+        return table, math.prod(map(int, cell.parts.sizes.values()))
+
+    return sorted(cells, key=place)

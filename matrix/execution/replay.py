@@ -1,0 +1,42 @@
+"""The command that repeats a wrong cell's check, with the same values."""
+
+import glob
+import shlex
+
+from narrowbench.harness.records.cases import fields_text, shape_text
+from narrowbench.harness.records.job import USER_PACKAGE
+from narrowbench.harness.records.operations import describe
+from narrowbench.harness.records.results import Measurement, Run
+from narrowbench.matrix.catalog.vendors import Matrix
+
+_STORED = "user"
+
+
+def replay_hint(row: Measurement, run: Run, matrix: Matrix) -> str:
+    """A reason holds no path, so a user's files are named as the results folder stores them."""
+    words = ["narrowbench", "run", row.env, "--suite", row.suite, "--impl", row.impl, *_case(row)]
+    files = [("--matrix", name) for name in run.user_files if name.endswith(".toml")]
+    if matrix.is_users(row):
+        address = matrix.implementations[row.op][row.impl].adapter
+        module = address.removeprefix(f"{USER_PACKAGE}.").partition(":")[0]
+        files.append(("--kernel", f"{module}.py"))
+    words += [word for option, name in files for word in (option, f"{_STORED}/{name}")]
+    words += ["--device", "cpu"] * (run.device == "cpu") + ["--lift-gates"] * run.lift_gates
+    words += ["--seed", str(row.check_seed)]
+    return f"To replay{', in the results folder' if files else ''}: {shlex.join(words)}"
+
+
+def _case(row: Measurement) -> list[str]:
+    operation, sizes = describe(row.op), row.parts.sizes
+    # A field that has one value only needs no saying.
+    fields = {
+        name: value
+        for name, value in row.case.items()
+        if len(operation.choices.get(name, ())) > 1
+        or (isinstance(value, int) and name not in sizes)
+    }
+    shape = ["--shape", shape_text(sizes)]
+    if "tensor" in row.case:
+        fields["inputs"] = f"{fields['inputs']}:{glob.escape(str(row.case['tensor']))}"
+        shape = ["--m", str(sizes[operation.axes[0]])] if operation.weight else []
+    return [*shape, *(word for field in fields_text(fields.items()) for word in ("--set", field))]

@@ -1,0 +1,160 @@
+"""Kernels that are right on the timed shape and layout, and wrong on others."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from narrowbench.harness.adapters import Needs, Prepared
+from narrowbench.harness.base.poison import tensors_in
+from narrowbench.harness.measuring.measure import Measurer
+from tests.harness.checking.subjects import (
+    EVERY,
+    adapter_of,
+    assert_wrong,
+    measure,
+    pending,
+    per_call,
+    with_one_bad_tile,
+)
+from tests.support import kernels
+
+
+@pytest.mark.parametrize("op", EVERY)
+@pytest.mark.parametrize(
+    ("is_bad", "probe"),
+    [
+        (lambda rows: rows <= 16, "one-row"),
+        (lambda rows: rows > 1024 and rows % 128, "partial-tile"),
+    ],
+    ids=["one row", "a partial tile after whole ones"],
+)
+def test_a_fault_at_a_shape_that_is_not_timed_is_wrong(bench, op, is_bad, probe):
+    def compute(given):
+        return with_one_bad_tile(given.honest()) if is_bad(len(given.live)) else given.honest()
+
+    row = measure(bench, op, per_call(compute))
+    assert_wrong(row, f"probe {probe} at ", "row ", "and should be")
+
+
+@pytest.mark.parametrize("op", EVERY)
+def test_misreading_a_view_is_wrong(bench, op):
+    def compute(given):
+        return given.honest(given.live.as_strided(given.live.shape, (given.live.shape[1], 1)))
+
+    assert measure(bench, op, per_call(compute)).probe == "strided-rows"
+
+
+@pytest.mark.parametrize("op", ["fp8-gemm", "nvfp4-quant"])
+def test_refusing_a_view_or_a_shape_is_a_note(bench, op):
+    def prepare(given):
+        assert given.live.is_contiguous()
+        assert len(given.live) > 1
+        return given.honest
+
+    row = measure(bench, op, prepare)
+    assert row.status == "ok"
+    assert {"refuses the probe strided-rows", "refuses the probe one-row"} <= set(row.notes)
+
+
+def test_a_kernel_that_takes_only_the_timed_shape_gets_its_hard_values_there(bench):
+    def prepare(given):
+        assert len(given.live) == 64
+        return lambda: given.honest(given.live.half().bfloat16() if given.live.max() > 9 else None)
+
+    assert_wrong(measure(bench, "fp8-quant", prepare), "probe huge-blocks at 64x256")
+
+
+def relaid(change):
+    def compute(given):
+        outputs = given.honest()
+        data, scales, *rest = outputs if isinstance(outputs, tuple) else outputs[0]
+        changed = data, change(scales), *rest
+        return changed if isinstance(outputs, tuple) else [changed, *outputs[1:]]
+
+    return per_call(compute)
+
+
+def padded_columns(scales):
+    return scales.new_empty(scales.shape[1], len(scales) + 3).T[: len(scales)].copy_(scales)
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "reason"),
+    [
+        ("fp8-quant", torch.Tensor.contiguous, "strides (2, 1), and should be column-major"),
+        ("mx-cast", lambda x: x.T.contiguous().T, "strides (1, 64), and should be row-major"),
+        ("nvfp4-quant", lambda x: x[:1024], "1024 bytes with strides (1,), and should be 2048"),
+        ("nvfp4-rht", lambda x: x.repeat_interleave(2)[::2], "with strides (2,)"),
+    ],
+)
+def test_the_layout_of_the_scales_is_part_of_the_answer(bench, op, change, reason):
+    assert_wrong(measure(bench, op, relaid(change)), reason)
+
+
+def test_column_major_scales_may_be_padded(bench):
+    assert measure(bench, "fp8-quant", relaid(padded_columns)).status == "ok"
+
+
+@pytest.mark.parametrize("op", ["nvfp4-quant", "nvfp4-rht"])
+def test_padding_that_is_not_written_is_wrong(bench, op):
+    def skipping(scales):
+        codes = scales.view(torch.uint8)
+        return torch.where(codes > 0, codes, torch.empty_like(codes)).view(scales.dtype)
+
+    row = measure(bench, op, relaid(skipping), m=128)
+    assert_wrong(row, "probe small at 16", "padding are wrong or were not written")
+
+
+def test_probes_run_once_for_each_kernel_and_a_fault_reaches_only_that_kernels_cells(bench):
+    prepared = []
+
+    def prepare(given):
+        prepared.append(len(given.live))
+        if len(given.live) in (256, 512):
+            return lambda: given.honest(given.live.float().clamp(-1e4, 1e4).bfloat16())
+        return given.honest
+
+    measurer, adapter = Measurer(bench, lambda row: None), adapter_of("fp8-quant", prepare)
+    rows = [measurer.measure(pending("fp8-quant", m=m), adapter) for m in (64, 256, 512, 128)]
+    assert [row.status for row in rows] == ["ok", "wrong", "wrong", "ok"]
+    assert rows[1].reason == rows[2].reason
+    assert rows[1].reason.startswith("probe mixed-blocks at 256x256")
+    assert prepared.count(1093) == 1
+    assert not measurer.condemns
+
+
+def test_a_round_after_the_first_skips_the_probes(bench):
+    prepared = []
+    adapter = adapter_of("fp8-quant", lambda given: prepared.append(1) or given.honest)
+    row = Measurer(bench, lambda row: None).measure(pending("fp8-quant"), adapter, probed=True)
+    assert (row.status, len(prepared)) == ("ok", 1)
+
+
+def test_probes_keep_to_the_multiples_that_a_kernel_needs(bench):
+    shapes = set()
+
+    @Needs(multiples={"m": 4, "n": 128, "k": 128})
+    def adapter(inputs):
+        shapes.add(inputs.shape)
+        return kernels.correct.prepare(inputs)
+
+    assert Measurer(bench, lambda row: None).measure(pending("fp8-gemm"), adapter).status == "ok"
+    assert {(4, 384, 1024), (1092, 256, 384), (36, 512, 640)} < shapes
+
+
+def test_a_limit_that_the_vendor_documents_is_a_note_for_its_own_probe_only(bench):
+    def limited(probe):
+        @Needs()
+        def adapter(inputs):
+            def run():
+                out = kernels.product(inputs.a, inputs.b)
+                return tensors_in(with_one_bad_tile(out))[0] if len(out) == 1 else out
+
+            return replace(Prepared(run), limits={probe: "needs two rows"})
+
+        return Measurer(bench, lambda row: None).measure(pending("fp8-gemm"), adapter)
+
+    noted = limited("one-row")
+    assert (noted.status, noted.notes[:1]) == ("ok", ["needs two rows"])
+    assert limited("strided-rows").status == "wrong"

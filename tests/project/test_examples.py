@@ -20,7 +20,7 @@ def paced(x):
     def run():
         time.sleep(0.01)
         cast = narrowbench.quantize(x, "fp8-block")
-        return cast.data, cast.scales
+        return cast.data, cast.scales.T.contiguous().T
     return run
 """
 # It has the few names that the flake uses, and gives back what mkShell is called with.

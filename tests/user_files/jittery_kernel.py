@@ -7,6 +7,6 @@ import narrowbench
 def jittery(x):
     def run():
         result = narrowbench.quantize(x, "fp8-block")
-        return result.data, result.scales
+        return result.data, result.scales.T.contiguous().T
 
     return run

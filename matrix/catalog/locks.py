@@ -87,12 +87,18 @@ class Lock:
 
 def read_lock(env: Environment) -> Lock:
     request, lock = env.folder / REQUEST_FILE, env.folder / LOCK_FILE
-    needed = [request, lock, *([env.folder / SOURCE_LOCK_FILE] if env.source_build else [])]
+    # A release's lock was not made from the matrix, and so cannot fall behind it.
+    is_pin = env.modelled_on is None
+    needed = [
+        *[request] * is_pin,
+        lock,
+        *([env.folder / SOURCE_LOCK_FILE] if env.source_build else []),
+    ]
     option = f" --matrix {shlex.quote(str(env.matrix_file))}" if env.matrix_file else ""
     fix = f"run `narrowbench lock {env.name.partition('+')[0]}{option}`"
     if not all(file.is_file() for file in needed):
         raise UsageError(f"{env.name} has no lock: {fix}")
-    if request.read_text(encoding="utf-8-sig") != _request(env):
+    if is_pin and request.read_text(encoding="utf-8-sig") != _request(env):
         raise UsageError(f"the matrix has changed since {env.name} was locked: {fix}")
     return Lock(_locked_text(env))
 

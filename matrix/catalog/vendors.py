@@ -50,6 +50,7 @@ class Vendor(TomlTable):
     libraries: list[str]
     implementations: list[str]
     versions: dict[_Name, Pin]
+    oldest: Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")] | None = None
     source_build: SourceBuild | None = None
 
 
@@ -85,6 +86,9 @@ class Environment:
     libraries: list[str]
     implementations: list[str]
     folder: Path
+    toolchain: tuple[str, ...] = ()  # The part of `requires` that gives nvcc.
+    # For a release that no matrix pins: the pin that it takes after.
+    modelled_on: "Environment | None" = None
     source_build: SourceBuild | None = None
     label: str = ""  # Names a user's own build, which runs beside the pin.
     matrix_file: Path | None = None  # The user's own, if the pin is from there.
@@ -106,12 +110,17 @@ class Matrix(TomlTable):
     ceilings: list[Ceiling]
     _user_file: Path | None = PrivateAttr(None)
     _user_text: str | None = PrivateAttr(None)
-    _built_in: frozenset[str] = PrivateAttr(frozenset())
+    _given: dict[str, Environment] = PrivateAttr({})  # These stand before the tables' own.
 
-    def extended_by(self, file: Path, text: str, built_in: frozenset[str]) -> Self:
+    def extended_by(self, file: Path, text: str, built_in: list[Environment]) -> Self:
         """The environments that are not `built_in` keep their locks beside the user's file."""
-        self._user_file, self._user_text, self._built_in = file, text, built_in
-        return self
+        self._user_file, self._user_text = file, text
+        return self.including(built_in)
+
+    def including(self, envs: list[Environment]) -> Self:
+        matrix = self.model_copy()
+        matrix._given = self._given | {env.name: env for env in envs}
+        return matrix
 
     @property
     def user_files(self) -> dict[str, bytes]:
@@ -139,7 +148,9 @@ class Matrix(TomlTable):
         return [name for glob in globs for name in names if fnmatchcase(name, glob)]
 
     def _located(self, env: Environment) -> Environment:
-        if self._user_file is None or env.name in self._built_in:
+        if env.name in self._given:
+            return replace(self._given[env.name], is_default=env.is_default)
+        if self._user_file is None:
             return env
         folder = self._user_file.with_suffix(".locks") / env.name
         return replace(env, folder=folder, matrix_file=self._user_file)
@@ -155,6 +166,7 @@ class Matrix(TomlTable):
                     *self.harness_requires,
                     *(self.toolchains[pin.toolchain] if pin.toolchain else []),
                 ],
+                toolchain=tuple(self.toolchains.get(pin.toolchain or "", ())),
                 libraries=vendor.libraries,
                 implementations=self._matching(vendor.implementations),
                 folder=paths.RECIPES / f"{name}-{version}",
@@ -163,7 +175,8 @@ class Matrix(TomlTable):
             for name, vendor in self.vendors.items()
             for version, pin in vendor.versions.items()
         ]
-        return list(map(self._located, envs))
+        releases = [env for env in self._given.values() if env.modelled_on]
+        return [*map(self._located, envs), *releases]
 
     def adapters(self, cells: Iterable[Cell]) -> dict[str, str]:
         return {
@@ -194,7 +207,10 @@ class Matrix(TomlTable):
             if own_builds and pin in known and re.fullmatch(r"[\w.-]{1,40}", label, re.ASCII):
                 known[name] = replace(known[pin], label=label)
             if name not in known:
-                raise UsageError(f"unknown environment {name!r}; choose from {', '.join(known)}")
+                raise UsageError(
+                    f"unknown environment {name!r}; choose from {', '.join(known)}, or name "
+                    "another release as VENDOR-VERSION"
+                )
         return list({known[name].name: known[name] for name in names or self.vendors}.values())
 
 

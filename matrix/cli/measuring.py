@@ -79,6 +79,7 @@ def run(
     from narrowbench.matrix.catalog.shape_text import parse_shape
     from narrowbench.matrix.commands import run as command
     from narrowbench.matrix.execution.execute import execute
+    from narrowbench.matrix.execution.store import resumed_folder
     from narrowbench.matrix.planning.methods import choose_method
     from narrowbench.matrix.planning.order import make_order
     from narrowbench.reports.analysis.baselines import require_baselines
@@ -106,7 +107,13 @@ def run(
         )
         method = choose_method(device, timer, cache, power)
         order = make_order(
-            envs or [], selection, method, rounds, lift_gates=lift_gates, max_rounds=max_rounds
+            envs or [],
+            selection,
+            method,
+            rounds,
+            lift_gates=lift_gates,
+            max_rounds=max_rounds,
+            resumed=resumed_folder(where.out, resume=resume),
         )
         require_baselines(baseline or [], order.plan)
         cluster: dict[str, Any] = {

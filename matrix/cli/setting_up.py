@@ -1,13 +1,23 @@
 """The commands that prepare and examine environments."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 from narrowbench.matrix.cli import options
 from narrowbench.matrix.cli.shared import plain_errors, where_of
+
+if TYPE_CHECKING:
+    from narrowbench.matrix.catalog.vendors import Matrix
+
+
+def _matrix_with(names: options.Texts, file: Path | None) -> "Matrix":
+    from narrowbench.matrix.catalog.releases import with_releases
+    from narrowbench.matrix.catalog.user_matrix import open_matrix
+
+    return with_releases(open_matrix(file), names or [])
 
 
 def list_matrix(matrix: options.OwnMatrix = None) -> None:
@@ -21,6 +31,18 @@ def list_matrix(matrix: options.OwnMatrix = None) -> None:
         terminal.show_tables(listing(open_matrix(matrix), load_suites()))
 
 
+def outdated(
+    matrix: options.OwnMatrix = None,
+    form: Annotated[Literal["text", "json"], Option("--format", help="For stdout.")] = "text",
+) -> None:
+    """List each vendor's default beside the newest release on the package index."""
+    from narrowbench.matrix.catalog.user_matrix import open_matrix
+    from narrowbench.matrix.commands.outdated import show_outdated
+
+    with plain_errors():
+        raise typer.Exit(show_outdated(open_matrix(matrix), form))
+
+
 def doctor(
     envs: options.Envs = None,
     matrix: options.OwnMatrix = None,
@@ -29,11 +51,10 @@ def doctor(
     gpu: options.Gpu = None,
 ) -> None:
     """Check this machine for what would stop or spoil a run, and name each fix."""
-    from narrowbench.matrix.catalog.user_matrix import open_matrix
     from narrowbench.matrix.commands.doctor import examine
 
     with plain_errors():
-        pins, where = open_matrix(matrix), where_of(None, runner, python, gpu)
+        pins, where = _matrix_with(envs, matrix), where_of(None, runner, python, gpu)
         raise typer.Exit(examine(pins, pins.select(envs or [], own_builds=True), where))
 
 
@@ -56,11 +77,10 @@ def build(
     runner: options.BuilderChoice = "docker",
 ) -> None:
     """Build each environment, unless it exists for the present lock."""
-    from narrowbench.matrix.catalog.user_matrix import open_matrix
     from narrowbench.matrix.commands import build as command
 
     with plain_errors():
-        command.build(open_matrix(matrix).select(envs or []), runner)
+        command.build(_matrix_with(envs, matrix).select(envs or []), runner)
 
 
 def export(
@@ -70,11 +90,10 @@ def export(
     runner: options.BuilderChoice = "venv",
 ) -> None:
     """Save environments, as wheels or images, for a host with no network."""
-    from narrowbench.matrix.catalog.user_matrix import open_matrix
     from narrowbench.matrix.commands.offline import export_environments
 
     with plain_errors():
-        export_environments(open_matrix(matrix).select(envs or []), runner, out.expanduser())
+        export_environments(_matrix_with(envs, matrix).select(envs or []), runner, out.expanduser())
 
 
 def import_environments(
@@ -97,9 +116,8 @@ def contract(
     verbose: Annotated[bool, Option("--verbose", "-v", help="Print the workers' logs.")] = False,
 ) -> None:
     """Check the adapters against the installed libraries. This needs no GPU."""
-    from narrowbench.matrix.catalog.user_matrix import open_matrix
     from narrowbench.matrix.commands.contract import check_contracts
 
     with plain_errors():
-        pins = open_matrix(matrix)
+        pins = _matrix_with(envs, matrix)
         raise typer.Exit(check_contracts(pins, envs or [], runner, python or [], verbose))

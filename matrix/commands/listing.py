@@ -6,6 +6,7 @@ from narrowbench.harness.records.cases import shape_form
 from narrowbench.harness.records.operations import describe
 from narrowbench.matrix.catalog.evidence import read_evidence
 from narrowbench.matrix.catalog.models import load_models
+from narrowbench.matrix.catalog.releases import cached_releases
 from narrowbench.matrix.catalog.suites import Suite
 from narrowbench.matrix.catalog.vendors import Matrix
 from narrowbench.matrix.planning.selection import Selection
@@ -29,7 +30,10 @@ def _environments(matrix: Matrix, suites: dict[str, Suite]) -> Table:
         [env.name, env.vendor if env.is_default else "", ", ".join(matrix.runnable(suites, [env]))]
         for env in matrix.environments()
     ]
-    return Table("Environments", ["Name", "Short name", "Suites"], rows)
+    caption = "Any other release works too, as VENDOR-VERSION."
+    if cached := cached_releases(matrix):
+        caption += f" These are locked already: {', '.join(cached)}."
+    return Table("Environments", ["Name", "Short name", "Suites"], rows, caption=caption)
 
 
 def _suites(suites: dict[str, Suite]) -> Table:

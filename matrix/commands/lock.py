@@ -1,10 +1,29 @@
 """`narrowbench lock`."""
 
-from narrowbench.matrix.catalog.locks import write_lock
-from narrowbench.matrix.catalog.user_matrix import lockable
-from narrowbench.matrix.catalog.vendors import Matrix
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog import releases
+from narrowbench.matrix.catalog.locks import read_lock, write_lock
+from narrowbench.matrix.catalog.user_matrix import is_repeated
+from narrowbench.matrix.catalog.vendors import Environment, Matrix
 
 
 def lock(matrix: Matrix, names: list[str], *, upgrade: bool) -> None:
-    for env in lockable(matrix, names):
-        print(env.name, write_lock(env, upgrade=upgrade).digest)
+    matrix = matrix.including(releases.named_releases(matrix, names))
+    for env in matrix.select(names) if names else _own_pins(matrix):
+        if env.modelled_on:
+            made = releases.provide(matrix, env, upgrade=upgrade)
+        elif is_repeated(matrix, env):
+            made = read_lock(env)
+        else:
+            made = write_lock(env, upgrade=upgrade)
+        print(env.name, made.digest)
+
+
+def _own_pins(matrix: Matrix) -> list[Environment]:
+    """Someone who locks their own pins does not mean to rewrite the built-in locks."""
+    if not matrix.user_files:
+        return matrix.environments()
+    envs = [env for env in matrix.environments() if env.matrix_file or is_repeated(matrix, env)]
+    if not envs:
+        raise UsageError("your matrix adds no pin, so there is nothing to lock")
+    return envs

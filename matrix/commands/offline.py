@@ -12,12 +12,15 @@ from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import read_text
 from narrowbench.matrix.base.workspace import signals_interrupt
-from narrowbench.matrix.catalog.locks import read_lock
+from narrowbench.matrix.catalog.locks import read_lock, stored_lock
+from narrowbench.matrix.catalog.releases import adopt, named_releases
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
 from narrowbench.matrix.runners.choice import builder
 from narrowbench.matrix.runners.kinds import BuilderKind
 
 MANIFEST = "manifest.json"
+# The lock of a release that is not built in, which the other host could not make.
+_LOCK = "lock.txt"
 
 
 class Manifest(BaseModel):
@@ -34,6 +37,7 @@ def export_environments(envs: list[Environment], kind: str, out: Path) -> None:
     if taken := [out / name for name in locks if (out / name).exists()]:
         raise UsageError(f"{taken[0]} exists; choose another folder with --out")
     builders = {name: builder(kind, name, lock) for name, lock in locks.items()}
+    releases = {env.name for env in envs if env.modelled_on}
     for name, lock in locks.items():
         draft = out.absolute() / f".{name}.draft"
         shutil.rmtree(draft, ignore_errors=True)
@@ -41,6 +45,8 @@ def export_environments(envs: list[Environment], kind: str, out: Path) -> None:
         try:
             with signals_interrupt():
                 builders[name].export_to(draft, terminal.say)
+            if name in releases:
+                (draft / _LOCK).write_text(lock.text, encoding="utf-8")
             facts = {"env": name, "runner": kind, "lock_digest": lock.digest}
             manifest = Manifest.model_validate(
                 facts | {"platform": _platform(), "files": _digests(draft)}
@@ -55,9 +61,13 @@ def export_environments(envs: list[Environment], kind: str, out: Path) -> None:
 def import_environments(matrix: Matrix, folders: list[Path]) -> None:
     """Nothing is installed until every folder has been verified."""
     found = [(file.parent, _read(file)) for folder in folders for file in _manifests(folder)]
-    builders = []
+    builders, releases = [], []
     for folder, manifest in found:
-        lock = read_lock(matrix.select([manifest.env])[0])
+        if _LOCK in manifest.files and (named := named_releases(matrix, [manifest.env])):
+            lock = stored_lock(folder / _LOCK, manifest.env, manifest.lock_digest)
+            releases.append((named[0], lock))
+        else:
+            lock = read_lock(matrix.select([manifest.env])[0])
         if lock.digest != manifest.lock_digest:
             raise UsageError(
                 f"{folder} was made from another lock of {manifest.env}; export it with the same "
@@ -69,6 +79,8 @@ def import_environments(matrix: Matrix, folders: list[Path]) -> None:
         builders.append(builder(manifest.runner, manifest.env, lock))
     for folder, manifest in found:
         _verify(folder, manifest)
+    for env, lock in releases:
+        adopt(env, lock)
     for (folder, manifest), runner in zip(found, builders, strict=True):
         runner.import_from(folder, terminal.say)
         print(manifest.env, _fingerprint(manifest))

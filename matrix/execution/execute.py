@@ -12,6 +12,7 @@ from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError
 from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.execution import store
+from narrowbench.matrix.execution.fit import require_fit
 from narrowbench.matrix.execution.gpus import claim, find_gpus
 from narrowbench.matrix.execution.progress import RunProgress
 from narrowbench.matrix.execution.supervisor import Context, Setup, Supervisor
@@ -49,6 +50,7 @@ def execute(order: Order, where: Where, job: tuple[int, int] | None = None) -> O
         with workspace() as stage:
             run = order.describe(first.name if first else None, source.stage_harness(stage))
             order.stage(stage, cells)
+            require_fit(order, runners, first, stage, run.harness_digest, verbose=where.verbose)
             opened = store.open_store(folder, order, run, resume=where.resume, job=job and job[0])
             with opened as results:
                 times, cap = results.times, order.max_rounds

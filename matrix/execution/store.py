@@ -29,6 +29,12 @@ def choose_folder(out: Path | None, *, resume: bool) -> Path:
     return folder
 
 
+def resumed_folder(out: Path | None, *, resume: bool) -> Path | None:
+    """The folder, if it holds a run to go on with."""
+    folder = choose_folder(out, resume=True) if resume else None
+    return folder if folder and run_file(folder).exists() else None
+
+
 def _new_folder() -> Path:
     stem = f"{datetime.now():%Y-%m-%d-%H%M%S}"
     names = itertools.chain([stem], (f"{stem}-{count}" for count in itertools.count(2)))

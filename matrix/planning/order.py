@@ -19,6 +19,7 @@ from narrowbench.matrix.base import source
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import models
 from narrowbench.matrix.catalog.locks import Lock, read_lock
+from narrowbench.matrix.catalog.releases import with_releases
 from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.catalog.tensor_files import StoredTensor, stage_tensors
 from narrowbench.matrix.catalog.user_kernels import (
@@ -94,9 +95,11 @@ def make_order(
     *,
     lift_gates: bool,
     max_rounds: int | None = None,
+    resumed: Path | None = None,
 ) -> Order:
     pins, files = open_matrix(selection.matrix), read_kernel_files(selection.kernels)
     kernels = find_kernels(files)
+    pins = with_releases(pins, names, resumed)
     matrix, envs = (
         with_kernels(pins, kernels),
         hosting(pins.select(names, own_builds=True), kernels),

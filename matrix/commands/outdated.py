@@ -1,0 +1,67 @@
+"""`narrowbench outdated`."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+
+from packaging.version import Version
+
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.base.errors import SetupError
+from narrowbench.matrix.catalog import on_index
+from narrowbench.matrix.catalog.release_locks import package_of
+from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.reports.tables.table import Table
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The fields are public, as the JSON."""
+
+    vendor: str
+    package: str | None
+    default: str
+    newest: str | None = None
+    outdated: bool = False
+    environment: str | None = None  # The newest release's name.
+    error: str | None = None
+
+
+def show_outdated(matrix: Matrix, form: str) -> int:
+    """Give the exit status, which is 0 however old the defaults are."""
+    with ThreadPoolExecutor() as pool:
+        found = list(pool.map(_standing, matrix.select([])))
+    errors = [item.error for item in found if item.error]
+    if errors and not any(item.newest for item in found):
+        raise SetupError(errors[0])
+    if form == "json":
+        print(json.dumps(list(map(asdict, found)), indent=1))
+    else:
+        terminal.show_tables([_table(found)])
+    for error in errors:
+        terminal.say(f"narrowbench: {error}")
+    return int(bool(errors))
+
+
+def _standing(env: Environment) -> Standing:
+    if (package := package_of(env)) is None:
+        return Standing(env.vendor, None, env.version)
+    try:
+        newest = on_index.newest(package).public
+    except SetupError as error:
+        return Standing(env.vendor, package, env.version, error=str(error))
+    is_newer = Version(newest) > Version(env.version)
+    return Standing(env.vendor, package, env.version, newest, is_newer, f"{env.vendor}-{newest}")
+
+
+def _table(found: list[Standing]) -> Table:
+    rows = [
+        [
+            item.vendor,
+            item.default,
+            item.newest or "unknown",
+            f"narrowbench run {item.vendor} {item.environment} --rounds 3" * item.outdated,
+        ]
+        for item in found
+    ]
+    return Table("Releases", ["Vendor", "Default", "Newest", "To measure the upgrade"], rows)

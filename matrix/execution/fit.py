@@ -1,0 +1,110 @@
+"""Before a release that is not built in is measured, check that the adapters fit it."""
+
+import contextlib
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from narrowbench.harness.records.job import adapter_key
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.base.errors import SetupError
+from narrowbench.matrix.base.workspace import holding
+from narrowbench.matrix.catalog.evidence import read_evidence, write_evidence
+from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.execution import rehearsals
+from narrowbench.matrix.execution.progress import RunProgress
+from narrowbench.matrix.execution.resuming import write_whole
+from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.runners import HostGpu, Runner
+from narrowbench.reports.tables.table import printable
+
+_HOPPER = "9.0"
+# By adapter key: its status, and what it reached or why it failed.
+_Verdicts = dict[str, list[str]]
+
+
+def require_fit(
+    order: Order,
+    runners: dict[str, Runner],
+    gpu: HostGpu | None,
+    stage: Path,
+    harness_digest: str,
+    *,
+    verbose: bool,
+) -> None:
+    """If only some adapters fail, the run goes on, and their cells show the error."""
+    capability = gpu.capability if gpu else _HOPPER
+    for env in order.envs:
+        runner = runners[env.name]
+        # Someone's own interpreter shows nothing about the lock.
+        if env.modelled_on is None or runner.kind == "existing":
+            continue
+        key = f"{harness_digest} {order.locks[env.name].digest} {runner.kind} {capability}"
+        file = env.folder / f"contract-{hashlib.sha256(key.encode()).hexdigest()[:12]}.json"
+        # The jobs of a Slurm array wait for the first, and then read its answer.
+        with holding(env.folder / "contract.lock"):
+            known, planned = _read(file), _planned(order, env)
+            if unknown := planned - known.keys():
+                known |= _check(order, env, unknown, runner, stage, capability, verbose)
+                write_whole(file, json.dumps(known).encode())
+        _judge(env, {name: known[name] for name in sorted(planned & known.keys())}, file)
+
+
+def _planned(order: Order, env: Environment) -> set[str]:
+    cells = (cell for cell in order.plan if cell.env == env.name and cell.role == "contender")
+    return {adapter_key(cell.op, cell.impl) for cell in cells if not order.matrix.is_users(cell)}
+
+
+def _read(file: Path) -> _Verdicts:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return dict(json.loads(file.read_bytes()))
+    return {}
+
+
+def _check(
+    order: Order,
+    env: Environment,
+    keys: set[str],
+    runner: Runner,
+    stage: Path,
+    capability: str,
+    verbose: bool,
+) -> _Verdicts:
+    every = rehearsals.contract_cells(order.matrix, env)
+    cells = [cell for cell in every if adapter_key(cell.op, cell.impl) in keys]
+    if not cells:
+        return {}
+    first = "" if runner.is_built() else ", after installing it"
+    terminal.say(f"Checking that the adapters fit {env.name}{first}.")
+    try:
+        progress = RunProgress(len(order.plan), verbose=verbose)
+        with progress:
+            runner.install(stage, progress.echo)
+        found = rehearsals.rehearse(
+            order.matrix, cells, runner, stage, [capability], verbose=verbose
+        )
+    except SetupError as error:
+        raise SetupError(f"{env.name} could not be checked: {error}") from error
+    verdicts = {
+        adapter_key(*names): [rehearsals.verdict_of(clauses), rehearsals.summary_of(clauses)]
+        for names, clauses in found.items()
+        if adapter_key(*names) in keys
+    }
+    evidence = read_evidence(env)
+    passed = {key: [capability] for key, (status, _) in verdicts.items() if status == "ok"}
+    write_evidence(env, replace(evidence, contract_checked=passed | evidence.contract_checked))
+    return verdicts
+
+
+def _judge(env: Environment, verdicts: _Verdicts, file: Path) -> None:
+    failed = {key: why for key, (status, why) in verdicts.items() if status == "error"}
+    listed = "".join(f"\n  {key}: {printable(why)}" for key, why in failed.items())
+    if failed and not any(status == "ok" for status, _ in verdicts.values()):
+        raise SetupError(
+            f"the adapters do not fit {env.name}, so nothing was measured:{listed}\n"
+            f"`narrowbench contract {env.name} -v` has the tracebacks. To measure it all the "
+            f"same, pin it in a --matrix file. To check it again, delete {file}."
+        )
+    if failed:
+        terminal.say(f"These adapters do not fit {env.name}, so their cells may fail:{listed}")

@@ -7,8 +7,10 @@ from narrowbench.matrix.base import terminal
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.matrix.execution.execute import INTERRUPTED, Outcome
 from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.compare.upgrades import histories
 from narrowbench.reports.output.render import write_reports
-from narrowbench.reports.tables import summary
+from narrowbench.reports.tables import summary, upgrades
+from narrowbench.reports.tables.table import printable
 
 
 def conclude(outcome: Outcome, baselines: list[str]) -> int:
@@ -18,6 +20,8 @@ def conclude(outcome: Outcome, baselines: list[str]) -> int:
     terminal.show_tables(summary.summary_tables(report))
     for line in (*summary.warnings(results, frame), summary.tally(frame)):
         terminal.say(line)
+    for step in (step for history in histories(report) for step in history.steps):
+        terminal.say(printable(upgrades.verdict(step)))
     terminal.say(f"Report: {outcome.folder / 'report.md'}")
     return INTERRUPTED if outcome.interrupted else exit_status(results.measurements)
 

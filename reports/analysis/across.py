@@ -1,15 +1,16 @@
 """One implementation across library versions, and across GPU models."""
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 
 from narrowbench.reports.analysis.collate import Row, records
 from narrowbench.reports.analysis.sections import SETTING, Section, geometric_mean
+from narrowbench.reports.analysis.versions import version_key
 
 _CASE = ["case", "op_revision", "input_digest"]
 
@@ -44,16 +45,11 @@ def upgrades(section: Section) -> Iterator[Upgrade]:
     for impl, vendor, env, column in columns.itertuples(index=False):
         if column in section.contenders:
             pins[impl, vendor][env] = column  # The latest run's.
-    for (impl, _), by_env in pins.items():
-        for old, new in itertools.pairwise(sorted(by_env, key=_in_version_order)):
+    for (impl, vendor), by_env in pins.items():
+        for old, new in itertools.pairwise(sorted(by_env, key=partial(version_key, vendor=vendor))):
             speedups = (section.times[by_env[old]] / section.times[by_env[new]]).dropna()
             if len(speedups):
                 yield Upgrade(impl, old, new, speedups)
-
-
-def _in_version_order(env: str) -> list[tuple[int, str]]:
-    """A user may name a version anything, so PEP 440's order does not serve."""
-    return [(len(part) * part.isdigit(), part) for part in re.findall(r"\d+|\D+", env)]
 
 
 def across_gpus(timed: pd.DataFrame) -> Iterator[AcrossGpus]:

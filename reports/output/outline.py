@@ -4,8 +4,9 @@ from dataclasses import dataclass, field, replace
 
 from narrowbench.reports.analysis.baselines import choose_baselines
 from narrowbench.reports.analysis.report import Report
-from narrowbench.reports.plots import Plot, plots_of
-from narrowbench.reports.tables import across, findings, outcomes, summary
+from narrowbench.reports.compare.upgrades import histories
+from narrowbench.reports.plots import Plot, plots_of, version_plots
+from narrowbench.reports.tables import across, findings, outcomes, summary, upgrades
 from narrowbench.reports.tables.models import model_tables
 from narrowbench.reports.tables.provenance import lock_warnings, provenance_tables
 from narrowbench.reports.tables.speed import comparison_tables
@@ -56,6 +57,7 @@ def outline(report: Report) -> list[Part]:
                 ),
             ],
         ),
+        *_upgrade_parts(report),
         Part("Whole models", [*model_tables(frame, sections, report.models)]),
         Part("Versions and GPUs", [across.versions(sections), across.gpus(frame)]),
     ]
@@ -84,6 +86,21 @@ def outline(report: Report) -> list[Part]:
     ]
     filled = (replace(part, blocks=list(filter(_has_content, part.blocks))) for part in parts)
     return [part for part in filled if part.blocks]
+
+
+def _upgrade_parts(report: Report) -> list[Part]:
+    found, parts = list(histories(report)), []
+    for history, plots in zip(found, version_plots(report.frame, found), strict=True):
+        blocks: list[Block] = [[upgrades.verdict(step) for step in history.steps], *plots]
+        blocks += [upgrades.PLOT_CAPTION] * len(plots)
+        for step in history.steps:
+            blocks += [upgrades.changes(step), upgrades.default_kernels(step)]
+            if remarks := upgrades.remarks(step):
+                blocks.append(" ".join([f"{upgrades.title(step)}.", *remarks]))
+        run, is_repeated = history.run, sum(h.vendor == history.vendor for h in found) > 1
+        where = f" ({run.gpu or 'CPU'}, run {run.run})" * is_repeated
+        parts.append(Part(f"Upgrading {history.vendor}{where}", blocks))
+    return parts
 
 
 def _has_content(block: Block) -> bool:

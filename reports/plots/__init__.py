@@ -3,11 +3,14 @@
 import functools
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
 from narrowbench.reports.analysis.sections import Section
-from narrowbench.reports.plots.styles import Style, styles_of
+from narrowbench.reports.compare.trends import trends
+from narrowbench.reports.compare.upgrades import History
+from narrowbench.reports.plots.styles import styles_of
 
 FOLDER = "plots"
 _TITLES = {
@@ -23,22 +26,28 @@ _MOST_SECTIONS = 24
 
 @dataclass(frozen=True, eq=False)
 class Plot:
-    kind: str
+    title: str
     file: str
-    section: Section
-    styles: dict[str, Style]
-    ceilings: pd.DataFrame
-
-    @property
-    def title(self) -> str:
-        kind = _TITLES[self.kind].format(axis=self.section.operation.axes[0].upper())
-        return f"{kind}: {self.section.name}"
+    function: str  # Of `drawing`. It takes the title, and then the arguments.
+    arguments: tuple[Any, ...]
 
     @functools.cached_property
     def svg(self) -> str:
-        from narrowbench.reports.plots.drawing import draw
+        from narrowbench.reports.plots import drawing
 
-        return draw(self.kind, self.title, self.section, self.styles, self.ceilings)
+        return str(getattr(drawing, self.function)(self.title, *self.arguments))
+
+
+def version_plots(frame: pd.DataFrame, histories: list[History]) -> list[list[Plot]]:
+    """For each history, one plot or none. A table says all there is about two versions."""
+    found: list[list[Plot]] = []
+    for index, history in enumerate(histories):
+        lines = trends(history) if len(history.sides) > 2 else []
+        versions = [side.envs[0].name.removeprefix(f"{history.vendor}-") for side in history.sides]
+        title, file = f"Across versions: {history.vendor}", f"versions-{index + 1}.svg"
+        plot = Plot(title, file, "draw_versions", (lines, versions, styles_of(frame)))
+        found.append([plot] * bool(lines))
+    return found
 
 
 def plots_of(frame: pd.DataFrame, sections: list[Section]) -> list[list[Plot]]:
@@ -55,9 +64,15 @@ def plots_of(frame: pd.DataFrame, sections: list[Section]) -> list[list[Plot]]:
         if index >= _MOST_SECTIONS or section.is_huge or not columns & set(section.contenders):
             kinds = []
         stem = f"{index + 1}-{re.sub('[^a-z0-9]+', '-', section.first['op'])[:40]}"
+        axis = section.operation.axes[0].upper()
         found.append(
             [
-                Plot(kind, f"{stem}-{kind}.svg", section, styles, ceilings)
+                Plot(
+                    f"{_TITLES[kind].format(axis=axis)}: {section.name}",
+                    f"{stem}-{kind}.svg",
+                    "draw",
+                    (kind, section, styles, ceilings),
+                )
                 for kind in kinds
                 if has_points or kind != "error"
             ]

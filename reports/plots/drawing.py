@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import matplotlib
@@ -12,11 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from narrowbench.reports.analysis.sections import SETTING, Section
+from narrowbench.reports.compare.trends import Trend
 from narrowbench.reports.plots.axes import Series, point_look, short
 from narrowbench.reports.plots.bandwidth import bandwidth
 from narrowbench.reports.plots.flops import roofline, tflops
 from narrowbench.reports.plots.styles import INK, YARDSTICK, Style
 from narrowbench.reports.plots.tradeoff import speed_against_error
+from narrowbench.reports.plots.versions import across_versions
 
 _MOST_SERIES = 24
 _KINDS = {
@@ -46,13 +49,33 @@ _SETTINGS: Any = {
 
 
 def draw(
-    kind: str, title: str, section: Section, styles: dict[str, Style], ceilings: pd.DataFrame
+    title: str, kind: str, section: Section, styles: dict[str, Style], ceilings: pd.DataFrame
 ) -> str:
     series = _series(section, styles)
     if kind == "error":
         # A whole layer is given inputs that quantise without loss, so its error says nothing.
         series = [item for item in series if item.rows[0]["format_error"] is not None] or series
     alike = ceilings[(ceilings[SETTING] == [section.first[name] for name in SETTING]).all(axis=1)]
+
+    def fill(figure: Figure) -> None:
+        left_out = _KINDS[kind](figure, series, alike) or len(series) == _MOST_SERIES
+        figure.suptitle(short(title, 90) + " (a part)" * left_out, fontweight="bold")
+        _legend(figure, series, with_lines=kind == "tflops")
+
+    return _svg(fill)
+
+
+def draw_versions(
+    title: str, trends: list[Trend], versions: list[str], styles: dict[str, Style]
+) -> str:
+    def fill(figure: Figure) -> None:
+        figure.suptitle(short(title, 90), fontweight="bold")
+        _legend(figure, across_versions(figure, trends, versions, styles), with_lines=True)
+
+    return _svg(fill)
+
+
+def _svg(fill: Callable[[Figure], None]) -> str:
     text = io.StringIO()
     with (
         matplotlib.rc_context(matplotlib.rcParamsDefault),
@@ -63,9 +86,7 @@ def draw(
         warnings.filterwarnings("ignore", "Glyph .* missing")
         warnings.filterwarnings("ignore", "constrained_layout not applied")
         figure = Figure(layout="constrained", figsize=(9, 4.2))
-        left_out = _KINDS[kind](figure, series, alike) or len(series) == _MOST_SERIES
-        figure.suptitle(short(title, 90) + " (a part)" * left_out, fontweight="bold")
-        _legend(figure, series, with_lines=kind == "tflops")
+        fill(figure)
         figure.savefig(
             text, format="svg", transparent=True, metadata={"Date": None, "Creator": None}
         )

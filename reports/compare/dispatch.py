@@ -1,0 +1,68 @@
+"""Where a server's own choice of kernel differs between two versions."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from narrowbench.reports.analysis.collate import Row
+from narrowbench.reports.compare.verdicts import Judged
+from narrowbench.reports.results.load import Results
+
+_NOTE = "dispatched to "
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: str | None  # As the server names it.
+    kernels: tuple[str, ...]  # As the GPU's trace does. Other timers give none.
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Each side holds only what the other lacks."""
+
+    old: Choice
+    new: Choice
+    cells: list[Judged]
+
+
+def is_default(row: Row) -> bool:
+    return bool(row["impl"].endswith("/default"))
+
+
+def switches(cells: list[Judged], results: Results) -> list[Switch]:
+    choices: dict[tuple[str | None, ...], Choice] = {}
+    for row in results.measurements:
+        if row.impl.endswith("/default"):
+            notes = (note.removeprefix(_NOTE) for note in row.notes if note.startswith(_NOTE))
+            kernels = dict.fromkeys(
+                kernel_family(kernel.name) for kernel in row.kernels if kernel.name
+            )
+            if (choice := Choice(next(notes, None), tuple(kernels))).backend or kernels:
+                choices.setdefault(row.key[:-1], choice)
+    found: dict[tuple[str, str, Choice, Choice], list[Judged]] = defaultdict(list)
+    for cell in cells:
+        old, new = (choices.get(_key(row)) for row in (cell.old, cell.new))
+        if old and new and (was := _beyond(old, new)) != (now := _beyond(new, old)):
+            found[cell.new["impl"], cell.new["op"], was, now].append(cell)
+    return [Switch(old, new, own) for (_, _, old, new), own in found.items()]
+
+
+def kernel_family(name: str) -> str:
+    """Without its template arguments, since another tile size is not another kernel."""
+    name = name.replace("(anonymous namespace)::", "").removeprefix("void ")
+    family = re.split(r"[<(]", name, maxsplit=1)[0].strip()
+    # Every CUTLASS kernel has one entry point, and is named by its first argument.
+    inner = re.match(r"cutlass::\w+<([\w:]+)", name)
+    return inner[1] if inner else family or name
+
+
+def _key(row: Row) -> tuple[str | None, ...]:
+    return row["env"], row["suite"], row["op"], row["case"], row["impl"]
+
+
+def _beyond(choice: Choice, other: Choice) -> Choice:
+    """What was not recorded on one side is no change."""
+    backend = choice.backend if other.backend not in (None, choice.backend) else None
+    kernels = (name for name in choice.kernels if other.kernels and name not in other.kernels)
+    return Choice(backend, tuple(kernels))

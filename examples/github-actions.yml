@@ -6,6 +6,8 @@ name: narrowbench
 on:
   push:
     branches: [main]
+  schedule:
+    - cron: "17 3 * * 1"  # Mondays
   workflow_dispatch:
 
 permissions:
@@ -19,6 +21,7 @@ env:
 
 jobs:
   benchmark:
+    if: github.event_name != 'schedule'
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 60
     steps:
@@ -51,3 +54,49 @@ jobs:
         with:
           name: results
           path: ${{ runner.temp }}/results
+
+  # Measures the vendor's newest release against the default, on one card.
+  upgrade:
+    if: github.event_name != 'push'
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 120
+    env:
+      VENDOR: vllm
+      OPTIONS: --suite fp8-gemm --rounds 3
+    steps:
+      - uses: actions/checkout@v4
+
+      - name: Install
+        run: |
+          python3 -m venv "$RUNNER_TEMP/venv"
+          "$RUNNER_TEMP/venv/bin/pip" install --quiet "$PACKAGE"
+          echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
+
+      - name: Look for a new release
+        run: |
+          narrowbench outdated --format json | python3 -c '
+          import json, os, sys
+          (found,) = (v for v in json.load(sys.stdin) if v["vendor"] == os.environ["VENDOR"])
+          if found["error"]:
+              sys.exit(found["error"])
+          if found["outdated"]:
+              print("OLD={vendor}-{default}\nNEW={environment}".format(**found))
+          ' >> "$GITHUB_ENV"
+
+      - name: Run both
+        if: env.NEW
+        run: |
+          read -ra options <<< "$OPTIONS"
+          narrowbench run "$OLD" "$NEW" "${options[@]}" --out "$RUNNER_TEMP/upgrade"
+
+      - name: Compare them
+        if: ${{ !cancelled() && env.NEW }}
+        run: |
+          results="$RUNNER_TEMP/upgrade"
+          narrowbench compare "$results@$OLD" "$results@$NEW" --format md >> "$GITHUB_STEP_SUMMARY"
+
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() && env.NEW }}
+        with:
+          name: upgrade
+          path: ${{ runner.temp }}/upgrade

@@ -9,8 +9,10 @@ import sys
 import pytest
 import yaml
 
-from tests.support import ON_CPU, ROOT, edit, script
+from narrowbench.matrix.catalog.vendors import load_matrix
+from tests.support import ON_CPU, ON_STUB, ROOT, edit, script
 from tests.support.engines import require_engine
+from tests.support.folder_index import FolderIndex
 
 KERNEL = """
 import time, narrowbench
@@ -70,6 +72,36 @@ def test_the_workflows_steps_run_compare_and_post_a_regression(tmp_path):
     assert statuses == [0, 1]
     assert "mine/paced" in summary
     assert "slower" in summary
+
+
+@pytest.mark.slow
+def test_the_weekly_job_measures_a_new_release_against_the_default(tmp_path, monkeypatch):
+    workflow = yaml.safe_load((ROOT / "examples/github-actions.yml").read_text())
+    steps = {step.get("name"): step.get("run") for step in workflow["jobs"]["upgrade"]["steps"]}
+    script(tmp_path / "narrowbench", f'exec {sys.executable} {ROOT}/narrowbench "$@"')
+    index, default = FolderIndex(tmp_path, monkeypatch), load_matrix().vendors["torch"].default
+    variables = os.environ | {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "VENDOR": "torch",
+        "OPTIONS": " ".join(["--suite=fp8-quant", "--rounds=3", *ON_STUB]),
+        "RUNNER_TEMP": str(tmp_path),
+        "GITHUB_ENV": f"{tmp_path}/env",
+        "GITHUB_STEP_SUMMARY": f"{tmp_path}/summary.md",
+    }
+
+    def step(name):
+        subprocess.run(["bash", "-ec", steps[name]], cwd=tmp_path, env=variables, check=True)
+        return dict(line.split("=") for line in (tmp_path / "env").read_text().split())
+
+    index.add("torch", default)
+    assert step("Look for a new release") == {}
+    index.add("torch", "77.0.0")
+    variables |= (found := step("Look for a new release"))
+    assert found == {"OLD": f"torch-{default}", "NEW": "torch-77.0.0"}
+    step("Run both")
+    step("Compare them")
+    assert "torch/compiled" in (tmp_path / "summary.md").read_text()
+    assert f"torch-{default} to torch-77.0.0: " in (tmp_path / "upgrade/report.md").read_text()
 
 
 @pytest.mark.slow

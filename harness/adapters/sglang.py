@@ -2,8 +2,6 @@
 
 import importlib
 from functools import partial
-from importlib.util import find_spec
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -15,16 +13,16 @@ from narrowbench.harness.adapters import (
     Prepared,
     layers,
     layouts,
-    require_gpu,
     version_of,
 )
+from narrowbench.harness.adapters.releases import sglang as release
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import Nvfp4Inputs
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
-from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError
+from narrowbench.harness.records.cells import UnmetNeedError
 
-SLOW_IMPORTS = ("sglang.srt.layers.quantization.fp8_kernel",)
+SLOW_IMPORTS = ("sglang.srt.layers.quantization.fp8_utils",)
 
 
 @Needs(min_capability=HOPPER, max_capability=(10, 3), multiples={"n": 64, "k": 128})
@@ -45,7 +43,7 @@ def deepgemm(inputs: Fp8GemmInputs) -> Prepared:
 
 @Needs(min_capability=(8, 9))
 def triton(inputs: Fp8GemmInputs) -> Prepared:
-    fp8_kernel, a, b, (_, n, k) = _fp8_kernels("gemm"), inputs.a, inputs.b, inputs.shape
+    fp8_kernel, a, b, (_, n, k) = release.load("FP8 GEMM"), inputs.a, inputs.b, inputs.shape
     return Prepared(
         lambda: fp8_kernel.w8a8_block_fp8_matmul_triton(
             a.data, b.data, a.scales, b.scales, [128, 128], output_dtype=torch.bfloat16
@@ -57,18 +55,12 @@ def triton(inputs: Fp8GemmInputs) -> Prepared:
 
 @Needs(min_capability=HOPPER, multiples={"n": 128, "k": 128})
 def cutlass(inputs: Fp8GemmInputs) -> Prepared:
-    import sgl_kernel
-
-    module, library = sgl_kernel, version_of("sgl_kernel")
-    if not hasattr(module, "fp8_blockwise_scaled_mm"):
-        require_gpu((12, 0), f"in {version_of('sglang')} this kernel")
-        module = importlib.import_module("sglang.kernels.ops.gemm.fp8_blockwise_gemm")
-        library = version_of("sglang")
+    module = release.cutlass_fp8()
     a, a_scales = inputs.a.data, layouts.column_major(inputs.a.scales)
     b, b_scales = inputs.b.data.T, inputs.b.scales.T
     return Prepared(
         lambda: module.fp8_blockwise_scaled_mm(a, b, a_scales, b_scales, torch.bfloat16),
-        library=library,
+        library=version_of(module.__name__.partition(".")[0]),
         notes=("pads M to a multiple of 4 inside the timed call",) if len(a) % 4 else (),
     )
 
@@ -95,20 +87,21 @@ def default(inputs: Fp8LinearInputs) -> Prepared:
 
 @Needs(min_capability=(8, 9))
 def fp8_quant(x: Tensor) -> Prepared:
-    quantize = _fp8_kernels("quantization").sglang_per_token_group_quant_fp8
+    quantize = release.load("FP8 cast").sglang_per_token_group_quant_fp8
     run = partial(quantize, x, 128, column_major_scales=True, scale_tma_aligned=True)
     return Prepared(run, lambda raw: Cast(*raw), version_of("sglang"))
 
 
 @Needs(min_capability=BLACKWELL)
 def nvfp4_quant(inputs: Nvfp4Inputs) -> Prepared:
-    run = partial(_nvfp4_kernels().scaled_fp4_quant, inputs.x, inputs.global_scale)
+    run = partial(release.load("NVFP4 kernels").scaled_fp4_quant, inputs.x, inputs.global_scale)
     return layouts.with_undefined_padding(run, version_of("sglang"))
 
 
 @Needs(min_capability=BLACKWELL, multiples={"n": 32, "k": 32})
 def cutlass_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
-    run = partial(_nvfp4_kernels().cutlass_scaled_fp4_mm, *layouts.cutlass_fp4_arguments(inputs))
+    gemm = release.load("NVFP4 kernels").cutlass_scaled_fp4_mm
+    run = partial(gemm, *layouts.cutlass_fp4_arguments(inputs))
     return Prepared(run, library=version_of("sglang"))
 
 
@@ -122,19 +115,3 @@ def marlin(inputs: W4A16Inputs) -> Prepared:
     marlin_utils_fp4.prepare_nvfp4_layer_for_marlin(layer)
     run = partial(marlin_utils_fp4.apply_fp4_marlin_linear, *layers.marlin_arguments(inputs, layer))
     return Prepared(run, library=version_of("sglang"))
-
-
-def has_jit_kernel() -> bool:
-    """Later releases moved its kernels to `sglang.kernels`, or dropped them."""
-    return find_spec("sglang.jit_kernel") is not None
-
-
-def _fp8_kernels(kind: str) -> ModuleType:
-    package = "srt.layers.quantization" if has_jit_kernel() else f"kernels.ops.{kind}"
-    return importlib.import_module(f"sglang.{package}.fp8_kernel")
-
-
-def _nvfp4_kernels() -> ModuleType:
-    if not has_jit_kernel():
-        raise UnsupportedError(f"{version_of('sglang')} has no NVFP4 kernels of its own")
-    return importlib.import_module("sglang.jit_kernel.nvfp4")

@@ -11,12 +11,11 @@ from narrowbench.harness.adapters import (
     Needs,
     Prepared,
     layouts,
-    release_of,
-    require_gpu,
     require_stochastic_rounding,
     version_of,
 )
 from narrowbench.harness.adapters.compiling import compiled
+from narrowbench.harness.adapters.releases import torchao as release
 from narrowbench.harness.formats import hadamard
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import MxInputs, Nvfp4Inputs, RhtInputs
@@ -45,12 +44,7 @@ def mx_compiled(inputs: MxInputs) -> Prepared:
 def mx_triton(inputs: MxInputs) -> Prepared:
     from torchao.prototype.mx_formats import kernels
 
-    (dim,), options = inputs.mode.dims, {}
-    if release_of("torchao") >= (0, 16):
-        require_gpu(BLACKWELL, f"in {version_of('torchao')} this kernel")
-        options = {"scaling_mode": inputs.mode.scaling}
-    elif inputs.mode.scaling != "floor":
-        raise UnsupportedError(f"in {version_of('torchao')} this kernel has only FLOOR scaling")
+    (dim,), options = inputs.mode.dims, release.mx_triton_options(str(inputs.mode.scaling))
     cast = kernels.triton_to_mxfp8_dim1 if dim else kernels.triton_to_mxfp8_dim0
     run = partial(cast, inputs.x, inputs.block_size, **options)
     return Prepared(run, partial(_decode_mx, dim), version_of("torchao"))
@@ -97,8 +91,7 @@ def nvfp4_compiled(inputs: Nvfp4Inputs) -> Prepared:
 def nvfp4_triton(inputs: Nvfp4Inputs) -> Prepared:
     from torchao.prototype.mx_formats import kernels
 
-    if release_of("torchao") >= (0, 17):
-        raise UnsupportedError(f"{version_of('torchao')} leaves this kernel to the MSLK package")
+    release.require_nvfp4_triton()
     return Prepared(
         partial(kernels.triton_quantize_nvfp4, inputs.x, 1 / inputs.global_scale),
         lambda raw: layouts.from_swizzled((raw[1], raw[0])),
@@ -108,8 +101,7 @@ def nvfp4_triton(inputs: Nvfp4Inputs) -> Prepared:
 
 @Needs(min_capability=BLACKWELL, multiples={"m": 128, "k": 128})
 def rht_triton(inputs: RhtInputs) -> Prepared:
-    if release_of("torchao") < (0, 18):
-        raise UnsupportedError(f"{version_of('torchao')} does not have this kernel")
+    release.require_hadamard()
     from torchao.prototype.moe_training.nvfp4_training import (
         hadamard_amax_triton,
         hadamard_quantize_row_col_triton,

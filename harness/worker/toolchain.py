@@ -14,7 +14,9 @@ _CACHE_FOLDERS = {
     "CUTE_DSL_CACHE_DIR": "cute",
     "DG_JIT_CACHE_DIR": "deepgemm",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "SGLANG_CACHE_DIR": "sglang",
     "SGLANG_DG_CACHE_DIR": "deepgemm",  # SGLang overwrites DG_JIT_CACHE_DIR with this.
+    "SGLANG_JIT_CACHE_DIR": "sglang/jit",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "TRITON_CACHE_DIR": "triton",
     "TRTLLM_DG_CACHE_DIR": "trtllm",

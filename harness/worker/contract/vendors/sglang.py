@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowbench.harness.adapters.layouts import tma_aligned
-from narrowbench.harness.adapters.sglang import has_jit_kernel
+from narrowbench.harness.adapters.releases import sglang as release
 from narrowbench.harness.worker.contract.launches import Launches
 from narrowbench.harness.worker.contract.vendors import deepgemm
 
@@ -20,8 +20,7 @@ def set_up(launches: Launches) -> None:
     deepgemm.set_up(launches, "deep_gemm")
     layout = importlib.import_module("deep_gemm.utils.layout")
     launches.bind_native(layout, "get_mn_major_tma_aligned_packed_ue8m0_tensor", _packed_scales)
-    package = "sglang.jit_kernel" if has_jit_kernel() else "sglang.kernels.jit"
-    importlib.import_module(f"{package}.utils").load_jit = load_jit  # type: ignore[attr-defined]
+    vars(release.load("JIT compiler"))["load_jit"] = load_jit
 
 
 def _packed_scales(scales: Tensor) -> Tensor:

@@ -4,9 +4,9 @@ import importlib
 
 import torch
 
-from narrowbench.harness.adapters import layouts, release_of
+from narrowbench.harness.adapters import layouts
+from narrowbench.harness.adapters.releases import torchao as release
 from narrowbench.harness.formats import hadamard
-from narrowbench.harness.records.cells import UnsupportedError
 from narrowbench.harness.worker.contract.launches import Launches
 from narrowbench.harness.worker.contract.vendors import ragged_nvfp4, require_equal
 
@@ -23,8 +23,7 @@ def _swizzle() -> str:
 
 
 def _transform() -> str:
-    if release_of("torchao") < (0, 18):
-        raise UnsupportedError("this version has no Hadamard transform")
+    release.require_hadamard()
     from torchao.prototype.moe_training.nvfp4_training.hadamard_utils import get_rht_matrix
 
     theirs = get_rht_matrix(tuple(hadamard.SIGNS), "cpu", torch.float32, hadamard.SIZE)

@@ -17,7 +17,7 @@
 #     "submitit>=1.5.2",
 #     "tabulate>=0.9",
 #     "typer>=0.19",
-#     "uv>=0.8",
+#     "uv>=0.10",
 # ]
 # ///
 """Benchmark sessions. Options after `--` go to `narrowbench run`."""

@@ -115,6 +115,9 @@ def write_lock(env: Environment, *, upgrade: bool) -> Lock:
         options = "--generate-hashes --universal --no-header --no-annotate --only-binary :all:"
         arguments = [*options.split(), "--python-version", _OLDEST_PYTHON, "-o", str(lock)]
         arguments += [f"--no-binary={package}" for package in built]
+        if env.without:
+            (excluded := Path(scratch, "excluded")).write_text("\n".join(env.without), "utf-8")
+            arguments.append(f"--excludes={excluded}")
         compile_command = [uv_program(), "pip", "compile", "-q", *arguments, str(request)]
         variables = os.environ | package_index().variables()
         run_command(f"locking {env.name}", compile_command, variables=variables)
@@ -164,6 +167,8 @@ def _build_line(env: Environment) -> str:
 
 def _request(env: Environment) -> str:
     lines = ["# Written from matrix/matrix.toml by `narrowbench lock`.", *env.requires]
+    if env.without:
+        lines.append(f"# Without: {' '.join(env.without)}")
     if env.source_build:
         lines.append(f"# From source: {' '.join(env.source_build.packages)}")
     return "\n".join([*lines, _build_line(env)])

@@ -43,6 +43,7 @@ class SourceBuild(TomlTable):
 class Pin(TomlTable):
     requires: list[_Requirement]
     toolchain: str | None = None
+    without: list[_Word] = []  # Declared dependencies to leave out, since no kernel needs them.
 
 
 class Vendor(TomlTable):
@@ -92,6 +93,7 @@ class Environment:
     source_build: SourceBuild | None = None
     label: str = ""  # Names a user's own build, which runs beside the pin.
     matrix_file: Path | None = None  # The user's own, if the pin is from there.
+    without: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -171,6 +173,7 @@ class Matrix(TomlTable):
                 implementations=self._matching(vendor.implementations),
                 folder=paths.RECIPES / f"{name}-{version}",
                 source_build=vendor.source_build,
+                without=tuple(pin.without),
             )
             for name, vendor in self.vendors.items()
             for version, pin in vendor.versions.items()

@@ -86,9 +86,9 @@ def test_each_export_has_every_axis(root, out):
 def test_it_is_compared(root, out, tmp_path):
     later = shutil.copytree(out, tmp_path / "later")
     right = '"toy/norm"', '"status":"ok"'
-    lines = (later / "torch-2.11.0.jsonl").read_text().splitlines(keepends=True)
+    lines = (later / "torch-2.16.0.jsonl").read_text().splitlines(keepends=True)
     spoiled = next(line for line in lines if all(text in line for text in right))
-    edit(later / "torch-2.11.0.jsonl", spoiled, spoiled.replace(right[1], '"status":"wrong"'))
+    edit(later / "torch-2.16.0.jsonl", spoiled, spoiled.replace(right[1], '"status":"wrong"'))
     result = narrowbench("compare", out, later, "--format=json", root=root)
 
     cells = json.loads(result.stdout)["cells"]

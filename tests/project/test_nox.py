@@ -37,8 +37,8 @@ def test_the_demo_installs_the_lock_and_writes_a_report_marked_as_a_cpu_run(tmp_
 
     (process,) = records(folder, "process")
     assert (process["runner"], process["lock_differences"]) == ("venv", [])
-    lock = ROOT / "docker/torch-2.11.0/requirements.txt"
-    assert (folder / "locks/torch-2.11.0.txt").read_text() == lock.read_text()
+    lock = ROOT / "docker/torch-2.16.0/requirements.txt"
+    assert (folder / "locks/torch-2.16.0.txt").read_text() == lock.read_text()
     schema = strict_json((ROOT / "reports/results.schema.json").read_text())
     for kind in ("run", "process", "measurement"):
         for record in records(folder, kind):
@@ -62,7 +62,7 @@ def test_sessions_share_one_report_even_if_an_environment_fails(tmp_path):
         ("torch", "unsupported"),
         ("torch", "ok"),
     }
-    assert "vllm-0.26.0 did not run from its lock" in result.stderr
+    assert "vllm-0.36.0 did not run from its lock" in result.stderr
 
 
 def test_a_bench_session_never_falls_back_to_the_cpu(tmp_path):
@@ -83,7 +83,7 @@ def test_each_pin_has_a_session_under_both_its_names(tmp_path):
     sessions = {item["session"] for item in strict_json(nox("-l", "--json", cwd=tmp_path).stdout)}
     listed = set(re.findall(r"^[-*] (\S+)", nox("-l", cwd=tmp_path).stdout, flags=re.MULTILINE))
     assert sessions == {"demo"}
-    assert listed >= {"bench-torch", "bench-vllm", "bench-sglang", "bench-vllm-0.26.0"}
+    assert listed >= {"bench-torch", "bench-vllm", "bench-sglang", "bench-vllm-0.36.0"}
 
 
 @pytest.mark.parametrize("sessions", [["collate"], ["collate", "bench-vllm"]])

@@ -126,9 +126,9 @@ def test_files_work_however_they_were_saved_and_named(tmp_path):
 @pytest.mark.parametrize(
     ("env", "names", "hosts"),
     [
-        (None, ["vllm", "torch"], ["torch-2.11.0"]),
-        (None, ["vllm", "sglang"], ["vllm-0.26.0"]),
-        ("vllm", ["torch", "vllm", "vllm-0.35.0"], ["vllm-0.26.0", "vllm-0.35.0"]),
+        (None, ["vllm", "torch"], ["torch-2.16.0"]),
+        (None, ["vllm", "sglang"], ["vllm-0.36.0"]),
+        ("vllm", ["torch", "vllm", "vllm-0.26.0"], ["vllm-0.36.0", "vllm-0.26.0"]),
     ],
 )
 def test_a_kernel_runs_where_it_asks_to(tmp_path, env, names, hosts):
@@ -193,7 +193,7 @@ def test_the_example_pin_is_locked_beside_its_file_run_and_stored(tmp_path, monk
 
 
 def test_a_whole_copy_of_the_matrix_can_be_extended_and_move_a_default(tmp_path):
-    text = BUILT_IN.read_text().replace('default = "0.26.0"', 'default = "9"')
+    text = BUILT_IN.read_text().replace('default = "0.36.0"', 'default = "9"')
     text += '[vendors.vllm.versions.9]\nrequires = ["vllm==9"]\n'
     (tmp_path / "m.toml").write_text(text, encoding="utf-16", newline="\r\n")
     new, old = open_matrix(tmp_path / "m.toml").select(["vllm", "vllm-0.26.0"])

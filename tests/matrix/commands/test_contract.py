@@ -37,14 +37,14 @@ def test_each_kind_of_broken_adapter_fails_and_says_why(tmp_path):
         "drops_a_k_block": ("error", "kernel error"),
     }
     root = only_on_blackwell(checkout_with_kernels(tmp_path, *expected))
-    before = (root / "docker/torch-2.11.0/evidence.json").read_text()
+    before = (root / "docker/torch-2.16.0/evidence.json").read_text()
     result = narrowbench("contract", "torch", "--python", sys.executable, root=root)
 
     assert result.returncode == 1
     for index, (name, (status, text)) in enumerate(expected.items()):
         found = verdicts(result)[f"test/{index}-{name}", "fp8-gemm"]
         assert (found[0], text in found[1]) == (status, True), found
-    assert (root / "docker/torch-2.11.0/evidence.json").read_text() == before
+    assert (root / "docker/torch-2.16.0/evidence.json").read_text() == before
 
 
 @pytest.mark.slow
@@ -91,5 +91,5 @@ def test_evidence_is_for_one_lock_and_one_kind_of_gpu(tmp_path):
         "contract checked; not yet run on hardware",
         "unchecked; not yet run on hardware",
     ]
-    edit(env.folder / "requirements.txt", "torch==2.11.0", "torch==2.11.1")
+    edit(env.folder / "requirements.txt", "torch==2.16.0", "torch==2.11.1")
     assert read_evidence(env).level("op", "a", "9.0") == "none"

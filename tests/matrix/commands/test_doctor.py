@@ -42,7 +42,7 @@ def doctor(monkeypatch, capsys):
     monkeypatch.setattr(gpu_trial, "working_request", no_way)
 
     def run(*arguments):
-        status = cli.main(["doctor", *map(str, arguments or ["torch", "--runner=venv"])])
+        status = cli.main(["doctor", *map(str, arguments or ["torch-2.11.0", "--runner=venv"])])
         lines = capsys.readouterr().out.splitlines()[4:]
         rows = [[*re.split(r"  +", line.strip()), ""] for line in lines if line]
         assert all(row[3] for row in rows if row[1] != "ok"), "a fault has no fix"
@@ -63,7 +63,7 @@ def test_the_driver_is_held_against_each_environments_cuda(doctor, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlSystemGetCudaDriverVersion", lambda: 12040)
     status, found = doctor("vllm", "sgl-kernel")
     assert status == 1
-    assert re.match(r"failed .* driver 12\.4 \| Upgrade .* 580", found["Driver for vllm-0.26.0"])
+    assert re.match(r"failed .* driver 12\.4 \| Upgrade .* 580", found["Driver for vllm-0.36.0"])
     assert found["Driver for sgl-kernel-0.3.21"].startswith("warning | it has CUDA 12.8")
     assert all(gpu_checks.locked_cuda(read_lock(env)) for env in load_matrix().environments())
 
@@ -173,6 +173,6 @@ def test_an_environment_that_exists_must_run_a_kernel(doctor, tmp_path):
     clashing = python_with(tmp_path, "clashing", "torch.cuda.init = clash")
     status, found = doctor("torch", "vllm", f"--python=torch={working}", f"--python={clashing}")
     assert status == 1
-    assert "ok | the existing runner ran a kernel on the Fake GPU" in found["GPU in torch-2.11.0"]
-    assert re.match("failed .* Error 803", found["GPU in vllm-0.26.0"])
+    assert "ok | the existing runner ran a kernel on the Fake GPU" in found["GPU in torch-2.16.0"]
+    assert re.match("failed .* Error 803", found["GPU in vllm-0.36.0"])
     assert sys.executable not in str(found)

@@ -47,9 +47,9 @@ def original(stored, tmp_path):
 @pytest.mark.slow
 def test_a_run_is_repeated_from_its_folder_alone_and_differences_are_named(original, tmp_path):
     root, out = checkout_with_kernels(tmp_path / "later", "correct"), tmp_path / "again"
-    shutil.rmtree(root / "docker/torch-2.11.0")
-    edit(root / "matrix/matrix.toml", "2.11.0", "2.99.0")
-    edit(original / "torch-2.11.0.jsonl", '"pytest":"', '"pytest":"0.')
+    shutil.rmtree(root / "docker/torch-2.16.0")
+    edit(root / "matrix/matrix.toml", "2.16.0", "2.99.0")
+    edit(original / "torch-2.16.0.jsonl", '"pytest":"', '"pytest":"0.')
     # A CPU's times are too noisy to judge, and those of another model are not.
     edit(original / "run.jsonl", '"gpu":null', '"gpu":"Another model"')
     options = ["--python", f"torch={sys.executable}", "--format=json"]
@@ -77,7 +77,7 @@ def test_a_stored_lock_gives_back_the_files_that_build_it(env, tmp_path):
 
 
 def with_lock(folder, text):
-    lock = folder / "locks/torch-2.11.0.txt"
+    lock = folder / "locks/torch-2.16.0.txt"
     digests = [hashlib.sha256(data).hexdigest() for data in (lock.read_bytes(), text.encode())]
     lock.write_text(text)
     edit(folder / "run.jsonl", *digests)
@@ -96,14 +96,14 @@ def test_a_dry_run_names_what_is_foreign_and_installs_nothing(original, private_
     assert cli.main(["reproduce", str(original), "--dry-run"]) == 0
     assert "All are in narrowbench's own locks." in capsys.readouterr().err
 
-    ours = (original / "locks/torch-2.11.0.txt").read_text()
+    ours = (original / "locks/torch-2.16.0.txt").read_text()
     # One more hash would admit another wheel under a known name.
     extra_hash = f"\\\n    --hash=sha256:{'1' * 64} \\\n"
     source = f"# Built with: A=1\nodd==2 \\\n    --hash=sha256:{'0' * 64}\n"
-    with_lock(original, ours.replace("torch==2.11.0 \\\n", f"torch==2.11.0 {extra_hash}") + source)
+    with_lock(original, ours.replace("torch==2.16.0 \\\n", f"torch==2.16.0 {extra_hash}") + source)
     assert cli.main(["reproduce", str(original), "--dry-run"]) == 0
     said = " ".join(capsys.readouterr().err.split())
-    assert "hashes: torch==2.11.0, odd==2. It builds odd from source, with A=1." in said
+    assert "hashes: torch==2.16.0, odd==2. It builds odd from source, with A=1." in said
     assert list(private_cache.iterdir()) == []
 
 
@@ -125,13 +125,13 @@ def test_a_person_is_asked_before_foreign_packages_are_installed(
 def test_a_gzipped_folder_is_repeated(tmp_path):
     first, again = tmp_path / "first", tmp_path / "again"
     assert cli.main(["run", "torch", *ONE_CELL, *ON_STUB, "--rounds=3", f"--out={first}"]) == 0
-    lock = (first / "locks/torch-2.11.0.txt").read_text()
+    lock = (first / "locks/torch-2.16.0.txt").read_text()
     gzip_files(first)
     gzip_files(first, "locks/*")
 
     assert cli.main(["reproduce", str(first), f"--python={STUB}", f"--out={again}"]) == 0
     assert cells_of(again) == cells_of(first)
-    assert (again / "locks/torch-2.11.0.txt").read_text() == lock
+    assert (again / "locks/torch-2.16.0.txt").read_text() == lock
 
 
 def gzipped_and_cut(name):
@@ -153,15 +153,15 @@ def everywhere(old, new):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda f: (f / "locks/torch-2.11.0.txt").unlink(), "is missing, so torch-2.11.0 cannot"),
-        (lambda f: edit(f / "locks/torch-2.11.0.txt", "2.11.0", "2.12.0"), "its digest differs"),
+        (lambda f: (f / "locks/torch-2.16.0.txt").unlink(), "is missing, so torch-2.16.0 cannot"),
+        (lambda f: edit(f / "locks/torch-2.16.0.txt", "2.16.0", "2.12.0"), "its digest differs"),
         (lambda f: with_lock(f, "--find-links wheels\n"), "line 1 is neither a pin nor a hash"),
         (lambda f: with_lock(f, "six==1 ; os_name == 'a' --no-index \\\n"), "line 1 is neither"),
         (lambda f: with_lock(f, "# Built with: A=$(true)\n"), "line 1 is neither"),
         (gzipped_and_cut("run.jsonl"), "run.jsonl.gz is cut off"),
-        (gzipped_and_cut("locks/torch-2.11.0.txt"), "torch-2.11.0.txt.gz is cut off"),
+        (gzipped_and_cut("locks/torch-2.16.0.txt"), "torch-2.16.0.txt.gz is cut off"),
         (everywhere("torch/emulated", "torch/later"), "torch/later for fp8-gemm, which this"),
-        (everywhere("2.11.0", "../../x"), "is not the name of an environment"),
+        (everywhere("2.16.0", "../../x"), "is not the name of an environment"),
         (everywhere('"host"', '"sundial"'), "cannot measure with"),
         (everywhere('"gaussian"', '"w.safetensors","tensor":"up"'), "give that file with --inputs"),
     ],
@@ -183,7 +183,7 @@ def test_the_first_releases_results_are_understood(monkeypatch):
     )
     cli.main(["reproduce", str(ROOT / "reports/published/h100/gate-lifted")])
     assert orders[0].lift_gates
-    assert [env.name for env in orders[0].envs] == ["sglang-0.5.15.post1"]
+    assert [env.name for env in orders[0].envs] == ["sglang-0.5.23"]
 
 
 @pytest.mark.slow

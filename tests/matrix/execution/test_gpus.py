@@ -126,7 +126,7 @@ def test_a_driver_clash_is_one_failure_and_other_environments_still_run(tmp_path
             ]
         )
 
-    failed = records(out, "measurement", env="vllm-0.26.0")
+    failed = records(out, "measurement", env="vllm-0.36.0")
     (reason,) = {row["reason"] for row in failed}
     assert status == 1
     assert [row["status"] for row in failed] == ["error"] * 4

@@ -29,7 +29,7 @@ from tests.support.engines import SLOW_KERNEL, slow_run
 
 PLAN = ["run", "torch", *slow_run(1, 2, 3)]
 RUN = [*PLAN, *ON_STUB]
-ROWS = "torch-2.11.0.jsonl"
+ROWS = "torch-2.16.0.jsonl"
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_a_cut_off_line_is_mended_and_only_its_cell_runs(out, unbroken, tmp_path
     assert stored_lines(out)[: 8 - left] == stored_lines(unbroken)[: 8 - left]
     assert cells_of(out) == cells_of(unbroken)
     assert len(records(out, "process")) == 1 + left
-    assert (out / "locks/torch-2.11.0.txt").is_file()
+    assert (out / "locks/torch-2.16.0.txt").is_file()
 
 
 def test_a_gzipped_run_is_found_and_resumed(out, unbroken, tmp_path, monkeypatch, capsys):
@@ -107,10 +107,10 @@ def test_a_failure_is_a_result_and_is_not_tried_until_it_passes(out):
         (
             ["--rounds=2"],
             None,
-            "only this command has torch/copy 2048x2048 in torch-2.11.0, round 2",
+            "only this command has torch/copy 2048x2048 in torch-2.16.0, round 2",
         ),
         (["--lift-gates"], None, "--lift-gates differs"),
-        ([], ('"lock_digest":"', '"lock_digest":"0'), "the lock of torch-2.11.0 differs"),
+        ([], ('"lock_digest":"', '"lock_digest":"0'), "the lock of torch-2.16.0 differs"),
         ([], ('"gpu":null', '"gpu":"H100"'), "its GPU model is H100"),
         ([], ('"harness_digest":"', '"harness_digest":"0'), "another harness measured it"),
         ([], ('"timer":"host"', '"timer":"graph"'), "it has --timer graph"),

@@ -130,7 +130,7 @@ def test_an_array_shares_one_plan_and_folder_and_has_the_settings(cluster, tmp_p
     out = tmp_path / "my results"
     assert result.returncode == 0, result.stderr
     assert_complete(out)
-    by_job = [(out / f"torch-2.11.0.job{job}.jsonl").read_text() for job in (1, 2)]
+    by_job = [(out / f"torch-2.16.0.job{job}.jsonl").read_text() for job in (1, 2)]
     assert [[m for m in "1234" if f'{{"m":{m},' in text] for text in by_job] == [
         ["1", "3"],
         ["2", "4"],

@@ -34,7 +34,7 @@ def test_a_crash_costs_one_cell_and_the_rest_run_in_a_new_process(tmp_path, work
     assert "signal 11" in crashed["reason"]
     assert crashed["input_digest"] == first["input_digest"]
     assert len(records(out, "process")) == 2
-    assert "Segmentation fault" in (out / "logs/torch-2.11.0.log").read_text()
+    assert "Segmentation fault" in (out / "logs/torch-2.16.0.log").read_text()
 
 
 @pytest.mark.slow
@@ -64,7 +64,7 @@ def test_every_kind_of_failure_gets_its_row_and_leaves_no_process(tmp_path, priv
     assert f"{limit} s" in hung["reason"]
     # The strict parser read the NaN error as null, and the report shows a failure.
     assert (nan["kernel_error"], nan["samples_us"]) == (None, [])
-    assert "test/1-one_nan in torch-2.11.0 gave wrong results" in (out / "report.md").read_text()
+    assert "test/1-one_nan in torch-2.16.0 gave wrong results" in (out / "report.md").read_text()
 
     assert processes_with(str(private_cache)) == []
     stored = "".join(file.read_text() for file in out.rglob("*") if file.is_file())

@@ -30,30 +30,30 @@ def test_the_main_job_plans_the_upstream_shapes_for_each_vendors_own_kernels():
         (m, n, k): 10 for m in (64, 128, 4096) for n, k in weights
     }
     assert Counter((cell.env, cell.role) for cell in cells) == {
-        ("sglang-0.5.15.post1", "ceiling"): 3,
-        ("sglang-0.5.15.post1", "contender"): 90,
-        ("sglang-0.5.15.post1", "yardstick"): 15,
-        ("vllm-0.26.0", "ceiling"): 3,
-        ("vllm-0.26.0", "contender"): 60,
+        ("sglang-0.5.23", "ceiling"): 3,
+        ("sglang-0.5.23", "contender"): 90,
+        ("sglang-0.5.23", "yardstick"): 15,
+        ("vllm-0.36.0", "ceiling"): 3,
+        ("vllm-0.36.0", "contender"): 60,
     }
 
 
 def test_variants_share_one_yardstick_which_prefers_the_torch_environment():
     cells = plan("vllm", "torch", shapes=["8x128x128"], settings=["scales=float32, POW2"])
-    assert [cell.env for cell in cells if cell.role == "yardstick"] == ["torch-2.11.0"]
+    assert [cell.env for cell in cells if cell.role == "yardstick"] == ["torch-2.16.0"]
     scales = [cell.case["scales"] for cell in cells if cell.impl == "vllm/triton"]
     assert scales == ["float32", "pow2"]
 
 
 def test_an_environment_with_nothing_selected_is_left_out():
     cells = plan("torch", "vllm", impls=["*/deepgemm"], quick=True)
-    assert {cell.env for cell in cells} == {"vllm-0.26.0"}
+    assert {cell.env for cell in cells} == {"vllm-0.36.0"}
     assert [cell.impl for cell in cells if cell.role != "ceiling"] == ["vllm/deepgemm"] * 3
 
 
 def test_repeats_and_other_spellings_give_the_same_plan():
     shapes = ["64X128X256", " 64 x 128 x 256", "64\u00d7128\u00d7256"]
-    assert plan("vllm", "vllm-0.26.0", shapes=shapes) == plan("vllm", shapes=["64x128x256"])
+    assert plan("vllm", "vllm-0.36.0", shapes=shapes) == plan("vllm", shapes=["64x128x256"])
 
 
 @pytest.mark.parametrize("text", ["m=64,n=128,k=256", "k=256,m=64,n=128", " M = 64, N=128, K=256,"])
@@ -65,7 +65,7 @@ def test_a_shape_may_name_its_axes_in_any_order(text):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("vlm", "unknown environment 'vlm'; choose from torch,"),
+        ("vlm", "unknown environment 'vlm'; choose from torch-2.11.0, torch,"),
         ("--suite fp4", "unknown suite 'fp4'; choose from fp8-gemm"),
         ("vllm --impl sglang/*", "--impl 'sglang/*' matches none of"),
         ("--suite fp8-gemm --shape 64x128", "takes MxNxK"),
@@ -104,7 +104,7 @@ def test_a_shape_may_name_its_axes_in_any_order(text):
         ("--python ./missing", "not an executable"),
         ("--python vlm=sh", "unknown environment 'vlm'"),
         ("--python sh --runner venv", "belongs to the existing runner"),
-        ("torch vllm --runner existing --python torch=sh", "--python vllm-0.26.0=PATH"),
+        ("torch vllm --runner existing --python torch=sh", "--python vllm-0.36.0=PATH"),
         ("--timeout 0", "--timeout must be more than 0"),
         ("--timeout nan", "--timeout must be more than 0"),
         ("--device cpu --gpu 0", "contradicts"),
@@ -134,8 +134,8 @@ def test_a_matrix_saved_on_windows_reads_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('default = "0.26.0"', 'default = "0.99"', "the default of vllm, 0.99"),
-        ('default = "0.26.0"', "default = 0.26.0", r"line \d+"),
+        ('default = "0.36.0"', 'default = "0.99"', "the default of vllm, 0.99"),
+        ('default = "0.36.0"', "default = 0.36.0", r"line \d+"),
         ('toolchain = "cuda-13.0"', 'toolchain = "cuda-9"', "unknown toolchain 'cuda-9'"),
         ('["vllm/*"]', '["vllm/cutlas"]', "unknown implementations"),
         ('FORCE_BUILD = "TRUE"', 'FORCE_BUILD = "a; b"', "source_build"),

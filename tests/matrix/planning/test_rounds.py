@@ -76,8 +76,8 @@ def test_a_timer_that_repeats_calls_says_that_its_cache_is_warm(timer):
         ("--device cpu --power sustained", "--power sustained needs a GPU"),
         ("--rounds 0", "--rounds"),
         ("--jobs 0", "--jobs"),
-        ("torch+mine", "add --python torch-2.11.0+mine=PATH"),
-        (f"torch+mine --python {sys.executable}", "add --python torch-2.11.0+mine=PATH"),
+        ("torch+mine", "add --python torch-2.16.0+mine=PATH"),
+        (f"torch+mine --python {sys.executable}", "add --python torch-2.16.0+mine=PATH"),
         ("torch+../x", "unknown environment"),
     ],
 )

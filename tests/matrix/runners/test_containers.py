@@ -67,7 +67,7 @@ def test_a_crash_and_a_hang_each_cost_one_cell_and_no_container(tmp_path, contai
     narrowbench(*ONE_CASE, "--timeout", 15, "--out", out, root=root)
 
     assert [row["status"] for row in contenders(out)] == ["error", "timeout", "ok"]
-    assert "about to hang" in (out / "logs/torch-2.11.0.log").read_text()
+    assert "about to hang" in (out / "logs/torch-2.16.0.log").read_text()
     assert containers() == []
 
 

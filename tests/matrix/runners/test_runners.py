@@ -204,14 +204,14 @@ def test_a_container_that_never_exits_is_killed_and_removed(run_on, tmp_path, er
     statuses = [row["status"] for row in records(tmp_path, "measurement")]
     assert statuses == ["unsupported", "timeout"] * 3
     assert [container.calls for container in engine.created] == [["kill", "remove"]] * 3
-    assert (tmp_path / "logs/vllm-0.26.0.log").read_text() == "compiling a kernel\n" * 3
+    assert (tmp_path / "logs/vllm-0.36.0.log").read_text() == "compiling a kernel\n" * 3
 
 
 def test_an_interrupt_removes_the_container_and_keeps_logs_and_rows(run_on, tmp_path):
     assert run_on(engine := FakeEngine(waits=[KeyboardInterrupt])) == 130
     assert engine.created[0].calls == ["kill", "remove"]
     assert [row["reason"] for row in records(tmp_path, "measurement")] == ["finished in time"]
-    assert (tmp_path / "logs/vllm-0.26.0.log").read_text() == "compiling a kernel\n"
+    assert (tmp_path / "logs/vllm-0.36.0.log").read_text() == "compiling a kernel\n"
 
 
 def test_a_container_that_fails_to_start_is_removed(run_on, tmp_path):
@@ -266,7 +266,7 @@ def test_a_named_interpreter_beats_the_bare_one_and_links_are_not_followed(tmp_p
     assert chosen == {TORCH.name: link, VLLM.name: Path(sys.executable)}
     with pytest.raises(UsageError, match=r"twice for vllm-0\.26\.0"):
         parse_interpreters(
-            [f"vllm={link}", f"vllm-0.26.0={link}"], "auto", MATRIX.full_name, [VLLM]
+            [f"vllm={link}", f"vllm-0.36.0={link}"], "auto", MATRIX.full_name, [VLLM]
         )
 
 

@@ -40,6 +40,7 @@ def pretend_gpu(capability: Capability) -> None:
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, _returning(answer))
+    vars(torch._C)["_cuda_getCurrentRawStream"] = _returning(0)
     setattr(torch.Tensor, "is_cuda", property(lambda tensor: True))  # noqa: B010
     torch.utils._triton.has_triton = _returning(True)  # type: ignore[assignment]
     _pretend_to_triton(capability)

@@ -14,6 +14,9 @@ TASK_FILE = "task.json"
 EVENTS_FILE = "events.jsonl"
 # The host holds a lock on this file for as long as it wants the worker to live.
 LEASE_FILE = "lease"
+# A worker that is started ahead of its job finds this, and waits for the host to unlock it.
+STANDBY_FILE = "standby.json"
+WAITING_FILE = "waiting"  # It makes this once it has imported everything.
 # Where the stage holds a user's own kernel files.
 USER_PACKAGE = "narrowbench_user"
 
@@ -42,6 +45,15 @@ class Job:
         fields = json.loads((folder / JOB_FILE).read_text(encoding="utf-8"))
         cells = [Cell(**cell) for cell in fields["cells"]]
         return cls(**fields | {"cells": cells, "method": Method(**fields["method"])})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standby:
+    """What a worker can do before it has its job."""
+
+    addresses: list[str]  # Of the adapters.
+    capability: str | None
+    jit_cache: str
 
 
 @dataclass(frozen=True, kw_only=True)

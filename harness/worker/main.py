@@ -17,6 +17,7 @@ from narrowbench.harness.records.hard_cells import hard_cells
 from narrowbench.harness.records.job import (
     EVENTS_FILE,
     LEASE_FILE,
+    STANDBY_FILE,
     TASK_FILE,
     USER_PACKAGE,
     Began,
@@ -34,6 +35,7 @@ from narrowbench.harness.records.results import Measurement
 from narrowbench.harness.records.text import reason_of
 from narrowbench.harness.worker import installed, toolchain
 from narrowbench.harness.worker.ahead import HELPER_FLAG, Compilers, mark_tried
+from narrowbench.harness.worker.standby import stand_by
 
 
 def main() -> None:
@@ -55,6 +57,8 @@ def main() -> None:
         records = resolve(task.function)(**task.arguments)
         jsonl.append(folder / EVENTS_FILE, list(records))
         return
+    if (folder / STANDBY_FILE).exists():
+        stand_by(folder)
     job = Job.read(folder)
     toolchain.configure(Path(job.jit_cache))
     work(job, folder)

@@ -4,7 +4,9 @@ import errno
 import itertools
 import threading
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
@@ -15,6 +17,7 @@ from narrowbench.matrix.execution import store
 from narrowbench.matrix.execution.fit import require_fit
 from narrowbench.matrix.execution.gpus import claim, find_gpus
 from narrowbench.matrix.execution.progress import RunProgress
+from narrowbench.matrix.execution.standby import Sleepers, wave_size
 from narrowbench.matrix.execution.supervisor import Context, Setup, Supervisor
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
@@ -89,7 +92,7 @@ def _measure(
         store=results,
         stage=stage,
         timeout_s=where.timeout_s,
-        # A CPU run compiles nothing.
+        # A CPU run compiles nothing, and its workers start quickly.
         compile_jobs=where.jobs if order.device == "cuda" else where.jobs or 0,
         workers=len(shares),
         seed=where.seed,
@@ -132,20 +135,33 @@ def _install(name: str, runner: Runner, context: Context) -> Installation | str:
 def _run_share(
     context: Context, setups: dict[str, Setup], gpu: HostGpu | None, share: list[Cell], cap: int
 ) -> None:
-    supervisors = {name: Supervisor(context, setup, gpu) for name, setup in setups.items()}
+    sleepers, size = Sleepers(context.stage, gpu), wave_size(context.compile_jobs, context.workers)
+    supervisors = {name: Supervisor(context, own, gpu, sleepers) for name, own in setups.items()}
     rounds, times = context.store.run.plan[-1].round, context.store.times
 
+    def take_turn(cells: list[Cell]) -> None:
+        name, turn = cells[0].env, cells[0].round
+        place = f"{setups[name].runner.kind} runner"
+        place += f" on {gpu.label}" if gpu and context.workers > 1 else ""
+        if turn > rounds:
+            place += f", round {turn} of at most {cap}, for {len(cells)} noisy cells"
+        elif rounds > 1:
+            place += f", round {turn} of {rounds}"
+        context.progress.begin(name, place)
+        if failure := supervisors[name].run(cells):
+            terminal.say(f"{name} could not run: {failure}")
+
     def run(cells: list[Cell]) -> None:
-        for (turn, name), group in itertools.groupby(cells, lambda cell: (cell.round, cell.env)):
-            own, place = list(group), f"{setups[name].runner.kind} runner"
-            place += f" on {gpu.label}" if gpu and context.workers > 1 else ""
-            if turn > rounds:
-                place += f", round {turn} of at most {cap}, for {len(own)} noisy cells"
-            elif rounds > 1:
-                place += f", round {turn} of {rounds}"
-            context.progress.begin(name, place)
-            if failure := supervisors[name].run(own):
-                terminal.say(f"{name} could not run: {failure}")
+        turns = [list(own) for _, own in itertools.groupby(cells, attrgetter("round", "env"))]
+        for wave in (turns[start : start + size] for start in range(0, len(turns), size)):
+            with closing(sleepers):
+                if len(wave) > 1:
+                    context.progress.echo(f"starting {len(wave)} workers side by side")
+                    for own in wave:
+                        supervisors[own[0].env].start_ahead(own)
+                    sleepers.await_quiet(context.stop)
+                for own in wave:
+                    take_turn(own)
 
     with claim(gpu, terminal.say, context.stop):
         run([cell for cell in share if cell.key not in times])

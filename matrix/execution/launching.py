@@ -9,6 +9,9 @@ from narrowbench.harness.records.job import EVENTS_FILE, LEASE_FILE
 from narrowbench.matrix.base.workspace import holding
 from narrowbench.matrix.runners import HostGpu, Installation, Launch
 
+# Importing torch from a cold network disk can take this long, whatever a cell is allowed.
+START_TIMEOUT_S = 300.0
+
 
 @contextmanager
 def open_launch(stage: Path, installation: Installation, gpu: HostGpu | None) -> Iterator[Launch]:

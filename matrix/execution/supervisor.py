@@ -7,7 +7,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, BinaryIO
@@ -35,17 +35,16 @@ from narrowbench.matrix.catalog.evidence import read_evidence
 from narrowbench.matrix.catalog.locks import Lock
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
 from narrowbench.matrix.execution.batches import batches
-from narrowbench.matrix.execution.launching import last_words, open_launch
+from narrowbench.matrix.execution.launching import START_TIMEOUT_S, last_words, open_launch
 from narrowbench.matrix.execution.neighbours import Neighbours
 from narrowbench.matrix.execution.progress import RunProgress
 from narrowbench.matrix.execution.replay import replay_hint
+from narrowbench.matrix.execution.standby import Sleepers
 from narrowbench.matrix.execution.store import Store
 from narrowbench.matrix.runners import Ending, HostGpu, Installation, Launch, Runner, Worker
 from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
 
 _POLL_S = 0.2
-# Importing torch from a cold network disk can take this long, whatever a cell is allowed.
-_START_TIMEOUT_S = 300.0
 _REASON_LIMIT = 2000
 _PROBE_BYTES = 1 << 16
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
@@ -75,8 +74,11 @@ class Setup:
 
 
 class Supervisor:
-    def __init__(self, context: Context, setup: Setup, gpu: HostGpu | None) -> None:
+    def __init__(
+        self, context: Context, setup: Setup, gpu: HostGpu | None, sleepers: Sleepers
+    ) -> None:
         self._context, self._run, self._gpu = context, context.store.run, gpu
+        self._sleepers = sleepers
         self._env, self._lock, self._runner = setup.env.name, setup.lock, setup.runner
         self._evidence = read_evidence(setup.env, setup.lock)
         self._neighbours = Neighbours(gpu if setup.runner.kind in IMAGE_RUNNERS else None)
@@ -91,6 +93,13 @@ class Supervisor:
         self._process: str | None = None
         self._in_flight: Measurement | None = None
         self._retired = False
+
+    def start_ahead(self, cells: list[Cell]) -> None:
+        """Start the worker that `run` will need. A user's file is never imported ahead."""
+        matrix = self._context.matrix
+        if not self._failure and (own := [cell for cell in cells if not matrix.is_users(cell)]):
+            addresses = list(matrix.adapters(own).values())
+            self._sleepers.start(self._env, self._runner, self._installation, addresses)
 
     def run(self, cells: Iterable[Cell]) -> str | None:
         """Store a row for each cell, from fresh processes. Say why if the environment fails."""
@@ -117,9 +126,7 @@ class Supervisor:
     def _run_worker(self) -> None:
         self._process, self._in_flight, self._retired = None, None, False
         self._require_going_on()
-        with self._launch() as launch, (launch.exchange / EVENTS_FILE).open("rb") as file:
-            events = _EventReader(file)
-            worker = self._runner.start(launch)
+        with self._started() as (launch, worker, events):
             try:
                 ending = self._watch(worker, events)
             finally:
@@ -155,31 +162,46 @@ class Supervisor:
             raise StoppedError
 
     @contextmanager
-    def _launch(self) -> Iterator[Launch]:
+    def _started(self) -> Iterator[tuple[Launch, Worker, "_EventReader"]]:
+        with ExitStack() as stack:
+            is_users = self._context.matrix.is_users(self._pending[0])
+            if (
+                sleeper := None
+                if is_users
+                else stack.enter_context(self._sleepers.taken(self._env))
+            ):
+                launch = sleeper.launch
+            else:
+                opened = open_launch(self._context.stage, self._installation, self._gpu)
+                launch = stack.enter_context(opened)
+            jsonl.append(launch.exchange / JOB_FILE, self._job(launch))
+            events = _EventReader(stack.enter_context((launch.exchange / EVENTS_FILE).open("rb")))
+            if sleeper:
+                sleeper.lock.close()
+            yield launch, sleeper.worker if sleeper else self._runner.start(launch), events
+
+    def _job(self, launch: Launch) -> Job:
         context = self._context
-        with open_launch(context.stage, self._installation, self._gpu) as launch:
-            job = Job(
-                run=self._run.run,
-                device=self._run.device,
-                cells=list(self._pending),
-                adapters=context.matrix.adapters(self._pending),
-                jit_cache=self._runner.jit_cache_seen_by_worker(launch.jit_cache),
-                method=self._run.method,
-                lift_gates=self._run.lift_gates,
-                compile_jobs=context.compile_jobs,
-                workers=context.workers,
-                timeout_s=context.timeout_s,
-                harness_digest=self._run.harness_digest,
-                seed=context.seed,
-                probed=[i for i, cell in enumerate(self._pending) if cell.key[:-1] in self._probed],
-                faults=self._faults,
-            )
-            jsonl.append(launch.exchange / JOB_FILE, job)
-            yield launch
+        return Job(
+            run=self._run.run,
+            device=self._run.device,
+            cells=list(self._pending),
+            adapters=context.matrix.adapters(self._pending),
+            jit_cache=self._runner.jit_cache_seen_by_worker(launch.jit_cache),
+            method=self._run.method,
+            lift_gates=self._run.lift_gates,
+            compile_jobs=context.compile_jobs,
+            workers=context.workers,
+            timeout_s=context.timeout_s,
+            harness_digest=self._run.harness_digest,
+            seed=context.seed,
+            probed=[i for i, cell in enumerate(self._pending) if cell.key[:-1] in self._probed],
+            faults=self._faults,
+        )
 
     def _watch(self, worker: Worker, events: "_EventReader") -> Ending | None:
         """Give how the worker ended, or None if it was still running when we stopped waiting."""
-        deadline = time.monotonic() + max(_START_TIMEOUT_S, self._context.timeout_s)
+        deadline = time.monotonic() + max(START_TIMEOUT_S, self._context.timeout_s)
         while self._pending and not self._retired and time.monotonic() < deadline:
             self._require_going_on()
             ending = worker.wait(_POLL_S)

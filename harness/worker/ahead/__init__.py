@@ -5,7 +5,6 @@ A helper's failure is never reported: the worker meets the same fault in the sam
 
 import hashlib
 import os
-import re
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from pathlib import Path
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.hard_cells import hard_cells
 from narrowbench.harness.records.job import Job
+from narrowbench.harness.records.room import room_for
 from narrowbench.harness.worker.ahead.tuning import BusyTuning
 
 HELPER_FLAG = "--compile-ahead"
@@ -59,7 +59,8 @@ class Compilers:
     def __init__(self, job: Job, folder: Path) -> None:
         cells = untried(job)
         self._job, self._cells = job, cells + [cell for cell, _ in untried_probes(job).values()]
-        wanted = _room() // job.workers if job.compile_jobs is None else job.compile_jobs
+        room = room_for(_HOST_BYTES_EACH) // job.workers
+        wanted = room if job.compile_jobs is None else job.compile_jobs
         count = min(wanted, len(cells) // _FEWEST_CELLS)
         self._tuning = BusyTuning(Path(job.jit_cache), busy=count > 1)
         self._helpers = [
@@ -91,25 +92,3 @@ class Compilers:
                 reported, reported_at = done, time.monotonic()
             time.sleep(_POLL_S)
         self._tuning.forget()
-
-
-def _room() -> int:
-    """How many helpers the CPUs and the memory allow, within a container's limits too."""
-    free = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
-    counts = [len(os.sched_getaffinity(0)), int(free[1]) * 1024 // _HOST_BYTES_EACH if free else 0]
-    for limit in _cgroup_files("memory.max"):
-        counts += [int(limit) // _HOST_BYTES_EACH - 1] if limit.isdigit() else []
-    for quota, period in map(str.split, _cgroup_files("cpu.max")):
-        counts += [int(quota) // int(period)] if quota.isdigit() else []
-    return min(counts)
-
-
-def _cgroup_files(name: str) -> list[str]:
-    """Of this process's control group, and of those above it."""
-    try:
-        own = re.search(r"^0::/(.*)", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
-        group = Path("/sys/fs/cgroup", own[1] if own else "")
-        files = [folder / name for folder in (group, *group.parents)]
-        return [file.read_text().strip() for file in files if file.is_file()]
-    except OSError:
-        return []

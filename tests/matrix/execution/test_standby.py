@@ -1,0 +1,77 @@
+"""Workers start side by side, and are timed in turn."""
+
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support import (
+    ON_CPU,
+    checkout_with_kernels,
+    contenders,
+    narrowbench,
+    records,
+    start_narrowbench,
+    wait_until,
+)
+
+pytestmark = pytest.mark.slow
+RUN = ["run", "torch", "--suite=fp8-gemm", "--shape=1x128x128", "--rounds=2", "--jobs=2", *ON_CPU]
+LOGGING = """
+import os, time
+
+def _log(step):
+    with open(os.environ["TEST_KERNEL_LOG"], "a") as file:
+        print(step, os.getpid(), file=file)
+
+_log("import")
+{fault}
+
+@Needs()
+def logged(inputs):
+    _log("measure")
+    return correct.prepare(inputs)
+"""
+
+
+def logging_checkout(folder, monkeypatch, fault=""):
+    root = checkout_with_kernels(folder, "logged")
+    with (root / "harness/adapters/faulty.py").open("a") as file:
+        file.write(LOGGING.format(fault=fault))
+    monkeypatch.setenv("TEST_KERNEL_LOG", str(folder / "log"))
+    (folder / "log").touch()
+    return root
+
+
+def steps(folder):
+    return list(dict.fromkeys(tuple(x.split()) for x in (folder / "log").read_text().splitlines()))
+
+
+def test_all_import_before_any_measures_and_each_round_has_its_own_process(tmp_path, monkeypatch):
+    root, out = logging_checkout(tmp_path, monkeypatch), tmp_path / "out"
+    done = narrowbench(*RUN, "--out", out, root=root)
+
+    assert done.returncode == 0, done.stderr
+    assert [step for step, _ in steps(tmp_path)] == ["import", "import", "measure", "measure"]
+    assert len({process for _, process in steps(tmp_path)}) == len(records(out, "process")) == 2
+    assert [(row["round"], row["status"]) for row in contenders(out)] == [(1, "ok"), (2, "ok")]
+
+
+def test_a_fault_in_an_import_is_reported_by_the_worker_that_starts_in_its_turn(
+    tmp_path, monkeypatch
+):
+    root = logging_checkout(tmp_path, monkeypatch, "raise OSError('libvendor.so is missing')")
+    narrowbench(*RUN, "--out", tmp_path / "out", root=root)
+
+    reasons = [row["reason"] for row in contenders(tmp_path / "out")]
+    assert reasons == ["OSError: libvendor.so is missing"] * 2
+
+
+def test_an_interrupt_ends_the_workers_that_have_no_job_yet(tmp_path, monkeypatch):
+    root = logging_checkout(tmp_path, monkeypatch, "time.sleep(600)")
+    host = start_narrowbench(*RUN, "--out", tmp_path / "out", root=root)
+    wait_until(lambda: len(steps(tmp_path)) == 2)
+    host.send_signal(signal.SIGINT)
+
+    assert host.wait(60) == 130
+    assert not any(Path("/proc", process).exists() for _, process in steps(tmp_path))

@@ -3,6 +3,7 @@
 # dependencies = [
 #     "nox>=2025.2.9",
 #     "docker>=7.2",
+#     "huggingface-hub>=0.34",
 #     "jinja2>=3.1",
 #     "matplotlib>=3.9",
 #     "numpy>=2.0",

@@ -1,22 +1,50 @@
-"""`--models`: the built-in models' weights, or those of a user's own."""
+"""`--models`: find a model by a built-in name, a path or its name on Hugging Face."""
 
 import functools
+import itertools
 import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import StringConstraints
 
-from narrowbench.harness.records.results import PlannedModel
+from narrowbench.harness.records.results import PlannedModel, Weight
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.architectures import Decoder, decoder_of, read_decoder
+from narrowbench.matrix.catalog.checkpoints import sources
+from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint, Share
+from narrowbench.matrix.catalog.checkpoints.parts import SplitError
 from narrowbench.matrix.catalog.toml_files import TomlTable, load_table
 
 
 class Models(TomlTable):
     models: dict[str, list[Annotated[str, StringConstraints(pattern=r"^\d+(\*x\d+|x\d+\*)$")]]]
-    configs: dict[str, dict[str, int | str]]
+    configs: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Model:
+    checkpoint: Checkpoint
+    # Of a model of the upstream sweep. A run takes these in place of its dense layers.
+    sweep: list[str] | None = None
+
+    def swept_weights(self, tp_size: int) -> list[tuple[int, int]]:
+        """Each as (N, K). A TP size only has to divide them."""
+        return [_shard(self.checkpoint.name, weight, tp_size) for weight in self.sweep or []]
+
+    def share(self, tp_size: int, ep_size: int) -> Share | None:
+        """None where the sweep has cases that no server would run."""
+        try:
+            share = self.checkpoint.on_one_gpu(tp_size, ep_size)
+        except SplitError:
+            if self.sweep:
+                return None
+            raise
+        is_real = not self.sweep or self.swept_weights(tp_size) == [
+            (x.n, x.k) for x in share.layers
+        ]
+        return share if is_real else None
 
 
 @functools.cache
@@ -28,48 +56,74 @@ def default() -> str:
     return next(iter(load_models().models))
 
 
+def read_layers(text: str, tp_size: int = 1, ep_size: int = 1) -> Share:
+    """One GPU's layers of one model, and what is left out."""
+    return find_one(text).checkpoint.on_one_gpu(tp_size, ep_size)
+
+
+def splits(tp_sizes: list[int], ep_sizes: list[int]) -> list[tuple[int, int]]:
+    return list(dict.fromkeys(itertools.product(tp_sizes or [1], ep_sizes or [1])))
+
+
+def find(names: list[str]) -> list[Model]:
+    """The name "all" stands for the models of the upstream sweep."""
+    every = list(load_models().models)
+    return [find_one(one) for name in names for one in (every if name.lower() == "all" else [name])]
+
+
+def find_one(text: str) -> Model:
+    """The sweep's models come first, so that adding a model never changes what a name means."""
+    known, wanted = load_models(), text.lower()
+    if len(swept := [name for name in known.models if wanted in name.lower()]) == 1:
+        return _built_in(swept[0])
+    if text and os.path.exists(path := Path(os.path.expanduser(text))):  # noqa: PTH110, PTH111
+        return Model(sources.from_path(path))
+    exact = [name for name in known.configs if wanted in (name.lower(), name.lower().split("/")[1])]
+    # On Hugging Face, a part of one model's name may be the whole name of another.
+    if not exact and sources.is_hub_name(text):
+        return Model(sources.from_hub(text))
+    found = exact or [name for name in known.configs if wanted in name.lower()]
+    if len(found) == 1:
+        return _built_in(found[0])
+    if found:
+        raise UsageError(f"the model {text!r} could be any of {', '.join(found)}")
+    raise UsageError(
+        f"the model {text!r} is not one of {', '.join(known.configs)}, nor a file, a folder or a "
+        "Hugging Face name such as Qwen/Qwen3-8B"
+    )
+
+
 def weights(names: list[str], tp_sizes: list[int]) -> list[tuple[int, int]]:
-    """Give each (N, K) once. "all" names every built-in model."""
+    """Give each (N, K) once."""
     found = []
-    for model in _chosen(names):
+    for model in find(names):
         for tp_size in tp_sizes:
-            if isinstance(model, Decoder):
-                found += [(weight.n, weight.k) for weight in model.on_one_gpu(tp_size).weights]
-            else:
-                found += [_shard(model, weight, tp_size) for weight in load_models().models[model]]
+            found += model.swept_weights(tp_size) or [
+                (layer.n, layer.k)
+                for layer in model.checkpoint.on_one_gpu(tp_size).layers
+                if layer.kind == "dense"
+            ]
     return list(dict.fromkeys(found))
 
 
 def planned(names: list[str], tp_sizes: list[int]) -> list[PlannedModel]:
-    """The real layers, to be summed. A built-in list also has cases that no server could run."""
-    found = []
-    for model in _chosen(names):
-        if isinstance(model, Decoder):
-            found += [model.on_one_gpu(tp_size) for tp_size in tp_sizes]
-        elif config := load_models().configs.get(model):
-            decoder = decoder_of(model, config, "models.toml")
-            found += [decoder.on_one_gpu(size) for size in tp_sizes if not decoder.refusal(size)]
-    return found
+    """The real layers, to be summed."""
+    shares = (model.share(tp_size, 1) for model in find(names) for tp_size in tp_sizes)
+    return [
+        PlannedModel(
+            name=share.name,
+            tp_size=share.tp_size,
+            layers=share.blocks,
+            weights=[Weight(name=layer.name, n=layer.n, k=layer.k) for layer in share.layers],
+        )
+        for share in shares
+        if share and all(x.kind == "dense" and x.count == share.blocks for x in share.layers)
+    ]
 
 
-def _chosen(names: list[str]) -> list[str | Decoder]:
-    known = list(load_models().models)
-    chosen: list[str | Decoder] = []
-    for name in names:
-        found = [model for model in known if name.lower() in model.lower()]
-        if name.lower() == "all":
-            chosen += known
-        elif len(found) == 1:
-            chosen += found
-        elif name and os.path.exists(path := Path(os.path.expanduser(name))):  # noqa: PTH110, PTH111
-            chosen.append(read_decoder(path))
-        elif found:
-            raise UsageError(f"--models: {name!r} could be any of {', '.join(found)}")
-        else:
-            raise UsageError(
-                f"--models: {name!r} is not one of {', '.join(known)}, nor a file or a folder"
-            )
-    return chosen
+def _built_in(name: str) -> Model:
+    known = load_models()
+    return Model(Checkpoint(name, "models.toml", known.configs[name]), known.models.get(name))
 
 
 def _shard(model: str, weight: str, tp_size: int) -> tuple[int, int]:

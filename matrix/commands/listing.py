@@ -5,7 +5,7 @@ from collections import defaultdict
 from narrowbench.harness.records.cases import shape_form
 from narrowbench.harness.records.operations import describe
 from narrowbench.matrix.catalog.evidence import read_evidence
-from narrowbench.matrix.catalog.models import load_models
+from narrowbench.matrix.catalog.models import load_models, read_layers
 from narrowbench.matrix.catalog.releases import cached_releases
 from narrowbench.matrix.catalog.suites import Suite
 from narrowbench.matrix.catalog.vendors import Matrix
@@ -75,8 +75,14 @@ def _fields(suites: dict[str, Suite]) -> Table:
 
 
 def _models() -> Table:
-    rows = [[name, " ".join(weights)] for name, weights in load_models().models.items()]
-    return Table("Models", ["Name", "Weights, K x N (* is divided by the TP size)"], rows)
+    rows = []
+    for name in load_models().configs:
+        layers = read_layers(name).layers
+        formats = ", ".join(dict.fromkeys(layer.format for layer in layers))
+        experts = next((f"{x.experts}, top {x.top_k}" for x in layers if x.experts), "")
+        rows.append([name, formats, experts, " ".join(load_models().models.get(name, []))])
+    headers = ["Name", "Formats", "Experts", "Swept weights, K x N (* is divided by the TP size)"]
+    return Table("Models", headers, rows, caption="`narrowbench layers NAME` shows its layers.")
 
 
 def implementations(matrix: Matrix, suites: dict[str, Suite]) -> Table:

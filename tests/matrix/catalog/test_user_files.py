@@ -8,7 +8,6 @@ from narrowbench.matrix import cli
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import models
-from narrowbench.matrix.catalog.architectures import read_decoder
 from narrowbench.matrix.catalog.models import load_models
 from narrowbench.matrix.catalog.shape_files import MOST_SHAPES, read_shapes
 from narrowbench.matrix.catalog.vendors import load_matrix
@@ -166,9 +165,9 @@ def test_variants_of_a_config_give_one_plan(tmp_path, plan_of, content):
 def test_few_kv_heads_are_repeated_and_a_stated_head_size_is_used(tmp_path):
     folder = tmp_path / "models--org--Small/snapshots/0a1b"
     saved(folder / "config.json", json.dumps(config("qwen3", 1024, 3072, 16, 2, head_dim=128)))
-    model = read_decoder(folder).on_one_gpu(8)
+    model = models.read_layers(str(folder), 8)
     assert model.name == "org/Small"
-    assert [(w.n, w.k) for w in model.weights] == [
+    assert [(w.n, w.k) for w in model.layers] == [
         (512, 1024),
         (1024, 256),
         (768, 1024),
@@ -179,11 +178,11 @@ def test_few_kv_heads_are_repeated_and_a_stated_head_size_is_used(tmp_path):
 @pytest.mark.parametrize(
     ("content", "tp_size", "message"),
     [
-        (config("mixtral", 4096, 14336, 32, 8), 1, "the architecture 'mixtral' is not one of"),
+        (config("dbrx", 4096, 14336, 32, 8), 1, "parts that its fields do not describe"),
         (config("qwen2", 3584, 18944, 28, 4), 8, "8 does not divide the 28 attention heads of net"),
         (config("mistral", 12288, 28672, 96, 8), 3, "3 neither divides nor repeats the 8 KV heads"),
         (config("llama", 4096, 1001, 32, 8), 2, "2 does not divide the MLP width 1001"),
-        (config("gemma2", 4096, 1024, 32, 8), 1, "config.json has no head_dim"),
+        (config("novel", 4096, 1024, 24, 8), 1, "config.json: it has no head_dim"),
         (LLAMA | {"hidden_size": -1}, 1, "hidden_size is '-1', not a positive whole number"),
         ([LLAMA], 1, "has no model_type"),
     ],

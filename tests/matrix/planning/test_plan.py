@@ -77,7 +77,7 @@ def test_a_shape_may_name_its_axes_in_any_order(text):
         ("--set block_size=0", "must be a positive whole number"),
         ("--set inputs=weights.pt", "or a .safetensors file"),
         ("--models llama", "could be any of meta-llama/Llama-3.1-8B-Instruct, meta-llama/"),
-        ("--models gpt", "'gpt' is not one of"),
+        ("--models bert", "'bert' is not one of"),
         ("--tp-sizes 1 3", "3 does not divide K = 4096 of the 4096x4096 weight of meta-llama/"),
         ("--tp-sizes 0", "--tp-sizes"),
         ("--m 1 -5", "--m"),

@@ -1,0 +1,152 @@
+"""A decoder's fields, under whichever name its family gives them, with transformers' defaults."""
+
+import functools
+import json
+import re
+import tomllib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.base.limits import MAX_DIMENSION
+
+Fields = dict[str, Any]
+
+# A model that also takes images or sound keeps its decoder under one of these.
+_NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
+_ALIASES = {
+    "hidden_size": ("n_embd", "n_embed", "d_model"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "num_attention_heads": ("n_head", "n_heads"),
+    "num_key_value_heads": ("num_kv_heads", "num_attention_groups", "multi_query_group_num"),
+    "head_dim": ("attention_head_dim", "kv_channels"),
+    "hidden_act": ("hidden_activation", "mlp_hidden_act", "activation_function"),
+    "intermediate_size": ("ffn_hidden_size", "ffn_dim", "n_inner"),
+    "dense_intermediate_size": ("intermediate_size_mlp",),
+    "attn_output_gate": ("attention_output_gate",),
+    "num_experts": ("n_routed_experts", "num_local_experts", "moe_num_experts"),
+    "num_experts_per_tok": (
+        "num_experts_per_token",
+        "top_k_experts",
+        "moe_top_k",
+        "moe_topk",
+        "moe_k",
+    ),
+    "moe_intermediate_size": ("expert_intermediate_size",),
+    "moe_latent_size": ("routed_expert_hidden_size",),
+    "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts", "num_shared_expert"),
+    "shared_expert_intermediate_size": (
+        "moe_shared_expert_intermediate_size",
+        "shared_intermediate_size",
+        "share_expert_dim",
+    ),
+    "first_k_dense_replace": ("num_dense_layers", "moe_layer_start_index"),
+    "decoder_sparse_step": ("interleave_moe_layer_step", "moe_layer_interval"),
+    "layer_types": ("layers_block_type",),
+    "mamba_num_heads": ("mamba_n_heads",),
+    "mamba_head_dim": ("mamba_d_head",),
+    "ssm_state_size": ("mamba_d_state",),
+    "n_groups": ("mamba_n_groups",),
+}
+
+
+def spellings(key: str) -> tuple[str, ...]:
+    return key, *_ALIASES.get(key, ())
+
+
+@dataclass(frozen=True)
+class Config:
+    place: str  # What an error calls it.
+    given: Fields
+    defaults: Fields
+    asked: set[str] = field(default_factory=set)  # Every field that a reader has looked for.
+
+    def get(self, key: str) -> Any:
+        """A null that is written out is not replaced by a default."""
+        names = spellings(key)
+        self.asked.update(names)
+        for fields in (self.given, self.defaults):
+            if values := [fields[name] for name in names if name in fields]:
+                return next((value for value in values if value is not None), None)
+        return None
+
+    def count(self, key: str, default: int = 0) -> int:
+        """A size that may be zero or absent."""
+        value = self.get(key)
+        return default if value is None else self.whole(value, key, least=0)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = default if self.get(key) is None else self.get(key)
+        if value is None:
+            raise self.error(f"it has no {key}")
+        return self.whole(value, key)
+
+    def whole(self, value: Any, key: str, least: int = 1) -> int:
+        if isinstance(value, str) and re.fullmatch(r" *[0-9]{1,10} *", value):
+            value = int(value)
+        if type(value) not in (int, float) or not least <= value <= MAX_DIMENSION or value % 1:
+            raise self.error(f"{key} is {str(value)[:40]!r}, not a positive whole number")
+        return int(value)
+
+    def listed(self, key: str) -> list[Any] | None:
+        value = self.get(key)
+        if not isinstance(value, list | None):
+            raise self.error(f"{key} is {str(value)[:40]!r}, not a list")
+        return value
+
+    def of_block(self, key: str, index: int) -> Any:
+        """From a list with an entry for each block. None if the field is no list."""
+        entries = self.get(key)
+        if not isinstance(entries, list) or not entries:
+            return None
+        if index >= len(entries):
+            raise self.error(f"{key} has only {len(entries)} entries, and so none for some blocks")
+        return entries[index]
+
+    def table(self, key: str) -> "Config":
+        return self.within(self.get(key), key)
+
+    def within(self, fields: Any, key: str) -> "Config":
+        if not isinstance(fields, dict | None):
+            raise self.error(f"{key} is {str(fields)[:40]!r}, not an object")
+        return Config(f"{self.place}: {key}", fields or {}, {})
+
+    def overridden(self, fields: Fields) -> "Config":
+        hidden = {name for key in fields for name in spellings(key)}
+        kept = {key: value for key, value in self.given.items() if key not in hidden}
+        return replace(self, given=kept | fields)
+
+    def error(self, cause: str) -> UsageError:
+        return UsageError(f"{self.place}: {cause}")
+
+    def guess(self, cause: str) -> UsageError:
+        return self.error(f"{cause}, so its layers would be a guess; list them with --shapes")
+
+
+def nested_configs(whole: Any, place: str) -> list[Fields]:
+    """From the outermost to the decoder's own."""
+    chain = [whole] if isinstance(whole, dict) else []
+    for key in _NESTS:
+        if chain and isinstance(chain[-1].get(key), dict):
+            chain.append(chain[-1][key])
+    if not any("model_type" in fields or "architectures" in fields for fields in chain):
+        raise UsageError(f"{place} has no model_type, so it is not a Hugging Face config")
+    return chain
+
+
+def decoder_config(chain: list[Fields], place: str) -> Config:
+    generated, traits = _tables()
+    kind = next((str(c["model_type"]) for c in reversed(chain) if c.get("model_type")), "")
+    kind = generated["decoders"].get(kind, kind)
+    defaults = dict(generated["defaults"].get(kind, {}))
+    for entry in traits["traits"]:
+        defaults |= entry if kind in entry["types"] else {}
+    return Config(place, chain[-1], defaults)
+
+
+@functools.cache
+def _tables() -> tuple[Fields, Fields]:
+    folder = Path(__file__).parent
+    generated = json.loads((folder / "defaults.json").read_text())
+    return generated, tomllib.loads((folder / "traits.toml").read_text())

@@ -1,0 +1,59 @@
+"""Small files of a model on Hugging Face, or from its cache where it cannot be reached."""
+
+from pathlib import Path
+
+from narrowbench.matrix.base.errors import UsageError
+
+_NOT_FOUND = 404
+
+
+class Repository:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._place = f"{name!r} is no built-in model, file or folder, and Hugging Face"
+        self._outage = _outage(name)
+
+    def require(self, file: str) -> Path:
+        if found := self.fetch(file):
+            return found
+        if self._outage:
+            raise UsageError(f"{self._place}'s cache lacks it, while {self._outage}")
+        raise UsageError(f"{self._place} has no {file} under that name")
+
+    def fetch(self, file: str) -> Path | None:
+        """None if the model has no such file. Offline, a server goes by the cache too."""
+        from huggingface_hub import errors, hf_hub_download  # Slow to import.
+
+        try:
+            return Path(hf_hub_download(self._name, file, local_files_only=bool(self._outage)))
+        except errors.GatedRepoError as error:
+            raise UsageError(
+                f"{self._name} is gated: ask for access on Hugging Face, and set HF_TOKEN"
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise UsageError(
+                f"{self._place} has no such model; a private one needs HF_TOKEN"
+            ) from error
+        except Exception as error:  # Its HTTP library, and so its errors, differ between versions.
+            # A mirror's 404 lacks the header that makes it an EntryNotFoundError.
+            if self._outage or _NOT_FOUND in (_status(error), _status(error.__cause__)):
+                return None
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise UsageError(f"{self._place} did not give its {file}: {cause}") from error
+
+
+def _outage(name: str) -> str | None:
+    """One try, since a download would retry a dead connection for half a minute."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set"
+    try:
+        get_hf_file_metadata(hf_hub_url(name, constants.CONFIG_NAME))
+    except Exception as error:
+        return None if _status(error) else f"asking for it failed: {error}"
+    return None
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)

@@ -1,0 +1,184 @@
+"""The layers that one GPU runs in a forward pass."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.base.limits import MAX_DIMENSION
+from narrowbench.matrix.catalog.checkpoints.blocks import block, count_blocks
+from narrowbench.matrix.catalog.checkpoints.config import Config, decoder_config, nested_configs
+from narrowbench.matrix.catalog.checkpoints.parts import Experts, Linear, Split
+from narrowbench.matrix.catalog.checkpoints.quantisation import SIDE_FILE, Quantisation, stated_in
+from narrowbench.matrix.catalog.checkpoints.schemes import WHOLE_ROW, Scheme
+
+# Parts outside the blocks, by a field that gives each away.
+_OUTSIDE = {
+    "vision_config": "the vision encoder",
+    "audio_config": "the audio encoder",
+    "num_nextn_predict_layers": "the multi-token prediction blocks",
+    "mtp_num_hidden_layers": "the multi-token prediction blocks",
+    "num_mtp_modules": "the multi-token prediction blocks",
+    "hidden_size_per_layer_input": "the per-layer inputs",
+    "hc_mult": "the hyper-connections",
+    "attn_res_block_size": "the attention residuals",
+    "use_head_wise_attn_gate": "the attention's gate for each head",
+    "cross_attention_layers": "the cross-attention",
+}
+# A number under such a name sizes some weight.
+_SIZING = re.compile(r"(^|_)(experts?|rank|intermediate|ffn|heads?)(_|$)")
+# Latent attention has these, but other fields size its weights.
+_REDUNDANT = re.compile(r"num_key_value_heads|head_dim|qk_\w+|index_\w+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """A dense layer multiplies by an N x K weight. Of experts, N is one's width on this GPU."""
+
+    name: str
+    kind: Literal["dense", "moe"]
+    n: int
+    k: int
+    format: str
+    count: int = 1
+    group_size: int | None = None  # Of INT4.
+    weight_only: bool = False  # Whether NVFP4 leaves the activations in 16 bits.
+    experts: int | None = None  # On this GPU.
+    top_k: int | None = None
+    activation: str | None = None
+    ep_size: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Share:
+    """One GPU's share of a model."""
+
+    name: str
+    tp_size: int
+    ep_size: int
+    blocks: int
+    layers: list[Layer]
+    left_out: list[str]
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(layer.format != "bf16" for layer in self.layers)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    place: str  # What an error calls it.
+    config: Any  # What config.json holds.
+    side: Any = None  # What hf_quant_config.json holds.
+
+    def on_one_gpu(self, tp_size: int = 1, ep_size: int = 1) -> Share:
+        config, split = self._decoder, Split(self.name, tp_size, ep_size)
+        if cause := config.get("unreadable"):
+            raise config.guess(cause)
+        if config.get("is_encoder_decoder"):
+            raise config.guess("it is an encoder and a decoder")
+        if (needs := config.defaults.get("needs")) and not any(map(config.get, needs)):
+            raise config.guess(f"it has no {needs[0]}")
+        blocks = count_blocks(config)
+        found = [item for index in range(blocks) for item in self._block(index, split)]
+        counts = Counter(item for item in found if isinstance(item, Layer))
+        if not counts:
+            raise config.guess("no block is of a known kind")
+        if any(max(layer.n, layer.k) > MAX_DIMENSION for layer in counts):
+            raise UsageError(f"a weight of {self.name} has more than {MAX_DIMENSION} rows")
+        has_experts = any(layer.kind == "moe" for layer in counts)
+        left_out = ["the embedding and the output head", *(i for i in found if isinstance(i, str))]
+        left_out += [
+            part for key, part in _OUTSIDE.items() if self._chain[0].get(key) or config.get(key)
+        ]
+        left_out += filter(None, [config.defaults.get("left_out")])
+        left_out += self._unread(has_experts=has_experts)
+        left_out += ["communication between GPUs"] * (max(tp_size, ep_size) > 1)
+        return Share(
+            name=self.name,
+            tp_size=tp_size,
+            ep_size=ep_size if has_experts else 1,
+            blocks=blocks,
+            layers=[replace(layer, count=count) for layer, count in counts.items()],
+            left_out=list(dict.fromkeys(left_out)),
+        )
+
+    @cached_property
+    def _chain(self) -> list[dict[str, Any]]:
+        return nested_configs(self.config, self.place)
+
+    @cached_property
+    def _decoder(self) -> Config:
+        return decoder_config(self._chain, self.place)
+
+    @cached_property
+    def _quantisation(self) -> Quantisation:
+        stated = stated_in(self._chain)
+        fields = self._decoder.within(
+            stated or self.side, "quantization_config" if stated else SIDE_FILE
+        )
+        return Quantisation(fields, self._decoder)
+
+    def _block(self, index: int, split: Split) -> Iterator[Layer | str]:
+        for part in block(self._decoder, index, split):
+            if isinstance(part, str):
+                yield part
+                continue
+            found = (
+                self._dense(index, part)
+                if isinstance(part, Linear)
+                else self._experts(index, part, split)
+            )
+            for layer, scheme in found:
+                group = layer.k if scheme.group_size == WHOLE_ROW else scheme.group_size
+                yield replace(layer, group_size=group, weight_only=scheme.weight_only)
+                if scheme.has_zero_points:
+                    yield "the zero points of INT4"
+
+    def _dense(self, index: int, part: Linear) -> Iterator[tuple[Layer, Scheme]]:
+        by_scheme = defaultdict(list)
+        for module in part.rows:
+            by_scheme[self._quantisation.scheme(index, part.parent, module)].append(module)
+        for scheme, modules in by_scheme.items():
+            own = " and ".join(module.partition("|")[0] for module in modules)
+            name = part.name if len(by_scheme) == 1 else own
+            n = sum(part.rows[module] for module in modules)
+            yield Layer(name=name, kind="dense", n=n, k=part.k, format=scheme.format), scheme
+
+    def _experts(self, index: int, part: Experts, split: Split) -> Iterator[tuple[Layer, Scheme]]:
+        first, second = (
+            self._quantisation.scheme(index, part.parent, modules)
+            for modules in (
+                "experts.0.up_proj|experts.0.w3|experts.gate_up_proj|experts",
+                "experts.0.down_proj|experts.0.w2|experts.down_proj|experts",
+            )
+        )
+        layer = Layer(
+            name="experts",
+            kind="moe",
+            n=part.n,
+            k=part.k,
+            format="+".join(dict.fromkeys([first.format, second.format])),
+            experts=part.experts,
+            top_k=part.top_k,
+            activation=part.activation,
+            ep_size=split.ep_size,
+        )
+        yield layer, first
+
+    def _unread(self, *, has_experts: bool) -> list[str]:
+        """A family that is new here may have parts that no reader looks for."""
+        config = self._decoder
+        unread = [
+            key
+            for key, value in config.given.items()
+            if type(value) is int and value > 1 and _SIZING.search(key)
+            if key not in config.asked and not config.defaults and not _REDUNDANT.fullmatch(key)
+        ]
+        if not has_experts and (counts := [key for key in unread if "expert" in key]):
+            raise config.guess(f"it has {counts[0][:60]}, but no known field counts its experts")
+        return [f"whatever {key[:60]} sizes" for key in unread]

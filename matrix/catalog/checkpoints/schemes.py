@@ -1,0 +1,86 @@
+"""Name the format that each tool's fields describe."""
+
+from dataclasses import dataclass
+
+from narrowbench.matrix.catalog.checkpoints.config import Config
+
+WHOLE_ROW = -1
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A format that no suite has keeps a name of its own, such as mxfp8."""
+
+    format: str
+    group_size: int | None = None  # Of INT4.
+    weight_only: bool = False  # Whether NVFP4 leaves the activations in 16 bits.
+    has_zero_points: bool = False
+
+
+BF16 = Scheme("bf16")
+_MODELOPT = {
+    "FP8": Scheme("fp8-tensor"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8-channel"),
+    "FP8_PB": Scheme("fp8-block"),
+    "FP8_PB_WO": Scheme("fp8-block"),
+    "FP8_BLOCK_SCALES": Scheme("fp8-block"),
+    "NVFP4": Scheme("nvfp4"),
+    "NVFP4_AWQ": Scheme("nvfp4"),
+    "W4A16_NVFP4": Scheme("nvfp4", weight_only=True),
+    "W8A8_SQ_PER_CHANNEL": Scheme("int8-channel"),
+}
+
+
+def of_modelopt(fields: Config) -> Scheme:
+    algorithm = str(fields.get("quant_algo")).upper()
+    if algorithm in ("W4A16_AWQ", "INT4_AWQ"):
+        return Scheme("int4", fields.size("group_size", 128))
+    return _MODELOPT.get(algorithm, Scheme(algorithm.lower()[:40]))
+
+
+def of_fp8(fields: Config) -> Scheme:
+    block = fields.listed("weight_block_size")
+    return _fp8_blocks(block) if block else Scheme("fp8-tensor")
+
+
+def of_integers(fields: Config, *, has_zero_points: bool) -> Scheme:
+    """GPTQ and AWQ."""
+    bits = fields.count("w_bit") or fields.size("bits", 4)
+    if bits != 4:
+        return Scheme(f"int{bits}-w{bits}a16")
+    key = "q_group_size" if fields.get("q_group_size") else "group_size"
+    group = WHOLE_ROW if fields.get(key) == WHOLE_ROW else fields.size(key, 128)
+    return Scheme("int4", group, has_zero_points=has_zero_points)
+
+
+def of_group(group: Config) -> Scheme:
+    """One of compressed-tensors' `config_groups`."""
+    weights, inputs = group.table("weights"), group.table("input_activations")
+    if not weights.given:
+        return BF16
+    bits = weights.size("num_bits", 8)
+    input_bits = inputs.size("num_bits", 8 if inputs.given else 16)
+    is_float, size = weights.get("type") == "float", weights.get("group_size")
+    strategy = weights.get("strategy") or {None: "tensor", WHOLE_ROW: "channel"}.get(
+        size if isinstance(size, int) else None, "group"
+    )
+    match is_float, bits, input_bits, strategy:
+        case True, 4, 4 | 16, _ if size == 16:
+            return Scheme("nvfp4", weight_only=input_bits == 16)
+        case True, 4 | 8, _, _ if size == 32:
+            return Scheme(f"mxfp{bits}")
+        case True, 8, 8, "block":
+            return _fp8_blocks(weights.get("block_structure"))
+        case True, 8, 8, "channel" | "tensor":
+            return Scheme(f"fp8-{strategy}")
+        case False, 8, 8, "channel" | "tensor":
+            return Scheme(f"int8-{strategy}")
+        case False, 4, 16, "channel" | "group":
+            size = WHOLE_ROW if strategy == "channel" else weights.size("group_size")
+            return Scheme("int4", size, has_zero_points=weights.get("symmetric") is False)
+    return Scheme(f"{'fp' if is_float else 'int'}{bits}-w{bits}a{input_bits}")
+
+
+def _fp8_blocks(block: object) -> Scheme:
+    text = "x".join(map(str, block)) if isinstance(block, list) else str(block)
+    return Scheme("fp8-block" if text == "128x128" else f"fp8-{text[:20]}")

@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from narrowbench import __version__
-from narrowbench.matrix.cli import measuring, setting_up
+from narrowbench.matrix.cli import measuring, models, setting_up
 from narrowbench.matrix.cli.list_options import ListOptionsCommand
 from narrowbench.matrix.cli.pipes import PipeSafeGroup
 
@@ -26,6 +26,7 @@ app.command()(measuring.profile)
 app.command("formats")(measuring.format_errors)
 app.command("list")(setting_up.list_matrix)
 app.command()(setting_up.outdated)
+app.command(cls=ListOptionsCommand)(models.layers)
 app.command()(setting_up.doctor)
 app.command()(setting_up.lock)
 app.command()(setting_up.build)

@@ -6,7 +6,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-_NUMBER_LISTS = ("--m", "--tp-sizes")
+_NUMBER_LISTS = ("--m", "--tp-sizes", "--ep-sizes")
 _NAME_LISTS = ("--models",)
 
 

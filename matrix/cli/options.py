@@ -34,11 +34,15 @@ Shapes = Annotated[
     ),
 ]
 Models = Annotated[
-    Texts, Option(metavar="NAME...", help="Built-in names, config.json files or model folders.")
+    Texts, Option(metavar="NAME...", help="Built-in or Hugging Face names, configs or folders.")
 ]
 TpSizes = Annotated[
     Sizes,
     Option(metavar="N...", min=1, max=MAX_DIMENSION, help="Tensor-parallel sizes. Default: 1."),
+]
+EpSizes = Annotated[
+    Sizes,
+    Option(metavar="N...", min=1, max=MAX_DIMENSION, help="Expert-parallel sizes. Default: 1."),
 ]
 Tokens = Annotated[
     Sizes, Option("--m", metavar="N...", min=1, max=MAX_DIMENSION, help="Numbers of tokens.")

@@ -8,10 +8,21 @@ from narrowbench.harness.records.text import harmless
 from narrowbench.reports.tables.table import Table, printable
 
 _GAP, _NARROWEST = 2, 12
+_MOST_NAMED = 12
 
 
 def say(message: str) -> None:
     print(harmless(message), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"narrowbench: {message}")
+
+
+def some(names: list[str]) -> str:
+    """A list that stays short enough for one message."""
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
 
 
 def show_tables(tables: list[Table]) -> None:

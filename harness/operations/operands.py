@@ -1,5 +1,6 @@
 """The unquantised matrices of a case."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor
 
 from narrowbench.harness.base.inputs import gaussian, with_outliers
+from narrowbench.harness.formats.stored import dequantize_stored
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import UnsupportedError
-from narrowbench.harness.records.tensors import Part, staged_stem
+from narrowbench.harness.records.tensors import INDEX, Part, staged_piece, staged_stem
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 STAGE = Path(__file__).resolve().parents[3]
@@ -35,11 +37,24 @@ def _matrix(case: Case, rows: str, stream: str, file: Path | None, device: torch
     if file is None:
         generate = with_outliers if case.get("inputs") == "outliers" else gaussian
         return generate(*shape, stream, device).to(dtype)
-    stored = torch.from_numpy(np.fromfile(file, np.uint8)).view(getattr(torch, file.suffix[1:]))
+    stored = _dequantized(file, shape) if file.suffix == INDEX else _read(file, file.suffix[1:])
     matrix = stored.view(shape).to(device).to(dtype)
     if not matrix.isfinite().all():
         raise UnsupportedError(f"{case['tensor']} holds NaN or infinity as {dtype}")
     return matrix
+
+
+def _read(file: Path, dtype: str) -> Tensor:
+    return torch.from_numpy(np.fromfile(file, np.uint8)).view(getattr(torch, dtype))
+
+
+def _dequantized(file: Path, shape: tuple[int, int]) -> Tensor:
+    index = json.loads(file.read_text())
+    pieces = {
+        role: _read(staged_piece(file, role), dtype).view(sides)
+        for role, (dtype, sides) in index["pieces"].items()
+    }
+    return dequantize_stored(index["packing"], pieces, shape, index["block"]).contiguous()
 
 
 def _named_file(case: Case) -> Path | None:

@@ -9,9 +9,18 @@ from narrowbench.harness.records.cases import Case
 _FOLDER = "tensors"
 # The tensor that a case names, or the activations that go with it.
 Part = Literal["named", "activations"]
+INDEX = ".json"
+# How a quantised matrix holds its codes: one to an element, E2M1 two to a byte, or INT4 eight to a
+# word in the order of compressed-tensors, GPTQ or AWQ.
+Packing = Literal["plain", "e2m1", "int4", "gptq", "awq"]
 
 
 def staged_stem(stage: Path, case: Case, part: Part) -> Path:
     """The file has this name, and its torch dtype as a suffix."""
     key = f"{case['inputs']}\0{case['tensor']}\0{part}".encode(errors="surrogatepass")
     return stage / _FOLDER / hashlib.sha256(key).hexdigest()
+
+
+def staged_piece(stem: Path, role: str) -> Path:
+    """One of a quantised matrix's tensors. They are listed in a file with the suffix `INDEX`."""
+    return stem.with_name(f"{stem.stem}-{role}")

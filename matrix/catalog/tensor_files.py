@@ -1,45 +1,39 @@
-"""The user's own matrices, from safetensors files.
-
-The header is read here, since the safetensors library gives no offsets and cannot load BF16
-without torch. Only the tensors that a run needs are copied to its workers.
-"""
+"""The user's own matrices, from safetensors files. Only those that a run needs are copied."""
 
 import json
+import os
 import re
-import struct
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
-
-from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from narrowbench.harness.records.cases import Case
-from narrowbench.harness.records.tensors import Part, staged_stem
+from narrowbench.harness.records.tensors import INDEX, Part, staged_piece, staged_stem
+from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.quantised_tensors import (
+    FLOATS,
+    Quantised,
+    UnreadableError,
+    companions,
+    quantised,
+)
+from narrowbench.matrix.catalog.safetensors_header import Piece, read_header
 
 SUFFIX = ".safetensors"
-_DTYPES = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4)}
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_FILE_AND_GLOB = re.compile(rf"(.*{re.escape(SUFFIX)})(?::(.*))?", re.IGNORECASE | re.DOTALL)
+_WEIGHTS = ("weight", "weight_packed", "qweight")
 _COPY_BYTES = 1 << 24
-
-
-class _Entry(BaseModel):
-    dtype: str
-    shape: list[NonNegativeInt]
-    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     file: Path
     name: str
-    dtype: str
     rows: int
     columns: int
-    offset: int
-    size: int
+    stored: Piece | Quantised
     # For a weight, the activations that the file holds for it.
     activations: "StoredTensor | None" = None
 
@@ -53,16 +47,44 @@ class StoredTensor:
         return self.name.rpartition(".")[2] == "input"
 
 
+def split_inputs(text: str) -> list[str]:
+    """At each comma, but for those in the path of a file that exists."""
+    parts, found = text.split(","), []
+    while parts:
+        ends = (end for end in range(len(parts), 1, -1) if _has_comma_in_path(parts[:end]))
+        end = next(ends, 1)
+        found.append(",".join(parts[:end]).strip())
+        del parts[:end]
+    return found
+
+
+def _has_comma_in_path(parts: list[str]) -> bool:
+    found = _FILE_AND_GLOB.fullmatch(",".join(parts).strip())
+    if found is None or "," in (found[2] or ""):
+        return False
+    return os.path.exists(os.path.expanduser(found[1]))  # noqa: PTH110, PTH111
+
+
 def select(text: str) -> list[StoredTensor]:
-    """Read FILE, or FILE:GLOB."""
-    parts = re.fullmatch(rf"(.*{re.escape(SUFFIX)})(?::(.*))?", text, re.IGNORECASE | re.DOTALL)
+    """Read FILE, or FILE:GLOB. Says which of the tensors that match cannot be measured."""
+    parts = _FILE_AND_GLOB.fullmatch(text)
     if parts is None:
         raise UsageError(f"{text!r} is not FILE{SUFFIX} or FILE{SUFFIX}:GLOB")
     file, glob = Path(parts[1]).expanduser(), parts[2] or "*"
-    matrices = {tensor.name: tensor for tensor in _matrices(file)}
+
+    def is_chosen(name: str) -> bool:
+        return name == glob or fnmatchcase(name, glob)
+
+    matrices, unreadable = _matrices(file)
+    for cause, names in unreadable.items():
+        if skipped := list(filter(is_chosen, names)):
+            each = "each" if len(skipped) > 1 else "it"
+            terminal.warn(f"{file}: skipped {terminal.some(skipped)}, since {each} {cause}")
     if not matrices:
-        raise UsageError(f"{file} holds no BF16, F16 or F32 matrix")
-    chosen = [t for name, t in matrices.items() if name == glob or fnmatchcase(name, glob)]
+        raise UsageError(
+            f"{file} holds no BF16, F16 or F32 matrix, nor a quantised one with scales"
+        )
+    chosen = [tensor for name, tensor in matrices.items() if is_chosen(name)]
     if not chosen:
         raise UsageError(f"{file} has no matrix named {glob!r}; its first is {min(matrices)!r}")
     return [_with_activations(tensor, matrices) for tensor in chosen]
@@ -85,13 +107,13 @@ def stage_tensors(tensors: list[StoredTensor], cases: list[Case], stage: Path) -
         }
         for name, source in parts.items():
             if source:
-                _copy(source, staged_stem(stage, case, name).with_suffix(f".{source.dtype}"))
+                _stage(source, staged_stem(stage, case, name))
 
 
 def _with_activations(weight: StoredTensor, matrices: dict[str, StoredTensor]) -> StoredTensor:
     """Those of "X.weight" are "X.input"."""
     layer, dot, last = weight.name.rpartition(".")
-    found = matrices.get(f"{layer}{dot}input") if last == "weight" else None
+    found = matrices.get(f"{layer}{dot}input") if last in _WEIGHTS else None
     if found and found.columns != weight.columns:
         raise UsageError(
             f"{weight.file}: {found.name} has {found.columns} columns, "
@@ -100,40 +122,42 @@ def _with_activations(weight: StoredTensor, matrices: dict[str, StoredTensor]) -
     return replace(weight, activations=found)
 
 
-def _matrices(file: Path) -> Iterator[StoredTensor]:
-    start, entries = _header(file)
-    available = file.stat().st_size - start
-    for name, entry in entries.items():
-        if entry.dtype not in _DTYPES or len(entry.shape) != 2 or 0 in entry.shape:
+def _matrices(file: Path) -> tuple[dict[str, StoredTensor], dict[str, list[str]]]:
+    """Those that can be read, and the names of the others by the cause. Vectors are neither."""
+    pieces = read_header(file)
+    matrices, unreadable, described = {}, defaultdict(list), companions(pieces)
+    for name, piece in pieces.items():
+        if name in described or len(piece.shape) < 2 or 0 in piece.shape:
             continue
-        (dtype, width), (rows, columns) = _DTYPES[entry.dtype], entry.shape
-        first, end = entry.data_offsets
-        if end - first != rows * columns * width or end > available:
-            raise UsageError(f"{file} is cut off or damaged: the data of {name} is not all there")
-        yield StoredTensor(file, name, dtype, rows, columns, start + first, end - first)
+        if len(piece.shape) > 2:
+            unreadable["has more than two dimensions"].append(name)
+            continue
+        try:
+            stored = piece if piece.dtype in FLOATS else quantised(name, pieces, file)
+        except UnreadableError as error:
+            unreadable[str(error)].append(name)
+        else:
+            matrices[name] = StoredTensor(file, name, stored.shape[0], stored.shape[1], stored)
+    return matrices, unreadable
 
 
-def _header(file: Path) -> tuple[int, dict[str, _Entry]]:
-    try:
-        with file.open("rb") as stream:
-            lead = stream.read(8)
-            if lead == b"version ":
-                raise UsageError(f"{file} is a Git LFS pointer; run `git lfs pull`")
-            (length,) = struct.unpack("<Q", lead)
-            header: dict[str, Any] = json.loads(stream.read(min(length, _MAX_HEADER_BYTES)))
-        entries = {name: entry for name, entry in header.items() if name != "__metadata__"}
-        return 8 + length, TypeAdapter(dict[str, _Entry]).validate_python(entries)
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from error
-    except (struct.error, ValueError, AttributeError, RecursionError, ValidationError) as error:
-        raise UsageError(f"{file} is not a safetensors file: its header is unreadable") from error
+def _stage(tensor: StoredTensor, stem: Path) -> None:
+    stem.parent.mkdir(exist_ok=True)
+    stored = tensor.stored
+    if isinstance(stored, Piece):
+        _copy(tensor.file, stored, stem.with_suffix(f".{stored.dtype}"))
+        return
+    for role, piece in stored.pieces.items():
+        _copy(tensor.file, piece, staged_piece(stem, role))
+    pieces = {role: (piece.dtype, piece.shape) for role, piece in stored.pieces.items()}
+    index = {"packing": stored.packing, "block": stored.block, "pieces": pieces}
+    stem.with_suffix(INDEX).write_text(json.dumps(index))
 
 
-def _copy(tensor: StoredTensor, target: Path) -> None:
+def _copy(file: Path, piece: Piece, target: Path) -> None:
     if target.exists():
         return
-    target.parent.mkdir(exist_ok=True)
-    with tensor.file.open("rb") as source, target.open("wb") as copy:
-        source.seek(tensor.offset)
-        for done in range(0, tensor.size, _COPY_BYTES):
-            copy.write(source.read(min(_COPY_BYTES, tensor.size - done)))
+    with file.open("rb") as source, target.open("wb") as copy:
+        source.seek(piece.offset)
+        for done in range(0, piece.size, _COPY_BYTES):
+            copy.write(source.read(min(_COPY_BYTES, piece.size - done)))

@@ -19,7 +19,7 @@ _SIZE = 1024
 def error_table(inputs: list[str], runner_kind: str, pythons: list[str]) -> Table:
     tensors: list[tensor_files.StoredTensor] = []
     groups: dict[str, list[Case]] = {}
-    for text in inputs or _GENERATED:
+    for text in [one for given in inputs for one in tensor_files.split_inputs(given)] or _GENERATED:
         if tensor_files.SUFFIX in text.lower():
             chosen = tensor_files.select(text)
             tensors += chosen

@@ -150,7 +150,8 @@ def _lifted_gates(side: Side) -> bool:
 
 def _tensors(cells: list[Cell], inputs: list[str]) -> list[StoredTensor]:
     """Results hold only the names of a user's tensors."""
-    tensors = [tensor for text in inputs for tensor in tensor_files.select(text)]
+    texts = (text for given in inputs for text in tensor_files.split_inputs(given))
+    tensors = [tensor for text in texts for tensor in tensor_files.select(text)]
     tensor_files.require_distinct(tensors)
     for case in (cell.case for cell in cells if "tensor" in cell.case):
         if not any(tensor.fields.items() <= case.items() for tensor in tensors):

@@ -37,9 +37,12 @@ def pretend_gpu(capability: Capability) -> None:
         "current_stream": SimpleNamespace(cuda_stream=0),
         "mem_get_info": (properties.total_memory,) * 2,
         "synchronize": None,
+        "MemPool": SimpleNamespace(),
+        "use_mem_pool": contextlib.nullcontext(),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, _returning(answer))
+    vars(torch.cuda).update(_exchange_device=_returning(0), _maybe_exchange_device=_returning(0))
     vars(torch._C)["_cuda_getCurrentRawStream"] = _returning(0)
     setattr(torch.Tensor, "is_cuda", property(lambda tensor: True))  # noqa: B010
     torch.utils._triton.has_triton = _returning(True)  # type: ignore[assignment]

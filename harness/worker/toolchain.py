@@ -4,12 +4,14 @@ import ctypes
 import os
 import re
 import shutil
+import site
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 _CACHE_FOLDERS = {
+    "B12X_COMPILE_CACHE_DIR": "b12x",
     "CUDA_CACHE_PATH": "driver",
     "CUTE_DSL_CACHE_DIR": "cute",
     "DG_JIT_CACHE_DIR": "deepgemm",
@@ -32,6 +34,7 @@ _SETTINGS = {
 def configure(jit_cache: Path) -> None:
     os.environ.update({name: str(jit_cache / folder) for name, folder in _CACHE_FOLDERS.items()})
     os.environ.update(_SETTINGS)
+    _provide_home(jit_cache / "home")
     # Poisoning relies on the default allocator.
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         os.environ.pop(name, None)
@@ -66,6 +69,14 @@ def link_toolkit(wheels: Path, home: Path, driver: Path | None) -> Path:
         fresh.symlink_to(target)
         fresh.replace(link)
     return home
+
+
+def _provide_home(fallback: Path) -> None:
+    """Libraries keep more in the home than their variables can move, and fail without one."""
+    if not os.access(os.path.expanduser("~"), os.W_OK):  # noqa: PTH111  # Path.home() may raise.
+        fallback.mkdir(parents=True, exist_ok=True)
+        # A child process must still find what `pip install --user` installed.
+        os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(fallback))
 
 
 def _prepend_to_path(folder: Path) -> None:

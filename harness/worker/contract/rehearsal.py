@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import site
 import traceback
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ from narrowbench.harness.records.job import Clause, adapter_key
 from narrowbench.harness.worker.contract.driver import ensure_driver
 from narrowbench.harness.worker.contract.launches import Launches, NoOutputError
 from narrowbench.harness.worker.contract.pretend import CudaMeansCpu, pretend_gpu
+from narrowbench.harness.worker.contract.read_only import forbid_writes
 
 
 def rehearse(
@@ -26,6 +28,7 @@ def rehearse(
 ) -> Iterator[Clause]:
     """Libraries look at the GPU when imported, so each capability needs its own process."""
     major, minor = map(int, capability.split("."))
+    forbid_writes(site.getsitepackages())
     ensure_driver()
     pretend_gpu((major, minor))
     rehearsal = _Rehearsal((major, minor))

@@ -107,10 +107,12 @@ def test_a_user_with_no_passwd_entry_can_use_torchs_caches_and_has_no_network(tm
     assert (tmp_path / "cache/inductor").stat().st_uid == 12345
 
 
-@pytest.mark.parametrize("env", ["vllm", "sglang", "flashinfer"])
-def test_a_vendor_image_compiles_for_hopper(tmp_path, env):
+@pytest.mark.parametrize(
+    ("env", "nvcc"), [("vllm", "13.0"), ("sglang", "13.0"), ("flashinfer", "13.2")]
+)
+def test_a_vendor_image_compiles_for_hopper(tmp_path, env, nvcc):
     output = run_in(build_image(env), tmp_path, "compile_cuda.py")
-    assert "compiled wgmma for sm_90a with nvcc 13.0" in output
+    assert f"compiled wgmma for sm_90a with nvcc {nvcc}" in output
 
 
 @pytest.mark.parametrize("env", [env.names[0] for env in load_matrix().environments()])

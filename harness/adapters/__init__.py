@@ -18,7 +18,7 @@ from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError, 
 from narrowbench.harness.records.job import USER_PACKAGE, resolve
 
 Capability = tuple[int, int]
-HOPPER, BLACKWELL = (9, 0), (10, 0)
+HOPPER, BLACKWELL, DESKTOP_BLACKWELL = (9, 0), (10, 0), (12, 0)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,19 @@
 """cuBLAS, and GEMMs in plain torch."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from narrowbench.harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, version_of
 from narrowbench.harness.adapters.layouts import column_major, swizzled_scales
+from narrowbench.harness.adapters.releases import pytorch as release
 from narrowbench.harness.formats.elements import E2M1
 from narrowbench.harness.formats.nvfp4 import Nvfp4Tensor
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs
 from narrowbench.harness.operations.gemm import Matrices
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs
-from narrowbench.harness.records.cells import UnsupportedError
 
 
 @Needs(min_capability=HOPPER, max_capability=HOPPER, multiples={"m": 4, "n": 16, "k": 16})
@@ -38,8 +40,20 @@ def emulated(inputs: Fp8GemmInputs) -> Prepared:
 
 @Needs(min_capability=BLACKWELL, multiples={"n": 16, "k": 32})
 def cublas_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
-    if not hasattr(functional, "scaled_mm"):
-        raise UnsupportedError(f"{version_of('torch')} has no GEMM with two levels of scales")
+    """Like its rivals, it gets the product of the global scales ready made, where torch allows."""
+    release.require_scaled_mm()
+    if (gemm := release.scaled_mm_with_alpha()) is None:
+        return _two_level_nvfp4(inputs)
+    a, b = (x.data.view(torch.float4_e2m1fn_x2) for x in (inputs.a, inputs.b))
+    a_scales, b_scales = swizzled_scales(inputs.a), swizzled_scales(inputs.b)
+    recipe, swizzle = functional.ScalingType.BlockWise1x16, functional.SwizzleType.SWIZZLE_32_4_4
+    out = torch.empty(len(a), len(b), dtype=inputs.dtype, device=a.device)
+    arguments = out, a, b.T, a_scales, recipe, b_scales, recipe, swizzle, swizzle
+    run = partial(gemm, *arguments, beta=0.0, alpha=inputs.alpha().item())
+    return Prepared(run, library=version_of("torch"))
+
+
+def _two_level_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
     a, b = (x.data.view(torch.float4_e2m1fn_x2) for x in (inputs.a, inputs.b))
     a_scales, b_scales = (
         [swizzled_scales(x), (1 / x.global_scale).reshape(1)] for x in (inputs.a, inputs.b)
@@ -50,6 +64,7 @@ def cublas_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
     return Prepared(
         lambda: functional.scaled_mm(*arguments, output_dtype=inputs.dtype),
         library=version_of("torch"),
+        notes=("multiplies the two global scales in a kernel of its own, inside the timed call",),
     )
 
 

@@ -3,21 +3,18 @@
 from functools import partial
 
 from narrowbench.harness.adapters import BLACKWELL, Needs, Prepared, layouts, version_of
+from narrowbench.harness.adapters.releases import sgl_kernel as release
 from narrowbench.harness.operations.casts import Nvfp4Inputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs
 
 
 @Needs(min_capability=BLACKWELL)
 def nvfp4_quant(inputs: Nvfp4Inputs) -> Prepared:
-    import sgl_kernel
-
-    run = partial(sgl_kernel.scaled_fp4_quant, inputs.x, inputs.global_scale)
+    run = partial(release.load().scaled_fp4_quant, inputs.x, inputs.global_scale)
     return layouts.with_undefined_padding(run, version_of("sgl_kernel"))
 
 
 @Needs(min_capability=BLACKWELL, multiples={"n": 32, "k": 32})
 def cutlass_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
-    import sgl_kernel
-
-    run = partial(sgl_kernel.cutlass_scaled_fp4_mm, *layouts.cutlass_fp4_arguments(inputs))
+    run = partial(release.load().cutlass_scaled_fp4_mm, *layouts.cutlass_fp4_arguments(inputs))
     return Prepared(run, library=version_of("sgl_kernel"))

@@ -15,6 +15,7 @@ from narrowbench.harness.adapters import (
     layouts,
     version_of,
 )
+from narrowbench.harness.adapters.releases import deepgemm as deepgemm_release
 from narrowbench.harness.adapters.releases import sglang as release
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import Nvfp4Inputs
@@ -25,10 +26,11 @@ from narrowbench.harness.records.cells import UnmetNeedError
 SLOW_IMPORTS = ("sglang.srt.layers.quantization.fp8_utils",)
 
 
-@Needs(min_capability=HOPPER, max_capability=(10, 3), multiples={"n": 64, "k": 128})
+@Needs(min_capability=HOPPER, multiples={"n": 64, "k": 128})
 def deepgemm(inputs: Fp8GemmInputs) -> Prepared:
     import deep_gemm
 
+    deepgemm_release.require_kernel(deep_gemm)
     deep_gemm.set_pdl(True)
     scales = layouts.deepgemm_scales(inputs, deep_gemm.transform_sf_into_required_layout)
     a, b, out = (inputs.a.data, scales[0]), (inputs.b.data, scales[1]), inputs.empty_output()

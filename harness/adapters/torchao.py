@@ -1,6 +1,7 @@
 """torchao's casts."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from narrowbench.harness.adapters import (
 )
 from narrowbench.harness.adapters.compiling import compiled
 from narrowbench.harness.adapters.releases import torchao as release
+from narrowbench.harness.adapters.targets import require_code
 from narrowbench.harness.formats import hadamard
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import MxInputs, Nvfp4Inputs, RhtInputs
@@ -59,6 +61,7 @@ def mx_cuda(inputs: MxInputs) -> Prepared:
         raise UnsupportedError(
             f"{version_of('torchao')} does not load its CUDA kernels with {version_of('torch')}"
         )
+    require_code(version_of("torchao"), Path(torchao.__path__[0]).glob("_C_mxfp8*.so"), ptx=True)
     options = {"rowwise": False, "colwise": True, "scaling_mode": inputs.mode.scaling}
     return Prepared(
         partial(mxfp8_quantize_cuda, inputs.x, **options),

@@ -1,5 +1,7 @@
 """TransformerEngine's NVFP4 training cast."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from narrowbench.harness.adapters import (
     version_of,
 )
 from narrowbench.harness.adapters.layouts import scale_from_amax
+from narrowbench.harness.adapters.targets import require_code
 from narrowbench.harness.formats.nvfp4 import BLOCK_SIZE
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import RhtInputs
@@ -18,8 +21,11 @@ from narrowbench.harness.operations.casts import RhtInputs
 
 @Needs(min_capability=BLACKWELL)
 def nvfp4_rht(inputs: RhtInputs) -> Prepared:
+    import transformer_engine
     from transformer_engine.pytorch import NVFP4Quantizer
 
+    files = Path(transformer_engine.__path__[0]).rglob("libtransformer_engine.so")
+    require_code(version_of("transformer_engine"), files, specific=True)
     x, is_desktop = inputs.x, torch.cuda.get_device_capability() >= (12, 0)
     if inputs.stochastic:
         require_stochastic_rounding()

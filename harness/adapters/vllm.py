@@ -9,6 +9,7 @@ from torch import Tensor
 
 from narrowbench.harness.adapters import (
     BLACKWELL,
+    DESKTOP_BLACKWELL,
     HOPPER,
     Needs,
     Prepared,
@@ -17,6 +18,9 @@ from narrowbench.harness.adapters import (
     layouts,
     version_of,
 )
+from narrowbench.harness.adapters.releases import deepgemm as deepgemm_release
+from narrowbench.harness.adapters.releases import vllm as release
+from narrowbench.harness.adapters.targets import require_code
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import Nvfp4Inputs
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
@@ -26,7 +30,7 @@ from narrowbench.harness.records.cells import UnsupportedError
 SLOW_IMPORTS = ("vllm._custom_ops", "vllm.model_executor.layers.quantization.utils.fp8_utils")
 
 
-@Needs(min_capability=HOPPER, max_capability=(10, 3), multiples={"n": 64, "k": 128})
+@Needs(min_capability=HOPPER, multiples={"n": 64, "k": 128})
 def deepgemm(inputs: Fp8GemmInputs) -> Prepared:
     from vllm.utils import deep_gemm as wrapper
 
@@ -34,6 +38,7 @@ def deepgemm(inputs: Fp8GemmInputs) -> Prepared:
     module = wrapper._import_deep_gemm()
     if module is None:
         raise ImportError("vLLM could not import DeepGEMM; the log has the cause")
+    deepgemm_release.require_kernel(module)
     a_scales, b_scales = layouts.deepgemm_scales(inputs, wrapper.transform_sf_into_required_layout)
     a, b = (inputs.a.data, a_scales), (inputs.b.data, b_scales)
     out, packed = inputs.empty_output(), layouts.is_blackwell()
@@ -73,12 +78,20 @@ def cutlass(inputs: Fp8GemmInputs) -> Prepared:
     )
 
 
+@Needs(min_capability=DESKTOP_BLACKWELL, multiples={"n": 128, "k": 128})
+def b12x(inputs: Fp8GemmInputs) -> Prepared:
+    gemm, a, b = release.b12x_gemms().mm_block_fp8, inputs.a, inputs.b
+    run = partial(gemm, a.data, a.scales, b.data, b.scales, out_dtype=torch.bfloat16)
+    return Prepared(run, library=version_of("flashinfer"))
+
+
 @Needs(min_capability=(8, 9), multiples={"k": 128})
 def default(inputs: Fp8LinearInputs) -> Prepared:
     from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
     from vllm.model_executor.kernels.linear import init_fp8_linear_kernel
     from vllm.model_executor.layers.quantization.utils import quant_utils
 
+    _require_code()
     # A server turns these custom ops on for block FP8. The dispatcher asks a model only its type.
     config = VllmConfig(compilation_config=CompilationConfig(custom_ops=["+quant_fp8"]))
     config.model_config = SimpleNamespace(hf_text_config=None, dtype=torch.bfloat16)
@@ -103,6 +116,7 @@ def default(inputs: Fp8LinearInputs) -> Prepared:
 def fp8_quant(x: Tensor) -> Prepared:
     from vllm.model_executor.layers.quantization.utils import fp8_utils
 
+    _require_code()
     # Left unset, use_ue8m0 turns itself on wherever DeepGEMM is usable.
     options = {"column_major_scales": True, "tma_aligned_scales": True, "use_ue8m0": False}
     run = partial(fp8_utils.per_token_group_quant_fp8, x, 128, **options)
@@ -113,6 +127,7 @@ def fp8_quant(x: Tensor) -> Prepared:
 def nvfp4_quant(inputs: Nvfp4Inputs) -> Prepared:
     from vllm import _custom_ops as ops
 
+    _require_code(specific=True)
     run = partial(ops.scaled_fp4_quant, inputs.x, inputs.global_scale, is_sf_swizzled_layout=True)
     return Prepared(run, layouts.from_swizzled, version_of("vllm"))
 
@@ -124,6 +139,14 @@ def cutlass_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
     _require_built(ops.cutlass_scaled_mm_supports_fp4)
     run = partial(ops.cutlass_scaled_fp4_mm, *layouts.cutlass_fp4_arguments(inputs))
     return Prepared(run, library=version_of("vllm"))
+
+
+@Needs(min_capability=DESKTOP_BLACKWELL, multiples={"n": 32, "k": 32})
+def b12x_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
+    gemm, a, b = release.b12x_gemms().mm_nvfp4, inputs.a, inputs.b
+    operands = a.data, layouts.swizzled_scales(a), b.data, layouts.swizzled_scales(b)
+    run = partial(gemm, *operands, inputs.alpha(), out_dtype=inputs.dtype)
+    return Prepared(run, library=version_of("flashinfer"))
 
 
 @Needs(min_capability=(8, 0))
@@ -138,7 +161,13 @@ def marlin(inputs: W4A16Inputs) -> Prepared:
     return Prepared(run, library=version_of("vllm"), notes=notes, limits=limits)
 
 
+def _require_code(*, specific: bool = False) -> None:
+    require_code(version_of("vllm"), release.kernel_files(), specific=specific)
+
+
 def _require_built(supports: Callable[[int], bool]) -> None:
+    """vLLM's own answer may go by the CUDA version, and not by what was compiled."""
+    _require_code(specific=True)
     major, minor = capability = torch.cuda.get_device_capability()
     if not supports(10 * major + minor):
         raise UnsupportedError(

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import ModuleType
 
 from narrowbench.harness.adapters import require_gpu, version_of
+from narrowbench.harness.adapters.releases import sgl_kernel
 from narrowbench.harness.records.cells import UnsupportedError
 
 # The modules that have held each part, newest first. A release's files tell which applies, since
@@ -40,6 +41,6 @@ def load(part: str) -> ModuleType:
 def cutlass_fp8() -> ModuleType:
     """In 0.5.16 a JIT kernel for desktop Blackwell replaced the one in sglang-kernel."""
     if _home("CUTLASS FP8 GEMM") is None:
-        return importlib.import_module("sgl_kernel")
+        return sgl_kernel.load()
     require_gpu((12, 0), f"in {version_of('sglang')} this kernel")
     return load("CUTLASS FP8 GEMM")

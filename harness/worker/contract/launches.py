@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from narrowbench.harness.worker.contract.pretend import CudaMeansCpu
 
 # cuBLAS's block-scaled kernels.
-_ATEN_LAUNCHES = ("aten::_scaled_mm_v2",)
+_ATEN_LAUNCHES = ("aten::_scaled_mm_v2", "aten::_scaled_addmm_")
 _ON_CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 
@@ -27,6 +27,8 @@ class Launches(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.seen: list[str] = []
+        # Operators that are written in Python, but need a device to compile their kernels.
+        self.not_entered: set[str] = set()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -43,7 +45,7 @@ class Launches(TorchDispatchMode):
         key = next((key for key in ("CUDA", "CompositeExplicitAutograd") if key in kernels), None)
         if key is None:
             raise NotImplementedError(f"{name} has no CUDA kernel in this build")
-        if re.search(r"\.py:\d|/dev/null", kernels[key]):
+        if name not in self.not_entered and re.search(r"\.py:\d|/dev/null", kernels[key]):
             with self.watching():
                 return func.redispatch(_ON_CUDA, *args, **kwargs)
         self.seen.append(name)

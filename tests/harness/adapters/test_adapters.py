@@ -29,7 +29,12 @@ def test_every_entry_of_the_matrix_names_an_adapter_that_loads_without_its_vendo
 @pytest.mark.parametrize(
     ("impl", "capability", "change", "reason"),
     [
-        ("vllm/deepgemm", (12, 0), {}, "needs compute capability 9.0 to 10.3; this GPU is 12.0"),
+        (
+            "flashinfer/groupwise-trtllm",
+            (12, 0),
+            {},
+            "needs compute capability 10.0 to 10.3; this GPU is 12.0",
+        ),
         ("vllm/triton", (8, 0), {}, "needs compute capability 8.9 or later; this GPU is 8.0"),
         ("torch/cublas", (10, 0), {}, "needs compute capability 9.0; this GPU is 10.0"),
         ("flashinfer/blockscale", None, {}, "needs compute capability 9.0; this is a CPU run"),
@@ -57,8 +62,10 @@ def admitted(capability, op="fp8-gemm"):
 
 def test_which_gpus_admit_which_kernels():
     everything = set(IMPLEMENTATIONS["fp8-gemm"])
-    assert admitted((9, 0)) == everything - {"flashinfer/groupwise"}
-    assert admitted((10, 0)) == everything - {"torch/cublas", "flashinfer/blockscale"}
+    hopper, data_centre = {"torch/cublas", "flashinfer/blockscale"}, "flashinfer/groupwise-trtllm"
+    assert admitted((9, 0)) == everything - {"flashinfer/groupwise", data_centre, "vllm/b12x"}
+    assert admitted((10, 0)) == everything - hopper - {"vllm/b12x"}
+    assert admitted((12, 0)) == everything - hopper - {data_centre}
     assert admitted((8, 9)) == {"vllm/triton", "sglang/triton", "torch/emulated"}
     assert admitted((8, 0)) == admitted(None) == {"torch/emulated"}
 
@@ -70,8 +77,10 @@ def test_no_kernel_that_needs_fp4_hardware_is_let_onto_hopper():
         "nvfp4-rht": {"torch/compiled"},
     }.items():
         assert admitted((9, 0), op) == expected | {"narrowbench/triton"}
-    for op in ("nvfp4-gemm", "nvfp4-quant"):
-        assert admitted((10, 0), op) == set(IMPLEMENTATIONS[op])
+    assert admitted((10, 0), "nvfp4-quant") == set(IMPLEMENTATIONS["nvfp4-quant"])
+    gemms = set(IMPLEMENTATIONS["nvfp4-gemm"])
+    assert admitted((10, 0), "nvfp4-gemm") == gemms - {"vllm/b12x", "flashinfer/b12x"}
+    assert admitted((12, 0), "nvfp4-gemm") == gemms - {"flashinfer/trtllm", "flashinfer/cute-dsl"}
 
 
 def test_each_of_twelve_shapes_gets_its_own_static_kernel():

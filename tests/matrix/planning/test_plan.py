@@ -27,14 +27,14 @@ def test_the_main_job_plans_the_upstream_shapes_for_each_vendors_own_kernels():
     contenders = [cell for cell in cells if cell.role == "contender"]
     weights = (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)
     assert Counter((cell.case["m"], cell.case["n"], cell.case["k"]) for cell in contenders) == {
-        (m, n, k): 10 for m in (64, 128, 4096) for n, k in weights
+        (m, n, k): 12 for m in (64, 128, 4096) for n, k in weights
     }
     assert Counter((cell.env, cell.role) for cell in cells) == {
         ("sglang-0.5.23", "ceiling"): 3,
-        ("sglang-0.5.23", "contender"): 90,
+        ("sglang-0.5.23", "contender"): 105,
         ("sglang-0.5.23", "yardstick"): 15,
         ("vllm-0.36.0", "ceiling"): 3,
-        ("vllm-0.36.0", "contender"): 60,
+        ("vllm-0.36.0", "contender"): 75,
     }
 
 

@@ -22,6 +22,7 @@ def set_up(launches: Launches) -> None:
     vars(platforms)["_current_platform"] = cuda.NonNvmlCudaPlatform()
     deepgemm.set_up(launches, "vllm.third_party.deep_gemm")
     flashinfer.set_up(launches)
+    launches.not_entered.add("b12x::blockscaled_serialized")
 
 
 def _nvfp4_operand() -> str:

@@ -4,6 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
+from narrowbench.harness.adapters.targets import targets_of
 from narrowbench.harness.worker import toolchain
 
 HOPPER_SOURCE = """
@@ -23,4 +24,5 @@ subprocess.run(["nvcc", *target, "narrow.cu"], check=True)
 link = [f"-L{libraries}", "-lcudart", "-lnvrtc"]
 subprocess.run(["g++", "-shared", "narrow.o", *link, "-o", "narrow.so"], check=True)
 subprocess.run(["ninja", "--version"], check=True)
+assert [str(target) for target in targets_of(Path("narrow.so"))] == ["sm_90a"]
 print(f"compiled wgmma for sm_90a with nvcc {toolchain.nvcc_version()}")

@@ -27,6 +27,10 @@ from narrowbench.harness.timing.host_costs import host_costs
 from narrowbench.harness.timing.work import Work, observe
 
 _POOL_BYTES = 3 << 30
+_NEWER_PTX = "PTX was compiled with an unsupported toolchain"  # CUDA's words.
+_NEEDS_A_NEWER_DRIVER = (
+    "needs a newer driver: the wheel has this kernel only as PTX from a later CUDA"
+)
 _STALE = "stale or wrong once an operand had changed in place"
 
 
@@ -84,6 +88,8 @@ class Measurer:
         except Exception as error:
             traceback.print_exc()
             outcome = {"status": "error", "reason": reason_of(error)}
+            if _NEWER_PTX in str(error):
+                outcome = {"status": "unsupported", "reason": _NEEDS_A_NEWER_DRIVER}
         # A faulty kernel may have written anywhere, and must not get the next one blamed.
         self._forget_case()
         return outcome

@@ -6,6 +6,7 @@ from narrowbench.harness.base.poison import poison_free_memory
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import METHODS, Measurement
+from tests.harness.checking import subjects
 from tests.support import kernels
 
 
@@ -124,3 +125,13 @@ def test_freed_gpu_blocks_are_poisoned(gpu_bench, size):
     poison_free_memory(gpu_bench.device, output_sizes=[])
     reused = [torch.empty(size, dtype=torch.uint8, device="cuda") for _ in range(5)]
     assert all(bool((block == 0xFF).all()) for block in reused)
+
+
+def test_ptx_that_is_too_new_for_the_driver_is_unsupported(bench):
+    def prepare(given):
+        raise RuntimeError(
+            "CUDA error: the provided PTX was compiled with an unsupported toolchain."
+        )
+
+    row = subjects.measure(bench, "fp8-quant", prepare)
+    assert (row.status, row.reason[:20]) == ("unsupported", "needs a newer driver")

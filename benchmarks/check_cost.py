@@ -14,6 +14,9 @@ from benchmarks.speed import IMPLS
 from narrowbench.matrix.base.paths import ROOT
 from narrowbench.reports.results.load import load_results
 
+_WEIGHTS = ("24576x1536", "32768x512", "7168x16384", "4096x7168", "7168x2048")
+_SHAPES = [f"{m}x{weight}" for m in (64, 128, 4096) for weight in _WEIGHTS]
+
 
 def main(out: Path, python: str, earlier: Path, turns: int) -> None:
     sides = {"earlier": earlier, "now": ROOT / "narrowbench"}
@@ -31,13 +34,18 @@ def main(out: Path, python: str, earlier: Path, turns: int) -> None:
 def _run(program: Path, python: str, folder: Path) -> dict[str, Any]:
     # With one job, nothing is compiled ahead, so neither side pays for starting helpers.
     options = ["--suite=fp8-gemm", "--jobs=1", *(f"--impl={impl}" for impl in IMPLS)]
+    options += [f"--shape={shape}" for shape in _SHAPES]
     where = ["--python", python, "--out", folder]
-    command_s = timed([sys.executable, program, "run", "vllm-0.26.0", *options, *where])
+    # A cell that fails a probe has been timed first, so it still costs as much.
+    command_s = timed(
+        [sys.executable, program, "run", "vllm-0.26.0", *options, *where], may_fail=True
+    )
     results = load_results([folder])
     rows = [row for row in results.measurements if row.role == "contender"]
     (run,) = results.runs.values()
     return {
         "gpu": run.gpu,
+        "cells": len(rows),
         "cells_ok": sum(row.status == "ok" for row in rows),
         "cells_s": round(sum(row.wall_s or 0 for row in rows), 3),
         "command_s": round(command_s, 3),

@@ -13,11 +13,11 @@ from narrowbench.matrix.base import source
 from narrowbench.matrix.base.paths import ROOT
 
 
-def timed(command: list[Any], **variables: Any) -> float:
+def timed(command: list[Any], *, may_fail: bool = False, **variables: Any) -> float:
     """Give the seconds that a command took."""
     start = time.perf_counter()
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    subprocess.run(list(map(str, command)), env=environment, stdout=sys.stderr, check=True)
+    subprocess.run(list(map(str, command)), env=environment, stdout=sys.stderr, check=not may_fail)
     return time.perf_counter() - start
 
 

@@ -1,6 +1,7 @@
 """Point the vendors' JIT compilers at a CUDA toolkit and a cache, before any is imported."""
 
 import ctypes
+import getpass
 import os
 import re
 import shutil
@@ -35,6 +36,7 @@ def configure(jit_cache: Path) -> None:
     os.environ.update({name: str(jit_cache / folder) for name, folder in _CACHE_FOLDERS.items()})
     os.environ.update(_SETTINGS)
     _provide_home(jit_cache / "home")
+    _provide_user_name()
     # Poisoning relies on the default allocator.
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         os.environ.pop(name, None)
@@ -77,6 +79,14 @@ def _provide_home(fallback: Path) -> None:
         fallback.mkdir(parents=True, exist_ok=True)
         # A child process must still find what `pip install --user` installed.
         os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(fallback))
+
+
+def _provide_user_name() -> None:
+    """torch's compiler asks for one, which a UID with no passwd entry lacks."""
+    try:
+        getpass.getuser()
+    except (KeyError, OSError):
+        os.environ["USER"] = "narrowbench"
 
 
 def _prepend_to_path(folder: Path) -> None:

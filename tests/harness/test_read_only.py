@@ -40,6 +40,15 @@ toolchain.configure(Path(sys.argv[1]))
 (Path.home() / ".vendor").mkdir()
 print(Path.home())
 """
+NAMELESS = """
+import getpass, os, sys
+from pathlib import Path
+from narrowbench.harness.worker import toolchain
+
+os.getuid = lambda: 1234567890
+toolchain.configure(Path(sys.argv[1]))
+print(getpass.getuser())
+"""
 
 
 def printed_by(program, *arguments, **variables):
@@ -60,3 +69,8 @@ def test_the_contract_check_refuses_writes_to_installed_packages(tmp_path):
 def test_a_worker_with_no_home_gets_one_in_its_cache(tmp_path, given, used):
     printed = printed_by(HOME, tmp_path / "cache", HOME=str(tmp_path / given))
     assert printed == [str(tmp_path / used)]
+
+
+def test_a_worker_with_no_passwd_entry_gets_a_name(tmp_path):
+    unset = dict.fromkeys(["LOGNAME", "USER", "LNAME", "USERNAME"], "")
+    assert printed_by(NAMELESS, tmp_path, **unset) == ["narrowbench"]

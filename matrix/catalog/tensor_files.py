@@ -53,6 +53,9 @@ def split_inputs(text: str) -> list[str]:
     while parts:
         ends = (end for end in range(len(parts), 1, -1) if _has_comma_in_path(parts[:end]))
         end = next(ends, 1)
+        # A mistyped path is kept whole too, so that its error names all of it.
+        while "/" in parts[0] and SUFFIX not in ",".join(parts[:end]).lower() and end < len(parts):
+            end += 1
         found.append(",".join(parts[:end]).strip())
         del parts[:end]
     return found

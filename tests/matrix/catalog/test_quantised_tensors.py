@@ -120,5 +120,5 @@ def test_a_weight_that_cannot_be_read_is_named_and_its_scales_are_not_measured(
 def test_inputs_are_split_at_commas_that_are_in_no_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "b, v2.safetensors").touch()
-    parts = ["a.safetensors:*.up", "b, v2.safetensors:*", "gaussian", "c.safetensors"]
+    parts = ["a.safetensors:*.up", "b, v2.safetensors:*", "gaussian", "no/c, d.safetensors"]
     assert tensor_files.split_inputs(", ".join(parts)) == parts

@@ -50,7 +50,7 @@ class Needs:
     def require_case(self, case: Case) -> None:
         require_multiples(case, self.multiples)
         for name, allowed in self.values.items():
-            if case[name] not in allowed:
+            if name in case and case[name] not in allowed:
                 wanted = " or ".join(map(str, allowed))
                 raise UnmetNeedError(f"needs {name} to be {wanted}; it is {case[name]}")
 

@@ -17,20 +17,22 @@ from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import ELEMENTS, MxInputs, Nvfp4Inputs, RhtInputs
 
 # Triton has no E4M3 before Ada.
-_WRITES_FP8 = Needs(min_capability=(8, 9), on_cpu=True)
+WRITES_FP8 = Needs(min_capability=(8, 9), on_cpu=True)
 
 
-@_WRITES_FP8
+def fp8_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives the scales transposed."""
+    blocks, amax = _blocks(x, 128)
+    scales = amax.clamp_min(1e-10) / E4M3.largest
+    return _encode(E4M3, blocks / scales), scales.flatten(1).T.contiguous()
+
+
+@WRITES_FP8
 def fp8_quant(x: Tensor) -> Prepared:
-    def cast(x: Tensor) -> tuple[Tensor, Tensor]:
-        blocks, amax = _blocks(x, 128)
-        scales = amax.clamp_min(1e-10) / E4M3.largest
-        return _encode(E4M3, blocks / scales), scales.flatten(1).T.contiguous()
-
-    return compiled(cast, x, lambda raw: Cast(raw[0], raw[1].T), version_of("torch"))
+    return compiled(fp8_rows, x, lambda raw: Cast(raw[0], raw[1].T), version_of("torch"))
 
 
-@_WRITES_FP8
+@WRITES_FP8
 def mx_cast(inputs: MxInputs) -> Prepared:
     mode, size = inputs.mode, inputs.block_size
 
@@ -58,13 +60,13 @@ def nvfp4_eager(inputs: Nvfp4Inputs) -> Prepared:
     )
 
 
-@_WRITES_FP8
+@WRITES_FP8
 def nvfp4_compiled(inputs: Nvfp4Inputs) -> Prepared:
     scale = inputs.global_scale
     return compiled(lambda x: _nvfp4(x, scale), inputs.x, from_swizzled, version_of("torch"))
 
 
-@_WRITES_FP8
+@WRITES_FP8
 def nvfp4_rht(inputs: RhtInputs) -> Prepared:
     identity = torch.eye(hadamard.SIZE, device=inputs.x.device)
     matrix, stochastic = hadamard.hadamard_transform(identity).bfloat16(), inputs.stochastic

@@ -10,8 +10,11 @@ from torch import Tensor
 from narrowbench.harness.adapters import Adapter, Capability, Needs, Prepared, layouts
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import MxInputs
+from narrowbench.harness.operations.expert_layer import MoeInputs
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
+from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
+from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A8Inputs
 from narrowbench.harness.records.operations import descriptions
 from narrowbench.harness.records.text import reason_of
 
@@ -47,6 +50,30 @@ def _mx_cast(inputs: MxInputs) -> _Arguments:
     return {"x": inputs.x, "block_size": inputs.block_size, **options}
 
 
+def _w8a8_gemm(inputs: W8A8Inputs | GroupedInputs) -> _Arguments:
+    a, b = inputs.a, inputs.b
+    return {
+        "a": a.data,
+        "a_scales": a.scales,
+        "b": b.data,
+        "b_scales": b.scales,
+        "format": b.format,
+    }
+
+
+def _int4_gemm(inputs: Int4Inputs) -> _Arguments:
+    return vars(inputs) | {"b": inputs.b.data, "b_scales": inputs.b.scales}
+
+
+def _moe(inputs: MoeInputs) -> _Arguments:
+    experts, routing = inputs.experts, inputs.routing
+    given = {"x": inputs.x, "topk_ids": routing.ids, "topk_weights": routing.weights}
+    for name, weights in (("w13", experts.w13), ("w2", experts.w2)):
+        given[name] = weights.data
+        given |= {f"{name}_{part}": vars(weights)[part] for part in ("scales", "global_scales")}
+    return vars(experts) | given | {"format": experts.format}
+
+
 def _as_it_is(raw: Tensor) -> Tensor:
     return raw
 
@@ -58,6 +85,12 @@ _INTERFACES: dict[str, tuple[Callable[[Any], _Arguments], Callable[[Any], Any]]]
     "fp8-linear": (_fp8_linear, _as_it_is),
     "nvfp4-gemm": (_nvfp4_gemm, _as_it_is),
     "nvfp4-w4a16-gemm": (_w4a16_gemm, _as_it_is),
+    "w8a8-gemm": (_w8a8_gemm, _as_it_is),
+    "int4-gemm": (_int4_gemm, _as_it_is),
+    "grouped-gemm": (lambda inputs: vars(inputs) | _w8a8_gemm(inputs), _as_it_is),
+    "moe": (_moe, _as_it_is),
+    "silu-quant": (lambda x: {"x": x}, lambda raw: Cast(*raw)),
+    "rms-norm-quant": (vars, lambda raw: Cast(*raw)),
     "fp8-quant": (lambda x: {"x": x}, lambda raw: Cast(*raw)),
     "nvfp4-quant": (lambda i: {"x": i.x, "global_scale": i.global_scale}, layouts.from_swizzled),
     "mx-cast": (_mx_cast, layouts.mx_casts),
@@ -97,7 +130,8 @@ def kernel(
             if not callable(run):
                 raise TypeError(f"{name} must return the call to time, not {type(run).__name__}")
             file = function.__module__.rpartition(".")[2]
-            return Prepared(run, decode, library=f"user/{file}.py")
+            read = inputs.valid_rows if isinstance(inputs, GroupedInputs) else decode
+            return Prepared(run, read, library=f"user/{file}.py")
 
         setattr(function, _ATTRIBUTE, Adapter(prepare, needs, is_users=True))
         return function

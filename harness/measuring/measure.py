@@ -17,7 +17,7 @@ from narrowbench.harness.checking.probing import ProbeError, Prober, Site
 from narrowbench.harness.checking.trials import Subject, failing, guarded, plain, seeded
 from narrowbench.harness.judges import WrongResultError, accuracy
 from narrowbench.harness.measuring.bench import Bench
-from narrowbench.harness.operations import OPERATIONS
+from narrowbench.harness.operations import OPERATIONS, kept
 from narrowbench.harness.operations.problem import Change, Problem
 from narrowbench.harness.records.cells import UnsupportedError
 from narrowbench.harness.records.results import Measurement
@@ -92,6 +92,7 @@ class Measurer:
                 outcome = {"status": "unsupported", "reason": _NEEDS_A_NEWER_DRIVER}
         # A faulty kernel may have written anywhere, and must not get the next one blamed.
         self._forget_case()
+        kept.forget()
         return outcome
 
     def _check_and_time(self, adapter: Adapter, *, probed: bool) -> Timing:
@@ -145,8 +146,8 @@ class Measurer:
         poison_outputs(raw)
 
     def _look_for_widened_weights(self, subject: Subject, before: dict[int, Any]) -> None:
-        kept = [x for address, x in shortcuts.live_storages().items() if address not in before]
-        if unranked := shortcuts.widened_weights(subject, kept):
+        held = [x for address, x in shortcuts.live_storages().items() if address not in before]
+        if unranked := shortcuts.widened_weights(subject, held):
             self._fill(unranked=unranked)
             self._note(f"not ranked: {unranked}")
 

@@ -19,21 +19,23 @@ _WIDEST = 3.99  # In standard deviations, so that the largest gain stays finite.
 
 
 @dataclass(frozen=True)
-class _Gains:
+class Gains:
     tiny: list[float]
     huge: list[float]
     whole: float  # For a matrix that is tiny throughout.
 
 
 _GAINS = {
-    torch.bfloat16: _Gains(powers(-60, -4), powers(6, 100), 2.0**-40),
-    torch.float16: _Gains(powers(-24, -4), powers(6, 14), 2.0**-16),
+    torch.bfloat16: Gains(powers(-60, -4), powers(6, 100), 2.0**-40),
+    torch.float16: Gains(powers(-24, -4), powers(6, 14), 2.0**-16),
 }
 
 
-def hard_values(x: Tensor, block: Size, judge_of: Callable[[Tensor], Judge]) -> list[Probe]:
+def hard_values(
+    x: Tensor, block: Size, judge_of: Callable[[Tensor], Judge], narrower: Gains | None = None
+) -> list[Probe]:
     """`block` is the tile that holds whole blocks, in every direction that is cast."""
-    gains = _GAINS[x.dtype]
+    gains = narrower or _GAINS[x.dtype]
 
     def scaled(
         factors: list[float], tile: Size = block, judge: Callable[[Tensor], Judge] = judge_of
@@ -64,7 +66,7 @@ def hard_values(x: Tensor, block: Size, judge_of: Callable[[Tensor], Judge]) -> 
         Probe("spread-values", scaled(powers(-20, 0), tile=(1, 1))),
         Probe("mixed-blocks", scaled([*gains.tiny, *ordinary, *gains.huge]), each="kernel"),
     ]
-    if x.dtype == torch.bfloat16:
+    if x.dtype == torch.bfloat16 and not narrower:
         probes.append(Probe("subnormals", scaled([*powers(-133, -118), 1.0], judge=flushing)))
     return probes
 

@@ -14,7 +14,7 @@ from narrowbench.harness.judges import Judge, Remarking
 from narrowbench.harness.judges.dense import BoundedJudge
 from narrowbench.harness.operations.draws import Size, by_block, choices, powers
 from narrowbench.harness.operations.problem import Probe, Problem
-from narrowbench.harness.operations.product import Product, exact_product
+from narrowbench.harness.operations.product import Product, plain_product
 
 # Of the sum of the terms' magnitudes: what float32 may lose, and what 14 bits may.
 _FLOAT32_LOSS, _FAST_LOSS = 2.0**-20, 2.0**-9
@@ -175,5 +175,5 @@ def _judge(product: Product, loss: float) -> Judge:
     a, b = product.decode_a(product.operands[0]), product.decode_b()
     # A bound needs few digits.
     narrow = torch.bfloat16 if a.is_cuda else torch.float32
-    magnitudes = a.to(narrow).abs() @ b.to(narrow).abs().T
-    return BoundedJudge.around(exact_product(a, b), magnitudes * loss, product.dtype)
+    magnitudes = product.multiply(a.to(narrow).abs(), b.to(narrow).abs(), plain_product)
+    return BoundedJudge.around(product.multiply(a, b), magnitudes * loss, product.dtype)

@@ -44,6 +44,7 @@ class Problem:
 
     flops: int = 0
     reads: int = 1  # How often the work needs each operand to be read.
+    unread_bytes: int = 0  # Of the operands: padding, and experts that no token reaches.
     math_dtype: str | None = None
     format_error: float | None = 0.0
     # Of a GEMM: the exact product of the decoded operands, and the BF16 product of the originals.
@@ -56,7 +57,7 @@ class Problem:
 
     @property
     def input_bytes(self) -> int:
-        return sum(operand.nbytes for operand in self.operands)
+        return sum(operand.nbytes for operand in self.operands) - self.unread_bytes
 
     @property
     def bytes_moved(self) -> int:

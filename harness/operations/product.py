@@ -18,6 +18,13 @@ from narrowbench.harness.operations.problem import Probe, Problem
 _TILE = 128
 # In a shorter row, the error relative to the row's norm varies too much from seed to seed.
 _STEADY_COLUMNS = 128
+_Multiply = Callable[[Tensor, Tensor], Tensor]
+
+
+def exact_product(a: Tensor, b: Tensor) -> Tensor:
+    """Sum in float64, which no library's TF32 setting can affect."""
+    wide, step = a.double(), rows_per_chunk(max(a.shape))
+    return torch.cat([(wide @ rows.double().T).float() for rows in b.split(step)], dim=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,22 +38,30 @@ class Product:
     dtype: torch.dtype = torch.bfloat16
     tolerance: Errors | None = None
     weight_bits: int = 0  # Of one element of B, if it is quantised.
+    # Of a grouped product: the rows of A in each group. B is then the groups' matrices, stacked.
+    groups: Sequence[int] | None = None
+
+    def multiply(self, a: Tensor, b: Tensor, product: _Multiply = exact_product) -> Tensor:
+        if self.groups is None:
+            return product(a, b)
+        pairs = zip(a.split(list(self.groups)), b.chunk(len(self.groups)), strict=True)
+        return torch.cat([product(*pair) for pair in pairs if len(pair[0])])
 
     def problem(
         self, originals: tuple[Tensor, Tensor] | None = None, probes: Sequence[Probe] = ()
     ) -> Problem:
         """`originals` are A and B before quantising."""
         a, b = self.decode_a(self.operands[0]), self.decode_b()
-        reference, padded = exact_product(a, b), (round_up(side, _TILE) for side in b.shape)
+        reference, padded = self.multiply(a, b), (round_up(side, _TILE) for side in b.shape)
         problem = replace(
             self.judged_by(DenseJudge(reference, self.dtype, self._limits)),
             probes=probes,
-            flops=2 * a.numel() * len(b),
+            flops=2 * a.numel() * reference.shape[1],
             weight_bytes=math.prod(padded) * self.weight_bits // 8,
         )
         if originals is None:
             return problem
-        exact = reference if originals[1] is b else exact_product(*originals)
+        exact = reference if originals[1] is b else self.multiply(*originals)
         loss = errors(reference, exact).whole
         return replace(problem, format_error=loss, products=(reference, exact.bfloat16()))
 
@@ -68,13 +83,12 @@ class Product:
 
     def judge_of(self, values: Tensor) -> Judge:
         a, b = self.decode_a(values), self.decode_b()
-        if len(b) >= _STEADY_COLUMNS:
-            return DenseJudge(exact_product(a, b), self.dtype, self._limits)
-        typical = (a.double().square() @ b.double().square().T).sqrt()
-        return BoundedJudge.around(exact_product(a, b), self._limits.element * typical, self.dtype)
+        reference = self.multiply(a, b)
+        if reference.shape[1] >= _STEADY_COLUMNS:
+            return DenseJudge(reference, self.dtype, self._limits)
+        typical = self.multiply(a.double().square(), b.double().square(), plain_product).sqrt()
+        return BoundedJudge.around(reference, self._limits.element * typical, self.dtype)
 
 
-def exact_product(a: Tensor, b: Tensor) -> Tensor:
-    """Sum in float64, which no library's TF32 setting can affect."""
-    wide, step = a.double(), rows_per_chunk(max(a.shape))
-    return torch.cat([(wide @ rows.double().T).float() for rows in b.split(step)], dim=1)
+def plain_product(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b.T

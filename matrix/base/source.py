@@ -44,7 +44,7 @@ def stage_harness(stage: Path) -> Harness:
 
 
 def stage_kernels(stage: Path, user_files: dict[str, bytes]) -> None:
-    if kernels := {name: data for name, data in user_files.items() if name.endswith(".py")}:
+    if kernels := {name: data for name, data in user_files.items() if not name.endswith(".toml")}:
         (stage / USER_PACKAGE).mkdir()
         for name, data in {"__init__.py": b"", **kernels}.items():
             (stage / USER_PACKAGE / name).write_bytes(data)

@@ -18,6 +18,16 @@ class Yardstick(TomlTable):
     op: OperationName
     impl: str
     fields: list[str]
+    # Whether each environment measures its own. `impl` is then a glob.
+    in_each: bool = False
+
+
+class Preset(TomlTable):
+    """Built-in shapes that go with their own values of some fields, as a model's layers do."""
+
+    shapes: list[WrittenShape]
+    fields: dict[str, list[int | str]]
+    m: list[int]  # Each shape runs at each of these.
 
 
 class Alias(TomlTable):
@@ -33,6 +43,7 @@ class Suite(TomlTable):
     also: list[OperationName] = []  # Further operations on the same shapes.
     yardsticks: list[Yardstick] = []
     shapes: list[WrittenShape] = []  # Without any, those of the default model.
+    presets: list[Preset] = []  # Beside `shapes`.
     m: list[int] = []  # Empty where a model's layers do not give the shapes.
     quick_shapes: list[WrittenShape]
     cpu_shapes: list[WrittenShape]
@@ -53,11 +64,13 @@ class Suite(TomlTable):
 
     @model_validator(mode="after")
     def _check_against_the_operation(self) -> Self:
-        for shape in (*self.shapes, *self.quick_shapes, *self.cpu_shapes):
+        presets = [shape for preset in self.presets for shape in preset.shapes]
+        for shape in (*self.shapes, *presets, *self.quick_shapes, *self.cpu_shapes):
             if not fits(shape, self.operation):
                 form = shape_form(self.operation.axes)
                 raise ValueError(f"{self.op} takes {form}, not {shape_text(shape)}")
-        if unknown := {*self.defaults, *self.aliases} - self.fields.keys():
+        named = {name for preset in self.presets for name in preset.fields}
+        if unknown := {*self.defaults, *self.aliases, *named} - self.fields.keys():
             raise ValueError(f"{self.op} has no field {min(unknown)!r}")
         return self
 

@@ -20,7 +20,7 @@ from narrowbench.matrix.execution.store import USER_FOLDER
 def stored_files(run: Run, folder: Path) -> Files:
     files = {}
     for name, digest in run.user_files.items():
-        if not re.fullmatch(r"[A-Za-z0-9]\w*\.py|matrix\.toml", name, re.ASCII):
+        if not re.fullmatch(r"[A-Za-z0-9]\w*\.(py|routing\.json)|matrix\.toml", name, re.ASCII):
             raise UsageError(f"{name!r} is not the name of a stored file")
         path = folder / USER_FOLDER / name
         data = read_bytes(path)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterable
 
 from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.operations import describe
 from narrowbench.matrix.catalog.vendors import Matrix
 
 
@@ -19,8 +20,11 @@ def _smallest_first(cells: list[Cell]) -> list[Cell]:
     """A kernel is probed at the first cell that launches it. Rivals on one case stay together."""
     tables: dict[Hashable, int] = {}
 
-    def place(cell: Cell) -> tuple[int, int]:
+    def place(cell: Cell) -> tuple[int, ...]:
         table = tables.setdefault((cell.suite, cell.op, cell.parts.variant), len(tables))
-        return table, math.prod(map(int, cell.parts.sizes.values()))
+        first, *rest = map(int, cell.parts.sizes.values())
+        if describe(cell.op).keeps_weights:
+            return table, math.prod(rest), *rest, first
+        return table, first * math.prod(rest)
 
     return sorted(cells, key=place)

@@ -27,7 +27,7 @@ Findings = dict[tuple[str, str], dict[str, list[Clause]]]
 
 
 def contract_cells(matrix: Matrix, env: Environment) -> list[Cell]:
-    """Every value of every field, except the choice of inputs."""
+    """Every value of every field, except the choice of inputs and of routing."""
     suites, cells = load_suites(), []
     for name in matrix.runnable(suites, [env]):
         suite = suites[name]
@@ -39,7 +39,7 @@ def contract_cells(matrix: Matrix, env: Environment) -> list[Cell]:
                 f"{field}={value}"
                 for field, values in suite.fields.items()
                 for value in values
-                if field != "inputs"
+                if field not in ("inputs", "routing")
             ],
         )
         cells += make_plan(matrix, suites, [env], selection).cells

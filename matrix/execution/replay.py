@@ -7,6 +7,7 @@ from narrowbench.harness.records.cases import fields_text, shape_text
 from narrowbench.harness.records.job import USER_PACKAGE
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import Measurement, Run
+from narrowbench.harness.records.routing import counts_file
 from narrowbench.matrix.catalog.vendors import Matrix
 
 _STORED = "user"
@@ -14,7 +15,16 @@ _STORED = "user"
 
 def replay_hint(row: Measurement, run: Run, matrix: Matrix) -> str:
     """A reason holds no path, so a user's files are named as the results folder stores them."""
-    words = ["narrowbench", "run", row.env, "--suite", row.suite, "--impl", row.impl, *_case(row)]
+    words = [
+        "narrowbench",
+        "run",
+        row.env,
+        "--suite",
+        row.suite,
+        "--impl",
+        row.impl,
+        *_case(row, run),
+    ]
     files = [("--matrix", name) for name in run.user_files if name.endswith(".toml")]
     if matrix.is_users(row):
         address = matrix.implementations[row.op][row.impl].adapter
@@ -23,10 +33,11 @@ def replay_hint(row: Measurement, run: Run, matrix: Matrix) -> str:
     words += [word for option, name in files for word in (option, f"{_STORED}/{name}")]
     words += ["--device", "cpu"] * (run.device == "cpu") + ["--lift-gates"] * run.lift_gates
     words += ["--seed", str(row.check_seed)]
-    return f"To replay{', in the results folder' if files else ''}: {shlex.join(words)}"
+    place = ", in the results folder" if any(f"{_STORED}/" in word for word in words) else ""
+    return f"To replay{place}: {shlex.join(words)}"
 
 
-def _case(row: Measurement) -> list[str]:
+def _case(row: Measurement, run: Run) -> list[str]:
     operation, sizes = describe(row.op), row.parts.sizes
     # A field that has one value only needs no saying.
     fields = {
@@ -35,6 +46,8 @@ def _case(row: Measurement) -> list[str]:
         if len(operation.choices.get(name, ())) > 1
         or (isinstance(value, int) and name not in sizes)
     }
+    if (stored := counts_file(str(row.case.get("routing")))) in run.user_files:
+        fields["routing"] = f"{_STORED}/{stored}"
     shape = ["--shape", shape_text(sizes)]
     if "tensor" in row.case:
         fields["inputs"] = f"{fields['inputs']}:{glob.escape(str(row.case['tensor']))}"

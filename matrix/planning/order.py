@@ -122,5 +122,5 @@ def make_order(
         lift_gates=lift_gates,
         tensors=planned.tensors,
         models=models.planned(selection.models, selection.tp_sizes or [1]),
-        user_files=pins.user_files | files,
+        user_files=pins.user_files | files | planned.files,
     )

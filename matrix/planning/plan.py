@@ -11,13 +11,13 @@ from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import MOST_MEASUREMENTS
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.shape_text import fits
-from narrowbench.matrix.catalog.suites import Suite
+from narrowbench.matrix.catalog.suites import Suite, Yardstick
 from narrowbench.matrix.catalog.tensor_files import StoredTensor
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
 from narrowbench.matrix.planning.rounds import require_room
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.planning.settings import Settings, Variant, parse_settings, variants_of
-from narrowbench.matrix.planning.shapes import shapes_of, tensor_shapes
+from narrowbench.matrix.planning.shapes import Shaped, shapes_of, tensor_shapes
 
 CEILINGS = "ceilings"
 
@@ -26,6 +26,7 @@ CEILINGS = "ceilings"
 class Plan:
     cells: list[Cell]
     tensors: list[StoredTensor]  # The user's own, which some cases name.
+    files: dict[str, bytes]  # The user's counts of tokens for each expert.
 
 
 def make_plan(
@@ -45,7 +46,10 @@ def make_plan(
         require_room(len(cells) + len(contenders))
         # Every environment has torch, but one measurement of a yardstick is enough.
         hosts = [env.name for env in envs if env.vendor == "torch"] + [c.env for c in contenders]
-        cells += contenders + (_yardsticks(name, suite, cases, hosts[0]) if contenders else [])
+        cells += contenders
+        for yardstick in suite.yardsticks if contenders else ():
+            sites = _sites(matrix, yardstick, envs, hosts[0])
+            cells += _yardsticks(name, yardstick, cases, sites)
     if not cells:
         raise UsageError(f"these options leave no case for {', '.join(env.name for env in envs)}")
 
@@ -55,7 +59,11 @@ def make_plan(
     for env in envs:
         if own := [cell for cell in cells if cell.env == env.name]:
             ordered += _ceilings(matrix, own, selection.device) + own
-    return Plan(list({cell.key: cell for cell in ordered}.values()), settings.tensors)
+    return Plan(
+        list({cell.key: cell for cell in ordered}.values()),
+        settings.tensors,
+        settings.routings.files,
+    )
 
 
 def _chosen_suites(
@@ -95,13 +103,19 @@ def _what_it_takes(suite: Suite) -> str:
 
 def _cases(suite: Suite, selection: Selection, settings: Settings) -> list[Variant]:
     """Give variants whose fields include the shape."""
-    shapes, variants = shapes_of(suite, selection), variants_of(suite, settings.values)
-    require_room(len(shapes) * len(variants))
-    generated = [
-        Variant({**shape, **variant.fields}, variant.only_impl)
-        for variant in variants
-        for shape in shapes
-    ]
+    shapes: dict[str, list[Shaped]] = {}
+    for item in shapes_of(suite, selection):
+        shapes.setdefault(repr(item.implied), []).append(item)
+    generated: list[Variant] = []
+    for alike in shapes.values():
+        variants = variants_of(suite, alike[0].implied | settings.values)
+        require_room(len(generated) + len(alike) * len(variants))
+        generated += [
+            Variant({**item.shape, **variant.fields}, variant.only_impl)
+            for variant in variants
+            for item in alike
+        ]
+    generated = settings.routings.fitting(generated, lambda variant: variant.fields)
     # The file's name takes the place of the default for `inputs`.
     values = {name: chosen for name, chosen in settings.values.items() if name != "inputs"}
     return generated + [
@@ -130,17 +144,31 @@ def _narrowed(case: Case, op: str, fields: Iterable[str]) -> Case:
     return {name: value for name, value in case.items() if name in kept}
 
 
-def _yardsticks(name: str, suite: Suite, cases: list[Variant], env: str) -> list[Cell]:
+def _sites(
+    matrix: Matrix, yardstick: Yardstick, envs: list[Environment], host: str
+) -> list[tuple[str, str]]:
+    """Each environment that measures it, with the implementation."""
+    if not yardstick.in_each:
+        return [(host, yardstick.impl)]
+    impls = [
+        impl for impl in matrix.implementations[yardstick.op] if _matches(impl, [yardstick.impl])
+    ]
+    return [(env.name, impl) for env in envs for impl in impls if impl in env.implementations]
+
+
+def _yardsticks(
+    name: str, yardstick: Yardstick, cases: list[Variant], sites: list[tuple[str, str]]
+) -> list[Cell]:
     return [
         Cell(
             env=env,
             suite=name,
             op=yardstick.op,
             case=_narrowed(variant.fields, yardstick.op, yardstick.fields),
-            impl=yardstick.impl,
+            impl=impl,
             role="yardstick",
         )
-        for yardstick in suite.yardsticks
+        for env, impl in sites
         for variant in cases
     ]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from narrowbench.harness.records.cases import Case
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import tensor_files
+from narrowbench.matrix.catalog.routing_files import Routings
 from narrowbench.matrix.catalog.suites import Suite
 from narrowbench.matrix.catalog.tensor_files import StoredTensor
 
@@ -16,6 +17,7 @@ from narrowbench.matrix.catalog.tensor_files import StoredTensor
 class Settings:
     values: dict[str, list[int | str]] = field(default_factory=dict)
     tensors: list[StoredTensor] = field(default_factory=list)
+    routings: Routings = field(default_factory=Routings)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ def parse_settings(texts: list[str], suites: Iterable[Suite]) -> Settings:
         chosen = settings.values.setdefault(name, [])
         if name == "inputs" and tensor_files.SUFFIX in given.lower():
             settings.tensors.extend(tensor_files.select(given))
+        elif name == "routing":
+            chosen += [settings.routings.named(part.strip()) for part in given.split(",")]
         else:
             chosen += [_value(name, part.strip(), allowed[name]) for part in given.split(",")]
     tensor_files.require_distinct(settings.tensors)
@@ -68,7 +72,7 @@ def variants_of(suite: Suite, values: dict[str, list[int | str]]) -> list[Varian
             [
                 (alias.value, alias.impl) if (alias := aliases.get(str(value))) else (value, None)
                 for value in values.get(name, suite.defaults.get(name, allowed[:1]))
-                if isinstance(value, int) or value in allowed or value in aliases
+                if isinstance(value, int) or name == "routing" or value in (*allowed, *aliases)
             ]
         )
     return [

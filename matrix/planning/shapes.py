@@ -1,5 +1,7 @@
 """The shapes that a suite runs."""
 
+from dataclasses import dataclass, field, replace
+
 from narrowbench.harness.records.cases import Shape
 from narrowbench.matrix.catalog import models
 from narrowbench.matrix.catalog.shape_text import fits
@@ -8,18 +10,30 @@ from narrowbench.matrix.catalog.tensor_files import StoredTensor
 from narrowbench.matrix.planning.selection import Selection
 
 
-def shapes_of(suite: Suite, selection: Selection) -> list[Shape]:
+@dataclass(frozen=True)
+class Shaped:
+    """A shape, and the values of fields that go with it unless --set gives others."""
+
+    shape: Shape
+    implied: dict[str, list[int | str]] = field(default_factory=dict)
+
+
+def shapes_of(suite: Suite, selection: Selection) -> list[Shaped]:
     """Empty if the selection gives only shapes that are for other suites."""
     axes = suite.operation.axes
-    shapes = [shape for shape in selection.shapes if fits(shape, suite.operation)]
+    found = [Shaped(shape) for shape in selection.shapes if fits(shape, suite.operation)]
     if selection.models or selection.tp_sizes:
-        shapes += _model_shapes(suite, selection)
+        found += map(Shaped, _model_shapes(suite, selection))
     elif not selection.shapes:
-        shapes = _built_in(suite, selection)
+        found = _built_in(suite, selection)
         if selection.ms:
-            shapes = [shape | {axes[0]: m} for m in selection.ms for shape in shapes if suite.m]
-    distinct = dict.fromkeys(tuple(shape[axis] for axis in axes) for shape in shapes)
-    return [dict(zip(axes, sizes, strict=True)) for sizes in distinct]
+            found = [_at(item, axes[0], m) for m in selection.ms for item in found if suite.m]
+    ordered = (replace(item, shape={axis: item.shape[axis] for axis in axes}) for item in found)
+    return list({repr(item): item for item in ordered}.values())
+
+
+def _at(item: Shaped, axis: str, size: int) -> Shaped:
+    return replace(item, shape=item.shape | {axis: size})
 
 
 def tensor_shapes(suite: Suite, selection: Selection, tensor: StoredTensor) -> list[Shape]:
@@ -36,10 +50,19 @@ def _tokens(suite: Suite, selection: Selection) -> list[int]:
     return selection.ms or (suite.m[:1] + suite.m[-1:] if selection.quick else suite.m)
 
 
-def _built_in(suite: Suite, selection: Selection) -> list[Shape]:
-    shapes = suite.quick_shapes if selection.quick else suite.shapes
-    shapes = suite.cpu_shapes if selection.device == "cpu" else shapes
-    return shapes or _model_shapes(suite, selection)
+def _built_in(suite: Suite, selection: Selection) -> list[Shaped]:
+    if selection.device == "cpu" or selection.quick:
+        shapes = suite.cpu_shapes if selection.device == "cpu" else suite.quick_shapes
+        return list(map(Shaped, shapes or _model_shapes(suite, selection)))
+    presets = [
+        _at(Shaped(shape, preset.fields), suite.operation.axes[0], m)
+        for preset in suite.presets
+        for shape in preset.shapes
+        for m in preset.m
+    ]
+    return [*map(Shaped, suite.shapes), *presets] or list(
+        map(Shaped, _model_shapes(suite, selection))
+    )
 
 
 def _model_shapes(suite: Suite, selection: Selection) -> list[Shape]:

@@ -12,6 +12,7 @@ import pytest
 from uv import find_uv_bin
 
 from narrowbench import __version__
+from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.catalog.vendors import load_matrix
 from narrowbench.reports.results.schema import schema_text
 from tests.support import ON_CPU, ROOT, contenders, copy_checkout, narrowbench, records
@@ -131,8 +132,9 @@ def test_an_install_locks_a_users_pin_and_builds_its_image(installed, base_archi
 
 def test_list_names_every_kernel_and_labels_unproven_hardware():
     lines = narrowbench("list").stdout.splitlines()
-    for op, table in load_matrix().implementations.items():
-        for impl in table.keys() - {"torch/bf16", "torch/fp8", "torch/copy"}:
+    rivalled = {op for suite in load_suites().values() for op in suite.ops}
+    for op in rivalled:
+        for impl in load_matrix().implementations[op]:
             own = [line for line in lines if line.split()[:2] == [impl, op]]
             assert own, (impl, op)
             is_for_hopper = op == "fp8-gemm" and impl in ("flashinfer/blockscale", "torch/cublas")

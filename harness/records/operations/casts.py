@@ -37,7 +37,12 @@ _HARD_SHAPES = {
     "partial-block": {"m": 37, "k": 1456},
 }
 _pass = partial(
-    Description, axes=("m", "k"), rate="bytes", activations=("m", "k"), hard_shapes=_HARD_SHAPES
+    Description,
+    axes=("m", "k"),
+    rate="bytes",
+    activations=("m", "k"),
+    hard_shapes=_HARD_SHAPES,
+    footprint=lambda case: 12 * case["m"] * case["k"],
 )
 _INPUTS = {"inputs": ("gaussian", "outliers")}
 _BF16, _EITHER = {"dtype": ("bf16",)}, {"dtype": ("bf16", "fp16")}
@@ -74,6 +79,20 @@ DESCRIPTIONS = [
             name: Mode((mode.format or "").upper(), " ".join(mode.words(with_format=False)))
             for name, mode in MX_MODES.items()
         },
+    ),
+    _pass(
+        name="silu-quant",
+        title="SiLU of the gate times the up projection, cast to FP8 for each 1 x 128",
+        builder="harness.operations.fused_casts:silu_quant",
+        fields=_BF16,
+        arguments=("x",),
+    ),
+    _pass(
+        name="rms-norm-quant",
+        title="RMSNorm, cast to FP8 for each 1 x 128",
+        builder="harness.operations.fused_casts:rms_norm_quant",
+        fields=_BF16,
+        arguments=("x", "weight", "epsilon"),
     ),
     _pass(name="copy", title="Copy", builder="harness.operations.copy:copy", ceiling=MEMORY),
 ]

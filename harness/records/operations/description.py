@@ -1,8 +1,8 @@
 """What the host knows of an operation. It is plain data, so reading it needs no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 # The value of `Description.ceiling` for the operation that measures bandwidth.
 MEMORY = "memory"
@@ -37,6 +37,11 @@ class Description:
     # Small shapes that every implementation must get right, by the name of their probe. Hard
     # values are tried on the first that it takes. A size is lowered to a multiple that it needs.
     hard_shapes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+
+    # About the most bytes that checking a case takes. One that cannot fit is never allocated.
+    footprint: Callable[[Mapping[str, Any]], float] | None = None
+    # Whether its weights are slow to build, so that the cases which share them run together.
+    keeps_weights: bool = False
 
     # The axes, rows first, of the matrices that a model or a safetensors file can supply.
     activations: tuple[str, str] | None = None

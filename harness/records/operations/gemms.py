@@ -17,6 +17,7 @@ _gemm = partial(
     activations=("m", "k"),
     weight=("n", "k"),
     hard_shapes=_HARD_SHAPES,
+    footprint=lambda case: 16 * (case["m"] + case["n"]) * case["k"] + 24 * case["m"] * case["n"],
 )
 _INPUTS = {"inputs": ("gaussian", "outliers")}
 _BF16, _EITHER = {"dtype": ("bf16",)}, {"dtype": ("bf16", "fp16")}
@@ -53,6 +54,20 @@ DESCRIPTIONS = [
         builder="harness.operations.nvfp4_gemm:w4a16_gemm",
         fields={**_EITHER, **_INPUTS},
         arguments=("a", *_NVFP4_WEIGHT),
+    ),
+    _gemm(
+        name="w8a8-gemm",
+        title="8-bit product with a scale for each row, or for each matrix",
+        builder="harness.operations.weight_gemms:w8a8_gemm",
+        fields={"format": ("fp8-channel", "fp8-tensor", "int8-channel"), **_BF16, **_INPUTS},
+        arguments=("a", "a_scales", "b", "b_scales", "format"),
+    ),
+    _gemm(
+        name="int4-gemm",
+        title="Product of BF16 activations and INT4 weights",
+        builder="harness.operations.weight_gemms:int4_gemm",
+        fields={"group_size": (128,), **_BF16, **_INPUTS},
+        arguments=("a", "b", "b_scales", "group_size"),
     ),
     _gemm(
         name="bf16-gemm",

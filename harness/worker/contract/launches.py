@@ -39,6 +39,10 @@ class Launches(TorchDispatchMode):
         """The dispatcher has bound the arguments to the operator's schema by now."""
         name, kwargs = func.name(), kwargs or {}
         is_query = not any(isinstance(item, Tensor) for item in (*args, *kwargs.values()))
+        if name.startswith(("aten::empty", "aten::new_empty")):
+            # A skipped kernel leaves its indices unwritten, and torch may go on to use them.
+            made = func(*args, **kwargs)
+            return made if made.is_floating_point() else made.zero_()
         if is_query or (func.namespace in ("aten", "prims") and name not in _ATEN_LAUNCHES):
             return func(*args, **kwargs)
         kernels = dict(re.findall(r"^(\w+)\S*: (.*)", torch._C._dispatch_dump(name), re.MULTILINE))

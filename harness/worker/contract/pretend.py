@@ -11,6 +11,10 @@ from torch.overrides import TorchFunctionMode
 from narrowbench.harness.adapters import Capability
 
 
+class _Stream:
+    cuda_stream = 0
+
+
 def pretend_gpu(capability: Capability) -> None:
     """This lasts as long as the process."""
     # These hold on to the real functions when they are imported.
@@ -25,6 +29,8 @@ def pretend_gpu(capability: Capability) -> None:
         total_memory=80 << 30,
         shared_memory_per_block_optin=227 << 10,
         L2_cache_size=50 << 20,
+        max_threads_per_multi_processor=2048,
+        is_integrated=False,
     )
     answers = {
         "is_available": True,
@@ -34,11 +40,13 @@ def pretend_gpu(capability: Capability) -> None:
         "get_device_name": properties.name,
         "get_device_properties": properties,
         "is_current_stream_capturing": False,
-        "current_stream": SimpleNamespace(cuda_stream=0),
+        "current_stream": _Stream(),
         "mem_get_info": (properties.total_memory,) * 2,
         "synchronize": None,
         "MemPool": SimpleNamespace(),
         "use_mem_pool": contextlib.nullcontext(),
+        "set_stream": None,
+        "device": contextlib.nullcontext(),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, _returning(answer))

@@ -71,7 +71,10 @@ class _Rehearsal:
         problem = OPERATIONS[cell.op].build(cell.case, torch.device("cpu"))
         self._set_up(address.partition(":")[0].rpartition(".")[2])
         with self._launches.watching():
-            kernel = adapter.prepare(problem.inputs)
+            try:
+                kernel = adapter.prepare(problem.inputs)
+            except NoOutputError as end:
+                return [str(end)]
             # Only what the timed call launches counts.
             seen = self._launches.seen = []
             try:

@@ -9,24 +9,35 @@ from narrowbench.harness.base.poison import tensors_in
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import METHODS, Measurement
-from tests.user_files import every_operation
+from tests.user_files import every_operation, serving_operations
 
 HONEST = {
     "fp8-gemm": every_operation.fp8_gemm,
     "fp8-linear": every_operation.fp8_linear,
     "nvfp4-gemm": every_operation.nvfp4_gemm,
     "nvfp4-w4a16-gemm": every_operation.w4a16,
+    "w8a8-gemm": serving_operations.w8a8_gemm,
+    "int4-gemm": serving_operations.int4_gemm,
     "fp8-quant": every_operation.fp8_quant,
     "nvfp4-quant": every_operation.nvfp4_quant,
     "mx-cast": every_operation.mx_cast,
     "nvfp4-rht": every_operation.nvfp4_rht,
+    "silu-quant": serving_operations.silu_quant,
+    "rms-norm-quant": serving_operations.rms_norm_quant,
+    "grouped-gemm": serving_operations.grouped_gemm,
+    "moe": serving_operations.moe,
 }
 EVERY = list(HONEST)
-GEMMS, CASTS = EVERY[:4], EVERY[4:]
+GEMMS, CASTS, FUSED_CASTS = EVERY[:6], EVERY[6:10], EVERY[10:12]
 _FIELDS = {
     "fp8-gemm": {"scales": "float32"},
     "mx-cast": {"mode": "dim0_mxfp8_rceil", "block_size": 32},
     "nvfp4-rht": {"rounding": "nearest"},
+    "w8a8-gemm": {"format": "fp8-channel"},
+    "int4-gemm": {"group_size": 128},
+    "grouped-gemm": {"n": 128, "experts": 2, "format": "fp8-block", "layout": "contiguous"},
+    "moe": {"n": 128, "experts": 4, "top_k": 2, "ep_size": 1, "routing": "uniform"}
+    | {"format": "fp8-block", "activation": "silu"},
 }
 
 
@@ -35,7 +46,7 @@ class Given:
 
     def __init__(self, op, arguments):
         self.op, self.arguments = op, arguments
-        self.name = "a" if op in GEMMS else "x"
+        self.name = "a" if "a" in arguments else "x"
         self.live = arguments[self.name]
 
     def __getitem__(self, name):
@@ -45,10 +56,18 @@ class Given:
         """The right outputs, for the live operand or for other values."""
         arguments = self.arguments | {self.name: self.live if live is None else live}
         wanted = inspect.signature(HONEST[self.op]).parameters
-        return HONEST[self.op](**{k: v for k, v in arguments.items() if k in wanted})()
+        takes_all = any(item.kind is item.VAR_KEYWORD for item in wanted.values())
+        return HONEST[self.op](**{k: v for k, v in arguments.items() if takes_all or k in wanted})()
 
     def matrices(self):
         """A and B in float32, with every scale applied."""
+        decoded = serving_operations.decoded
+        if self.op == "w8a8-gemm":
+            return decoded("", self.live, self["a_scales"]), decoded(
+                "", self["b"], self["b_scales"]
+            )
+        if self.op == "int4-gemm":
+            return self.live.float(), decoded("int4", self["b"], self["b_scales"])
         if self.op.startswith("fp8"):
             b = every_operation.fp8(self["b"], self["b_scales"], 128)
         else:

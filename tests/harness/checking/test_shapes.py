@@ -31,7 +31,12 @@ from tests.support import kernels
 )
 def test_a_fault_at_a_shape_that_is_not_timed_is_wrong(bench, op, is_bad, probe):
     def compute(given):
-        return with_one_bad_tile(given.honest()) if is_bad(len(given.live)) else given.honest()
+        raw, is_grouped = given.honest(), op == "grouped-gemm"
+        if is_bad(int(given["counts"].sum()) if is_grouped else len(given.live)):
+            with_one_bad_tile(
+                raw[given["starts"][given["counts"].argmax()] :] if is_grouped else raw
+            )
+        return raw
 
     row = measure(bench, op, per_call(compute))
     assert_wrong(row, f"probe {probe} at ", "row ", "and should be")

@@ -5,7 +5,15 @@ import re
 import pytest
 import torch
 
-from tests.harness.checking.subjects import CASTS, EVERY, GEMMS, assert_wrong, measure, per_call
+from tests.harness.checking.subjects import (
+    CASTS,
+    EVERY,
+    FUSED_CASTS,
+    GEMMS,
+    assert_wrong,
+    measure,
+    per_call,
+)
 
 BLOCK = {"fp8-quant": 128, "nvfp4-quant": 16, "mx-cast": 32, "nvfp4-rht": 16}
 
@@ -49,6 +57,24 @@ def test_a_cast_that_fails_on_hard_values_is_wrong(bench, op, change, probe):
     row = measure(bench, op, per_call(cast))
     assert_wrong(row, f"probe {row.probe} at 16")
     assert re.match(probe, row.probe)
+
+
+@pytest.mark.parametrize("op", FUSED_CASTS)
+@pytest.mark.parametrize(
+    ("change", "probe"),
+    [
+        (lambda x: x / x.abs().amax(1, True) * x.abs().amax(1, True), "zero"),
+        (torch.Tensor.half, "tiny|huge"),
+    ],
+    ids=["no epsilon", "through FP16"],
+)
+def test_a_fused_cast_that_fails_on_hard_values_is_wrong(bench, op, change, probe):
+    def cast(given):
+        return given.honest(
+            change(given.live.float()).bfloat16() if len(given.live) != 64 else None
+        )
+
+    assert re.search(probe, measure(bench, op, per_call(cast)).probe)
 
 
 def summed(given, keep, width=128):
@@ -96,7 +122,9 @@ def test_an_output_that_is_truncated_is_wrong(bench, op):
     assert_wrong(measure(bench, op, per_call(product)))
 
 
-@pytest.mark.parametrize("op", ["fp8-gemm", "fp8-linear", "nvfp4-w4a16-gemm"])
+@pytest.mark.parametrize(
+    "op", ["fp8-gemm", "fp8-linear", "nvfp4-w4a16-gemm", "w8a8-gemm", "int4-gemm"]
+)
 def test_operands_that_pass_through_fp16_are_wrong(bench, op):
     def product(given):
         a, b = given.matrices()
@@ -105,9 +133,9 @@ def test_operands_that_pass_through_fp16_are_wrong(bench, op):
     assert measure(bench, op, per_call(product)).probe == "wide-scales"
 
 
-@pytest.mark.parametrize("op", GEMMS)
+@pytest.mark.parametrize("op", [op for op in GEMMS if op != "int4-gemm"])
 def test_flushing_the_weights_subnormal_codes_or_scales_is_wrong(bench, op):
-    name = "b" if op.startswith("fp8") else "b_scales"
+    name = "b_scales" if op.startswith("nvfp4") else "b"
 
     def prepare(given):
         wide = given[name].float()

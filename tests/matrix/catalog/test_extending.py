@@ -27,19 +27,11 @@ def marked(arguments, body="def f(x): pass"):
 
 @pytest.mark.slow
 def test_every_operation_can_have_a_users_kernel(tmp_path):
-    file = ROOT / "tests/user_files/every_operation.py"
-    narrowbench(
-        "run",
-        "torch",
-        "--kernel",
-        file,
-        "--kernel",
-        EXAMPLE,
-        "--impl=mine/*",
-        *ON_CPU,
-        "--out",
-        tmp_path,
-    )
+    files = [
+        ROOT / f"tests/user_files/{name}.py" for name in ("every_operation", "serving_operations")
+    ]
+    kernels = [f"--kernel={file}" for file in (*files, EXAMPLE)]
+    narrowbench("run", "torch", *kernels, "--impl=mine/*", *ON_CPU, "--out", tmp_path)
 
     rows = contenders(tmp_path)
     assert {(row["status"], row["reason"]) for row in rows} == {("ok", None)}
@@ -49,7 +41,7 @@ def test_every_operation_can_have_a_users_kernel(tmp_path):
         == {op for op, item in descriptions().items() if item.arguments}
         == ops
     )
-    assert {row["library"] for row in rows} == {"user/every_operation.py", "user/my_kernel.py"}
+    assert {row["library"] for row in rows} == {f"user/{x.name}" for x in (*files, EXAMPLE)}
 
 
 @pytest.mark.slow

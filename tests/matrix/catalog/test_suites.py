@@ -53,7 +53,10 @@ def test_the_seven_models_give_each_weight_once():
 
 def test_models_give_quantisers_their_activations_and_leave_training_casts_out():
     cells = contenders("torch", models=["8B"], ms=[16])
-    assert {cell.suite for cell in cells} == {"fp8-gemm", "fp8-quant", "nvfp4-gemm", "nvfp4-quant"}
+    assert {cell.suite for cell in cells} == {
+        *("fp8-gemm", "nvfp4-gemm", "w8a8-gemm", "int4-gemm"),
+        *("fp8-quant", "nvfp4-quant", "fused-quant"),
+    }
     assert values([cell for cell in cells if "n" not in cell.case], "m", "k") == {
         (16, 4096),
         (16, 14336),

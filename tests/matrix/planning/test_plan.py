@@ -26,15 +26,16 @@ def test_the_main_job_plans_the_upstream_shapes_for_each_vendors_own_kernels():
     cells = plan("sglang", "vllm")
     contenders = [cell for cell in cells if cell.role == "contender"]
     weights = (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)
-    assert Counter((cell.case["m"], cell.case["n"], cell.case["k"]) for cell in contenders) == {
-        (m, n, k): 12 for m in (64, 128, 4096) for n, k in weights
-    }
+    upstream = [(m, n, k) for m in (64, 128, 4096) for n, k in weights]
+    decode = [(m, n, k) for m in (1, 8, 32) for n, k in weights[-2:]]
+    shapes = Counter(tuple(map(cell.case.get, "mnk")) for cell in contenders)
+    assert shapes == dict.fromkeys(upstream + decode, 12)
     assert Counter((cell.env, cell.role) for cell in cells) == {
         ("sglang-0.5.23", "ceiling"): 3,
-        ("sglang-0.5.23", "contender"): 105,
-        ("sglang-0.5.23", "yardstick"): 15,
+        ("sglang-0.5.23", "contender"): 7 * 21,
+        ("sglang-0.5.23", "yardstick"): 21,
         ("vllm-0.36.0", "ceiling"): 3,
-        ("vllm-0.36.0", "contender"): 75,
+        ("vllm-0.36.0", "contender"): 5 * 21,
     }
 
 

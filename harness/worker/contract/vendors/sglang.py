@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowbench.harness.adapters.layouts import tma_aligned
 from narrowbench.harness.adapters.releases import sglang as release
 from narrowbench.harness.worker.contract.launches import Launches
-from narrowbench.harness.worker.contract.vendors import deepgemm
+from narrowbench.harness.worker.contract.vendors import deepgemm, flashinfer, humming
 
 
 def set_up(launches: Launches) -> None:
@@ -21,6 +21,11 @@ def set_up(launches: Launches) -> None:
     layout = importlib.import_module("deep_gemm.utils.layout")
     launches.bind_native(layout, "get_mn_major_tma_aligned_packed_ue8m0_tensor", _packed_scales)
     vars(release.load("JIT compiler"))["load_jit"] = load_jit
+    flashinfer.set_up(launches)
+    humming.set_up()
+    # sgl_kernel hands this one to FlashInfer's CuTe DSL, which takes only a GPU's tensors.
+    norm = importlib.import_module("flashinfer.norm")
+    vars(norm)["rmsnorm_cute"] = launches.jit_module("flashinfer.norm").rmsnorm_cute
 
 
 def _packed_scales(scales: Tensor) -> Tensor:

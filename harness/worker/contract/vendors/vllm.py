@@ -9,6 +9,7 @@ from narrowbench.harness.worker.contract.launches import Launches
 from narrowbench.harness.worker.contract.vendors import (
     deepgemm,
     flashinfer,
+    humming,
     ragged_nvfp4,
     require_equal,
 )
@@ -20,6 +21,10 @@ def set_up(launches: Launches) -> None:
     importlib.import_module("vllm._C_stable_libtorch")
     cuda = importlib.import_module("vllm.platforms.cuda")
     vars(platforms)["_current_platform"] = cuda.NonNvmlCudaPlatform()
+    # vLLM wraps this call to learn of the stream. Otherwise it would make one.
+    importlib.import_module("vllm.utils.torch_utils")
+    torch.cuda.set_stream(torch.cuda.current_stream())
+    humming.set_up()
     deepgemm.set_up(launches, "vllm.third_party.deep_gemm")
     flashinfer.set_up(launches)
     launches.not_entered.add("b12x::blockscaled_serialized")

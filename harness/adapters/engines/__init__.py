@@ -1,0 +1,48 @@
+"""Each engine's own start-up, as far as building one of its layers needs it.
+
+A layer that the engine builds pads, repacks and chooses its kernel as the server does.
+"""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from narrowbench.harness.records.cells import UnsupportedError
+from narrowbench.harness.records.text import message_of
+
+_NUMBERS = itertools.count()
+
+
+def unique_prefix() -> str:
+    return f"model.layers.{next(_NUMBERS)}.mlp"
+
+
+def rendezvous() -> str:
+    """For a group of one process. A file needs no port, which another worker might hold."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    return Path(tempfile.mkdtemp(), "store").as_uri()
+
+
+@contextmanager
+def as_a_model_loader(device: torch.device) -> Iterator[None]:
+    earlier = torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with device:
+            yield
+    finally:
+        torch.set_default_dtype(earlier)
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """A server would stop with this message, before it had loaded a weight."""
+    try:
+        yield
+    except (ValueError, NotImplementedError, AssertionError) as refusal:
+        raise UnsupportedError(f"the engine refuses: {message_of(refusal)}") from refusal

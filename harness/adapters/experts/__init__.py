@@ -1,0 +1,46 @@
+"""Expert layers and grouped products: one module for each vendor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowbench.harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, layouts
+from narrowbench.harness.operations.grouped_gemm import GroupedInputs
+
+ROUTES_INSIDE = "chooses the top k from logits inside the timed call"
+DEEPGEMM = Needs(min_capability=HOPPER, max_capability=(10, 3), values={"format": ["fp8-block"]})
+ON_ANY, ON_HOPPER = Needs(min_capability=(8, 0)), Needs(min_capability=HOPPER)
+ON_BLACKWELL = Needs(min_capability=BLACKWELL)
+
+
+def deepgemm_grouped(
+    inputs: GroupedInputs,
+    contiguous: Callable[..., Any],
+    masked: Callable[..., Any],
+    transform: Callable[..., Tensor],
+    library: str,
+) -> Prepared:
+    """Both engines ship DeepGEMM, and call it alike."""
+    a, b, out, (groups, n, k) = inputs.a, inputs.b, inputs.empty_output(), inputs.b.data.shape
+    assert a.scales is not None
+    is_masked = inputs.layout == "masked"
+    data, scales, target = (
+        x.unflatten(0, (groups, -1)) if is_masked else x for x in (a.data, a.scales, out)
+    )
+    scales, b_scales = scales.mT.contiguous().mT, b.scales
+    if layouts.is_blackwell():
+        recipe, a_groups = (1, 128, 128), groups if is_masked else None
+        scales = transform(scales, data.shape[-2], k, recipe, a_groups, is_sfa=True)
+        b_scales = transform(b_scales, n, k, recipe, groups, is_sfa=False)
+    operands = (data, scales), (b.data, b_scales), target
+    owners = inputs.counts.new_full((len(out),), -1)
+    owners[inputs.rows] = torch.repeat_interleave(inputs.counts).int()
+    expected = -(-len(inputs.rows) // groups)
+
+    def run() -> Tensor:
+        masked(*operands, inputs.counts, expected) if is_masked else contiguous(*operands, owners)
+        return out
+
+    return Prepared(run, inputs.valid_rows, library)

@@ -1,0 +1,116 @@
+"""SGLang's expert layer, under each value of --moe-runner-backend."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from narrowbench.harness.adapters import Adapter, Needs, Prepared, engines, version_of
+from narrowbench.harness.adapters.engines import checkpoints
+from narrowbench.harness.adapters.engines import sglang as engine
+from narrowbench.harness.adapters.experts import (
+    DEEPGEMM,
+    ON_ANY,
+    ON_BLACKWELL,
+    ON_HOPPER,
+    ROUTES_INSIDE,
+    deepgemm_grouped,
+)
+from narrowbench.harness.operations.expert_layer import GPT_OSS_LIMIT, GPT_OSS_SLOPE, MoeInputs
+from narrowbench.harness.operations.grouped_gemm import GroupedInputs
+from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError
+
+SLOW_IMPORTS = ("sglang.srt.layers.moe.fused_moe_triton.layer",)
+_GPT_OSS = {"gemm1_alpha": GPT_OSS_SLOPE, "gemm1_clamp_limit": GPT_OSS_LIMIT, "with_bias": True}
+
+
+def _backend(flag: str, needs: Needs, *formats: str) -> Adapter:
+    """With any format but `formats`, the flag gets past the engine's start and fails later."""
+
+    def prepare(inputs: MoeInputs) -> Prepared:
+        experts, is_gpt_oss = inputs.experts, inputs.experts.activation == "gpt-oss"
+        checkpoints.require_loadable(experts)
+        if experts.format == "mxfp4" and not is_gpt_oss:
+            raise UnmetNeedError("needs gpt-oss's activation, for which its MXFP4 layer is written")
+        config, chosen = checkpoints.quantization_config(experts.format), flag
+        if flag == "auto":
+            chosen = engine.model_default(config, inputs.ep_size, is_gpt_oss=is_gpt_oss)
+        with engine.started(inputs.x, ep_size=inputs.ep_size, moe_runner_backend=chosen):
+            layer = _layer(inputs, config)
+            kernel = layer.runner_backend.value if layer.runner_backend else chosen
+            if flag not in ("auto", kernel):
+                raise UnsupportedError(
+                    f"with --moe-runner-backend {flag}, the engine runs {kernel} here"
+                )
+            checkpoints.load_experts(layer, experts, layer.layer_name)
+            layer.quant_method.process_weights_after_loading(layer)
+            run, notes = _call(layer, inputs)
+        return Prepared(
+            run, library=version_of("sglang"), notes=(f"dispatched to {kernel}", *notes)
+        )
+
+    return replace(needs, values={"format": formats} if formats else {})(prepare)
+
+
+default = _backend("auto", ON_ANY)
+triton = _backend("triton", ON_ANY, "bf16", "fp8-block", "fp8-channel", "fp8-tensor", "int4")
+triton_kernels = _backend("triton_kernel", ON_HOPPER, "mxfp4")
+deepgemm = _backend("deep_gemm", ON_HOPPER, "bf16", "fp8-block")
+cutlass = _backend("cutlass", ON_HOPPER, "fp8-block")
+marlin = _backend("marlin", ON_ANY, "int4", "mxfp4", "nvfp4")
+humming = _backend("humming", ON_ANY, "int4", "mxfp4", "nvfp4")
+flashinfer_cutlass = _backend(
+    "flashinfer_cutlass", ON_HOPPER, "bf16", "fp8-block", "fp8-tensor", "nvfp4"
+)
+flashinfer_mxfp4 = _backend("flashinfer_mxfp4", ON_HOPPER, "mxfp4")
+flashinfer_cutedsl = _backend("flashinfer_cutedsl", ON_BLACKWELL, "nvfp4")
+flashinfer_trtllm = _backend("flashinfer_trtllm", ON_BLACKWELL, "bf16", "fp8-block", "nvfp4")
+
+
+def _layer(inputs: MoeInputs, config: dict[str, Any] | None) -> Any:
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+    from sglang.srt.layers.moe.utils import RoutingMethodType
+
+    activation = inputs.experts.activation
+    with engines.refusals():
+        return FusedMoE(
+            inputs.routing.experts,
+            inputs.x.shape[1],
+            inputs.experts.width,
+            layer_id=0,
+            top_k=inputs.top_k,
+            quant_config=engine.quantization(config),
+            prefix=f"{engines.unique_prefix()}.experts",
+            inplace=False,
+            routing_method_type=RoutingMethodType.Renormalize,
+            **(_GPT_OSS if activation == "gpt-oss" else {"activation": activation}),
+        )
+
+
+def _call(layer: Any, inputs: MoeInputs) -> tuple[Callable[[], Tensor], list[str]]:
+    """Each call gets a view of the tokens, since the DeepGEMM runner empties its own."""
+    from sglang.srt.layers.moe.topk import StandardTopKOutput, TopK, TopKOutputFormat
+
+    x, routing, logits = inputs.x, inputs.routing, inputs.routing.logits()
+    router = TopK(inputs.top_k, layer_id=0)
+    router.bind_runner_backend(layer.runner_backend, routing_method_type=layer.routing_method_type)
+    if router.topk_config.output_format != TopKOutputFormat.STANDARD:
+        return lambda: layer(x[:], router.forward_cuda(x, logits)), [ROUTES_INSIDE]
+    given = StandardTopKOutput(routing.weights, routing.ids, logits)
+    return lambda: layer(x[:], given), []
+
+
+@DEEPGEMM
+def grouped(inputs: GroupedInputs) -> Prepared:
+    engine.require_release()
+    import deep_gemm
+
+    deep_gemm.set_pdl(True)
+    return deepgemm_grouped(
+        inputs,
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous,
+        deep_gemm.fp8_m_grouped_gemm_nt_masked,
+        deep_gemm.transform_sf_into_required_layout,
+        version_of("deep_gemm"),
+    )

@@ -1,0 +1,92 @@
+"""Each group of A's rows times its own matrix: one of the two products in an expert layer."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Generator, Tensor
+
+from narrowbench.harness.base.inputs import gaussian
+from narrowbench.harness.formats.layouts import round_up
+from narrowbench.harness.formats.weights import FORMATS, Weights, quantize_weights
+from narrowbench.harness.judges import require_form
+from narrowbench.harness.operations import routing
+from narrowbench.harness.operations.draws import normal
+from narrowbench.harness.operations.gemm import shape_of
+from narrowbench.harness.operations.hard_products import HardProducts, Side
+from narrowbench.harness.operations.problem import Problem
+from narrowbench.harness.operations.product import Product
+from narrowbench.harness.operations.weight_gemms import FAST_ACCUMULATION
+from narrowbench.harness.records.cases import Case
+from narrowbench.harness.records.cells import require_multiples
+
+ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class GroupedInputs:
+    """Each group starts on a multiple of 128 rows. When masked, all have the same room."""
+
+    a: Weights  # With the padding between groups.
+    b: Weights  # Groups x N x K.
+    starts: Tensor
+    counts: Tensor
+    rows: Tensor  # Those of A that are not padding.
+    layout: str
+
+    @property
+    def output_shape(self) -> tuple[int, int]:
+        return len(self.a.data), self.b.data.shape[1]
+
+    def empty_output(self) -> Tensor:
+        return self.a.data.new_empty(self.output_shape, dtype=torch.bfloat16)
+
+    def valid_rows(self, output: Tensor) -> Tensor:
+        require_form("the output", output, self.output_shape, torch.bfloat16, self.rows.device)
+        return output[self.rows]
+
+
+def grouped_gemm(case: Case, device: torch.device) -> Problem:
+    require_multiples(case, {"n": ALIGNMENT, "k": ALIGNMENT})
+    (m, n, k), groups, name = shape_of(case), int(case["experts"]), str(case["format"])
+    chosen = routing.choose("uniform", m, 1, groups, device)
+    counts = chosen.flatten().bincount(minlength=groups).tolist()
+    rooms = [max(counts)] * groups if case["layout"] == "masked" else counts
+    *starts, total = itertools.accumulate((round_up(x, ALIGNMENT) for x in rooms), initial=0)
+    spans = (
+        torch.arange(start, start + count) for start, count in zip(starts, counts, strict=True)
+    )
+    rows = torch.cat(list(spans)).to(device)
+    b_block = FORMATS[name].block_in(n, k)
+    a_block = (1, b_block[1])
+
+    def quantized(x: Tensor, block: tuple[int, int]) -> Weights:
+        """Blackwell's DeepGEMM takes only powers of two, and they cost Hopper's nothing."""
+        return quantize_weights(x, name, block=block, pow2=True)
+
+    def draw(generator: Generator) -> Tensor:
+        return quantized(normal((total, k), generator), a_block).data
+
+    def product(left: Tensor, right: Tensor) -> Product:
+        a = quantized(left.new_zeros(total, k).index_copy_(0, rows, left), a_block)
+        b = quantized(right, b_block)
+        by_group = Weights(name, *(x.unflatten(0, (groups, -1)) for x in b.tensors))
+        places = (torch.tensor(x, dtype=torch.int32, device=device) for x in (starts, counts))
+        inputs = GroupedInputs(a, by_group, next(places), next(places), rows, str(case["layout"]))
+        return Product(
+            inputs=inputs,
+            operands=(*a.tensors, *b.tensors, inputs.starts, inputs.counts),
+            draw=draw,
+            decode_a=lambda values: replace(a, data=values).dequantize()[rows],
+            decode_b=b.dequantize,
+            math_dtype="fp8",
+            tolerance=None if name == "fp8-block" else FAST_ACCUMULATION,
+            weight_bits=8,
+            groups=counts,
+        )
+
+    hard = HardProducts((m, groups * n, k), Side(a_block, -24, 24), Side(b_block, -12, 24), product)
+    originals = gaussian(m, k, "a", device), gaussian(groups * n, k, "b", device)
+    problem = product(*originals).problem(originals, hard.probes())
+    padding = problem.inputs.a.nbytes * (total - m) // total
+    return replace(problem, unread_bytes=padding + counts.count(0) * problem.inputs.b[0].nbytes)

@@ -1,0 +1,85 @@
+"""Which experts each token goes to, and with what weight. All kernels get the same."""
+
+import heapq
+import json
+from dataclasses import dataclass
+
+import torch
+from torch import Generator, Tensor
+
+from narrowbench.harness.base.inputs import uniform
+from narrowbench.harness.operations.operands import STAGE
+from narrowbench.harness.records.routing import BUILT_IN, staged_counts
+
+_WEIGHT_STEPS = 12
+
+
+@dataclass(frozen=True)
+class Routing:
+    ids: Tensor  # Tokens x top_k, in int32. Those past this GPU's experts are other ranks'.
+    weights: Tensor  # In float32. A token's add up to 1.
+    experts: int  # In the whole layer.
+
+    def logits(self) -> Tensor:
+        """For a kernel that routes by itself: their top k, and its softmax, are this routing."""
+        logits = self.weights.new_full((len(self.ids), self.experts), -64.0)
+        return logits.scatter_(1, self.ids.long(), self.weights.log())
+
+    def counts(self) -> Tensor:
+        return self.ids.flatten().bincount(minlength=self.experts)
+
+
+def choose(name: str, tokens: int, top_k: int, experts: int, device: torch.device) -> Tensor:
+    """With `skewed`, the expert of rank r is drawn in proportion to 1 / r."""
+    if name not in BUILT_IN:
+        counts = json.loads(staged_counts(STAGE, name).read_bytes())
+        # A probe's layer has fewer experts than the user's, and is skewed instead.
+        if len(counts) == experts and sum(map(bool, counts)) >= top_k:
+            return _dealt(_apportioned(counts, tokens, top_k), tokens, device)
+    ranks = uniform(1, experts, "ranks", device).argsort(stable=True) + 1
+    # Without replacement: the first k of exponential clocks, which run at these rates.
+    waits = -(1 - uniform(tokens, experts, "routing", device)).log()
+    waits = waits if name == "uniform" else waits * ranks
+    return waits.argsort(dim=1, stable=True)[:, :top_k].int().contiguous()
+
+
+def _apportioned(counts: list[int], tokens: int, top_k: int) -> list[int]:
+    """In proportion, by Sainte-Laguë's rule, but no expert gets a token twice."""
+    shares = [0] * len(counts)
+    queue = sorted((-float(count), expert) for expert, count in enumerate(counts) if count)
+    for _ in range(tokens * top_k):
+        _, expert = heapq.heappop(queue)
+        shares[expert] += 1
+        if shares[expert] < tokens:
+            heapq.heappush(queue, (-counts[expert] / (2 * shares[expert] + 1), expert))
+    return shares
+
+
+def _dealt(shares: list[int], tokens: int, device: torch.device) -> Tensor:
+    """Dealt round the tokens, as cards are. The tokens are then shuffled."""
+    deck = torch.repeat_interleave(torch.tensor(shares, device=device))
+    order = uniform(1, tokens, "tokens", device)[0].argsort(stable=True)
+    return deck.view(-1, tokens).T[order].int().contiguous()
+
+
+def timed_routing(
+    name: str, tokens: int, top_k: int, experts: int, device: torch.device
+) -> Routing:
+    shares = (uniform(tokens, top_k, "weights", device) * _WEIGHT_STEPS).floor() + 4
+    weights = (shares / shares.sum(dim=1, keepdim=True)).float()
+    return Routing(choose(name, tokens, top_k, experts, device), weights, experts)
+
+
+def halved_weights(top_k: int) -> list[float]:
+    """Powers of two that add up to 1, and that differ wherever they can."""
+    weights = [1.0]
+    while len(weights) < top_k:
+        half = weights.pop(-1 if len(weights) == top_k - 1 else 0) / 2
+        weights += [half, half]
+    return weights
+
+
+def with_exact_weights(routing: Routing, generator: Generator) -> Routing:
+    order = torch.rand(routing.ids.shape, generator=generator, device=generator.device).argsort(1)
+    weights = routing.weights.new_tensor(halved_weights(routing.ids.shape[1]))[order]
+    return Routing(routing.ids, weights, routing.experts)

@@ -1,0 +1,82 @@
+"""Products in the formats of most dense checkpoints: 8 bits on both sides, or INT4 weights."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from narrowbench.harness.formats.weights import FORMATS, Weights, quantize_weights
+from narrowbench.harness.judges.dense import ROUNDING
+from narrowbench.harness.operations.draws import normal, normal_like
+from narrowbench.harness.operations.gemm import matrices, shape_of
+from narrowbench.harness.operations.hard_products import HardProducts, Side, wide_side
+from narrowbench.harness.operations.problem import Problem
+from narrowbench.harness.operations.product import Product
+from narrowbench.harness.records.cases import Case
+from narrowbench.harness.records.cells import require_multiples
+
+# With no block scales to apply, servers leave a whole FP8 sum to the tensor cores.
+FAST_ACCUMULATION = ROUNDING[torch.bfloat16].times(4)
+
+
+@dataclass(frozen=True)
+class W8A8Inputs:
+    a: Weights
+    b: Weights
+
+
+@dataclass(frozen=True)
+class Int4Inputs:
+    a: Tensor
+    b: Weights
+    group_size: int
+
+
+def w8a8_gemm(case: Case, device: torch.device) -> Problem:
+    name, (m, n, k) = str(case["format"]), shape_of(case)
+    is_fp8, originals = name.startswith("fp8"), matrices(case, device)
+
+    def product(*pair: Tensor, pow2: bool = False) -> Product:
+        a, b = (quantize_weights(x, name, pow2=pow2) for x in pair)
+        return Product(
+            inputs=W8A8Inputs(a, b),
+            operands=(*a.tensors, *b.tensors),
+            draw=lambda generator: quantize_weights(normal((m, k), generator), name).data,
+            decode_a=lambda values: replace(a, data=values).dequantize(),
+            decode_b=b.dequantize,
+            math_dtype="fp8",  # INT8 has the same rate.
+            tolerance=FAST_ACCUMULATION if is_fp8 else None,
+            weight_bits=8,
+        )
+
+    a, b = (
+        Side(FORMATS[name].block_in(rows, k), -24, 24, binades=18 if is_fp8 else 7)
+        for rows in (m, n)
+    )
+    hard = HardProducts((m, n, k), a, b, partial(product, pow2=True))
+    return product(*originals).problem(originals, hard.probes())
+
+
+def int4_gemm(case: Case, device: torch.device) -> Problem:
+    size = int(case["group_size"])
+    require_multiples(case, {"k": math.lcm(size, 2)})
+    originals = matrices(case, device)
+
+    def product(left: Tensor, right: Tensor, *, pow2: bool = False) -> Product:
+        a, b = left.bfloat16(), quantize_weights(right, "int4", block=(1, size), pow2=pow2)
+        return Product(
+            inputs=Int4Inputs(a, b, size),
+            operands=(a, *b.tensors),
+            draw=partial(normal_like, a),
+            decode_b=b.dequantize,
+            math_dtype="bf16",
+            # These kernels round each weight to BF16 once it is scaled.
+            tolerance=ROUNDING[a.dtype].times(2),
+            weight_bits=4,
+        )
+
+    sides = wide_side(torch.bfloat16, size), Side((1, size), -24, 12, binades=3)
+    hard = HardProducts(shape_of(case), *sides, partial(product, pow2=True))
+    return product(*originals).problem(originals, hard.probes())

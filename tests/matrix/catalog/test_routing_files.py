@@ -1,0 +1,85 @@
+"""`--set routing=FILE`."""
+
+import json
+
+import pytest
+import torch
+
+from narrowbench.harness.operations import routing
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.routing_files import Routings
+from tests.support import ON_CPU, contenders, narrowbench
+
+COUNTS = [30, 0, 10, 20]
+LAYER = {"experts": 4, "ep_size": 1, "top_k": 2}
+
+
+def named(tmp_path, data):
+    (file := tmp_path / "counts.csv").write_bytes(data)
+    routings = Routings()
+    return routings, routings.named(str(file))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"[30, 0, 10.0, 20]",
+        b"30,0,10,20\n",
+        b"30 0 10 20",
+        b"30\r\n0\r\n\r\n10\r\n20\r\n",
+        b"\xef\xbb\xbfExpert;Count\n0;30\n1;0\n2;10\n3;20\n",
+    ],
+)
+def test_counts_are_read_however_they_were_saved(tmp_path, data):
+    routings, name = named(tmp_path, data)
+    assert {key: json.loads(text) for key, text in routings.files.items()} == {
+        f"{name}.routing.json": COUNTS
+    }
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "holds no counts"),
+        (b"3\n-1\n", "line 2: '-1' is not a count"),
+        (b"[1, 0.25]", "item 2: '0.25' is not a count"),
+        (b"0,30\n1,10\n", "several columns"),
+    ],
+)
+def test_what_would_be_a_guess_is_refused(tmp_path, data, cause):
+    with pytest.raises(UsageError, match=cause):
+        named(tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"),
+    [({"ep_size": 2}, "for 4 experts, but the layer has 8"), ({"top_k": 4}, "to 3 experts")],
+)
+def test_counts_must_fit_a_layer(tmp_path, layer, cause):
+    routings, name = named(tmp_path, json.dumps(COUNTS).encode())
+    fits, misfit = LAYER | {"routing": name}, LAYER | layer | {"routing": name}
+    assert routings.fitting([fits, misfit], dict) == [fits]
+    with pytest.raises(UsageError, match=cause):
+        routings.fitting([misfit], dict)
+
+
+def test_skewed_routing_favours_some_experts_and_gives_no_token_one_twice():
+    uniform, skewed = (
+        routing.choose(name, 4096, 2, 16, torch.device("cpu")) for name in ("uniform", "skewed")
+    )
+    assert (skewed[:, 0] != skewed[:, 1]).all()
+    assert uniform.flatten().bincount().max() < 600 < 1800 < skewed.flatten().bincount().max()
+
+
+@pytest.mark.slow
+def test_a_run_routes_as_the_file_says_and_stores_it(tmp_path):
+    (file := tmp_path / "counts.json").write_text(json.dumps(COUNTS))
+    shape = "--shape=m=6,n=128,k=128,experts=4,top_k=2"
+    options = ["--suite=moe", shape, "--set=format=bf16", f"--set=routing={file}", *ON_CPU]
+    narrowbench("run", "torch", *options, "--out", out := tmp_path / "out")
+
+    (row,) = contenders(out)
+    three_experts, tokens, routes = 3 * 3 * 128 * 128 * 2, 6 * 128 * 2, 6 * 2 * 8
+    assert (row["status"], row["input_bytes"]) == ("ok", three_experts + tokens + routes)
+    stored = out / "user" / f"{row['case']['routing']}.routing.json"
+    assert json.loads(stored.read_text()) == COUNTS

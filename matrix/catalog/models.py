@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +13,7 @@ from narrowbench.harness.records.results import PlannedModel, Weight
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.checkpoints import sources
-from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint, Share
+from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint, Layer, Share
 from narrowbench.matrix.catalog.checkpoints.parts import SplitError
 from narrowbench.matrix.catalog.toml_files import TomlTable, load_table
 
@@ -32,6 +32,22 @@ class Model:
     def swept_weights(self, tp_size: int) -> list[tuple[int, int]]:
         """Each as (N, K). A TP size only has to divide them."""
         return [_shard(self.checkpoint.name, weight, tp_size) for weight in self.sweep or []]
+
+    def to_measure(self, tp_size: int, ep_size: int) -> Share:
+        if not self.sweep:
+            return self.checkpoint.on_one_gpu(tp_size, ep_size)
+        dense = [
+            Layer(name=f"{n}x{k}", kind="dense", n=n, k=k, format="bf16")
+            for n, k in self.swept_weights(tp_size)
+        ]
+        try:
+            real = self.checkpoint.on_one_gpu(tp_size, ep_size)
+        except SplitError:
+            if ep_size > 1 and self.checkpoint.on_one_gpu().has_experts:
+                raise
+            return replace(self.checkpoint.on_one_gpu(), layers=dense, left_out=[])
+        experts = [layer for layer in real.layers if layer.kind == "moe"]
+        return replace(real, layers=dense + experts, left_out=[])
 
     def share(self, tp_size: int, ep_size: int) -> Share | None:
         """None where the sweep has cases that no server would run."""
@@ -93,17 +109,10 @@ def find_one(text: str) -> Model:
     )
 
 
-def weights(names: list[str], tp_sizes: list[int]) -> list[tuple[int, int]]:
-    """Give each (N, K) once."""
-    found = []
-    for model in find(names):
-        for tp_size in tp_sizes:
-            found += model.swept_weights(tp_size) or [
-                (layer.n, layer.k)
-                for layer in model.checkpoint.on_one_gpu(tp_size).layers
-                if layer.kind == "dense"
-            ]
-    return list(dict.fromkeys(found))
+def to_measure(names: list[str], tp_sizes: list[int], ep_sizes: list[int]) -> list[Share]:
+    """Without names, of the default model."""
+    found = find(names or [default()])
+    return [model.to_measure(*split) for model in found for split in splits(tp_sizes, ep_sizes)]
 
 
 def planned(names: list[str], tp_sizes: list[int]) -> list[PlannedModel]:

@@ -45,6 +45,10 @@ class Suite(TomlTable):
     shapes: list[WrittenShape] = []  # Without any, those of the default model.
     presets: list[Preset] = []  # Beside `shapes`.
     m: list[int] = []  # Empty where a model's layers do not give the shapes.
+    # The checkpoints that it is for, unless the values of its field `format` say that.
+    formats: list[str] = []
+    # Its operations for a checkpoint that leaves activations in 16 bits, if not all of them.
+    weight_only: list[OperationName] | None = None
     quick_shapes: list[WrittenShape]
     cpu_shapes: list[WrittenShape]
     defaults: dict[str, list[int | str]] = {}  # Where it runs more than a field's first value.
@@ -61,6 +65,10 @@ class Suite(TomlTable):
     @property
     def fields(self) -> dict[str, list[int | str]]:
         return {name: list(values) for name, values in self.operation.choices.items()}
+
+    @property
+    def weight_formats(self) -> list[str]:
+        return self.formats or list(map(str, self.fields.get("format", ())))
 
     @model_validator(mode="after")
     def _check_against_the_operation(self) -> Self:

@@ -9,11 +9,13 @@ from narrowbench.harness.records.cases import Case, shape_form, shape_text
 from narrowbench.harness.records.cells import Cell, Device
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import MOST_MEASUREMENTS
+from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.shape_text import fits
 from narrowbench.matrix.catalog.suites import Suite, Yardstick
 from narrowbench.matrix.catalog.tensor_files import StoredTensor
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.planning.model_layers import cautions
 from narrowbench.matrix.planning.rounds import require_room
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.planning.settings import Settings, Variant, parse_settings, variants_of
@@ -33,9 +35,11 @@ def make_plan(
     matrix: Matrix, suites: dict[str, Suite], envs: list[Environment], selection: Selection
 ) -> Plan:
     """Order cells by environment and then by case, so that rivals share their inputs."""
-    suites = _chosen_suites(matrix, suites, envs, selection.suites)
+    known, suites = suites, _chosen_suites(matrix, suites, envs, selection.suites)
     settings = parse_settings(selection.settings, suites.values())
     _require_coherent(selection, settings, suites)
+    for caution in cautions(known, selection):  # They may be why no case is left.
+        terminal.warn(caution)
     cells: list[Cell] = []
     for name, suite in suites.items():
         cases = _cases(suite, selection, settings)
@@ -52,6 +56,9 @@ def make_plan(
             cells += _yardsticks(name, yardstick, cases, sites)
     if not cells:
         raise UsageError(f"these options leave no case for {', '.join(env.name for env in envs)}")
+
+    if max(selection.ep_sizes, default=1) > 1 and not any("ep_size" in c.case for c in cells):
+        raise UsageError("--ep-sizes divides a layer of experts, and these options leave none")
 
     _require_matches(selection.impls, {cell.impl for cell in cells})
     cells = [cell for cell in cells if _matches(cell.impl, selection.impls or ["*"])]
@@ -88,9 +95,11 @@ def _require_coherent(selection: Selection, settings: Settings, suites: dict[str
                 f"{name}, which takes {shape_form(suite.operation.axes)}"
                 for name, suite in suites.items()
             ]
-            raise UsageError(f"--shape {shape_text(shape)!r} does not fit {', or '.join(forms)}")
+            raise UsageError(f"the shape {shape_text(shape)} does not fit {', or '.join(forms)}")
     if settings.tensors and not settings.values["inputs"] and (selection.shapes or from_models):
         raise UsageError("a safetensors file gives its own shapes; leave out --shape and --models")
+    if selection.ep_sizes and "ep_size" in settings.values:
+        raise UsageError("--ep-sizes contradicts --set ep_size")
     if selection.ms and selection.shapes and not (from_models or settings.tensors):
         raise UsageError("--m contradicts --shape, which gives its own M")
 
@@ -111,7 +120,7 @@ def _cases(suite: Suite, selection: Selection, settings: Settings) -> list[Varia
         variants = variants_of(suite, alike[0].implied | settings.values)
         require_room(len(generated) + len(alike) * len(variants))
         generated += [
-            Variant({**item.shape, **variant.fields}, variant.only_impl)
+            Variant({**item.shape, **variant.fields}, variant.only_impl, item.only_ops)
             for variant in variants
             for item in alike
         ]
@@ -131,7 +140,7 @@ def _contenders(
 ) -> Iterator[Cell]:
     for op in suite.ops:
         table, operation = matrix.implementations[op], describe(op)
-        for variant in cases:
+        for variant in (case for case in cases if op in (case.only_ops or suite.ops)):
             case = _narrowed(variant.fields, op, operation.choices)
             for impl in env.implementations:
                 is_chosen = impl in table and variant.only_impl in (None, impl)

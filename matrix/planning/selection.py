@@ -15,6 +15,7 @@ class Selection:
     shapes: list[Shape] = field(default_factory=list)
     models: list[str] = field(default_factory=list)
     tp_sizes: list[int] = field(default_factory=list)
+    ep_sizes: list[int] = field(default_factory=list)
     ms: list[int] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)
     quick: bool = False

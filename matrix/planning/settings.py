@@ -24,6 +24,7 @@ class Settings:
 class Variant:
     fields: Case
     only_impl: str | None = None
+    only_ops: list[str] | None = None
 
 
 def parse_settings(texts: list[str], suites: Iterable[Suite]) -> Settings:
@@ -41,8 +42,12 @@ def parse_settings(texts: list[str], suites: Iterable[Suite]) -> Settings:
         if name not in allowed:
             raise UsageError(f"--set: unknown field {name!r}; choose from {', '.join(allowed)}")
         chosen = settings.values.setdefault(name, [])
-        if name == "inputs" and tensor_files.SUFFIX in given.lower():
-            settings.tensors.extend(tensor_files.select(given))
+        if name == "inputs":
+            for part in tensor_files.split_inputs(given):
+                if tensor_files.SUFFIX in part.lower():
+                    settings.tensors.extend(tensor_files.select(part))
+                else:
+                    chosen.append(_value(name, part, allowed[name]))
         elif name == "routing":
             chosen += [settings.routings.named(part.strip()) for part in given.split(",")]
         else:

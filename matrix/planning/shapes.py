@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from narrowbench.harness.records.cases import Shape
-from narrowbench.matrix.catalog import models
+from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.shape_text import fits
 from narrowbench.matrix.catalog.suites import Suite
 from narrowbench.matrix.catalog.tensor_files import StoredTensor
+from narrowbench.matrix.planning.model_layers import layer_shape, matrix_shape, shares_of, taken_by
 from narrowbench.matrix.planning.selection import Selection
 
 
@@ -16,20 +17,31 @@ class Shaped:
 
     shape: Shape
     implied: dict[str, list[int | str]] = field(default_factory=dict)
+    only_ops: list[str] | None = None
 
 
 def shapes_of(suite: Suite, selection: Selection) -> list[Shaped]:
     """Empty if the selection gives only shapes that are for other suites."""
     axes = suite.operation.axes
     found = [Shaped(shape) for shape in selection.shapes if fits(shape, suite.operation)]
-    if selection.models or selection.tp_sizes:
-        found += map(Shaped, _model_shapes(suite, selection))
-    elif not selection.shapes:
+    from_models = selection.models or selection.tp_sizes
+    if not from_models and not selection.shapes:
         found = _built_in(suite, selection)
         if selection.ms:
             found = [_at(item, axes[0], m) for m in selection.ms for item in found if suite.m]
+    if selection.ep_sizes and "ep_size" in suite.fields:
+        found = [_one_rank(item, size) for size in selection.ep_sizes for item in found]
+    if from_models:
+        found += _model_shapes(suite, selection)
     ordered = (replace(item, shape={axis: item.shape[axis] for axis in axes}) for item in found)
     return list({repr(item): item for item in ordered}.values())
+
+
+def _one_rank(item: Shaped, ep_size: int) -> Shaped:
+    if (experts := item.shape["experts"]) % ep_size:
+        raise UsageError(f"--ep-sizes: {ep_size} does not divide {experts} experts")
+    share = _at(item, "experts", experts // ep_size)
+    return replace(share, implied=item.implied | {"ep_size": [ep_size]})
 
 
 def _at(item: Shaped, axis: str, size: int) -> Shaped:
@@ -53,37 +65,26 @@ def _tokens(suite: Suite, selection: Selection) -> list[int]:
 def _built_in(suite: Suite, selection: Selection) -> list[Shaped]:
     if selection.device == "cpu" or selection.quick:
         shapes = suite.cpu_shapes if selection.device == "cpu" else suite.quick_shapes
-        return list(map(Shaped, shapes or _model_shapes(suite, selection)))
+        return list(map(Shaped, shapes)) or _model_shapes(suite, selection)
     presets = [
         _at(Shaped(shape, preset.fields), suite.operation.axes[0], m)
         for preset in suite.presets
         for shape in preset.shapes
         for m in preset.m
     ]
-    return [*map(Shaped, suite.shapes), *presets] or list(
-        map(Shaped, _model_shapes(suite, selection))
-    )
+    return [*map(Shaped, suite.shapes), *presets] or _model_shapes(suite, selection)
 
 
-def _model_shapes(suite: Suite, selection: Selection) -> list[Shape]:
-    if not suite.m:
-        return []
-    weights = models.weights(selection.models or [models.default()], selection.tp_sizes or [1])
+def _model_shapes(suite: Suite, selection: Selection) -> list[Shaped]:
     return [
-        shape
-        for outputs, inputs in weights
-        for shape in _layer_shapes(suite, _tokens(suite, selection), outputs, inputs)
+        Shaped(shape, taken.implied, taken.only_ops)
+        for share in (shares_of(selection) if suite.m else [])
+        for taken in taken_by(suite, share, selection)
+        for tokens in _tokens(suite, selection)
+        if (shape := layer_shape(suite.operation, taken.layer, tokens))
     ]
 
 
 def _layer_shapes(suite: Suite, tokens: list[int], outputs: int, inputs: int) -> list[Shape]:
-    """Of a linear layer's matrices. There are none if those do not give every axis."""
-    operation = suite.operation
-    weight = dict(zip(operation.weight or (), (outputs, inputs), strict=False))
-    shapes = (
-        weight | dict(zip(operation.activations or (), (count, inputs), strict=False))
-        for count in tokens
-    )
-    return [
-        {axis: shape[axis] for axis in operation.axes} for shape in shapes if fits(shape, operation)
-    ]
+    shapes = (matrix_shape(suite.operation, count, outputs, inputs) for count in tokens)
+    return list(filter(None, shapes))

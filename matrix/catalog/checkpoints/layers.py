@@ -51,6 +51,16 @@ class Layer:
     activation: str | None = None
     ep_size: int | None = None
 
+    @property
+    def fields(self) -> dict[str, int | str]:
+        """Besides the format, under the names that --set has for them."""
+        own = {
+            "group_size": self.group_size,
+            "activation": self.activation,
+            "ep_size": self.ep_size,
+        }
+        return {name: value for name, value in own.items() if value}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Share:
@@ -62,6 +72,10 @@ class Share:
     blocks: int
     layers: list[Layer]
     left_out: list[str]
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.kind == "moe" for layer in self.layers)
 
     @property
     def is_quantised(self) -> bool:

@@ -1,0 +1,134 @@
+"""A checkpoint's formats choose what is measured."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from narrowbench.matrix import cli
+from tests.matrix.catalog.checkpoints.configs import LLAMA, NEMOTRON, QWEN_MOE
+from tests.matrix.catalog.checkpoints.test_layers import BLOCKS, FP4, FP8, INT4, INT8, tensors
+
+SHAPE = "--shape=m=4,n=256,k=512,experts=16,top_k=2"
+PER_CHANNEL = tensors(FP8 | {"strategy": "channel"}, FP8)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Gives the contenders that the command line plans, or None if it refuses, and what it said."""
+    orders = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        "narrowbench.matrix.execution.execute.execute", lambda order, _: orders.append(order)
+    )
+    monkeypatch.setattr("narrowbench.matrix.commands.run.conclude", lambda *_: 0)
+
+    def run(*options, config=None, quantised=None):
+        if config:
+            (tmp_path / "net.json").write_text(
+                json.dumps(config | {"quantization_config": quantised})
+            )
+            options = (*options, "--models=net.json", "--m=4")
+        is_planned = cli.main(["run", "vllm", *options]) == 0
+        cells = [c for c in orders[-1].plan if c.role == "contender"] if is_planned else None
+        return cells, capsys.readouterr().err
+
+    return run
+
+
+def values(cells, *names):
+    return {(cell.op, *map(cell.case.get, names)) for cell in cells}
+
+
+def suites(cells):
+    return {cell.suite for cell in cells}
+
+
+@pytest.mark.parametrize(
+    ("quantised", "expected"),
+    [
+        (PER_CHANNEL, {("w8a8-gemm", "fp8-channel", None)}),
+        ({"quant_method": "fp8"}, {("w8a8-gemm", "fp8-tensor", None)}),
+        (tensors(INT8 | {"strategy": "channel"}, INT8), {("w8a8-gemm", "int8-channel", None)}),
+        (tensors(INT4), {("int4-gemm", None, 32)}),
+        (tensors(FP4), {("nvfp4-w4a16-gemm", None, None)}),
+        (
+            tensors(FP4, FP4),
+            {(op, None, None) for op in ("nvfp4-gemm", "nvfp4-w4a16-gemm", "nvfp4-quant")},
+        ),
+    ],
+)
+def test_a_dense_checkpoint_gets_only_the_kernels_that_it_can_use(run, quantised, expected):
+    cells, _ = run(config=LLAMA, quantised=quantised)
+    assert values(cells, "format", "group_size") == expected
+
+
+def test_an_unquantised_model_gets_every_suite_that_fits(run):
+    dense = {"fp8-gemm", "fp8-quant", "nvfp4-gemm", "nvfp4-quant"}
+    dense |= {"w8a8-gemm", "int4-gemm", "fused-quant"}
+    assert suites(run(config=LLAMA)[0]) == dense
+    assert suites(run(config=QWEN_MOE)[0]) == dense | {"moe"}
+    blocks = suites(run(config=QWEN_MOE, quantised=BLOCKS)[0])
+    assert blocks == {"fp8-gemm", "fp8-quant", "fused-quant", "moe"}
+
+
+def test_experts_keep_their_format_and_activation_and_skipped_layers_are_named(run):
+    cells, said = run("--models=gpt-oss-20b", "--m=4", "--ep-sizes", "1", "4")
+    assert values(cells, "m", "n", "k", "experts", "top_k", "ep_size", "format", "activation") == {
+        ("moe", 4, 2880, 2880, 32 // size, 4, size, "mxfp4", "gpt-oss") for size in (1, 4)
+    }
+    assert "no suite is for dense layers in bf16: qkv, attention output" in said
+    assert "communication between GPUs" in said
+
+
+def test_a_named_suite_of_another_format_runs_with_a_warning(run):
+    cells, said = run("--suite=fp8-gemm", config=LLAMA, quantised=PER_CHANNEL)
+    assert len({cell.parts.shape for cell in cells}) == 4
+    assert "warning: net cannot use the kernels of fp8-gemm" in said
+    assert "fp8-channel; w8a8-gemm would fit them" in said
+    assert "warning" not in run("--suite=fp8-gemm", config=LLAMA, quantised=BLOCKS)[1]
+
+
+def test_a_format_that_no_suite_has_is_named(run):
+    cells, said = run(config=LLAMA, quantised={"quant_method": "bitsandbytes"})
+    assert cells is None
+    assert "no suite is for dense layers in bitsandbytes" in said
+
+
+def test_experts_are_never_measured_as_other_work_in_silence(run):
+    cells, said = run(config=NEMOTRON)
+    assert "moe" not in suites(cells)
+    assert "no suite has the activation relu2: experts" in said
+    cells, _ = run("--suite=moe", "--set=activation=gelu", config=NEMOTRON)
+    assert values(cells, "activation") == {("moe", "gelu")}
+    _, said = run(config=QWEN_MOE, quantised=tensors(INT4))
+    assert "a scale for each 32 weights, but moe measures one for each 128" in said
+
+
+def test_ep_sizes_divide_the_experts_of_a_shape(run):
+    cells, said = run(SHAPE, "--ep-sizes", "2", "8")
+    assert values(cells, "experts", "ep_size", "n") == {("moe", 8, 2, 256), ("moe", 2, 8, 256)}
+    assert "communication is left out" in said
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([SHAPE, "--ep-sizes=3"], "3 does not divide 16 experts"),
+        ([SHAPE, "--ep-sizes=2", "--set=ep_size=2"], "--ep-sizes contradicts --set ep_size"),
+        (["--models=8B", "--ep-sizes=2"], "these options leave none"),
+        (["--models=DeepSeek", "--ep-sizes=3"], "3 does not divide the 64 experts"),
+    ],
+)
+def test_an_ep_size_that_cannot_apply_is_refused(run, options, message):
+    cells, said = run(*options)
+    assert cells is None
+    assert message in said
+
+
+def test_inputs_takes_a_list_of_files_and_names(run):
+    for name in "ab":
+        save_file({"weight": torch.ones(128, 256)}, f"{name}.safetensors")
+    cells, _ = run("--suite=fp8-quant", "--set=inputs=a.safetensors, outliers,b.safetensors:w*")
+    assert {cell.case["inputs"] for cell in cells} == {"a.safetensors", "b.safetensors", "outliers"}

@@ -57,16 +57,23 @@ class Weight:
     name: str
     n: int
     k: int
+    count: int | None = None  # Of its uses in a forward pass, unless that is one for each block.
+    format: str = "bf16"
+    # What else a case must have to be this layer, such as `experts` and `activation`.
+    case: dict[str, int | str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlannedModel:
-    """One GPU's share of a model: each of its `layers` multiplies by each weight once."""
+    """One GPU's share of a model that has `layers` blocks."""
 
     name: str
     tp_size: int
     layers: int
     weights: list[Weight]
+    ep_size: int = 1
+    # The operations that multiply by a weight in each format. Without any, every one with a weight.
+    ops: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

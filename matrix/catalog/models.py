@@ -15,6 +15,7 @@ from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.checkpoints import sources
 from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint, Layer, Share
 from narrowbench.matrix.catalog.checkpoints.parts import SplitError
+from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.catalog.toml_files import TomlTable, load_table
 
 
@@ -115,19 +116,46 @@ def to_measure(names: list[str], tp_sizes: list[int], ep_sizes: list[int]) -> li
     return [model.to_measure(*split) for model in found for split in splits(tp_sizes, ep_sizes)]
 
 
-def planned(names: list[str], tp_sizes: list[int]) -> list[PlannedModel]:
+def planned(
+    names: list[str], tp_sizes: list[int], ep_sizes: list[int] | None = None
+) -> list[PlannedModel]:
     """The real layers, to be summed."""
-    shares = (model.share(tp_size, 1) for model in find(names) for tp_size in tp_sizes)
+    every = splits(tp_sizes, ep_sizes or [])
+    shares = (model.share(*split) for model in find(names) for split in every)
     return [
         PlannedModel(
             name=share.name,
             tp_size=share.tp_size,
+            ep_size=share.ep_size,
             layers=share.blocks,
-            weights=[Weight(name=layer.name, n=layer.n, k=layer.k) for layer in share.layers],
+            weights=[_weight(layer, share.blocks) for layer in share.layers],
+            ops=_ops_by_format(),
         )
         for share in shares
-        if share and all(x.kind == "dense" and x.count == share.blocks for x in share.layers)
+        if share
     ]
+
+
+def _weight(layer: Layer, blocks: int) -> Weight:
+    sizes = {"experts": layer.experts or 0, "top_k": layer.top_k or 0}
+    return Weight(
+        name=layer.name,
+        n=layer.n,
+        k=layer.k,
+        count=None if layer.count == blocks else layer.count,
+        format=layer.format,
+        case=layer.fields | (sizes if layer.experts else {}),
+    )
+
+
+@functools.cache
+def _ops_by_format() -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for suite in load_suites().values():
+        if suite.m and "n" in suite.operation.axes:
+            for name in suite.weight_formats:
+                found.setdefault(name, []).extend(suite.ops)
+    return found
 
 
 def _built_in(name: str) -> Model:

@@ -146,13 +146,16 @@ def report(
     baseline: options.Baselines = None,
     models: options.Models = None,
     tp_sizes: options.TpSizes = None,
+    ep_sizes: options.EpSizes = None,
 ) -> None:
     """Collate stored results. This needs no GPU and no vendor library."""
     from narrowbench.matrix.commands import report as command
 
     with plain_errors():
         names = [str(kind) for kind in formats or [Format.MARKDOWN]]
-        command.report(folders, names, out, baseline or [], models or [], tp_sizes or [])
+        command.report(
+            folders, names, out, baseline or [], models or [], tp_sizes or [], ep_sizes or []
+        )
 
 
 def compare(

@@ -10,6 +10,7 @@ from narrowbench.harness.records.results import PlannedModel
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import models
 from narrowbench.reports.analysis.baselines import require_baselines
+from narrowbench.reports.analysis.model_parts import lacking
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.output.render import render, write_reports
 from narrowbench.reports.results.load import load_results
@@ -51,20 +52,21 @@ def report(
     baselines: list[str],
     model_names: list[str],
     tp_sizes: list[int],
+    ep_sizes: list[int],
 ) -> None:
     if out is None and len(formats) > 1:
         raise UsageError("several formats need --out")
-    if tp_sizes and not model_names:
-        raise UsageError("--tp-sizes needs --models")
-    asked = models.planned(model_names, tp_sizes or [1])
+    if (tp_sizes or ep_sizes) and not model_names:
+        raise UsageError(f"--{'tp' if tp_sizes else 'ep'}-sizes needs --models")
+    asked = models.planned(model_names, tp_sizes, ep_sizes)
     folders = [folder.expanduser() for folder in folders]
     opened = open_report(folders, baselines, asked, needs_samples="html" in formats)
     for model in asked:
-        sides = ((weight.n, weight.k) for weight in model.weights)
-        if absent := [nk for nk in sides if not any(nk in s.weights for s in opened.sections)]:
+        if weight := lacking(model, opened.sections):
+            form = f", in {weight.format}" * (weight.format != "bf16")
             raise UsageError(
-                f"--models: the results lack {model.name}'s weight {absent[0][0]}x{absent[0][1]} "
-                f"(N x K) at TP {model.tp_size}"
+                f"--models: the results lack {model.name}'s weight {weight.n}x{weight.k} "
+                f"(N x K) at TP {model.tp_size}{form}"
             )
     for warning in opened.results.warnings:
         print(f"narrowbench: {warning}", file=sys.stderr)

@@ -121,6 +121,6 @@ def make_order(
         method=method,
         lift_gates=lift_gates,
         tensors=planned.tensors,
-        models=models.planned(selection.models, selection.tp_sizes or [1]),
+        models=models.planned(selection.models, selection.tp_sizes, selection.ep_sizes),
         user_files=pins.user_files | files | planned.files,
     )

@@ -1,18 +1,29 @@
-"""The time of a model's linear layers, for each number of tokens."""
+"""The time of a model's linear and expert layers, for each number of tokens."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import pandas as pd
 
 from narrowbench.harness.records.operations import describe
-from narrowbench.harness.records.results import PlannedModel
+from narrowbench.harness.records.results import PlannedModel, Weight
 from narrowbench.reports.analysis.collate import Row, records
-from narrowbench.reports.analysis.sections import SETTING, Section
+from narrowbench.reports.analysis.model_parts import (
+    Part,
+    Sides,
+    combinations,
+    line_sides,
+    parts_of,
+    weight_sides,
+)
+from narrowbench.reports.analysis.sections import OWN, SETTING, Section
 
 Quantisers = dict[Hashable, float]
+# How often a layer runs, and its rows by column.
+Counted = tuple[int, dict[str, Row]]
 
 
 @dataclass(frozen=True)
@@ -33,31 +44,35 @@ class Total:
 
 @dataclass(frozen=True)
 class ModelSums:
+    """Of the layers that one section measured."""
+
     model: PlannedModel
     section: Section
+    weights: list[Weight]
     choices: list[Choice]
     by_tokens: dict[int, dict[Choice, Total]]
 
 
+@dataclass(frozen=True)
+class WholeSums:
+    """Of several sections, such as a dense one and the experts. Each has a total of its own."""
+
+    model: PlannedModel
+    parts: list[Part]
+    choices: list[Choice]
+    by_tokens: dict[int, dict[Choice, list[Total]]]
+
+
 def model_sums(
     frame: pd.DataFrame, sections: list[Section], models: list[PlannedModel]
-) -> list[ModelSums]:
+) -> list[WholeSums | ModelSums]:
     quantisers = _fastest_quantisers(frame)
-    # A suite's other operations already stand beside its main one.
-    mains = {(s.first["suite"], s.setting, s.first["gpu"]) for s in sections if s.is_main}
-    found = (
-        _sums(model, section, quantisers)
-        for model in models
-        for section in sections
-        if section.weights >= set(_weights(model)) and not section.has_split_shapes
-        if section.is_main
-        or (section.first["suite"], section.setting, section.first["gpu"]) not in mains
-    )
+    found: list[WholeSums | ModelSums] = []
+    for model in models:
+        parts = parts_of(model, sections)
+        found += [_whole(model, chosen, quantisers) for chosen in combinations(model, parts)]
+        found += [_sums(model, part, quantisers) for part in parts]
     return [sums for sums in found if sums.by_tokens]
-
-
-def _weights(model: PlannedModel) -> list[tuple[int, ...]]:
-    return [(weight.n, weight.k) for weight in model.weights]
 
 
 def _fastest_quantisers(frame: pd.DataFrame) -> Quantisers:
@@ -78,20 +93,60 @@ def _activations(row: Row, quantiser: str) -> Hashable:
     return quantiser, fields, sizes, *(row[name] for name in (*SETTING, "env"))
 
 
-def _sums(model: PlannedModel, section: Section, quantisers: Quantisers) -> ModelSums:
-    lines: dict[int, dict[tuple[int, ...], dict[str, Row]]] = defaultdict(dict)
-    for line in filter(None, section.measured.values()):
-        sizes = next(iter(line.values()))["sizes"]
-        lines[sizes[section.operation.axes[0]]][section.weight_of(sizes)] = line
-    choices = list(_choices(section))
+def _sums(model: PlannedModel, part: Part, quantisers: Quantisers) -> ModelSums:
+    choices = list(_choices(part.section))
     sums: dict[int, dict[Choice, Total]] = defaultdict(dict)
-    for tokens, by_weight in sorted(lines.items()):
-        block = [by_weight.get(weight, {}) for weight in _weights(model)]
+    for tokens, layers in _layers(model, part).items():
         for choice in choices:
-            if total := _sum(block, model.layers, choice, section, quantisers):
+            if total := _sum(layers, choice.columns, part.section, quantisers):
                 sums[tokens][choice] = total
     kept = [choice for choice in choices if any(choice in totals for totals in sums.values())]
-    return ModelSums(model, section, kept, dict(sums))
+    return ModelSums(model, part.section, part.weights, kept, dict(sums))
+
+
+def _whole(model: PlannedModel, parts: list[Part], quantisers: Quantisers) -> WholeSums:
+    columns = [_columns_by_choice(part.section) for part in parts]
+    layers = [_layers(model, part) for part in parts]
+    choices = [choice for choice in columns[0] if all(choice in own for own in columns)]
+    sums: dict[int, dict[Choice, list[Total]]] = defaultdict(dict)
+    for tokens, choice in itertools.product(layers[0], choices):
+        totals = [
+            _sum(own[tokens], names[choice], part.section, quantisers) if tokens in own else None
+            for part, own, names in zip(parts, layers, columns, strict=True)
+        ]
+        if all(totals):
+            sums[tokens][choice] = list(filter(None, totals))
+    kept = [choice for choice in choices if any(choice in totals for totals in sums.values())]
+    return WholeSums(model, parts, kept, dict(sums))
+
+
+def _columns_by_choice(section: Section) -> dict[Choice, list[str]]:
+    """The yardstick, and each environment. Sections share no more than that."""
+    found = {Choice("yardstick", ()): [section.yardstick.column]} if section.yardstick else {}
+    rows = {name: row for line in section.measured.values() for name, row in line.items()}
+    runs = {(row["env"], row["run"]) for row in rows.values()}
+    for name, row in rows.items():
+        if not describe(row["op"]).yardstick and not name.startswith(OWN):
+            is_repeated = sum(env == row["env"] for env, _ in runs) > 1
+            choice = Choice("mix", (), row["env"], row["run"] if is_repeated else None)
+            found.setdefault(choice, []).append(name)
+    return found
+
+
+def _layers(model: PlannedModel, part: Part) -> dict[int, list[Counted]]:
+    """By the number of tokens."""
+    operation = part.section.operation
+    lines: dict[int, dict[Sides, dict[str, Row]]] = defaultdict(dict)
+    for line in filter(None, part.section.measured.values()):
+        sizes = next(iter(line.values()))["sizes"]
+        lines[sizes[operation.axes[0]]][line_sides(operation, sizes)] = line
+    return {
+        tokens: [
+            (weight.count or model.layers, by_sides.get(weight_sides(operation, weight), {}))
+            for weight in part.weights
+        ]
+        for tokens, by_sides in sorted(lines.items())
+    }
 
 
 def _choices(section: Section) -> Iterator[Choice]:
@@ -110,20 +165,19 @@ def _choices(section: Section) -> Iterator[Choice]:
 
 
 def _sum(
-    block: list[dict[str, Row]],
-    count: int,
-    choice: Choice,
-    section: Section,
-    quantisers: Quantisers,
+    layers: list[Counted], columns: Sequence[str], section: Section, quantisers: Quantisers
 ) -> Total | None:
-    products, casts = 0.0, []
-    for line in block:
-        rows = [line[name] for name in choice.columns if name in line]
+    def cast_us(row: Row) -> float | None:
+        op = describe(row["op"]).quantiser
+        return quantisers.get(_activations(section.first | row, op)) if op else 0.0
+
+    products, casts, is_bare = 0.0, 0.0, False
+    for count, line in layers:
+        rows = [line[name] for name in columns if name in line]
         if not rows:
             return None
-        best = min(rows, key=lambda row: row["time_us"])
-        products += best["time_us"]
-        if op := describe(best["op"]).quantiser:
-            casts.append(quantisers.get(_activations(section.first | best, op)))
-    is_bare = None in casts
-    return Total(count * (products + (0 if is_bare else sum(filter(None, casts)))), is_bare)
+        best = min(rows, key=lambda row: row["time_us"] + (cast_us(row) or 0))
+        products += count * best["time_us"]
+        casts += count * (cast_us(best) or 0)
+        is_bare |= cast_us(best) is None
+    return Total(products + (0 if is_bare else casts), is_bare)

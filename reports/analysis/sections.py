@@ -68,14 +68,6 @@ class Section:
     def is_main(self) -> bool:
         return bool(self.first["op"] == self.first["suite"])
 
-    @cached_property
-    def weights(self) -> set[tuple[int, ...]]:
-        """The shapes of those that were planned, if the operation has any."""
-        return set(map(self.weight_of, self.cells["sizes"])) - {()}
-
-    def weight_of(self, sizes: dict[str, int]) -> tuple[int, ...]:
-        return tuple(sizes[axis] for axis in self.operation.weight or () if axis in sizes)
-
     @property
     def is_huge(self) -> bool:
         """Too large to show each shape. GitHub shows no file past half a megabyte."""

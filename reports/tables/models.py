@@ -1,9 +1,11 @@
 """The sums over a model's layers, as tables."""
 
+import itertools
+
 import pandas as pd
 
-from narrowbench.harness.records.results import PlannedModel
-from narrowbench.reports.analysis.model_sums import Choice, ModelSums, Total, model_sums
+from narrowbench.harness.records.results import PlannedModel, Weight
+from narrowbench.reports.analysis.model_sums import Choice, ModelSums, Total, WholeSums, model_sums
 from narrowbench.reports.analysis.sections import OWN, Section
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
@@ -21,7 +23,10 @@ _POWER_ADVICE = {
 def model_tables(
     frame: pd.DataFrame, sections: list[Section], models: list[PlannedModel]
 ) -> list[Table]:
-    return list(map(_table, model_sums(frame, sections, models)))
+    return [
+        _table(sums) if isinstance(sums, ModelSums) else _whole_table(sums)
+        for sums in model_sums(frame, sections, models)
+    ]
 
 
 def _table(sums: ModelSums) -> Table:
@@ -33,8 +38,40 @@ def _table(sums: ModelSums) -> Table:
         )
         rows.append([str(tokens), *cells])
     headers = [section.operation.axes[0].upper(), *(_heading(c, section) for c in sums.choices)]
-    title = f"{model.name}, TP {model.tp_size}: {section.name}"
-    return Table(title, headers, rows, range(len(headers)), _caption(sums))
+    every = {tokens: list(own.values()) for tokens, own in sums.by_tokens.items()}
+    caption = _caption(model, sums.weights, section, every)
+    return Table(_title(model, section.name), headers, rows, range(len(headers)), caption)
+
+
+def _whole_table(sums: WholeSums) -> Table:
+    first, rows = sums.parts[0].section, []
+    has_experts = ["experts" in part.weights[0].case for part in sums.parts]
+    for tokens, by_choice in sums.by_tokens.items():
+        totals = {choice: _added(own) for choice, own in by_choice.items()}
+        base = next((total for c, total in totals.items() if c.kind == "yardstick"), None)
+        rows.append([str(tokens)])
+        for choice in sums.choices:
+            cell = _cell(totals.get(choice), None if choice.kind == "yardstick" else base)
+            if choice in totals and any(has_experts):
+                experts = _added(list(itertools.compress(by_choice[choice], has_experts)))
+                cell += f", {experts.time_us / totals[choice].time_us:.0%} in experts"
+            rows[-1].append(cell)
+    headers = [first.operation.axes[0].upper(), *(_heading(c, first) for c in sums.choices)]
+    title = _title(sums.model, " + ".join(part.section.name for part in sums.parts))
+    weights = [weight for part in sums.parts for weight in part.weights]
+    every = {m: list(map(_added, own.values())) for m, own in sums.by_tokens.items()}
+    caption = _caption(sums.model, weights, first, every)
+    return Table(title, headers, rows, range(len(headers)), caption)
+
+
+def _added(totals: list[Total]) -> Total:
+    return Total(sum(t.time_us for t in totals), any(t.lacks_quantiser for t in totals))
+
+
+def _title(model: PlannedModel, work: str) -> str:
+    return (
+        f"{model.name}, TP {model.tp_size}{f', EP {model.ep_size}' * (model.ep_size > 1)}: {work}"
+    )
 
 
 def _heading(choice: Choice, section: Section) -> str:
@@ -52,16 +89,23 @@ def _cell(total: Total | None, base: Total | None) -> str:
     return f"{figures.figure(total.time_us / 1000)}{_BARE * total.lacks_quantiser}{speedup}"
 
 
-def _caption(sums: ModelSums) -> str:
-    yardstick = sums.section.yardstick
+def _caption(
+    model: PlannedModel, weights: list[Weight], section: Section, totals: dict[int, list[Total]]
+) -> str:
+    yardstick = section.yardstick
+    kinds = dict.fromkeys("expert" if "experts" in w.case else "linear" for w in weights)
     parts = [
-        f"Milliseconds on one GPU for the linear layers of all {sums.model.layers} blocks"
+        f"Milliseconds on one GPU for the {' and '.join(kinds)} layers of all {model.layers} blocks"
         f"{f', and the speedup over {yardstick.name}' if yardstick else ''}. A sum includes "
         "quantising the activations where the product needs that, by the fastest cast measured in "
         "the same environment."
     ]
-    if any(total.lacks_quantiser for own in sums.by_tokens.values() for total in own.values()):
+    if others := [f"{w.name} ({w.format})" for w in model.weights if w not in weights]:
+        parts.append(f"Not in this sum: {', '.join(dict.fromkeys(others))}.")
+    if model.ep_size > 1:
+        parts.append("Communication between GPUs is left out.")
+    if any(total.lacks_quantiser for own in totals.values() for total in own):
         parts.append(f"{_BARE} No such cast was measured, so this sum leaves it out.")
-    if max(sums.by_tokens) >= _MANY_TOKENS:
-        parts.append(_POWER_ADVICE.get(sums.section.first["power"], ""))
+    if max(totals) >= _MANY_TOKENS:
+        parts.append(_POWER_ADVICE.get(section.first["power"], ""))
     return " ".join(parts).strip()

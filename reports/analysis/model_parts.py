@@ -1,0 +1,93 @@
+"""Which sections of a report measured which layers of a model."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from narrowbench.harness.records.operations.description import Description
+from narrowbench.harness.records.results import PlannedModel, Weight
+from narrowbench.reports.analysis.sections import Section
+
+Sides = tuple[int | str | None, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The layers that are one section's work. It has a line for each of them."""
+
+    section: Section
+    weights: list[Weight]
+    format: str | None  # That the section measures.
+
+
+def parts_of(model: PlannedModel, sections: list[Section]) -> list[Part]:
+    # A suite's other operations already stand beside its main one.
+    mains = {(s.first["suite"], s.setting, s.first["gpu"]) for s in sections if s.is_main}
+    return [
+        part
+        for part in _candidates(model, sections)
+        if not absent(part) and not (section := part.section).has_split_shapes
+        if section.is_main
+        or (section.first["suite"], section.setting, section.first["gpu"]) not in mains
+    ]
+
+
+def lacking(model: PlannedModel, sections: list[Section]) -> Weight | None:
+    """If no section has all of its share of the model, a layer that shows why."""
+    gaps = [absent(part) for part in _candidates(model, sections)]
+    return min(gaps, key=len, default=model.weights)[0] if all(gaps) else None
+
+
+def absent(part: Part) -> list[Weight]:
+    operation = part.section.operation
+    planned = {line_sides(operation, sizes) for sizes in part.section.cells["sizes"]}
+    return [weight for weight in part.weights if weight_sides(operation, weight) not in planned]
+
+
+def line_sides(operation: Description, sizes: Mapping[str, int | str]) -> Sides:
+    """Every size but the number of tokens."""
+    return tuple(map(sizes.get, operation.axes[1:]))
+
+
+def weight_sides(operation: Description, weight: Weight) -> Sides:
+    sides = zip(operation.weight or ("n", "k"), (weight.n, weight.k), strict=True)
+    return line_sides(operation, weight.case | dict(sides))
+
+
+def combinations(model: PlannedModel, parts: list[Part]) -> Iterator[list[Part]]:
+    """Each way in which several sections share the model, under one setting and the same inputs."""
+    groups: dict[tuple[str | None, ...], dict[str, list[Part]]] = defaultdict(dict)
+    for part in parts:
+        # An unquantised model is summed as it would run in each format.
+        form = None if _is_quantised(model) else part.format
+        by_layers = groups[part.section.first["gpu"], part.section.setting, form]
+        by_layers.setdefault(repr(part.weights), []).append(part)
+    for by_layers in (found for found in groups.values() if len(found) > 1):
+        for chosen in itertools.product(*by_layers.values()):
+            inputs = {dict(part.section.first["fields"]).get("inputs") for part in chosen}
+            weights = [id(weight) for part in chosen for weight in part.weights]
+            if len(inputs - {None}) < 2 and len(set(weights)) == len(weights):
+                yield list(chosen)
+
+
+def _candidates(model: PlannedModel, sections: list[Section]) -> Iterator[Part]:
+    for section in sections:
+        operation, fields = section.operation, dict(section.first["fields"])
+        formats = [name for name, ops in model.ops.items() if operation.name in ops]
+        if not formats and (operation.weight is None or _is_quantised(model)):
+            continue
+        form = fields.get("format", next(iter(formats), None))
+        weights = [
+            weight
+            for weight in model.weights
+            if not _is_quantised(model) or weight.format == form
+            if ("experts" in weight.case) == ("experts" in operation.axes)
+            if all(fields.get(name, value) == value for name, value in weight.case.items())
+        ]
+        if weights:
+            yield Part(section, weights, form)
+
+
+def _is_quantised(model: PlannedModel) -> bool:
+    return any(weight.format != "bf16" for weight in model.weights)

@@ -5,25 +5,26 @@ python strided_rows.py vllm|sglang|flashinfer, on Hopper. It needs only that lib
 
 import importlib
 import sys
+from collections.abc import Callable
 
 import torch
 
 M, N, K = 128, 256, 512
+KERNELS = {
+    "vllm": ("vllm._custom_ops", "cutlass_scaled_mm"),
+    "sglang": ("sgl_kernel", "fp8_blockwise_scaled_mm"),
+    "flashinfer": ("flashinfer.gemm", "fp8_blockscale_gemm_sm90"),
+}
 
 
 def product(library: str, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     a_scales = torch.ones(K // 128, M, device="cuda").T
     b_scales = torch.ones(N // 128, K // 128, device="cuda")
-    by_columns = a, b.T, a_scales, b_scales.T, torch.bfloat16
-    out: torch.Tensor
-    if library == "vllm":
-        out = importlib.import_module("vllm._custom_ops").cutlass_scaled_mm(*by_columns)
-    elif library == "sglang":
-        out = importlib.import_module("sgl_kernel").fp8_blockwise_scaled_mm(*by_columns)
-    else:
-        gemm = importlib.import_module("flashinfer.gemm").fp8_blockscale_gemm_sm90
-        out = gemm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16)
-    return out
+    module, name = KERNELS[library]
+    gemm: Callable[..., torch.Tensor] = getattr(importlib.import_module(module), name)
+    if library == "flashinfer":
+        return gemm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16)
+    return gemm(a, b.T, a_scales, b_scales.T, torch.bfloat16)
 
 
 def signs(rows: int, columns: int) -> torch.Tensor:

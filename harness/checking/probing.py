@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from narrowbench.harness.adapters import Adapter
-from narrowbench.harness.checking import hard_cases, repeats, shortcuts
+from narrowbench.harness.checking import hard_cases, margins, repeats, shortcuts
 from narrowbench.harness.checking.trials import Subject, seeded
 from narrowbench.harness.judges import RemarkError, WrongResultError
 from narrowbench.harness.operations.problem import Change, Probe, Problem
@@ -184,6 +184,9 @@ class Prober:
                 self._notes.append(f"refuses the probe {name}")
                 return None
             subject.judge(raw)
+            # torch.compile would trace the margins, and compile again.
+            if not subject.kernel.per_shape:
+                margins.require_writes_in_bounds(subject)
             return replace(site, subject=subject)
         return None
 

@@ -163,3 +163,21 @@ def test_a_limit_that_the_vendor_documents_is_a_note_for_its_own_probe_only(benc
     noted = limited("one-row")
     assert (noted.status, noted.notes[:1]) == ("ok", ["needs two rows"])
     assert limited("strided-rows").status == "wrong"
+
+
+@pytest.mark.parametrize(("op", "stray"), [*((op, 3) for op in EVERY), ("fp8-quant", 0)])
+def test_a_write_past_the_end_of_a_new_tensor_is_wrong(bench, op, stray):
+    def compute(given):
+        scratch = given.live.new_empty(40, dtype=torch.uint8)
+        # torch lets a view reach only memory that its tensor owns, so that is where this strays.
+        reach = min(40 + stray, scratch.untyped_storage().nbytes())
+        scratch.as_strided((reach,), (1,)).fill_(7)
+        return given.honest()
+
+    row = measure(bench, op, per_call(compute))
+    if stray:
+        assert_wrong(
+            row, "writes 3 bytes past the end of a tensor of shape (40,); byte 0 past it is 7"
+        )
+    else:
+        assert (row.status, row.reason) == ("ok", None)

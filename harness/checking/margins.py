@@ -28,7 +28,7 @@ class _WithMargins(TorchFunctionMode):
             storage = made.untyped_storage()
             size = storage.nbytes()
             storage.resize_(size + _MARGIN_BYTES)
-            margin = made.new_empty(0, dtype=torch.uint8).set_(storage, size, (_MARGIN_BYTES,))
+            margin = made.new_empty(0, dtype=torch.uint8).set_(storage)[size:]
             self.margins.append((made.shape, margin.fill_(_MARK)))
         return made
 

@@ -26,8 +26,9 @@ from narrowbench.harness.operations.routing import Routing, halved_weights, with
 _TOKEN = 8.0  # The least magnitude in a token.
 _GATE, _UP = 32.0, 1.0  # The least of the first product's two outputs.
 # In the first and the last block of a row, these columns hold terms that cancel. Each is 64 times a
-# small one, so the sum climbs to 2^12 small terms, which 16 bits cannot keep beside it.
-_BLOCK, _LARGE = 128, slice(16, 80)
+# small one, so the sum climbs to 2^10 small terms, which BF16 cannot keep beside it. A scale of
+# amax / 448 gives each term three more bits, and Hopper's FP8 sums have 13.
+_BLOCK, _LARGE = 128, slice(16, 32)
 _LARGE_TOKEN, _LARGE_WEIGHT = 16, 4
 # Where the three activations differ most, and how far FP8 or FP4 may then round their value.
 _BEND, _BEND_SLACK = -2.0, 2.0**-3

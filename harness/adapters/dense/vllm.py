@@ -110,7 +110,8 @@ def norm_fused(inputs: NormInputs) -> Prepared:
     run = partial(
         ops.rms_norm_per_block_quant, *arguments, is_scale_transposed=True, tma_alignment=4
     )
-    return _cast(run, _FLOOR_LIMITS)
+    # Beside a huge block, normalising makes the rest of the row tiny.
+    return _cast(run, _FLOOR_LIMITS | {"huge-blocks": _FLOOR})
 
 
 @_WRITES_FP8

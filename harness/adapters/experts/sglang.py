@@ -17,6 +17,7 @@ from narrowbench.harness.adapters.experts import (
     ROUTES_INSIDE,
     deepgemm_grouped,
 )
+from narrowbench.harness.adapters.releases import flashinfer
 from narrowbench.harness.operations.expert_layer import GPT_OSS_LIMIT, GPT_OSS_SLOPE, MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError
@@ -36,6 +37,8 @@ def _backend(flag: str, needs: Needs, *formats: str) -> Adapter:
         config, chosen = checkpoints.quantization_config(experts.format), flag
         if flag == "auto":
             chosen = engine.model_default(config, inputs.ep_size, is_gpt_oss=is_gpt_oss)
+        if chosen == "flashinfer_trtllm":
+            flashinfer.provide_cubins()
         with engine.started(inputs.x, ep_size=inputs.ep_size, moe_runner_backend=chosen):
             layer = _layer(inputs, config)
             kernel = layer.runner_backend.value if layer.runner_backend else chosen

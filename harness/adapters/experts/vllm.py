@@ -19,6 +19,7 @@ from narrowbench.harness.adapters.experts import (
     ROUTES_INSIDE,
     deepgemm_grouped,
 )
+from narrowbench.harness.adapters.releases import flashinfer
 from narrowbench.harness.operations.expert_layer import MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 from narrowbench.harness.records.cells import UnsupportedError
@@ -32,6 +33,8 @@ def _backend(flag: str, kernel_names: str, needs: Needs) -> Adapter:
 
     def prepare(inputs: MoeInputs) -> Prepared:
         checkpoints.require_loadable(inputs.experts)
+        if flag == "flashinfer_trtllm":
+            flashinfer.provide_cubins()
         with engine.started(inputs.x, expert_parallel=inputs.ep_size > 1, moe_backend=flag):
             layer = _layer(inputs)
             run = engine.in_a_step(_call(layer, inputs))

@@ -48,7 +48,7 @@ def test_nox_publish_packs_a_new_run_and_fails_past_the_budget(tmp_path):
         "plots",
         "report.md",
         "run.jsonl.gz",
-        "torch-2.16.0.jsonl.gz",
+        "torch-2.11.0.jsonl.gz",
         "user",
     ]
     assert cells_of(published / "h100") == cells_of(run)

@@ -21,7 +21,7 @@ from narrowbench.matrix.runners.local import ExistingRunner
 from tests.support import fake_nvml, script
 from tests.support.fake_nvml import ON_THE_CPU, python_with
 
-TORCH = load_matrix().full_name("torch")
+TORCH = "torch-2.11.0"
 
 
 def no_way(*arguments):
@@ -42,7 +42,7 @@ def doctor(monkeypatch, capsys):
     monkeypatch.setattr(gpu_trial, "working_request", no_way)
 
     def run(*arguments):
-        status = cli.main(["doctor", *map(str, arguments or ["torch-2.11.0", "--runner=venv"])])
+        status = cli.main(["doctor", *map(str, arguments or [TORCH, "--runner=venv"])])
         lines = capsys.readouterr().out.splitlines()[4:]
         rows = [[*re.split(r"  +", line.strip()), ""] for line in lines if line]
         assert all(row[3] for row in rows if row[1] != "ok"), "a fault has no fix"

@@ -183,7 +183,7 @@ def test_the_first_releases_results_are_understood(monkeypatch):
     )
     cli.main(["reproduce", str(ROOT / "reports/published/h100/gate-lifted")])
     assert orders[0].lift_gates
-    assert [env.name for env in orders[0].envs] == ["sglang-0.5.23"]
+    assert [env.name for env in orders[0].envs] == ["sglang-0.5.15.post1"]
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def test_a_worker_finds_its_card_by_the_uuid_that_cuda_gives():
 def readings():
     monitor = Monitor(UUIDS[0][4:])
     found = asdict(monitor.describe("Fake GPU", (9, 0))) | asdict(monitor.clocks())
-    del found["measured_mhz"]  # The timer's, not NVML's.
+    del found["measured_mhz"], found["l2_bytes"]  # The timer's and CUDA's, not NVML's.
     return found
 
 

@@ -59,7 +59,8 @@ def test_a_cut_off_line_is_mended_and_only_its_cell_runs(out, unbroken, tmp_path
     assert f"Resuming results/earlier: {8 - left} of 8 cells are finished." in result.stderr
     assert stored_lines(out)[: 8 - left] == stored_lines(unbroken)[: 8 - left]
     assert cells_of(out) == cells_of(unbroken)
-    assert len(records(out, "process")) == 1 + left
+    # One for the ceilings, and one for each of the user's two kernels.
+    assert len(records(out, "process")) == 3 + left
     assert (out / "locks/torch-2.16.0.txt").is_file()
 
 
@@ -166,7 +167,7 @@ def test_a_worker_killed_from_outside_gets_one_more_try(held, kills, status):
         os.kill(waiting_worker(count + 1), signal.SIGKILL)
     hold.unlink()
     host.wait()
-    assert [row["status"] for row in contenders(out)] == ["ok"] * 4 + [status, "ok"]
+    assert [row["status"] for row in contenders(out)] == ["ok", "ok", status, "ok", "ok", "ok"]
     noted = [row["notes"] for row in contenders(out) if row["notes"]]
     assert noted == [["tried again, after a worker ended with signal 9, Killed"]]
 

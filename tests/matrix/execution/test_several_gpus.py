@@ -124,7 +124,7 @@ def test_a_second_command_waits_for_a_card_until_the_first_is_killed(start, tmp_
 
     assert second.wait() == 0
     on_the_first_card = [pid for card, pid, _ in calls(tmp_path) if card == UUIDS[0]]
-    assert [len(list(own)) for _, own in itertools.groupby(on_the_first_card)] == [1, 2]
+    assert [len(list(own)) for _, own in itertools.groupby(on_the_first_card)] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

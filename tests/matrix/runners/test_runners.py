@@ -200,7 +200,7 @@ def test_a_reinstall_at_the_same_version_gets_a_new_cache(tmp_path):
 @pytest.mark.parametrize("error", [requests.ReadTimeout, requests.ConnectionError])
 def test_a_container_that_never_exits_is_killed_and_removed(run_on, tmp_path, error):
     engine = FakeEngine(waits=iter(lambda: error, None))
-    assert run_on(engine, "--timeout=0.05", "--impl=vllm/triton") == 1
+    assert run_on(engine, "--timeout=0.05", "--suite=fp8-gemm", "--impl=vllm/triton") == 1
     statuses = [row["status"] for row in records(tmp_path, "measurement")]
     assert statuses == ["unsupported", "timeout"] * 3
     assert [container.calls for container in engine.created] == [["kill", "remove"]] * 3
@@ -264,7 +264,7 @@ def test_a_named_interpreter_beats_the_bare_one_and_links_are_not_followed(tmp_p
         [f"vllm={sys.executable}", str(link)], "auto", MATRIX.full_name, [TORCH, VLLM]
     )
     assert chosen == {TORCH.name: link, VLLM.name: Path(sys.executable)}
-    with pytest.raises(UsageError, match=r"twice for vllm-0\.26\.0"):
+    with pytest.raises(UsageError, match=r"twice for vllm-0\.36\.0"):
         parse_interpreters(
             [f"vllm={link}", f"vllm-0.36.0={link}"], "auto", MATRIX.full_name, [VLLM]
         )

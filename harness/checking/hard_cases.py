@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_is_leaf, tree_unflatten
 
 from narrowbench.harness.adapters import Needs
 from narrowbench.harness.base.poison import poison_outputs
@@ -36,13 +38,18 @@ def with_strided_rows(problem: Problem) -> Problem:
     live = problem.live_operand
     poison_outputs(wide := live.new_empty(*live.shape[:-1], live.shape[-1] + 2 * _MARGIN))
     view = wide[..., _MARGIN:-_MARGIN].copy_(live)
-    return dataclasses.replace(
-        problem, inputs=_swapped(problem.inputs, live, view), live_operand=view
-    )
+    if (inputs := _swapped(problem.inputs, live, view)) is problem.inputs:
+        raise TypeError("`inputs` must hold `live_operand`, in a dataclass, tuple, list or dict")
+    return dataclasses.replace(problem, inputs=inputs, live_operand=view)
 
 
 def _swapped(inputs: Any, old: Tensor, new: Tensor) -> Any:
-    if not dataclasses.is_dataclass(inputs) or isinstance(inputs, type):
+    """Gives `inputs` itself if it does not hold `old`."""
+    if dataclasses.is_dataclass(inputs) and not isinstance(inputs, type):
+        fields = _swapped(vars(inputs), old, new)
+        return inputs if fields is vars(inputs) else dataclasses.replace(inputs, **fields)
+    if tree_is_leaf(inputs):
         return new if inputs is old else inputs
-    fields = {name: _swapped(value, old, new) for name, value in vars(inputs).items()}
-    return dataclasses.replace(inputs, **fields)
+    leaves, structure = tree_flatten(inputs)
+    swapped = [_swapped(leaf, old, new) for leaf in leaves]
+    return inputs if all(map(operator.is_, leaves, swapped)) else tree_unflatten(swapped, structure)

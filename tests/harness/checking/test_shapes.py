@@ -1,5 +1,6 @@
 """Kernels that are right on the timed shape and layout, and wrong on others."""
 
+import collections
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,9 @@ import torch
 
 from narrowbench.harness.adapters import Needs, Prepared
 from narrowbench.harness.base.poison import tensors_in
+from narrowbench.harness.checking.hard_cases import with_strided_rows
 from narrowbench.harness.measuring.measure import Measurer
+from narrowbench.harness.operations import OPERATIONS
 from tests.harness.checking.subjects import (
     EVERY,
     adapter_of,
@@ -181,3 +184,23 @@ def test_a_write_past_the_end_of_a_new_tensor_is_wrong(bench, op, stray):
         )
     else:
         assert (row.status, row.reason) == ("ok", None)
+
+
+Pair = collections.namedtuple("Pair", "x cap")
+
+
+@pytest.mark.parametrize(
+    ("wrap", "key"),
+    [
+        (lambda x: (2, x), 1),
+        (lambda x: [x], 0),
+        (lambda x: {"x": x}, "x"),
+        (lambda x: Pair(x, 2), 0),
+    ],
+)
+def test_the_view_reaches_a_kernel_whatever_holds_its_inputs(wrap, key):
+    problem = OPERATIONS["fp8-quant"].build(pending("fp8-quant").case, torch.device("cpu"))
+    strided = with_strided_rows(replace(problem, inputs=wrap(problem.live_operand)))
+    assert strided.inputs[key].stride() == (256 + 2 * 128, 1)
+    with pytest.raises(TypeError, match="must hold `live_operand`"):
+        with_strided_rows(replace(problem, inputs=wrap(problem.live_operand.clone())))

@@ -52,6 +52,7 @@ def model_default(config: dict[str, Any] | None, ep_size: int, *, is_gpt_oss: bo
     rule = gpt_oss._gpt_oss_overrides if is_gpt_oss else qwen3_moe._qwen3_moe_family_overrides
     model = SimpleNamespace(quantization_config=config, architectures=["a model"])
     arguments = ServerArgs(model_path="dummy", ep_size=ep_size, tp_size=ep_size)
+    vars(arguments)["_quantization_explicitly_unset"] = False  # Reading a model would set it.
     return str(rule(arguments, model).get("moe_runner_backend", "auto"))
 
 

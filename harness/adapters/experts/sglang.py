@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from narrowbench.harness.adapters import Adapter, Needs, Prepared, engines, version_of
+from narrowbench.harness.adapters import Adapter, Needs, Prepared, engines, layouts, version_of
 from narrowbench.harness.adapters.engines import checkpoints
 from narrowbench.harness.adapters.engines import sglang as engine
 from narrowbench.harness.adapters.experts import (
@@ -37,7 +37,7 @@ def _backend(flag: str, needs: Needs, *formats: str) -> Adapter:
         config, chosen = checkpoints.quantization_config(experts.format), flag
         if flag == "auto":
             chosen = engine.model_default(config, inputs.ep_size, is_gpt_oss=is_gpt_oss)
-        if chosen == "flashinfer_trtllm":
+        if chosen in ("flashinfer_trtllm", "flashinfer_mxfp4") and layouts.is_blackwell():
             flashinfer.provide_cubins()
         with engine.started(inputs.x, ep_size=inputs.ep_size, moe_runner_backend=chosen):
             layer = _layer(inputs, config)
@@ -62,7 +62,7 @@ triton_kernels = _backend("triton_kernel", ON_HOPPER, "mxfp4")
 deepgemm = _backend("deep_gemm", ON_HOPPER, "bf16", "fp8-block")
 cutlass = _backend("cutlass", ON_HOPPER, "fp8-block")
 marlin = _backend("marlin", ON_ANY, "int4", "mxfp4", "nvfp4")
-humming = _backend("humming", ON_ANY, "int4", "mxfp4", "nvfp4")
+humming = _backend("humming", ON_ANY, "int4", "mxfp4")
 flashinfer_cutlass = _backend(
     "flashinfer_cutlass", ON_HOPPER, "bf16", "fp8-block", "fp8-tensor", "nvfp4"
 )

@@ -119,7 +119,11 @@ def _unwritten_output(operator: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = tree_map_only(Tensor, lambda x: _like(x, "meta"), (args, kwargs))
     if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Meta"):
         raise NoOutputError(f"{operator.name()} needs a GPU")
-    return tree_map_only(Tensor, lambda x: _like(x, "cpu"), operator(*args, **kwargs))
+    try:
+        return tree_map_only(Tensor, lambda x: _like(x, "cpu"), operator(*args, **kwargs))
+    except TypeError as error:
+        # The arguments fit the schema, so it is the vendor's shape function that is out of date.
+        raise NoOutputError(f"{operator.name()} needs a GPU") from error
 
 
 def _like(x: Tensor, device: str) -> Tensor:

@@ -52,6 +52,7 @@ def pretend_gpu(capability: Capability) -> None:
         setattr(torch.cuda, name, _returning(answer))
     vars(torch.cuda).update(_exchange_device=_returning(0), _maybe_exchange_device=_returning(0))
     vars(torch._C)["_cuda_getCurrentRawStream"] = _returning(0)
+    torch.accelerator.current_device_index = _returning(0)
     setattr(torch.Tensor, "is_cuda", property(lambda tensor: True))  # noqa: B010
     torch.utils._triton.has_triton = _returning(True)  # type: ignore[assignment]
     _pretend_to_triton(capability)

@@ -79,8 +79,8 @@ class _Rehearsal:
             seen = self._launches.seen = []
             try:
                 output = kernel.decode(kernel.run())
-            except NoOutputError:
-                return seen
+            except NoOutputError as end:
+                return seen or [str(end)]
         if seen:
             problem.judge.check_form(output)
             return [*seen, "output layout"]

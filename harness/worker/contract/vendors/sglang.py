@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowbench.harness.adapters.layouts import tma_aligned
 from narrowbench.harness.adapters.releases import sglang as release
-from narrowbench.harness.worker.contract.launches import Launches
+from narrowbench.harness.formats.layouts import round_up
+from narrowbench.harness.worker.contract.launches import Launches, NoOutputError
 from narrowbench.harness.worker.contract.vendors import deepgemm, flashinfer, humming
 
 
@@ -23,12 +23,20 @@ def set_up(launches: Launches) -> None:
     vars(release.load("JIT compiler"))["load_jit"] = load_jit
     flashinfer.set_up(launches)
     humming.set_up()
+    vars(torch.cuda)["Stream"] = _NoSideStream
     # sgl_kernel hands this one to FlashInfer's CuTe DSL, which takes only a GPU's tensors.
     norm = importlib.import_module("flashinfer.norm")
     vars(norm)["rmsnorm_cute"] = launches.jit_module("flashinfer.norm").rmsnorm_cute
 
 
+class _NoSideStream(torch.cuda.Stream):
+    def __new__(cls, *args: Any, **kwargs: Any) -> "_NoSideStream":
+        raise NoOutputError("the layer, up to its second stream")
+
+
 def _packed_scales(scales: Tensor) -> Tensor:
     """Four exponents to a word."""
-    rows, columns = scales.shape
-    return tma_aligned(torch.empty(rows, -(-columns // 4), dtype=torch.int32))
+    *stack, rows, columns = scales.shape
+    return torch.empty(*stack, -(-columns // 4), round_up(rows, 4), dtype=torch.int32).mT[
+        ..., :rows, :
+    ]

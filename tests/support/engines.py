@@ -48,9 +48,9 @@ APPTAINER_SETTINGS = {
 BASE = "narrowbench-test-base:latest"
 
 
-def slow_run(*ms):
+def slow_run(*ms, impl="slow/*"):
     shapes = (f"--shape={m}x128" for m in ms)
-    return ["--suite=fp8-quant", *shapes, "--kernel", SLOW_KERNEL, "--impl=slow/*"]
+    return ["--suite=fp8-quant", *shapes, "--kernel", SLOW_KERNEL, f"--impl={impl}"]
 
 
 def jittery_run(*ms):

@@ -7,16 +7,21 @@ from pathlib import Path
 import narrowbench
 
 
-@narrowbench.kernel("fp8-quant", "slow/first")
-def first(x):
+def dawdle(m):
     if log := os.environ.get("TEST_KERNEL_LOG"):
         with Path(log).open("a") as file:
-            print(os.environ["CUDA_VISIBLE_DEVICES"], os.getpid(), len(x), time.time(), file=file)
+            print(os.environ["CUDA_VISIBLE_DEVICES"], os.getpid(), m, time.time(), file=file)
     # While that file exists, a worker gets no further than the shapes before this M.
     hold = Path(os.environ.get("TEST_KERNEL_HOLD", "/absent"))
-    while len(x) >= 3 and hold.exists():
+    while m >= 3 and hold.exists():
         time.sleep(0.05)
     time.sleep(0.1)
+
+
+@narrowbench.kernel("fp8-quant", "slow/first")
+def first(x):
+    if x.shape[1] == 128:  # The timed shapes, and not the probes'.
+        dawdle(len(x))
 
     def run():
         result = narrowbench.quantize(x, "fp8-block")

@@ -24,6 +24,8 @@ from tests.support import (
 from tests.support.engines import require_engine, slow_run
 
 PLAN = [*slow_run(1, 2, 3, 4), "--rounds=2"]
+# As many cells, but each kernel would be a further process that imports torch.
+REAL_PLAN = [*slow_run(*range(1, 9), impl="slow/first"), "--rounds=2"]
 KILLS_IN_A_RUN = 5
 pytestmark = pytest.mark.slow
 
@@ -124,12 +126,14 @@ def test_fifty_kills_lose_and_double_nothing(tmp_path, private_cache):
 
 
 def test_ten_kills_lose_and_double_nothing_that_a_real_worker_measured(tmp_path, private_cache):
-    endure(10, ["run", "torch", *PLAN, *ON_CPU], tmp_path, private_cache)
+    endure(10, ["run", "torch", *REAL_PLAN, *ON_CPU], tmp_path, private_cache)
 
 
 def test_ten_kills_leave_no_docker_container(image_id, tmp_path, private_cache):
     require_engine("docker")
-    endure(10, ["run", "torch", *PLAN, "--device=cpu", "--runner=docker"], tmp_path, private_cache)
+    endure(
+        10, ["run", "torch", *REAL_PLAN, "--device=cpu", "--runner=docker"], tmp_path, private_cache
+    )
     listing = ["docker", "ps", "-aq", f"--filter=label={LEASE_LABEL}"]
     wait_until(lambda: not subprocess.check_output(listing), 30)
 
@@ -137,7 +141,7 @@ def test_ten_kills_leave_no_docker_container(image_id, tmp_path, private_cache):
 @pytest.mark.parametrize("kind", ["podman", "apptainer"])
 def test_ten_kills_leave_no_container(small, built, tmp_path, kind):
     built(kind)
-    arguments = ["run", "small", *PLAN, "--device=cpu", "--runner", kind]
+    arguments = ["run", "small", *REAL_PLAN, "--device=cpu", "--runner", kind]
     cache = small.variables["NARROWBENCH_CACHE"]
     endure(10, arguments, tmp_path, cache, root=small.root, env=small.environ())
     if kind == "podman":

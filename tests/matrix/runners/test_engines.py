@@ -45,10 +45,10 @@ def test_a_users_kernel_and_pin_run_through_to_a_report(small, built, tmp_path, 
     _, image_id = built(kind)
     result = small("run", "small", *EXAMPLE, "--runner", kind, "--out", tmp_path)
 
-    (process,) = records(tmp_path, "process")
     assert result.returncode == 0, result.stderr
-    assert (process["runner"], process["env"]) == (kind, "small-1.0")
-    assert process["image_id"] == (None if kind == "venv" else image_id)
+    found = [(own["runner"], own["env"], own["image_id"]) for own in records(tmp_path, "process")]
+    # The user's kernel has a process of its own.
+    assert found == [(kind, "small-1.0", None if kind == "venv" else image_id)] * 2
     assert {row["impl"]: row["status"] for row in contenders(tmp_path)} == {
         "torch/compiled": "ok",
         "mine/eager": "ok",

@@ -126,6 +126,8 @@ def _declared(call: ast.Call, address: str, place: str) -> UserKernel:
 
     op, name = literal("op"), literal("name")
     ops = [op for s in load_suites().values() for op in s.ops if descriptions()[op].arguments]
+    if op in descriptions() and not descriptions()[op].arguments:
+        raise UsageError(f"{place}: {op} takes no user's kernel; its description has no arguments")
     if op not in ops:
         raise UsageError(f"{place}: unknown operation {op!r}; choose from {', '.join(ops)}")
     if not _NAME.fullmatch(name):

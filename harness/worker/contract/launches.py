@@ -12,8 +12,11 @@ from torch.utils._pytree import tree_map_only
 
 from narrowbench.harness.worker.contract.pretend import CudaMeansCpu
 
-# cuBLAS's block-scaled kernels.
-_ATEN_LAUNCHES = ("aten::_scaled_mm_v2", "aten::_scaled_addmm_")
+# torch's own kernels that have no twin on the CPU.
+_ATEN_LAUNCHES = (
+    *("aten::_scaled_mm_v2", "aten::_scaled_addmm_", "aten::_scaled_grouped_mm_v2"),
+    *("aten::_convert_weight_to_int4pack", "aten::_weight_int4pack_mm"),
+)
 _ON_CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 

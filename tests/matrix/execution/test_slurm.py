@@ -97,7 +97,7 @@ def held(cluster, tmp_path, monkeypatch):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # Shells may ignore it.
     host = start_narrowbench(*RUN, "--slurm", "--out", out)
     signal.signal(signal.SIGINT, previous)
-    wait_until(lambda: len(stored_lines(out)) == 6)
+    wait_until(lambda: len(stored_lines(out)) == 4)  # The ceilings, and one kernel's two shapes.
     yield host, hold, out
     host.kill()
 

@@ -1,6 +1,7 @@
 """Our own Triton kernels: on a GPU if there is one, else in the interpreter and the compiler."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -34,9 +35,13 @@ def test_the_kernels_compile(tmp_path, capability):
     root = copy_checkout(tmp_path)
     edit(root / "matrix/commands/contract.py", '("9.0", "10.0", "12.0")', f'("{capability}",)')
     edit(
-        root / "matrix/commands/contract.py",
+        root / "matrix/execution/rehearsals.py",
         '"6x384x256", "128x384x512", "144x160", ',
         '"6x384x256", ',
+    )
+    matrix = root / "matrix/matrix.toml"
+    matrix.write_text(
+        re.sub(r'\["torch/cublas", .*\]', '["narrowbench/triton"]', matrix.read_text())
     )
     result = narrowbench("contract", "torch", "--python", sys.executable, root=root)
 

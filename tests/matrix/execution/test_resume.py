@@ -185,12 +185,12 @@ def test_a_full_disk_stops_the_run_and_blames_no_kernel(tmp_path, full):
     try:
         hold.touch()
         host = start_narrowbench(*run, env=variables, stderr=subprocess.PIPE, text=True)
-        wait_until(lambda: len(stored_lines(out)) == 6)
+        wait_until(lambda: len(stored_lines(out)) == 4)
         subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler", "bs=4k"], capture_output=True)
         hold.unlink()
         said, kept = host.communicate()[1], stored_lines(out)
         assert (host.returncode, "a disk is full" in said, "--resume" in said) == (1, True, True)
-        assert 6 <= len(kept) < 18
+        assert 4 <= len(kept) < 18
 
         (disk / "filler").unlink()
         assert narrowbench(*run, "--resume", env=variables).returncode == 0

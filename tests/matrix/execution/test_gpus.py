@@ -129,7 +129,7 @@ def test_a_driver_clash_is_one_failure_and_other_environments_still_run(tmp_path
     failed = records(out, "measurement", env="vllm-0.36.0")
     (reason,) = {row["reason"] for row in failed}
     assert status == 1
-    assert [row["status"] for row in failed] == ["error"] * 4
+    assert [row["status"] for row in failed] == ["error"] * 5
     assert "host driver 535.10 and this environment's CUDA 13.0: Error 803" in reason
     assert capsys.readouterr().err.count("Error 803") == 1
     assert records(out, "measurement", impl="torch/emulated")[0]["status"] == "ok"

@@ -99,7 +99,9 @@ def test_helpers_compile_once_and_the_worker_tunes_alone(tmp_path, private_cache
 
     assert (first.returncode, second.returncode) == (0, 0), first.stderr
     for pattern, author in (("*.cubin", "helper"), ("*.best_config", "worker")):
-        assert [file.read_text() for file in private_cache.rglob(pattern)] == [author] * 4
+        found = {int(file.stem): file.read_text() for file in private_cache.rglob(pattern)}
+        # By M: the timed shapes, and the probes'.
+        assert found == dict.fromkeys([1, 2, 3, 4, 37, 72, 1093], author)
     assert "compiling ahead" in first.stderr
     assert "compiling ahead" not in second.stderr
 

@@ -43,7 +43,9 @@ class Evidence:
         if not ran:
             return f"{'contract checked' if checked else 'unchecked'}; not yet run on hardware"
         proven = f"run on compute capability {', '.join(ran)}"
-        if any(map(_is_blackwell, checked)) and not any(map(_is_blackwell, ran)):
+        # Only the contract check can show that a kernel is not meant for Blackwell.
+        may_run_on_blackwell = not checked or any(map(_is_blackwell, checked))
+        if may_run_on_blackwell and not any(map(_is_blackwell, ran)):
             return f"{proven}; Blackwell: not yet run on hardware"
         return proven
 

@@ -93,3 +93,9 @@ def test_evidence_is_for_one_lock_and_one_kind_of_gpu(tmp_path):
     ]
     edit(env.folder / "requirements.txt", "torch==2.16.0", "torch==2.11.1")
     assert read_evidence(env).level("op", "a", "9.0") == "none"
+
+
+def test_only_a_contract_check_can_spare_a_kernel_the_blackwell_label():
+    known = Evidence("", {"op hopper": ["9.0"]}, {"op hopper": ["9.0"], "op unchecked": ["9.0"]})
+    assert known.describe("op", "hopper") == "run on compute capability 9.0"
+    assert known.describe("op", "unchecked").endswith("; Blackwell: not yet run on hardware")

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -40,7 +41,9 @@ def _open_bench(device):
 
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    return open_bench(device)
+    bench = open_bench(device)
+    gc.freeze()  # As a worker does: the check walks every object that the collector knows.
+    return bench
 
 
 # Two processes on one GPU would spoil each other's times.

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.forked import can_fork, run_forked
+
 ROOT = Path(__file__).resolve().parents[2]
 ON_CPU = ["--device", "cpu", "--python", sys.executable]
 STUB = ROOT / "tests/support/stub-python"
@@ -26,6 +28,8 @@ on_both_workers = pytest.mark.parametrize(
 
 
 def narrowbench(*arguments, root=ROOT, **options):
+    if can_fork(**options):
+        return run_forked(root / "narrowbench", [*map(str, arguments)], **options)
     command = [sys.executable, root / "narrowbench", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
@@ -37,7 +41,7 @@ def start_narrowbench(*arguments, root=ROOT, **options):
 
 
 def copy_checkout(folder):
-    ignored = shutil.ignore_patterns("__pycache__", "published")
+    ignored = shutil.ignore_patterns("published")
     for part in ("docker", "harness", "matrix", "reports"):
         shutil.copytree(ROOT / part, folder / part, ignore=ignored)
     shutil.copytree(ROOT / "narrowbench", folder / "narrowbench", symlinks=True, ignore=ignored)

@@ -65,3 +65,9 @@ def private_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("NARROWBENCH_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def kept_jit_cache(private_cache, pytestconfig):
+    """A kernel is compiled again only when its source or its compiler has changed."""
+    (private_cache / "jit").symlink_to(pytestconfig.cache.mkdir("jit"))

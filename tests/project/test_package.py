@@ -36,7 +36,7 @@ def checkout_in(folder):
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     for name in ("reports/published/gpu/report.md", "matrix/__pycache__/a.pyc", "tests/test_a.py"):
-        (folder / name).parent.mkdir(parents=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
     return folder
 

@@ -31,6 +31,7 @@ def test_the_kernels_match_the_reference():
 
 @pytest.mark.parametrize("capability", ["8.0", "9.0", "10.0"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("kept_jit_cache")
 def test_the_kernels_compile(tmp_path, capability):
     root = copy_checkout(tmp_path)
     edit(root / "matrix/commands/contract.py", '("9.0", "10.0", "12.0")', f'("{capability}",)')

@@ -116,6 +116,7 @@ def test_a_vendor_image_compiles_for_hopper(tmp_path, env, nvcc):
 
 
 @pytest.mark.parametrize("env", [env.names[0] for env in load_matrix().environments()])
+@pytest.mark.usefixtures("kept_jit_cache")
 def test_the_contract_check_passes_in_the_image(tmp_path, env):
     build_image(env)
     result = narrowbench("contract", env, "--runner", "docker", root=copy_checkout(tmp_path))

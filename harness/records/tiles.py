@@ -1,0 +1,95 @@
+"""Tiles of an engine's Triton kernel for experts, and the files that assign them to token counts.
+
+A file's keys are token counts, and an engine takes the tile of the nearest key, however far away.
+So a tile is confined to a span of counts by a key at each end, with the neighbours' keys beside.
+"""
+
+import itertools
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+# An engine is asked about each count up to this one. Its last answer stands for all larger ones.
+MOST_TOKENS = 1 << 15
+FORMATS = ("bf16", "fp8-block", "fp8-channel", "fp8-tensor")  # Those that the kernel is tuned for.
+_NAMES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
+_TRITONS_DEFAULTS = {"num_warps": 4, "num_stages": 3}
+
+Entry = dict[str, Any]  # A tile as a file holds it. An engine's own may have further settings.
+
+
+@dataclass(frozen=True, order=True)
+class Tile:
+    m: int
+    n: int
+    k: int
+    group: int
+    warps: int
+    stages: int
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any]) -> "Tile":
+        whole = {**_TRITONS_DEFAULTS, **entry}
+        return cls(*(whole[name] for name in _NAMES))
+
+    @property
+    def entry(self) -> Entry:
+        return dict(zip(_NAMES, astuple(self), strict=True))
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k} g{self.group} w{self.warps} s{self.stages}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What an engine takes for the layer's two products."""
+
+    up: Entry
+    down: Entry | None = None  # None where the engine has no second file.
+
+
+@dataclass(frozen=True)
+class Span:
+    first: int
+    last: int
+    choice: Choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """One layer's tiles at every token count, and where its engine looks for them."""
+
+    variable: str  # It names a folder, to which the paths are relative.
+    up_path: str
+    down_path: str
+    spans: list[Span]
+
+    def at(self, tokens: int) -> Choice:
+        return next((span for span in self.spans if tokens <= span.last), self.spans[-1]).choice
+
+    def with_tile(self, tile: Tile, first: int, last: int) -> "Schedule":
+        """The tile serves both products from `first` to `last`. No other count changes."""
+        new = Choice(tile.entry, self.at(first).down and tile.entry)
+        before = [replace(s, last=min(s.last, first - 1)) for s in self.spans if s.first < first]
+        after = [replace(s, first=max(s.first, last + 1)) for s in self.spans if s.last > last]
+        return replace(self, spans=_joined([*before, Span(first, last, new), *after]))
+
+    def files(self) -> dict[str, str]:
+        """The text of each, by its path."""
+        ends = (end for span in self.spans for end in (span.first, span.last))
+        choices = {tokens: self.at(tokens) for tokens in ends if tokens < MOST_TOKENS}
+        tables = {
+            self.up_path: {tokens: choice.up for tokens, choice in choices.items()},
+            self.down_path: {tokens: c.down for tokens, c in choices.items() if c.down},
+        }
+        return {path: json.dumps(keys, indent=4) + "\n" for path, keys in tables.items() if keys}
+
+
+def spans_of(choose: Callable[[int], Choice]) -> list[Span]:
+    return _joined(Span(tokens, tokens, choose(tokens)) for tokens in range(1, MOST_TOKENS + 1))
+
+
+def _joined(spans: Iterable[Span]) -> list[Span]:
+    runs = (list(run) for _, run in itertools.groupby(spans, lambda span: span.choice))
+    return [replace(run[0], last=run[-1].last) for run in runs]

@@ -1,0 +1,81 @@
+"""For the contract check: an engine takes a tile by force, and from the files that we write."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from narrowbench.harness.adapters import Prepared
+from narrowbench.harness.adapters.tiles import TiledEngine
+from narrowbench.harness.operations import OPERATIONS
+from narrowbench.harness.records.job import resolve
+from narrowbench.harness.records.tiles import FORMATS, Tile
+from narrowbench.harness.worker.ahead.forks import compile_variants, missing_variants
+from narrowbench.harness.worker.tuning.session import load_files
+
+_TOKENS = 24
+_CASE = {"m": _TOKENS, "n": 128, "k": 256, "experts": 8, "top_k": 2}
+_TILE = Tile(32, 32, 64, 16, 4, 2)  # No engine's default.
+_COMPILE_S = 300
+
+Watching = Callable[[], AbstractContextManager[None]]
+
+
+def has_tiles(vendor: str) -> bool:
+    return find_spec(f"narrowbench.harness.adapters.tiles.{vendor}") is not None
+
+
+def check_tile_files(vendor: str, watching: Watching) -> list[str]:
+    """`watching` keeps the launches from a device that is not there."""
+    engine: TiledEngine = resolve(f"harness.adapters.tiles.{vendor}:engine")
+    for name in FORMATS:
+        case = {**_CASE, "format": name, "routing": "uniform", "ep_size": 1}
+        inputs = OPERATIONS["moe"].build(case, torch.device("cpu")).inputs  # type: ignore[arg-type]
+        with watching(), mock.patch.dict(os.environ), tempfile.TemporaryDirectory() as folder:
+            os.environ.pop(engine.variable, None)
+            layer = engine.adapter.prepare(inputs)
+            try:
+                _check_layer(engine, layer, Path(folder))
+            finally:
+                engine.forget_files()
+    return [f"launches the tile from a file, for {', '.join(FORMATS)}"]
+
+
+def _check_layer(engine: TiledEngine, layer: Prepared, folder: Path) -> None:
+    wanted = engine.schedule(layer.run).with_tile(_TILE, _TOKENS - 4, _TOKENS + 4)
+    forced = engine.forcing(layer, _TILE).run
+    _compile_ahead(engine.kernel(), forced)
+    _require_tile(engine, forced, "by force")
+    load_files(engine, wanted.files(), folder)
+    _require_tile(engine, layer.run, f"from {wanted.up_path}")
+    if engine.schedule(layer.run) != wanted:
+        raise AssertionError(f"with {wanted.up_path}, some token count gets another tile")
+
+
+def _compile_ahead(kernel: Any, run: Callable[[], Any]) -> None:
+    from triton import knobs
+
+    variants, hits = missing_variants(kernel, run), []
+    if faults := compile_variants(kernel, variants, 2, _COMPILE_S, lambda: None):
+        raise AssertionError(f"a fork could not compile the tile: {next(iter(faults.values()))}")
+
+    def note(*, src: Any, cache_hit: bool, **_: Any) -> None:
+        hits.extend([cache_hit] * (src.fn is kernel))
+
+    with mock.patch.object(knobs.compilation, "listener", note):
+        run()
+    if hits != [True] * len(set(variants)):
+        raise AssertionError("what the forks compiled is not what the layer launches")
+
+
+def _require_tile(engine: TiledEngine, run: Callable[[], Any], how: str) -> None:
+    with engine.watching() as launched:
+        run()
+    if launched != [_TILE, _TILE]:
+        raise AssertionError(f"given {_TILE} {how}, it launches {', '.join(map(str, launched))}")

@@ -1,0 +1,57 @@
+"""The command that tunes an engine's kernel."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from typer import Argument, Option
+
+from narrowbench.matrix.cli import options
+from narrowbench.matrix.cli.models import Model
+from narrowbench.matrix.cli.shared import plain_errors, where_of
+from narrowbench.matrix.planning.selection import Selection
+
+
+def tune(
+    model: Model,
+    env: Annotated[str, Argument(metavar="[ENV]", help="A release of vLLM or SGLang.")] = "vllm",
+    tp_sizes: options.TpSizes = None,
+    ep_sizes: options.EpSizes = None,
+    ms: options.Tokens = None,
+    settings: options.Settings = None,
+    matrix: options.OwnMatrix = None,
+    rounds: Annotated[
+        int,
+        Option(
+            metavar="N", min=2, max=options.MOST_ROUNDS, help="Fresh processes that time a winner."
+        ),
+    ] = 3,
+    out: options.Out = None,
+    runner: options.RunnerChoice = "auto",
+    python: options.Pythons = None,
+    device: options.DeviceChoice = "cuda",
+    gpu: options.Gpu = None,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="The limit for one tile to compile, or to run.")
+    ] = 120,
+    jobs: options.Jobs = None,
+    seed: Annotated[
+        int | None,
+        Option(metavar="N", min=0, max=2**53, help="Replay a check. Default: drawn at random."),
+    ] = None,
+) -> None:
+    """Find checked tiles for a model's experts, and write the files that the engine loads."""
+    from narrowbench.matrix.commands import tune as command
+    from narrowbench.matrix.commands.tune.layers import plan_tuning
+
+    with plain_errors():
+        where = where_of(out, runner, python, gpu, timeout_s=timeout, jobs=jobs)
+        where = where if seed is None else replace(where, seed=seed)
+        selection = Selection(
+            device=device,
+            tp_sizes=tp_sizes or [],
+            ep_sizes=ep_sizes or [],
+            ms=ms or [],
+            settings=settings or [],
+            matrix=matrix,
+        )
+        command.tune(plan_tuning(model, env, selection), where, rounds)

@@ -1,0 +1,152 @@
+"""Which expert layers of a model are tuned, in which engine, and at which token counts."""
+
+from dataclasses import dataclass, replace
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.results import METHODS
+from narrowbench.harness.records.tiles import FORMATS, MOST_TOKENS
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog import models
+from narrowbench.matrix.catalog.checkpoints.layers import Layer, Share
+from narrowbench.matrix.catalog.suites import load_suites
+from narrowbench.matrix.planning.model_layers import layer_shape
+from narrowbench.matrix.planning.order import Order, make_order
+from narrowbench.matrix.planning.selection import Selection
+
+SUITE = "moe"
+TOKENS = [2**power for power in range(14)]
+
+
+@dataclass(frozen=True)
+class Engine:
+    address: str  # Of its `TiledEngine`.
+    impl: str
+    flag: str  # The server reads the files only under this.
+    may_fuse_shared: bool = False  # Whether a shared expert can become one more routed expert.
+
+
+ENGINES = {
+    "vllm": Engine("harness.adapters.tiles.vllm:engine", "vllm/triton", "--moe-backend triton"),
+    "sglang": Engine(
+        "harness.adapters.tiles.sglang:engine",
+        "sglang/triton",
+        "--moe-runner-backend triton",
+        may_fuse_shared=True,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """One layer, which has its own file."""
+
+    name: str
+    cells: list[Cell]  # One for each token count, in rising order.
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    engine: Engine
+    order: Order
+    targets: list[Target]
+
+
+def plan_tuning(model: str, env: str, selection: Selection) -> Plan:
+    engine = next((own for name, own in ENGINES.items() if _is_of(env, name)), None)
+    if engine is None:
+        raise UsageError(f"{env!r} reads no tile files; choose a release of {' or '.join(ENGINES)}")
+    if len(splits := models.splits(selection.tp_sizes, selection.ep_sizes)) > 1:
+        raise UsageError("tune takes one TP size and one EP size")
+    tokens = sorted(set(selection.ms or TOKENS))
+    if tokens[-1] > MOST_TOKENS // 2:
+        raise UsageError(f"--m: tune takes at most {MOST_TOKENS // 2} tokens, not {tokens[-1]}")
+    share = models.find_one(model).checkpoint.on_one_gpu(*splits[0])
+    layers = _expert_layers(share, selection.settings)
+    orders = [_order(layer, tokens, env, engine, selection) for layer in layers]
+    # Whether the server fuses depends on the model and its flags, and changes the file's name.
+    if engine.may_fuse_shared and share.ep_size == 1:
+        for fused in [own for layer in layers if (own := _with_shared_expert(layer, share))]:
+            layers.append(fused)
+            orders.append(_order(fused, tokens, env, engine, _without_counts(selection)))
+    targets = [
+        Target(layer.name, [c for c in order.plan if c.op == SUITE and c.role == "contender"])
+        for layer, order in zip(layers, orders, strict=True)
+    ]
+    if any(len(target.cells) != len(tokens) for target in targets):
+        raise UsageError("--set: tune takes one value for each field")
+    for target in targets:
+        _require_tunable(share.name, str(target.cells[0].case["format"]))
+    return Plan(share.name, engine, orders[0], targets)
+
+
+def _is_of(env: str, vendor: str) -> bool:
+    return env == vendor or env.startswith((f"{vendor}-", f"{vendor}+"))
+
+
+def _expert_layers(share: Share, settings: list[str]) -> list[Layer]:
+    given = _fields_in(settings)
+    layers = [layer for layer in share.layers if layer.kind == "moe"]
+    if not layers:
+        raise UsageError(f"{share.name} has no experts, and only their kernel reads a tile file")
+    if "ep_size" in given:
+        raise UsageError("--set ep_size does not divide a model's experts; use --ep-sizes")
+    if "format" not in given:
+        if not any(layer.format in FORMATS for layer in layers):
+            _require_tunable(share.name, layers[0].format)
+        for layer in (layer for layer in layers if layer.format not in FORMATS):
+            terminal.warn(f"{share.name}: its {layer.name} in {layer.format} are not tuned")
+        layers = [layer for layer in layers if layer.format in FORMATS]
+    activations = load_suites()[SUITE].fields["activation"]
+    for layer in layers:
+        if "activation" not in given and layer.activation not in activations:
+            raise UsageError(f"{share.name}: no suite has the activation {layer.activation}")
+    return layers
+
+
+def _with_shared_expert(layer: Layer, share: Share) -> Layer | None:
+    shared = ("shared expert down", layer.k, layer.n, layer.format)
+    if not any((other.name, other.n, other.k, other.format) == shared for other in share.layers):
+        return None
+    experts, top_k = (layer.experts or 0) + 1, (layer.top_k or 0) + 1
+    return replace(layer, name=f"{layer.name} with the shared one", experts=experts, top_k=top_k)
+
+
+def _without_counts(selection: Selection) -> Selection:
+    """A user's file has no count for the shared expert."""
+    built_in, kept = load_suites()[SUITE].fields["routing"], []
+    for text in selection.settings:
+        if _fields_in([text]) == {"routing"} and text.partition("=")[2].strip() not in built_in:
+            terminal.warn("the layer with the shared expert is tuned with uniform routing")
+        else:
+            kept.append(text)
+    return replace(selection, settings=kept)
+
+
+def _require_tunable(model: str, form: str) -> None:
+    if form not in FORMATS:
+        raise UsageError(
+            f"{model}: experts in {form} run on other kernels. tune takes {', '.join(FORMATS)}"
+        )
+
+
+def _fields_in(settings: list[str]) -> set[str]:
+    return {text.partition("=")[0].strip().lower().replace("-", "_") for text in settings}
+
+
+def _order(layer: Layer, tokens: list[int], env: str, engine: Engine, asked: Selection) -> Order:
+    operation, given = load_suites()[SUITE].operation, _fields_in(asked.settings)
+    own = {"format": layer.format} | layer.fields
+    selection = Selection(
+        device=asked.device,
+        suites=[SUITE],
+        impls=[engine.impl],
+        shapes=[shape for count in tokens if (shape := layer_shape(operation, layer, count))],
+        settings=[
+            *(f"{name}={own[name]}" for name in operation.fields if name in own.keys() - given),
+            *asked.settings,
+        ],
+        matrix=asked.matrix,
+    )
+    return make_order([env], selection, METHODS[asked.device], 1, lift_gates=False)

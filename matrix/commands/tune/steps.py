@@ -34,11 +34,11 @@ def open_layer(referee: Referee, target: Target) -> TunedLayer:
 
 
 def check_default(referee: Referee, counts: list[Count]) -> None:
-    """If the kernel is wrong whatever its tile, this says so before a search is spent on it."""
+    """The engine's own tiles must be right too, or a wrong one could pass as unbeaten."""
     trials = [Trial(count.cell, None) for count in counts]
-    referee.compile(trials[:1], with_probes=True)
-    referee.attempt(trials[0], "check")
-    referee.compile(trials[1:])
+    referee.compile(trials, with_probes=True)
+    for trial in trials:
+        referee.attempt(trial, "check")
 
 
 def race(referee: Referee, counts: list[Count]) -> None:

@@ -140,3 +140,11 @@ def test_nothing_is_written_if_the_engine_does_not_load_it():
 def test_nothing_is_written_if_the_engines_own_tile_is_wrong(forced):
     with pytest.raises(NarrowbenchError, match=r"the engine's own tile .*planted"):
         written(Workers(lambda tile, *_: "wrong" if tile == forced else None), 64)
+
+
+def test_a_default_that_only_a_probe_exposes_at_one_count_is_not_called_as_good():
+    def act(tile, tokens, depth, process):
+        return "wrong" if (tile, tokens, depth) == (None, 64, "check") else None
+
+    with pytest.raises(NarrowbenchError, match=r"the engine's own tile fails at m=64.*planted"):
+        written(Workers(act), 16, 64)

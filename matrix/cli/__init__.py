@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from narrowbench import __version__
-from narrowbench.matrix.cli import measuring, models, setting_up
+from narrowbench.matrix.cli import measuring, models, setting_up, tuning
 from narrowbench.matrix.cli.list_options import ListOptionsCommand
 from narrowbench.matrix.cli.pipes import PipeSafeGroup
 
@@ -23,6 +23,7 @@ app.command(cls=ListOptionsCommand)(measuring.report)
 app.command()(measuring.compare)
 app.command()(measuring.reproduce)
 app.command()(measuring.profile)
+app.command(cls=ListOptionsCommand)(tuning.tune)
 app.command("formats")(measuring.format_errors)
 app.command("list")(setting_up.list_matrix)
 app.command()(setting_up.outdated)

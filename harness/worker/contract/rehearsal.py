@@ -21,6 +21,7 @@ from narrowbench.harness.worker.contract.driver import ensure_driver
 from narrowbench.harness.worker.contract.launches import Launches, NoOutputError
 from narrowbench.harness.worker.contract.pretend import CudaMeansCpu, pretend_gpu
 from narrowbench.harness.worker.contract.read_only import forbid_writes
+from narrowbench.harness.worker.tuning.contract import check_tile_files, has_tiles
 
 
 def rehearse(
@@ -38,6 +39,9 @@ def rehearse(
     for name, hooks in rehearsal.vendors.items():
         for comparison in getattr(hooks, "COMPARISONS", []):
             yield _clause("layouts", name, functools.partial(rehearsal.compare, comparison))
+        if has_tiles(name) and any(fields["op"] == "moe" for fields in cells):
+            watching = rehearsal._launches.watching
+            yield _clause("tile files", name, functools.partial(check_tile_files, name, watching))
 
 
 def _clause(op: str, impl: str, attempt: Callable[[], list[str]]) -> Clause:

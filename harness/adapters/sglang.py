@@ -1,6 +1,7 @@
 """SGLang's kernels, called as its server calls them."""
 
 import importlib
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,19 +10,22 @@ from torch import Tensor
 from narrowbench.harness.adapters import (
     BLACKWELL,
     HOPPER,
+    Adapter,
     Needs,
     Prepared,
     layers,
     layouts,
     version_of,
 )
+from narrowbench.harness.adapters.engines import sglang as engine
 from narrowbench.harness.adapters.releases import deepgemm as deepgemm_release
 from narrowbench.harness.adapters.releases import sglang as release
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import Nvfp4Inputs
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
-from narrowbench.harness.records.cells import UnmetNeedError
+from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError
+from narrowbench.harness.records.text import message_of
 
 SLOW_IMPORTS = ("sglang.srt.layers.quantization.fp8_utils",)
 
@@ -72,9 +76,43 @@ def cutlass(inputs: Fp8GemmInputs) -> Prepared:
 def default(inputs: Fp8LinearInputs) -> Prepared:
     from sglang.srt.layers.quantization import fp8_utils
 
-    linear, layer = fp8_utils.dispatch_w8a8_block_fp8_linear(), layers.fp8_layer(inputs)
+    return _linear(fp8_utils.dispatch_w8a8_block_fp8_linear(), inputs)
+
+
+def _with_flag(flag: str, needs: Needs) -> Adapter:
+    """The layer under --fp8-gemm-backend."""
+
+    def prepare(inputs: Fp8LinearInputs) -> Prepared:
+        with engine.started(inputs.a, fp8_gemm_runner_backend=flag):
+            from sglang.srt.layers.quantization import fp8_utils
+
+            try:
+                linear = fp8_utils.dispatch_w8a8_block_fp8_linear()
+            except RuntimeError as refusal:
+                raise UnsupportedError(f"the engine refuses: {message_of(refusal)}") from refusal
+            finally:
+                # The flag would outlast this layer, and pass for the default in the next cell.
+                fp8_utils.FP8_GEMM_RUNNER_BACKEND = None
+        return _linear(linear, inputs)
+
+    return needs(prepare)
+
+
+linear_triton = _with_flag("triton", Needs(min_capability=(8, 9), multiples={"k": 128}))
+# Other values of N are diverted to Triton.
+linear_flashinfer_deepgemm = _with_flag(
+    "flashinfer_deepgemm",
+    Needs(min_capability=HOPPER, max_capability=HOPPER, multiples={"n": 64, "k": 128}),
+)
+
+
+def _linear(linear: Callable[..., Tensor], inputs: Fp8LinearInputs) -> Prepared:
+    from sglang.srt.layers.quantization import fp8_utils
+
+    layer = layers.fp8_layer(inputs)
     weight, scales, block = layer.weight, layer.weight_scale_inv, layer.weight_block_size
-    if uses_deepgemm := linear is fp8_utils.deepgemm_w8a8_block_fp8_linear_with_fallback:
+    uses_deepgemm = linear is fp8_utils.deepgemm_w8a8_block_fp8_linear_with_fallback
+    if "deepgemm" in linear.__name__:
         importlib.import_module("deep_gemm").set_pdl(True)
     if layouts.is_blackwell():
         fp8_utils.requant_block_scale_ue8m0_for_deepgemm(

@@ -11,13 +11,16 @@ from narrowbench.harness.adapters import (
     BLACKWELL,
     DESKTOP_BLACKWELL,
     HOPPER,
+    Adapter,
     Needs,
     Prepared,
     dotted,
+    engines,
     layers,
     layouts,
     version_of,
 )
+from narrowbench.harness.adapters.engines import vllm as engine
 from narrowbench.harness.adapters.releases import deepgemm as deepgemm_release
 from narrowbench.harness.adapters.releases import vllm as release
 from narrowbench.harness.adapters.targets import require_code
@@ -85,31 +88,50 @@ def b12x(inputs: Fp8GemmInputs) -> Prepared:
     return Prepared(run, library=version_of("flashinfer"))
 
 
-@Needs(min_capability=(8, 9), multiples={"k": 128})
-def default(inputs: Fp8LinearInputs) -> Prepared:
-    from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
-    from vllm.model_executor.kernels.linear import init_fp8_linear_kernel
-    from vllm.model_executor.layers.quantization.utils import quant_utils
+def _linear(flag: str, kernel_names: str, needs: Needs) -> Adapter:
+    """The layer under --linear-backend. `kernel_names` is how the promised classes begin."""
 
-    _require_code()
-    # A server turns these custom ops on for block FP8. The dispatcher asks a model only its type.
-    config = VllmConfig(compilation_config=CompilationConfig(custom_ops=["+quant_fp8"]))
-    config.model_config = SimpleNamespace(hf_text_config=None, dtype=torch.bfloat16)
-    layer = layers.fp8_layer(inputs)
-    with set_current_vllm_config(config):
-        kernel = init_fp8_linear_kernel(
-            activation_quant_key=quant_utils.kFp8Dynamic128Sym,
-            weight_quant_key=quant_utils.kFp8Static128BlockSym,
-            input_dtype=torch.bfloat16,
-            out_dtype=torch.bfloat16,
-            weight_shape=inputs.b.data.shape,
+    def prepare(inputs: Fp8LinearInputs) -> Prepared:
+        from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+        from vllm.model_executor.kernels.linear import init_fp8_linear_kernel
+        from vllm.model_executor.layers.quantization.utils import fp8_utils, quant_utils
+
+        _require_code()
+        # A server turns these custom ops on for block FP8. The dispatcher asks a model its type.
+        config = VllmConfig(compilation_config=CompilationConfig(custom_ops=["+quant_fp8"]))
+        config.model_config = SimpleNamespace(hf_text_config=None, dtype=torch.bfloat16)
+        if flag != "auto":
+            engine.require_release()
+            config.kernel_config.linear_backend = flag
+        layer, shape = layers.fp8_layer(inputs), inputs.b.data.shape
+        with set_current_vllm_config(config):
+            with engines.refusals():
+                kernel = init_fp8_linear_kernel(
+                    activation_quant_key=quant_utils.kFp8Dynamic128Sym,
+                    weight_quant_key=quant_utils.kFp8Static128BlockSym,
+                    input_dtype=torch.bfloat16,
+                    out_dtype=torch.bfloat16,
+                    weight_shape=shape,
+                )
+            if not (name := type(kernel).__name__).startswith(kernel_names):
+                raise UnsupportedError(f"with --linear-backend {flag}, the engine runs {name} here")
+            kernel.process_weights_after_loading(layer)
+        tiles = fp8_utils.get_w8a8_block_fp8_configs
+        return Prepared(
+            partial(kernel.apply_weights, layer, inputs.a),
+            library=version_of("vllm"),
+            tuned=bool(tiles(*shape, 128, 128)) if name.startswith("Triton") else None,
+            notes=(f"dispatched to {name}",),
         )
-        kernel.process_weights_after_loading(layer)
-    return Prepared(
-        partial(kernel.apply_weights, layer, inputs.a),
-        library=version_of("vllm"),
-        notes=(f"dispatched to {type(kernel).__name__}",),
-    )
+
+    return needs(prepare)
+
+
+_LAYER = partial(Needs, multiples={"k": 128})
+default = _linear("auto", "", _LAYER(min_capability=(8, 9)))
+linear_triton = _linear("triton", "Triton", _LAYER(min_capability=(8, 9)))
+linear_deepgemm = _linear("deep_gemm", "DeepGemm", _LAYER(min_capability=HOPPER))
+linear_cutlass = _linear("cutlass", "Cutlass", _LAYER(min_capability=HOPPER))
 
 
 @Needs(min_capability=(8, 9))

@@ -58,6 +58,7 @@ class Vendor(TomlTable):
 class Implementation(TomlTable):
     adapter: str
     modes: str = "*"
+    on_request: bool = False
 
     @property
     def is_users(self) -> bool:

@@ -33,6 +33,7 @@ def contract_cells(matrix: Matrix, env: Environment) -> list[Cell]:
         suite = suites[name]
         selection = Selection(
             suites=[name],
+            with_those_on_request=True,
             shapes=[s for s in map(parse_shape, _SHAPES) if fits(s, suite.operation)]
             or suite.cpu_shapes,
             settings=[

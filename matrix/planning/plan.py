@@ -45,7 +45,12 @@ def make_plan(
         cases = _cases(suite, selection, settings)
         if not cases and selection.suites:
             raise UsageError(f"{name} has no such case: {_what_it_takes(suite)}")
-        every = (cell for env in envs for cell in _contenders(matrix, name, suite, cases, env))
+        every = (
+            cell
+            for env in envs
+            for cell in _contenders(matrix, name, suite, cases, env)
+            if _is_wanted(matrix, cell, selection)
+        )
         contenders = list(itertools.islice(every, MOST_MEASUREMENTS + 1))
         require_room(len(cells) + len(contenders))
         # Every environment has torch, but one measurement of a yardstick is enough.
@@ -60,12 +65,12 @@ def make_plan(
     if max(selection.ep_sizes, default=1) > 1 and not any("ep_size" in c.case for c in cells):
         raise UsageError("--ep-sizes divides a layer of experts, and these options leave none")
 
-    _require_matches(selection.impls, {cell.impl for cell in cells})
-    cells = [cell for cell in cells if _matches(cell.impl, selection.impls or ["*"])]
+    require_matches(selection.impls, {cell.impl for cell in cells})
+    cells = [cell for cell in cells if matches(cell.impl, selection.impls or ["*"])]
     ordered = []
     for env in envs:
         if own := [cell for cell in cells if cell.env == env.name]:
-            ordered += _ceilings(matrix, own, selection.device) + own
+            ordered += ceilings_for(matrix, own, selection.device) + own
     return Plan(
         list({cell.key: cell for cell in ordered}.values()),
         settings.tensors,
@@ -148,6 +153,11 @@ def _contenders(
                     yield Cell(env=env.name, suite=name, op=op, case=case, impl=impl)
 
 
+def _is_wanted(matrix: Matrix, cell: Cell, selection: Selection) -> bool:
+    is_requested = selection.with_those_on_request or cell.impl in selection.impls
+    return is_requested or not matrix.implementations[cell.op][cell.impl].on_request
+
+
 def _narrowed(case: Case, op: str, fields: Iterable[str]) -> Case:
     kept = {*describe(op).axes, "tensor", *fields}
     return {name: value for name, value in case.items() if name in kept}
@@ -160,7 +170,7 @@ def _sites(
     if not yardstick.in_each:
         return [(host, yardstick.impl)]
     impls = [
-        impl for impl in matrix.implementations[yardstick.op] if _matches(impl, [yardstick.impl])
+        impl for impl in matrix.implementations[yardstick.op] if matches(impl, [yardstick.impl])
     ]
     return [(env.name, impl) for env in envs for impl in impls if impl in env.implementations]
 
@@ -182,7 +192,7 @@ def _yardsticks(
     ]
 
 
-def _ceilings(matrix: Matrix, cells: list[Cell], device: Device) -> list[Cell]:
+def ceilings_for(matrix: Matrix, cells: list[Cell], device: Device) -> list[Cell]:
     ops = {cell.op for cell in cells}
     return [
         Cell(
@@ -198,11 +208,11 @@ def _ceilings(matrix: Matrix, cells: list[Cell], device: Device) -> list[Cell]:
     ]
 
 
-def _matches(impl: str, globs: list[str]) -> bool:
+def matches(impl: str, globs: list[str]) -> bool:
     return any(fnmatchcase(impl, glob) for glob in globs)
 
 
-def _require_matches(globs: list[str], impls: set[str]) -> None:
+def require_matches(globs: list[str], impls: set[str]) -> None:
     for glob in globs:
         if not any(fnmatchcase(impl, glob) for impl in impls):
             raise UsageError(f"--impl {glob!r} matches none of {', '.join(sorted(impls))}")

@@ -19,5 +19,6 @@ class Selection:
     ms: list[int] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)
     quick: bool = False
+    with_those_on_request: bool = False  # Of the implementations, even if `impls` names none.
     kernels: list[Path] = field(default_factory=list)
     matrix: Path | None = None

@@ -46,19 +46,22 @@ def _int4(flag: str, needs: Needs) -> Adapter:
             with engines.refusals():
                 layer = ReplicatedLinear(*sizes, bias=False, quant_config=config, prefix=prefix)
             kernel = type(layer.scheme.kernel).__name__
-            if not kernel.lower().startswith(flag):
+            if flag != "auto" and not kernel.lower().startswith(flag):
                 raise UnsupportedError(
                     f"with --linear-backend {flag}, the engine runs {kernel} here"
                 )
             checkpoints.load_int4(layer, inputs.b)
             layer.quant_method.process_weights_after_loading(layer)
         return Prepared(
-            partial(layer.quant_method.apply, layer, inputs.a), library=version_of("vllm")
+            partial(layer.quant_method.apply, layer, inputs.a),
+            library=version_of("vllm"),
+            notes=(f"dispatched to {kernel}",) * (flag == "auto"),
         )
 
     return needs(prepare)
 
 
+int4_default = _int4("auto", Needs(min_capability=(8, 0)))
 marlin = _int4("marlin", Needs(min_capability=(8, 0), multiples={"n": 64, "k": 128}))
 humming = _int4("humming", Needs(min_capability=(8, 0), multiples={"n": 64, "k": 128}))
 machete = _int4(

@@ -50,7 +50,10 @@ def _backend(flag: str, needs: Needs, *formats: str) -> Adapter:
             layer.quant_method.process_weights_after_loading(layer)
             run, notes = _call(layer, inputs)
         return Prepared(
-            run, library=version_of("sglang"), notes=(f"dispatched to {kernel}", *notes)
+            run,
+            library=version_of("sglang"),
+            tuned=_has_tiles(layer, experts.format) if kernel == "triton" else None,
+            notes=(f"dispatched to {kernel}", *notes),
         )
 
     return replace(needs, values={"format": formats} if formats else {})(prepare)
@@ -69,6 +72,34 @@ flashinfer_cutlass = _backend(
 flashinfer_mxfp4 = _backend("flashinfer_mxfp4", ON_HOPPER, "mxfp4")
 flashinfer_cutedsl = _backend("flashinfer_cutedsl", ON_BLACKWELL, "nvfp4")
 flashinfer_trtllm = _backend("flashinfer_trtllm", ON_BLACKWELL, "bf16", "fp8-block", "nvfp4")
+
+
+@deepgemm.needs
+def deepgemm_compact(inputs: MoeInputs) -> Prepared:
+    """Left alone, the layout goes by free memory, of which a server has far less than we do."""
+    kernel = deepgemm.prepare(inputs)
+    from sglang.srt.environ import envs
+
+    def run() -> Any:
+        envs.SGLANG_DEEPGEMM_STANDARD_LAYOUT.set("compact")
+        try:
+            return kernel.run()
+        finally:
+            envs.SGLANG_DEEPGEMM_STANDARD_LAYOUT.clear()
+
+    return replace(kernel, run=run)
+
+
+def _has_tiles(layer: Any, form: str) -> bool | None:
+    """Whether the engine finds a tuning file, by the question that its kernel asks."""
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as files
+
+    if form != "bf16" and not form.startswith("fp8"):
+        return None
+    experts, _, width = layer.w2_weight.shape
+    dtype, block = None if form == "bf16" else "fp8_w8a8", 128 * (form == "fp8-block")
+    by_channel = form == "fp8-channel"
+    return bool(files.get_moe_configs(experts, width, dtype, block, block, by_channel))
 
 
 def _layer(inputs: MoeInputs, config: dict[str, Any] | None) -> Any:

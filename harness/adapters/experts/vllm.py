@@ -44,7 +44,12 @@ def _backend(flag: str, kernel_names: str, needs: Needs) -> Adapter:
         inside = [ROUTES_INSIDE] * layer.quant_method.is_monolithic
         if kernel.startswith(("FlashInfer", "TrtLlm")):
             _autotune(run)
-        return Prepared(run, library=version_of("vllm"), notes=(f"dispatched to {kernel}", *inside))
+        return Prepared(
+            run,
+            library=version_of("vllm"),
+            tuned=_has_tiles(layer, inputs) if kernel == "TritonExperts" else None,
+            notes=(f"dispatched to {kernel}", *inside),
+        )
 
     return needs(prepare)
 
@@ -89,6 +94,15 @@ def _kernel_name(layer: Any, x: Tensor) -> str:
     if hasattr(kernel, "fallback_experts"):
         kernel = kernel._select_experts_impl(x, layer.w13_weight, layer.w2_weight)
     return type(kernel).__name__
+
+
+def _has_tiles(layer: Any, inputs: MoeInputs) -> bool:
+    """Whether the engine finds a tuning file, by the question that its kernel asks."""
+    from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
+
+    kernel, (experts, _, width) = layer.quant_method.moe_kernel.fused_experts, layer.w2_weight.shape
+    dtype, block = kernel.quant_config.config_name(inputs.x.dtype), kernel.block_shape or (0, 0)
+    return bool(get_moe_configs(experts, width, dtype, *block))
 
 
 def _call(layer: Any, inputs: MoeInputs) -> Callable[[], Tensor]:

@@ -1,11 +1,12 @@
 """vLLM without a GPU."""
 
 import importlib
+from typing import Any, NoReturn
 
 import torch
 
 from narrowbench.harness.adapters import layouts
-from narrowbench.harness.worker.contract.launches import Launches
+from narrowbench.harness.worker.contract.launches import Launches, NoOutputError
 from narrowbench.harness.worker.contract.vendors import (
     deepgemm,
     flashinfer,
@@ -28,6 +29,12 @@ def set_up(launches: Launches) -> None:
     deepgemm.set_up(launches, "vllm.third_party.deep_gemm")
     flashinfer.set_up(launches)
     launches.not_entered.add("b12x::blockscaled_serialized")
+    vars(importlib.import_module("flashinfer"))["mxfp8_quantize"] = _no_device
+
+
+def _no_device(*args: Any, **options: Any) -> NoReturn:
+    """vLLM asks for the CuTe DSL's kernel, which queries the driver as it compiles."""
+    raise NoOutputError("the layer, up to FlashInfer's MXFP8 cast")
 
 
 def _nvfp4_operand() -> str:

@@ -4,6 +4,7 @@ from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.execution.arguments import check_arguments
 from narrowbench.matrix.execution.rehearsals import (
     Findings,
     capabilities_of,
@@ -33,6 +34,7 @@ def check_contracts(
             try:
                 cells = contract_cells(matrix, env)
                 findings = rehearse(matrix, cells, runner, stage, CAPABILITIES, verbose=verbose)
+                findings |= check_arguments(env, runner, stage, verbose=verbose)
             except SetupError as error:
                 terminal.say(f"{env.name} could not be checked: {error}")
                 status = 1

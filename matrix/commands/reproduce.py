@@ -1,7 +1,7 @@
 """`narrowbench reproduce`: run a results folder's plan again, from its own locks."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
@@ -15,6 +15,7 @@ from narrowbench.matrix.catalog.tensor_files import StoredTensor
 from narrowbench.matrix.catalog.user_kernels import find_kernels, with_kernels
 from narrowbench.matrix.catalog.vendors import Environment, Matrix, load_matrix
 from narrowbench.matrix.commands import foreign
+from narrowbench.matrix.commands.advice_files import write_advice
 from narrowbench.matrix.commands.compare import show_comparison
 from narrowbench.matrix.commands.run import write_report
 from narrowbench.matrix.execution.execute import INTERRUPTED, execute
@@ -75,6 +76,7 @@ def open_repeat(
         method=run.method,
         lift_gates=_lifted_gates(original),
         models=run.models,
+        question=run.question and replace(run.question, rounds=max(rounds, 2)),
         tensors=_tensors(first_round, inputs),
         user_files=files,
     )
@@ -98,6 +100,8 @@ def reproduce(repeat: Repeat, where: Where, threshold: float, form: str) -> int:
     outcome = execute(repeat.order, where)
     again = side_of(write_report(outcome.folder, []))
     terminal.say(f"Report: {outcome.folder / 'report.md'}")
+    for path in write_advice(outcome.folder)[:1]:
+        terminal.say(f"Advice: {path}")
     if outcome.interrupted:
         return INTERRUPTED
     comparison = compare(repeat.original, again, threshold)

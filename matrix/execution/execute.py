@@ -21,7 +21,8 @@ from narrowbench.matrix.execution.standby import Sleepers, wave_size
 from narrowbench.matrix.execution.supervisor import Context, Setup, Supervisor
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
-from narrowbench.matrix.planning.rounds import extra_round, still_to_do
+from narrowbench.matrix.planning.race import next_stage
+from narrowbench.matrix.planning.rounds import Times, extra_round, still_to_do
 from narrowbench.matrix.planning.shares import split
 from narrowbench.matrix.runners import HostGpu, Installation, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
@@ -46,6 +47,9 @@ def execute(order: Order, where: Where, job: tuple[int, int] | None = None) -> O
     interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
     folder = where.out if job and where.out else store.choose_folder(where.out, resume=where.resume)
     gpus = find_gpus(order.device, where.gpu)
+    if order.question and len(gpus) > 1:
+        terminal.say(f"Advice adds up the times of one card, so only {gpus[0].label} is used.")
+        gpus = gpus[:1]
     first = gpus[0] if gpus else None
     runners = choose_runners(where.runner, order.locks, interpreters, first, terminal.say)
     cells = split(order.plan, job[1])[job[0]] if job else order.plan
@@ -56,10 +60,10 @@ def execute(order: Order, where: Where, job: tuple[int, int] | None = None) -> O
             require_fit(order, runners, first, stage, run.harness_digest, verbose=where.verbose)
             opened = store.open_store(folder, order, run, resume=where.resume, job=job and job[0])
             with opened as results:
-                times, cap = results.times, order.max_rounds
+                times = results.times
                 # The split comes first, so that a resumed run gives each card the same shapes.
                 split_up = itertools.zip_longest(gpus, split(cells, len(gpus) or 1))
-                shares = [(gpu, share) for gpu, share in split_up if still_to_do(share, times, cap)]
+                shares = [pair for pair in split_up if lacking(order, pair[1], times, folder)]
                 if done := sum(cell.key in times for cell in cells):
                     terminal.say(f"Resuming {folder}: {done} of {len(cells)} cells are finished.")
                 _measure(order, where, results, runners, stage, shares)
@@ -76,6 +80,13 @@ def execute(order: Order, where: Where, job: tuple[int, int] | None = None) -> O
     return Outcome(folder, interrupted=False)
 
 
+def lacking(order: Order, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
+    """What a share is known to lack. More rounds may follow from it."""
+    if not order.is_race:
+        return still_to_do(share, times, order.max_rounds)
+    return [cell for cell in share if cell.key not in times] or next_stage(folder)
+
+
 def _measure(
     order: Order,
     where: Where,
@@ -84,7 +95,7 @@ def _measure(
     stage: Path,
     shares: list[tuple[HostGpu | None, list[Cell]]],
 ) -> None:
-    times, cap = results.times, order.max_rounds
+    times = results.times
     planned = sum(cell.key not in times for _, share in shares for cell in share)
     progress = RunProgress(planned, verbose=where.verbose)
     context = Context(
@@ -99,7 +110,9 @@ def _measure(
         progress=progress,
         stop=threading.Event(),
     )
-    needed = {cell.env for _, share in shares for cell in still_to_do(share, times, cap)}
+    lacked = (lacking(order, share, times, results.folder) for _, share in shares)
+    # A later stage of a race may go back to any environment.
+    needed = {cell.env for cells in lacked for cell in (order.plan if order.is_race else cells)}
     with progress, ThreadPoolExecutor(len(shares) or 1) as pool:
         # Nothing is downloaded or built while a GPU is held.
         setups = {
@@ -113,7 +126,7 @@ def _measure(
             if env.name in needed
         }
         try:
-            lanes = {pool.submit(_run_share, context, setups, *share, cap) for share in shares}
+            lanes = {pool.submit(_run_share, context, setups, *share, order) for share in shares}
             while lanes:
                 # A signal that lands on another thread is handled only when this one wakes.
                 ended, lanes = wait(lanes, timeout=_POLL_S, return_when=FIRST_EXCEPTION)
@@ -133,18 +146,22 @@ def _install(name: str, runner: Runner, context: Context) -> Installation | str:
 
 
 def _run_share(
-    context: Context, setups: dict[str, Setup], gpu: HostGpu | None, share: list[Cell], cap: int
+    context: Context, setups: dict[str, Setup], gpu: HostGpu | None, share: list[Cell], order: Order
 ) -> None:
     sleepers, size = Sleepers(context.stage, gpu), wave_size(context.compile_jobs, context.workers)
     supervisors = {name: Supervisor(context, own, gpu, sleepers) for name, own in setups.items()}
-    rounds, times = context.store.run.plan[-1].round, context.store.times
+    rounds, cap, times = order.plan[-1].round, order.max_rounds, context.store.times
+    why = "cells that may yet win" if order.is_race else "noisy cells"
+
+    def further() -> list[Cell]:
+        return next_stage(context.store.folder) if order.is_race else extra_round(share, times, cap)
 
     def take_turn(cells: list[Cell]) -> None:
         name, turn = cells[0].env, cells[0].round
         place = f"{setups[name].runner.kind} runner"
         place += f" on {gpu.label}" if gpu and context.workers > 1 else ""
         if turn > rounds:
-            place += f", round {turn} of at most {cap}, for {len(cells)} noisy cells"
+            place += f", round {turn} of at most {cap}, for {len(cells)} {why}"
         elif rounds > 1:
             place += f", round {turn} of {rounds}"
         context.progress.begin(name, place)
@@ -165,6 +182,6 @@ def _run_share(
 
     with claim(gpu, terminal.say, context.stop):
         run([cell for cell in share if cell.key not in times])
-        while extra := extra_round(share, times, cap):
+        while extra := further():
             context.progress.extend(len(extra))
             run(extra)

@@ -83,6 +83,8 @@ def _differences(stored: Run, wanted: Run) -> Iterator[str]:
         yield f"its plan differs ({_first_difference(stored.plan, wanted.plan)})"
     elif (cap := stored.max_rounds or stored.plan[-1].round) != wanted.max_rounds:
         yield f"it has --max-rounds {cap}"
+    elif stored.question != wanted.question:
+        yield "it was asked about another model, or with other options"
     locks = {env.name: env.lock_digest for env in wanted.environments}
     for env in stored.environments:
         if locks.get(env.name, env.lock_digest) != env.lock_digest:

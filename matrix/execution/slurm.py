@@ -19,11 +19,11 @@ from narrowbench.matrix.base import paths, source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError, UsageError
 from narrowbench.matrix.base.workspace import holding, is_abandoned, workspace
 from narrowbench.matrix.execution import resuming, store
-from narrowbench.matrix.execution.execute import HOW_TO_RESUME, Outcome, execute
+from narrowbench.matrix.execution.execute import HOW_TO_RESUME, Outcome, execute, lacking
 from narrowbench.matrix.execution.slurm_gpus import with_a_gpu
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
-from narrowbench.matrix.planning.rounds import Times, still_to_do
+from narrowbench.matrix.planning.rounds import Times
 from narrowbench.matrix.planning.shares import split
 from narrowbench.matrix.runners.choice import builder, parse_interpreters
 from narrowbench.reports.results.files import run_file
@@ -154,7 +154,7 @@ def _unfinished_shares(order: Order, folder: Path, count: int) -> list[int]:
             wanted = order.describe(None, source.stage_harness(stage))
             _, times = resuming.reopen(folder, wanted, "*.jsonl")
     shares = enumerate(split(order.plan, count))
-    return [index for index, share in shares if still_to_do(share, times, order.max_rounds)]
+    return [index for index, share in shares if lacking(order, share, times, folder)]
 
 
 def _submit(job: _Job, indices: list[int], options: dict[str, str | bool], minutes: int) -> None:

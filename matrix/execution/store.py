@@ -68,10 +68,10 @@ class Store:
     ) -> None:
         self.run = run
         self.times = times  # Of the finished cells, by key.
-        self._folder, self._suffix, self._turn = folder, suffix, threading.Lock()
+        self.folder, self._suffix, self._turn = folder, suffix, threading.Lock()
 
     def add(self, record: Process | Measurement) -> None:
-        path = self._folder / f"{record.env}{self._suffix}.jsonl"
+        path = self.folder / f"{record.env}{self._suffix}.jsonl"
         with self._turn:
             size = path.stat().st_size if path.exists() else 0
             try:
@@ -85,7 +85,7 @@ class Store:
                 self.times[record.key] = resuming.time_of(record)
 
     def add_log(self, env: str, text: str) -> None:
-        path = self._folder / "logs" / f"{env}{self._suffix}.log"
+        path = self.folder / "logs" / f"{env}{self._suffix}.log"
         if text:
             with self._turn, path.open("a", encoding="utf-8") as file:
                 file.write(scrub(text))

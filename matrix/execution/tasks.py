@@ -21,6 +21,12 @@ from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 _TIMEOUT_S = 3600
 
 
+class WorkerFailedError(SetupError):
+    def __init__(self, ending: str, log: str) -> None:
+        super().__init__(f"the worker ended with {ending}{last_words(log)}")
+        self.log = log
+
+
 @dataclass(frozen=True)
 class Answer:
     records: list[Any]
@@ -45,6 +51,7 @@ def run_task(
     *,
     gpu: HostGpu | None = None,
     prefix: Sequence[str] = (),
+    timeout_s: float = _TIMEOUT_S,
 ) -> Answer:
     """`function` is an address, and yields the records. `prefix` is a program to run it under."""
     installation = runner.install(stage, terminal.say)
@@ -54,11 +61,11 @@ def run_task(
         jsonl.append(launch.exchange / TASK_FILE, task)
         worker = runner.start(replace(launch, prefix=prefix))
         try:
-            ending = worker.wait(_TIMEOUT_S) or f"no result within {_TIMEOUT_S} s"
+            ending = worker.wait(timeout_s) or f"no result within {timeout_s:g} s"
         finally:
             worker.stop()
         log = harmless(launch.log.read_text(encoding="utf-8", errors="replace"))
         answer = (launch.exchange / EVENTS_FILE).read_text(encoding="utf-8")
     if not answer.endswith("\n"):
-        raise SetupError(f"the worker ended with {ending}{last_words(log)}")
+        raise WorkerFailedError(str(ending), log)
     return Answer(json.loads(answer), log, launch.exchange)

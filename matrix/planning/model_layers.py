@@ -12,7 +12,7 @@ from narrowbench.matrix.catalog.shape_text import fits
 from narrowbench.matrix.catalog.suites import Suite
 from narrowbench.matrix.planning.selection import Selection
 
-_USUAL_GROUP = 128  # Of INT4, in a suite with no field for it.
+USUAL_GROUP = 128  # Of INT4, in a suite with no field for it.
 
 
 @dataclass(frozen=True)
@@ -105,10 +105,10 @@ def _other_groups(suites: dict[str, Suite], share: Share, selection: Selection) 
     for name in selection.suites or suites:
         for taken in taken_by(suites[name], share, selection):
             size, is_own = taken.layer.group_size, "format" in taken.implied
-            if is_own and size not in (None, _USUAL_GROUP) and "group_size" not in taken.implied:
+            if is_own and size not in (None, USUAL_GROUP) and "group_size" not in taken.implied:
                 yield (
                     f"{share.name}: its {taken.layer.name} have a scale for each {size} weights, "
-                    f"but {name} measures one for each {_USUAL_GROUP}"
+                    f"but {name} measures one for each {USUAL_GROUP}"
                 )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from narrowbench import __version__
 from narrowbench.harness.records.cells import Cell, Device
+from narrowbench.harness.records.questions import Question
 from narrowbench.harness.records.results import (
     Method,
     PlannedEnvironment,
@@ -50,6 +51,12 @@ class Order:
     tensors: list[StoredTensor] = field(default_factory=list)
     models: list[PlannedModel] = field(default_factory=list)
     user_files: Files = field(default_factory=dict)
+    question: Question | None = None
+
+    @property
+    def is_race(self) -> bool:
+        """Whether the plan is only a first round, whose results decide who gets more."""
+        return self.question is not None and self.plan[-1].round == 1 < self.max_rounds
 
     def stage(self, folder: Path, cells: list[Cell]) -> None:
         """Add what these cells need to a staged harness."""
@@ -84,6 +91,7 @@ class Order:
             plan=self.plan,
             max_rounds=self.max_rounds,
             models=self.models,
+            question=self.question,
         )
 
 

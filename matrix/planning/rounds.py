@@ -21,7 +21,7 @@ Times = Mapping[Hashable, float | None]
 def in_rounds(cells: list[Cell], rounds: int) -> list[Cell]:
     """Each round goes through every environment. Rivals on one case stay together."""
     require_room(len(cells) * rounds)
-    return [cell for number in range(1, rounds + 1) for cell in _as_round(cells, number)]
+    return [cell for number in range(1, rounds + 1) for cell in as_round(cells, number)]
 
 
 def choose_cap(rounds: int, asked: int | None, device: Device) -> int:
@@ -46,7 +46,7 @@ def extra_round(share: list[Cell], times: Times, cap: int) -> list[Cell]:
     if not (noisy := _noisy(share, times, cap)):
         return []
     number = min(cell.round for cell in noisy)
-    return _as_round([cell for cell in noisy if cell.round == number], number)
+    return as_round([cell for cell in noisy if cell.round == number], number)
 
 
 def _noisy(share: list[Cell], times: Times, cap: int) -> list[Cell]:
@@ -69,7 +69,7 @@ def _noisy(share: list[Cell], times: Times, cap: int) -> list[Cell]:
     return noisy
 
 
-def _as_round(cells: list[Cell], number: int) -> list[Cell]:
+def as_round(cells: list[Cell], number: int) -> list[Cell]:
     envs = [list(own) for _, own in itertools.groupby(cells, lambda cell: cell.env)]
     return [
         replace(cell, round=number)

@@ -1,0 +1,50 @@
+"""What `narrowbench advise` was asked. A run stores it, so that the advice can be made again."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from narrowbench.harness.records.cases import Case
+from narrowbench.harness.records.operations import describe
+
+# A server decodes at most about this many sequences in one step. A larger step is prefill.
+MOST_DECODED = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class AskedLayer:
+    name: str
+    kind: Literal["dense", "moe"]
+    format: str
+    count: int  # Of its uses in one step.
+    op: str | None = None  # None if no flag is measured for it.
+    case: Case = field(default_factory=dict)  # All but the number of tokens.
+
+    def at(self, tokens: int) -> Case:
+        return {describe(self.op or "").axes[0]: tokens, **self.case}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    model: str
+    is_local: bool  # Whether a server needs the model's path, which results never hold.
+    tp_size: int
+    ep_size: int
+    layers: list[AskedLayer]
+    left_out: list[str]
+    tokens: list[int]  # Of each step. In a mix, a repeated one counts that often.
+    is_mix: bool
+    rounds: int  # The fewest that a backend needs, to be advised.
+    with_slow: bool = False
+
+    def __post_init__(self) -> None:
+        counts = [*self.tokens, *(layer.count for layer in self.layers), self.rounds]
+        if not (self.tokens and self.layers) or min(counts) < 1:
+            raise ValueError("it needs layers and tokens, and every count must be positive")
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted(set(self.tokens))
+
+
+def phase_of(tokens: int) -> str:
+    return "decode" if tokens <= MOST_DECODED else "prefill"

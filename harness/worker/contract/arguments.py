@@ -1,0 +1,67 @@
+"""Put what `advise` can print, and what `--verify` would start, to the engine's own parser."""
+
+import contextlib
+import functools
+import importlib
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from narrowbench.harness.adapters import HOPPER, servers
+from narrowbench.harness.records.engine_steps import EngineJob
+from narrowbench.harness.records.job import Clause
+from narrowbench.harness.worker.contract.driver import ensure_driver
+from narrowbench.harness.worker.contract.launches import Launches
+from narrowbench.harness.worker.contract.pretend import CudaMeansCpu, pretend_gpu
+from narrowbench.harness.worker.contract.rehearsal import _clause
+from narrowbench.harness.worker.engine_steps import server_module
+
+
+def check_arguments(
+    vendor: str, lines: dict[str, list[str]], variables: list[str], jobs: dict[str, Any]
+) -> Iterator[Clause]:
+    """`lines` and `jobs` are by the words that stand for them in the result."""
+    module = server_module(vendor)
+    os.environ.update(module.VARIABLES)
+    ensure_driver()
+    pretend_gpu(HOPPER)
+    with CudaMeansCpu():
+        importlib.import_module(f"{__package__}.vendors.{vendor}").set_up(Launches())
+        for name, arguments in lines.items():
+            yield _clause("flags", vendor, functools.partial(parsed, module, name, arguments))
+        for name in variables:
+            yield _clause("variables", vendor, functools.partial(known, module, name))
+        for name, fields in jobs.items():
+            yield _clause("--verify", vendor, functools.partial(_settled, module, name, fields))
+
+
+def parsed(module: ModuleType, name: str, arguments: list[str]) -> list[str]:
+    with _refusals(name):
+        module.parse(arguments)
+    return [name]
+
+
+def known(module: ModuleType, variable: str) -> list[str]:
+    if not module.knows(variable):
+        raise ValueError(f"the engine does not read {variable}")
+    return [variable]
+
+
+def _settled(module: ModuleType, name: str, fields: dict[str, Any]) -> list[str]:
+    job = EngineJob.of(fields)
+    with _refusals(name):
+        module.settle(job, servers.write_model(job, Path(name.rpartition("/")[2])))
+    return [name]
+
+
+@contextlib.contextmanager
+def _refusals(name: str) -> Iterator[None]:
+    """argparse prints its reason, and ends the process."""
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        try:
+            yield
+        except SystemExit:
+            raise ValueError(f"{name}: {said.getvalue().strip().splitlines()[-1]}") from None

@@ -1,0 +1,63 @@
+"""`advise --verify`: start a whole engine, and time and trace its steps."""
+
+import importlib
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from narrowbench.harness.adapters import servers
+from narrowbench.harness.records.engine_steps import EngineJob, TracedStep, WantedStep
+from narrowbench.harness.records.results import Activity
+from narrowbench.harness.timing import Step
+from narrowbench.harness.timing.spans import busy_us
+from narrowbench.harness.timing.trace import trace_calls
+
+# With the trace's retries, these stay under `servers.MOST_STEPS`.
+_WARM_UPS, _TIMED, _TRACED = 5, 15, 5
+_REST_S = 0.1  # As after a burst of large products, for the clock to recover.
+
+
+def server_module(vendor: str) -> ModuleType:
+    return importlib.import_module(f"{servers.__name__}.{vendor}")
+
+
+def run_engine(**fields: Any) -> Iterator[TracedStep]:
+    job = EngineJob.of(fields)
+    module = server_module(job.vendor)
+    os.environ.update(module.VARIABLES | job.variables)
+    server: servers.Server = module.start(job, servers.write_model(job, Path("model")))
+    for wanted in job.steps:
+        step = (server.decode if wanted.is_decode else server.prefill)(wanted.tokens)
+        # The profiler slows the host, so the wall clock is read without it.
+        walls = [_wall_us(step) for _ in range(_WARM_UPS + _TIMED)][_WARM_UPS:]
+        time.sleep(_REST_S)
+        yield read_traces(wanted, trace_calls([step] * _TRACED), statistics.median(walls))
+
+
+def read_traces(wanted: WantedStep, traces: list[list[Activity]], wall_us: float) -> TracedStep:
+    """Each trace is one step. A kernel counts as run only if every step has it."""
+    everywhere = set.intersection(*({item.name for item in trace} for trace in traces))
+    own = ([item for item in trace if item.name in wanted.kernels] for trace in traces)
+    return TracedStep(
+        tokens=wanted.tokens,
+        wall_us=wall_us,
+        device_us=statistics.median(map(busy_us, traces)),
+        layers_us=statistics.median(map(busy_us, own)),
+        missing_kernels=[name for name in wanted.main_kernels if name not in everywhere],
+    )
+
+
+def _wall_us(step: Step) -> float:
+    prepare, run = step
+    prepare()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    run()
+    torch.cuda.synchronize()
+    return round((time.perf_counter() - start) * 1e6, 1)

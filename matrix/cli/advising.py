@@ -1,0 +1,117 @@
+"""`narrowbench advise`."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from narrowbench.harness.records.results import Cache, Power
+from narrowbench.matrix.cli import options
+from narrowbench.matrix.cli.models import Model
+from narrowbench.matrix.cli.options import MOST_ROUNDS, Texts
+from narrowbench.matrix.cli.shared import plain_errors, where_of
+from narrowbench.matrix.planning.selection import Selection
+
+
+def advise(
+    model: Model,
+    envs: Annotated[Texts, Argument(metavar="[ENV]...", help="Default: vllm and sglang.")] = None,
+    tp_sizes: options.TpSizes = None,
+    ep_sizes: options.EpSizes = None,
+    ms: options.Tokens = None,
+    quick: Annotated[bool, Option("--quick", help="Only steps of 1 and 4096 tokens.")] = False,
+    slow: Annotated[
+        bool, Option("--slow", help="Also try the backends that take minutes to compile.")
+    ] = False,
+    verify: Annotated[
+        bool, Option("--verify", help="Confirm it in the real engine, on dummy weights.")
+    ] = False,
+    impls: options.Impls = None,
+    settings: Annotated[
+        Texts, Option("--set", metavar="routing=VALUE", help="uniform, skewed or a file.")
+    ] = None,
+    matrix: options.OwnMatrix = None,
+    rounds: Annotated[
+        int, Option(metavar="N", min=2, max=MOST_ROUNDS, help="For a backend that may win.")
+    ] = 3,
+    max_rounds: Annotated[
+        int | None,
+        Option(metavar="N", min=2, max=MOST_ROUNDS, help="For close rivals. Default: three more."),
+    ] = None,
+    cache: Annotated[Cache | None, Option(help="Default: cold.")] = None,
+    power: Annotated[Power | None, Option(help="Default: burst.")] = None,
+    out: options.Out = None,
+    resume: options.Resume = False,
+    runner: options.RunnerChoice = "auto",
+    python: options.Pythons = None,
+    device: options.DeviceChoice = "cuda",
+    gpu: options.Gpu = None,
+    timeout: options.Timeout = 900,
+    jobs: options.Jobs = None,
+    seed: Annotated[
+        int | None,
+        Option(metavar="N", min=0, max=2**53, help="Replay a check. Default: drawn at random."),
+    ] = None,
+    slurm: Annotated[
+        bool, Option("--slurm", help="Submit one job. Each --slurm-* option implies this.")
+    ] = False,
+    slurm_partition: Annotated[str | None, Option(metavar="NAME")] = None,
+    slurm_account: Annotated[str | None, Option(metavar="NAME")] = None,
+    slurm_gpu_type: Annotated[str | None, Option(metavar="NAME", help="Such as h100.")] = None,
+    slurm_time: Annotated[
+        str | None, Option(metavar="MINUTES|HH:MM:SS", help="Default: 60.")
+    ] = None,
+    slurm_option: Annotated[
+        Texts, Option(metavar="NAME[=VALUE]", help="Any other option of sbatch. Repeatable.")
+    ] = None,
+    verbose: options.Verbose = False,
+) -> None:
+    """Measure a model's layers under each backend, and print the flags to serve it with."""
+    from narrowbench.matrix.catalog.models import find_one
+    from narrowbench.matrix.commands import advise as command
+    from narrowbench.matrix.execution.execute import execute
+    from narrowbench.matrix.execution.store import resumed_folder
+    from narrowbench.matrix.planning.methods import choose_method
+    from narrowbench.matrix.planning.questions import Effort, plan_advice
+
+    with plain_errors():
+        where = where_of(
+            out, runner, python, gpu, resume=resume, timeout_s=timeout, jobs=jobs, verbose=verbose
+        )
+        where = where if seed is None else replace(where, seed=seed)
+        selection = Selection(
+            device=device,
+            impls=impls or [],
+            models=[model],
+            tp_sizes=tp_sizes or [],
+            ep_sizes=ep_sizes or [],
+            ms=ms or [],
+            settings=settings or [],
+            matrix=matrix,
+            quick=quick,
+        )
+        order = plan_advice(
+            envs or [],
+            selection,
+            choose_method(device, None, cache, power),
+            Effort(rounds=rounds, max_rounds=max_rounds, with_slow=slow),
+            resumed_folder(where.out, resume=resume),
+        )
+        cluster: dict[str, Any] = {
+            "partition": slurm_partition,
+            "account": slurm_account,
+            "gpu_type": slurm_gpu_type,
+            "time_limit": slurm_time,
+            "options": slurm_option or None,
+        }
+        given = {name: value for name, value in cluster.items() if value is not None}
+        found, is_on_cluster = find_one(model), slurm or bool(given)
+        cut = command.model_to_verify(found, order, is_on_cluster=is_on_cluster) if verify else None
+        if is_on_cluster:
+            from narrowbench.matrix.execution.slurm import Cluster, execute_on_cluster
+
+            outcome = execute_on_cluster(order, where, Cluster(**given))
+        else:
+            outcome = execute(order, where)
+        raise typer.Exit(command.conclude(order, where, outcome, found, cut))

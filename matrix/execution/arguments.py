@@ -1,0 +1,64 @@
+"""The contract check of `advise`: every flag and variable that it can print."""
+
+from pathlib import Path
+
+from narrowbench.harness.records.engine_steps import EngineJob, WantedStep
+from narrowbench.harness.records.job import Clause
+from narrowbench.harness.records.jsonl import plain
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.catalog import models
+from narrowbench.matrix.catalog.checkpoints.cutting import cut_down
+from narrowbench.matrix.catalog.flags import load_flags
+from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.execution.rehearsals import Findings
+from narrowbench.matrix.execution.tasks import Answer, WorkerFailedError, run_task
+from narrowbench.matrix.runners import Runner
+from narrowbench.reports.analysis.advice.engines import Engine
+
+# With their TP sizes: experts, latent attention, MXFP4, and no experts.
+_MODELS = {"Qwen3-30B-A3B-FP8": 1, "DeepSeek-V3": 8, "gpt-oss-20b": 1, "Qwen3-32B-FP8": 2}
+_STEPS = [
+    WantedStep(tokens=tokens, is_decode=is_decode, is_captured=True, kernels=[], main_kernels=[])
+    for tokens, is_decode in ((1, True), (16, True), (1024, False))
+]
+_HOPPER = "9.0"
+_TASK = "harness.worker.contract.arguments:check_arguments"
+
+
+def command_lines(engine: Engine) -> dict[str, list[str]]:
+    """What follows the program's name, by the part that each tests. Any folder is a model here."""
+    parts = [engine.sharing(tp_size=2, ep_size=2)]
+    parts += [[flag.name, backend.value] for flag in engine.flags for backend in flag.backends]
+    return {" ".join(part): [*engine.serve[1:], ".", *part] for part in parts}
+
+
+def check_arguments(env: Environment, runner: Runner, stage: Path, *, verbose: bool) -> Findings:
+    if not (engine := load_flags().engine_of(env)):
+        return {}
+    terminal.say(f"{env.name}: the flags that `advise` can print")
+    backends = (backend for flag in engine.flags for backend in flag.backends)
+    arguments = {
+        "vendor": env.vendor,
+        "lines": command_lines(engine),
+        "variables": sorted({name for backend in backends for name in backend.variables}),
+        "jobs": {name: plain(_job(env.vendor, name, size)) for name, size in _MODELS.items()},
+    }
+    try:
+        answer = run_task(runner, stage, _TASK, arguments)
+    except WorkerFailedError as error:
+        # What the adapters showed still stands.
+        failed = Clause(op="flags", impl=env.vendor, status="error", details=[str(error)])
+        answer = Answer([plain(failed)], error.log, stage)
+    if verbose:
+        terminal.say(answer.log)
+    findings: Findings = {}
+    for clause in (Clause(**record) for record in answer.records):
+        findings.setdefault((clause.op, clause.impl), {_HOPPER: []})[_HOPPER].append(clause)
+    return findings
+
+
+def _job(vendor: str, name: str, tp_size: int) -> EngineJob:
+    model = cut_down(models.find_one(name).checkpoint, tp_size)
+    return EngineJob(
+        vendor=vendor, config=model.config, side_files={}, arguments=[], variables={}, steps=_STEPS
+    )

@@ -1,0 +1,166 @@
+"""Plan `advise`: a model's layers, under each backend that an engine's flags can select."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.operations import describe
+from narrowbench.harness.records.questions import AskedLayer, Question
+from narrowbench.harness.records.results import Method
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog import models
+from narrowbench.matrix.catalog.checkpoints.layers import Layer
+from narrowbench.matrix.catalog.flags import load_flags
+from narrowbench.matrix.catalog.locks import read_lock
+from narrowbench.matrix.catalog.releases import with_releases
+from narrowbench.matrix.catalog.suites import load_suites
+from narrowbench.matrix.catalog.user_matrix import open_matrix
+from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.planning.model_layers import USUAL_GROUP, layer_shape
+from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.planning.plan import ceilings_for, matches, require_matches
+from narrowbench.matrix.planning.rounds import require_room
+from narrowbench.matrix.planning.selection import Selection
+from narrowbench.matrix.planning.settings import Settings, parse_settings
+from narrowbench.reports.analysis.advice.engines import Engine
+
+_STEPS, _QUICK_STEPS = [1, 16, 128, 1024, 4096], [1, 4096]
+_EXTRA_ROUNDS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effort:
+    rounds: int
+    max_rounds: int | None = None
+    with_slow: bool = False
+
+
+def plan_advice(
+    names: list[str], selection: Selection, method: Method, effort: Effort, resumed: Path | None
+) -> Order:
+    """The selection has one model. Its first round is planned, and the race adds the others."""
+    pins = with_releases(open_matrix(selection.matrix), names, resumed)
+    envs = pins.select(names or list(load_flags().engines), own_builds=True)
+    engines = {env.name: _engine(env) for env in envs}
+    settings = _routing_only(selection.settings)
+    question = _question(selection, settings, effort)
+    cap = effort.max_rounds or effort.rounds + _EXTRA_ROUNDS
+    if cap < effort.rounds:
+        raise UsageError(f"--max-rounds {cap} is less than --rounds {effort.rounds}")
+
+    every = {env: list(_cells(env, engine, question)) for env, engine in engines.items()}
+    _require_a_choice(every, question, is_named=bool(names))
+    require_matches(selection.impls, {cell.impl for own in every.values() for cell in own})
+    plan: list[Cell] = []
+    for env, own in every.items():
+        if own:
+            _require_sharing(env, engines[env], question)
+            defaults = {i for flag in engines[env].flags for i in flag.default.impls.values()}
+            globs = [*(selection.impls or ["*"]), *defaults]
+            kept = [cell for cell in own if matches(cell.impl, globs)]
+            plan += ceilings_for(pins, kept, selection.device) + kept
+    require_room(len(plan) * cap)
+    envs = [env for env in envs if every[env.name]]
+    return Order(
+        matrix=pins,
+        envs=envs,
+        locks={env.name: read_lock(env) for env in envs},
+        resolve=pins.full_name,
+        plan=list({cell.key: cell for cell in plan}.values()),
+        max_rounds=cap,
+        device=selection.device,
+        method=method,
+        models=models.planned(selection.models, selection.tp_sizes, selection.ep_sizes),
+        user_files=pins.user_files | settings.routings.files,
+        question=question,
+    )
+
+
+def _engine(env: Environment) -> Engine:
+    if engine := load_flags().engine_of(env):
+        return engine
+    known = (f"{name} {engine.oldest} or later" for name, engine in load_flags().engines.items())
+    raise UsageError(f"there is no advice for {env.name}, only for {', and '.join(known)}")
+
+
+def _routing_only(texts: list[str]) -> Settings:
+    settings = parse_settings(texts, load_suites().values())
+    if settings.values.keys() - {"routing"} or len(settings.values.get("routing", ())) > 1:
+        raise UsageError("--set can give one routing here; the model decides the rest")
+    return settings
+
+
+def _question(selection: Selection, settings: Settings, effort: Effort) -> Question:
+    splits = models.splits(selection.tp_sizes, selection.ep_sizes)
+    if len(splits) > 1:
+        raise UsageError("a server has one size of each, so give --tp-sizes and --ep-sizes one")
+    model, (tp_size, ep_size) = models.find_one(*selection.models), splits[0]
+    share = model.checkpoint.on_one_gpu(tp_size, ep_size)
+    if ep_size > 1 and not share.has_experts:
+        raise UsageError(f"--ep-sizes divides a layer of experts, and {share.name} has none")
+    if tp_size % ep_size:
+        raise UsageError(f"EP takes its GPUs from TP, so add --tp-sizes {ep_size} or a multiple")
+    layers = [_asked(layer, settings) for layer in share.layers]
+    if settings.values and not any("routing" in layer.case for layer in layers):
+        raise UsageError(f"--set routing is for experts, and none of {share.name}'s are measured")
+    return Question(
+        model=share.name,
+        is_local=model.path is not None,
+        tp_size=tp_size,
+        ep_size=ep_size,
+        layers=settings.routings.fitting(layers, lambda layer: layer.case),
+        left_out=share.left_out,
+        tokens=sorted(selection.ms) or (_QUICK_STEPS if selection.quick else _STEPS),
+        is_mix=bool(selection.ms),
+        rounds=effort.rounds,
+        with_slow=effort.with_slow,
+    )
+
+
+def _asked(layer: Layer, settings: Settings) -> AskedLayer:
+    """Advice is only for a layer that is measured just as the checkpoint has it."""
+    asked = AskedLayer(name=layer.name, kind=layer.kind, format=layer.format, count=layer.count)
+    op = load_flags().operations[layer.kind].get(layer.format)
+    if op is None or layer.weight_only:
+        return asked
+    operation = describe(op)
+    has_group = "group_size" in operation.fields or layer.group_size in (None, USUAL_GROUP)
+    has_activation = layer.activation in (None, *operation.fields.get("activation", ()))
+    shape = layer_shape(operation, layer, 1)
+    if not (shape and has_group and has_activation):
+        return asked
+    given = {"format": layer.format} | layer.fields
+    given |= {name: values[0] for name, values in settings.values.items()}
+    fields = {name: given.get(name, values[0]) for name, values in operation.fields.items()}
+    return replace(asked, op=op, case={axis: shape[axis] for axis in operation.axes[1:]} | fields)
+
+
+def _cells(env: str, engine: Engine, question: Question) -> Iterator[Cell]:
+    suites = {op: name for name, suite in load_suites().items() for op in suite.ops}
+    for flag in engine.flags:
+        rivals = [b for b in flag.rivals(question) if question.with_slow or not b.is_slow]
+        for layer, tokens in itertools.product(flag.covered(question), question.steps):
+            op = layer.op or ""
+            for backend in (flag.default, *rivals):
+                impl = backend.impls[op]
+                yield Cell(env=env, suite=suites[op], op=op, case=layer.at(tokens), impl=impl)
+
+
+def _require_a_choice(cells: dict[str, list[Cell]], question: Question, *, is_named: bool) -> None:
+    idle = [env for env, own in cells.items() if not own]
+    if idle and (is_named or len(idle) == len(cells)):
+        formats = ", ".join(dict.fromkeys(layer.format for layer in question.layers))
+        raise UsageError(
+            f"no flag of {' or '.join(idle)} is measured for the layers of {question.model}, "
+            f"which are in {formats}; `narrowbench run --models` compares their kernels"
+        )
+
+
+def _require_sharing(env: str, engine: Engine, question: Question) -> None:
+    if not engine.ep_takes_size and question.ep_size not in (1, question.tp_size):
+        raise UsageError(
+            f"{env} shares the experts among all {question.tp_size} GPUs of TP, or not at all; "
+            "change --ep-sizes, or name another engine"
+        )

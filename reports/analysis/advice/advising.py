@@ -1,0 +1,199 @@
+"""Put the choice for each flag together, into command lines and their times."""
+
+import shlex
+import statistics
+
+from narrowbench.harness.records.questions import phase_of
+from narrowbench.reports.analysis import noise
+from narrowbench.reports.analysis.advice.choosing import (
+    MARGIN,
+    Goal,
+    Judge,
+    crossings,
+    goals_of,
+    mixed,
+)
+from narrowbench.reports.analysis.advice.engines import Settings
+from narrowbench.reports.analysis.advice.findings import (
+    ADVISED,
+    DEFAULT,
+    Advice,
+    BackendFinding,
+    EngineAdvice,
+    FlagFinding,
+    Launch,
+    Step,
+    Verdict,
+)
+from narrowbench.reports.analysis.advice.trials import Evidence, Trial, summed
+
+_NEVER_SUMMED = ["attention", "sampling"]
+
+
+def advise(evidence: Evidence, path: str | None = None) -> Advice:
+    """`path` is that of a model on this machine."""
+    question = evidence.question
+    return Advice(
+        model=question.model,
+        needs_path=question.is_local and path is None,
+        tp_size=question.tp_size,
+        ep_size=question.ep_size,
+        gpu=evidence.run.gpu,
+        mix=question.tokens if question.is_mix else None,
+        engines=[
+            _Adviser(evidence, env, path or question.model).advice() for env in evidence.engines
+        ],
+    )
+
+
+class _Adviser:
+    """For one environment. A list of trials has one for each flag."""
+
+    def __init__(self, evidence: Evidence, env: str, model: str) -> None:
+        self._question, self._engine = evidence.question, evidence.engines[env]
+        self._env, self._model, self._captured = env, model, evidence.captured[env]
+        self._judges = [Judge(contest, self._question) for contest in evidence.contests(env)]
+        self._defaults = [judge.contest.default for judge in self._judges]
+
+    def advice(self) -> EngineAdvice:
+        overall, *phases = goals_of(self._question)
+        advised = self._choices(overall)
+        launches = [self._launch(DEFAULT, self._defaults, self._defaults)]
+        if advised != self._defaults:
+            launches.append(self._launch(ADVISED, advised, self._defaults))
+        command = launches[-1].command
+        for goal in phases:
+            if (chosen := self._choices(goal)) != advised:
+                launches.append(self._launch(goal.name, chosen, advised))
+        return EngineAdvice(
+            env=self._env,
+            command=command,
+            tune_command=self._tune_command(),
+            captured_tokens=self._captured,
+            launches=launches,
+            flags=list(map(self._flag, self._judges, advised)),
+            left_out=self._left_out(),
+        )
+
+    def _tune_command(self) -> str:
+        sizes = {"--tp-sizes": self._question.tp_size, "--ep-sizes": self._question.ep_size}
+        sharing = [word for name, size in sizes.items() if size > 1 for word in (name, str(size))]
+        return shlex.join(["narrowbench", "tune", self._model, self._env, *sharing])
+
+    def _choices(self, goal: Goal) -> list[Trial]:
+        return [judge.choice(goal) for judge in self._judges]
+
+    def _launch(self, purpose: str, chosen: list[Trial], instead_of: list[Trial]) -> Launch:
+        flags = [judge.contest.flag for judge in self._judges]
+        pairs = [(flag, trial.backend) for flag, trial in zip(flags, chosen, strict=True)]
+        settings = Settings.of(pairs)
+        # Where the default has no time, there is nothing to set these layers against.
+        own, defaults = (
+            [
+                trial
+                for trial, default in zip(side, self._defaults, strict=True)
+                if not default.fault
+            ]
+            for side in (chosen, self._defaults)
+        )
+        changed = [
+            (new, old)
+            for new, old in zip(chosen, instead_of, strict=True)
+            if new is not old and not old.fault
+        ]
+        mix = None
+        if self._question.is_mix and own != defaults:
+            (weights,) = goals_of(self._question)[0].mixes
+            mix = noise.ratio_of(
+                *(mixed(summed(t.step_us for t in side), weights) for side in (defaults, own))
+            )
+        return Launch(
+            purpose=purpose,
+            command=self._engine.command(self._model, self._question, settings),
+            settings=settings,
+            choices={flag.name: item.value for flag, item in pairs if item is not flag.default},
+            steps=self._steps(own, defaults),
+            crossings=crossings(
+                summed(new.step_us for new, _ in changed), summed(old.step_us for _, old in changed)
+            ),
+            mix_speedup=mix.value if mix else None,
+            mix_speedup_interval=mix.interval() if mix else None,
+        )
+
+    def _steps(self, own: list[Trial], defaults: list[Trial]) -> list[Step]:
+        times, device = summed(t.step_us for t in own), summed(t.device_us for t in own)
+        has_rival = own != defaults and not any(trial.fault for trial in defaults)
+        steps = []
+        for tokens, rounds in times.items():
+            time, device_us = noise.time_of(rounds), statistics.median(device[tokens])
+            speedup = device_speedup = None
+            if has_rival:
+                speedup = noise.ratio_of(summed(t.step_us for t in defaults)[tokens], rounds)
+                before = statistics.median(summed(t.device_us for t in defaults)[tokens])
+                device_speedup = before / device_us
+            steps.append(
+                Step(
+                    phase=phase_of(tokens),
+                    tokens=tokens,
+                    is_captured=tokens <= self._captured,
+                    time_us=time.value,
+                    time_interval=time.interval(),
+                    device_us=device_us,
+                    speedup=speedup.value if speedup else None,
+                    speedup_interval=speedup.interval() if speedup else None,
+                    device_speedup=device_speedup,
+                )
+            )
+        return steps
+
+    def _flag(self, judge: Judge, advised: Trial) -> FlagFinding:
+        contest = judge.contest
+        backends = [
+            BackendFinding(
+                value=trial.backend.value,
+                verdict=self._verdict(judge, trial, advised),
+                fault=trial.fault,
+                needs_slow=trial.backend.is_slow and not self._question.with_slow,
+                rounds=trial.rounds,
+                kernel_error=trial.kernel_error,
+                rounding=trial.backend.rounding,
+                is_untuned=any(row.tuned is False for row in trial.every_row),
+                steps=self._steps([trial], [contest.default]),
+            )
+            for trial in (contest.default, *contest.rivals)
+        ]
+        flag = contest.flag
+        return FlagFinding(
+            flag=flag.name, layers=flag.layers, is_tunable=flag.is_tunable, backends=backends
+        )
+
+    def _verdict(self, judge: Judge, trial: Trial, advised: Trial) -> Verdict:
+        default, overall = judge.contest.default, judge.goals[0]
+        if trial.fault:
+            return trial.fault.kind
+        if trial is default or trial is advised:
+            return "default" if trial is default else "advised"
+        if trial.runs_as(default):
+            return "same"
+        if trial.rounds < self._question.rounds and judge.earned_rounds(trial):
+            return "unfinished"
+        if default.fault:
+            return "slower" if advised is not default else "unfinished"
+        if trial in judge.winners(overall):
+            return "faster"
+        ratios = judge.ratios(trial, overall)
+        if not any(ratio.is_behind for ratio in ratios):
+            return "tie"
+        return "mixed" if any(ratio.value <= 1 - MARGIN for ratio in ratios) else "slower"
+
+    def _left_out(self) -> list[str]:
+        usable = (judge.contest for judge in self._judges if not judge.contest.default.fault)
+        counted = [layer for contest in usable for layer in contest.layers]
+        by_format: dict[str, list[str]] = {}
+        for layer in self._question.layers:
+            if layer not in counted:
+                by_format.setdefault(layer.format, []).append(layer.name)
+        layers = [
+            f"{', '.join(dict.fromkeys(names))} in {form}" for form, names in by_format.items()
+        ]
+        return [*_NEVER_SUMMED, *self._question.left_out, *layers]

@@ -1,0 +1,163 @@
+"""Set the steps of the real engine beside what the lone layers predicted."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+from narrowbench.harness.records.engine_steps import TracedStep, WantedStep
+from narrowbench.harness.records.questions import MOST_DECODED
+from narrowbench.reports.analysis import noise
+from narrowbench.reports.analysis.advice.choosing import MARGIN, goals_of, mixed
+from narrowbench.reports.analysis.advice.engines import Settings
+from narrowbench.reports.analysis.advice.findings import (
+    Advice,
+    Change,
+    Check,
+    CheckedStep,
+    EngineAdvice,
+    Launch,
+)
+from narrowbench.reports.analysis.advice.trials import Evidence, Times, Trial, summed
+
+_DEVICE, _WALL, _LAYERS = map(attrgetter, ("device_us", "wall_us", "layers_us"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """One process of an engine. It has steps or a failure."""
+
+    env: str
+    settings: Settings
+    steps: list[TracedStep]
+    failure: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """What `verification.json` holds."""
+
+    run: str
+    blocks: int
+    counts: list[int]  # Of each of the question's layers, in the cut-down model.
+    starts: list[Start]
+
+    def of(self, env: str, launch: Launch) -> list[Start]:
+        return [s for s in self.starts if (s.env, s.settings) == (env, launch.settings)]
+
+
+def wanted_steps(evidence: Evidence, env: str, launch: Launch) -> list[WantedStep]:
+    steps = []
+    for tokens in evidence.question.steps:
+        calls = [row.kernels for t in _trials(evidence, env, launch) for row in t.rows[tokens]]
+        longest = (max(call, key=lambda k: k.end_us - k.start_us) for call in calls if call)
+        steps.append(
+            WantedStep(
+                tokens=tokens,
+                is_decode=tokens <= MOST_DECODED,
+                is_captured=tokens <= evidence.captured[env],
+                kernels=sorted({kernel.name for call in calls for kernel in call}),
+                main_kernels=sorted({kernel.name for kernel in longest}),
+            )
+        )
+    return steps
+
+
+def with_checks(advice: Advice, evidence: Evidence, verification: Verification) -> Advice:
+    cut = evidence.recounted(verification.counts)
+    engines = [
+        replace(
+            engine,
+            checks=[
+                _check(cut, engine, launch, verification)
+                for launch in engine.launches
+                if verification.of(engine.env, launch)
+            ],
+        )
+        for engine in advice.engines
+    ]
+    return replace(advice, engines=engines)
+
+
+def _trials(evidence: Evidence, env: str, launch: Launch) -> list[Trial]:
+    """Of the layers that the launch's times count."""
+    return [
+        trial
+        for contest in evidence.contests(env)
+        for trial in (contest.default, *contest.rivals)
+        if not contest.default.fault
+        if trial.backend.value == launch.choices.get(contest.flag.name, contest.flag.default.value)
+    ]
+
+
+def _check(
+    cut: Evidence, engine: EngineAdvice, launch: Launch, verification: Verification
+) -> Check:
+    default = engine.launches[0]
+    starts = verification.of(engine.env, launch)
+    before = [] if launch is default else verification.of(engine.env, default)
+    trials, defaults = (_trials(cut, engine.env, side) for side in (launch, default))
+
+    def change(
+        measured: Callable[[TracedStep], float], predicted: Callable[[Trial], Times], tokens: int
+    ) -> Change:
+        new, old = _times(starts, measured)[tokens], _times(before, measured).get(tokens)
+        time_us = statistics.median(new)
+        if not old:
+            return Change(
+                time_us=time_us, change_us=None, change_interval=None, predicted_change_us=None
+            )
+        old_us, ends = statistics.median(old), noise.ratio_of(new, old).interval()
+        return Change(
+            time_us=time_us,
+            change_us=time_us - old_us,
+            change_interval=ends and ((ends[0] - 1) * old_us, (ends[1] - 1) * old_us),
+            predicted_change_us=_sum(trials, predicted, tokens) - _sum(defaults, predicted, tokens),
+        )
+
+    missing = (name for start in starts for step in start.steps for name in step.missing_kernels)
+    return Check(
+        purpose=launch.purpose,
+        blocks=verification.blocks,
+        starts=len(starts),
+        failure=next((start.failure for start in starts if start.failure), None),
+        missing_kernels=list(dict.fromkeys(missing)),
+        is_slower=_is_slower(cut, launch, starts, before),
+        steps=[
+            CheckedStep(
+                tokens=tokens,
+                predicted_us=_sum(trials, attrgetter("device_us"), tokens),
+                traced_us=statistics.median(traced),
+                device=change(_DEVICE, attrgetter("device_us"), tokens),
+                wall=change(_WALL, attrgetter("step_us"), tokens),
+            )
+            for tokens, traced in _times(starts, _LAYERS).items()
+        ],
+    )
+
+
+def _times(starts: list[Start], time_of: Callable[[TracedStep], float]) -> Times:
+    times: Times = {}
+    for step in (step for start in starts for step in start.steps):
+        times.setdefault(step.tokens, []).append(time_of(step))
+    return times
+
+
+def _sum(trials: list[Trial], times_of: Callable[[Trial], Times], tokens: int) -> float:
+    return statistics.median(summed(map(times_of, trials)).get(tokens, [0]))
+
+
+def _is_slower(cut: Evidence, launch: Launch, starts: list[Start], before: list[Start]) -> bool:
+    goals = goals_of(cut.question)
+    mixes = next((goal for goal in goals if goal.name == launch.purpose), goals[0]).mixes
+    pairs = [(_times(starts, time_of), _times(before, time_of)) for time_of in (_DEVICE, _WALL)]
+    ratios = [
+        noise.ratio_of(mixed(new, mix), mixed(old, mix))
+        for new, old in pairs
+        for mix in mixes
+        if new and old
+    ]
+    return any(
+        ratio.value > 1 + MARGIN and (ratio.interval(len(ratios)) or (0, 0))[0] > 1
+        for ratio in ratios
+    )

@@ -1,0 +1,154 @@
+"""Which value of a flag to advise. The default stays unless a rival beats it beyond doubt."""
+
+import itertools
+import math
+import statistics
+from collections import Counter
+from dataclasses import dataclass
+
+from narrowbench.harness.records.questions import Question, phase_of
+from narrowbench.reports.analysis import noise
+from narrowbench.reports.analysis.advice.trials import Contest, Times, Trial
+
+# Two cards of one model differ by about this much, so a smaller lead may not carry over.
+MARGIN = 0.03
+OVERALL = "overall"
+
+# How many steps of each number of tokens are added up.
+Mix = dict[int, int]
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A backend serves it if it is faster on one of these mixes, and slower on none."""
+
+    name: str
+    mixes: list[Mix]
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A rival's time over the default's."""
+
+    value: float
+    low: float
+    high: float
+    on_device: float  # With no launch cost.
+
+    @property
+    def is_faster(self) -> bool:
+        return self.value <= 1 - MARGIN and self.high < 1
+
+    @property
+    def is_behind(self) -> bool:
+        """Where the rest of a step keeps the GPU busy, only the device's time counts."""
+        return max(self.value, self.on_device) > 1 + MARGIN
+
+
+def goals_of(question: Question) -> list[Goal]:
+    """The overall one is first. Without a mix, nothing says how to trade one step for another."""
+    if question.is_mix:
+        return [Goal(OVERALL, [dict(Counter(question.tokens))])]
+    phases = itertools.groupby(question.steps, phase_of)
+    named = [(OVERALL, question.steps), *((name, list(steps)) for name, steps in phases)]
+    return [Goal(name, [{tokens: 1} for tokens in steps]) for name, steps in named]
+
+
+class Judge:
+    def __init__(self, contest: Contest, question: Question) -> None:
+        self.contest, self.goals = contest, goals_of(question)
+        self._fewest_rounds = question.rounds
+        default = contest.default
+        # One that runs the default's kernels could win only by luck.
+        self.runners = [t for t in contest.rivals if not t.fault and not t.runs_as(default)]
+        # Among many comparisons one is lucky, so the intervals must all hold at once.
+        self._tested = max(1, len(self.runners) * len(self.goals[0].mixes))
+
+    def ratios(self, trial: Trial, goal: Goal) -> list[Ratio]:
+        default, found = self.contest.default, []
+        for mix in goal.mixes:
+            step = noise.ratio_of(mixed(trial.step_us, mix), mixed(default.step_us, mix))
+            device = noise.ratio_of(mixed(trial.device_us, mix), mixed(default.device_us, mix))
+            low, high = step.interval(self._tested) or (0, math.inf)
+            found.append(Ratio(step.value, low, high, device.value))
+        return found
+
+    def winners(self, goal: Goal) -> list[Trial]:
+        """The best first. Where the default is wrong, any that is right beats it."""
+        fault = self.contest.default.fault
+        if fault and fault.kind != "wrong":
+            return []
+        ready = (trial for trial in self.runners if trial.rounds >= self._fewest_rounds)
+        found = [trial for trial in ready if fault or self._wins(trial, goal)]
+        return sorted(found, key=lambda trial: statistics.median(_scores(trial, goal)))
+
+    def choice(self, goal: Goal) -> Trial:
+        """A phase gets its own backend only if that is clearly better than the overall one."""
+        best = next(iter(self.winners(goal)), self.contest.default)
+        if goal.name == OVERALL:
+            return best
+        overall = self.choice(self.goals[0])
+        is_better = best is not self.contest.default and (
+            overall is self.contest.default or _is_ahead(best, overall, goal)
+        )
+        return best if is_better else overall
+
+    def earned_rounds(self, trial: Trial) -> bool:
+        """Whether its first round leaves it any hope."""
+        default = self.contest.default
+        if default.fault:
+            return default.fault.kind == "wrong"
+        return any(
+            mixed(trial.step_us, mix)[0] <= (1 + MARGIN) * mixed(default.step_us, mix)[0]
+            for mix in self.goals[0].mixes
+        )
+
+    def close_rivals(self) -> list[Trial]:
+        """Those for which more rounds could change the advice."""
+        close: list[Trial] = []
+        for goal in self.goals:
+            winners = self.winners(goal)
+            tied = [
+                t for t in winners[1:] if noise.is_tie(*(_scores(x, goal) for x in (t, winners[0])))
+            ]
+            close += [winners[0], *tied] if tied else []
+            if not self.contest.default.fault:
+                close += [t for t in self.runners if t not in winners and self._is_open(t, goal)]
+        return list(dict.fromkeys(close))
+
+    def _wins(self, trial: Trial, goal: Goal) -> bool:
+        ratios = self.ratios(trial, goal)
+        return any(r.is_faster for r in ratios) and not any(r.is_behind for r in ratios)
+
+    def _is_open(self, trial: Trial, goal: Goal) -> bool:
+        ratios = self.ratios(trial, goal)
+        has_lost = any(r.low > 1 + MARGIN or r.on_device > 1 + 3 * MARGIN for r in ratios)
+        may_lead = any(r.value < 1 and r.low < 1 - MARGIN for r in ratios)
+        return trial.rounds >= self._fewest_rounds and may_lead and not has_lost
+
+
+def crossings(first: Times, second: Times) -> list[int]:
+    """Where the lead changes hands, on a straight line in the logarithms of tokens and ratio."""
+    logs = {m: math.log(statistics.median(first[m]) / statistics.median(second[m])) for m in first}
+    clear = [(m, log) for m, log in sorted(logs.items()) if abs(log) > math.log1p(MARGIN)]
+    return [
+        round(float(f"{low * (high / low) ** (before / (before - after)):.2g}"))
+        for (low, before), (high, after) in itertools.pairwise(clear)
+        if before * after < 0
+    ]
+
+
+def mixed(times: Times, mix: Mix) -> list[float]:
+    weighted = ([count * time for time in times[tokens]] for tokens, count in mix.items())
+    return list(map(sum, zip(*weighted, strict=False)))
+
+
+def _scores(trial: Trial, goal: Goal) -> list[float]:
+    """For each round. Every mix counts alike, however long its steps are."""
+    by_mix = (mixed(trial.step_us, mix) for mix in goal.mixes)
+    return list(map(statistics.geometric_mean, zip(*by_mix, strict=False)))
+
+
+def _is_ahead(first: Trial, second: Trial, goal: Goal) -> bool:
+    scores = _scores(first, goal), _scores(second, goal)
+    return noise.ratio_of(*scores).value <= 1 - MARGIN and not noise.is_tie(*scores)

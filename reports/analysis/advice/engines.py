@@ -1,0 +1,105 @@
+"""What can be set in a serving engine. `matrix/flags.toml` fills these in."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from narrowbench.harness.records.questions import AskedLayer, Question
+from narrowbench.harness.records.results import Gpu
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """One value of a flag."""
+
+    value: str
+    impls: dict[str, str]  # By operation.
+    formats: list[str] | None = None
+    variables: dict[str, str] = field(default_factory=dict)  # That it is measured with.
+    is_slow: bool = False  # To compile.
+    rounding: str | None = None  # Why its error is larger than the default's.
+
+    def is_for(self, layer: AskedLayer) -> bool:
+        return layer.op in self.impls and (self.formats is None or layer.format in self.formats)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flag:
+    name: str
+    kind: Literal["dense", "moe"]  # Of the layers that it chooses kernels for.
+    default: Backend
+    backends: list[Backend]
+    is_tunable: bool = False  # By `narrowbench tune`.
+
+    @property
+    def layers(self) -> str:
+        return "expert layers" if self.kind == "moe" else "dense layers"
+
+    def covered(self, question: Question) -> list[AskedLayer]:
+        """None, if it would also change a layer that cannot be checked."""
+        own = [layer for layer in question.layers if layer.kind == self.kind]
+        reached = [layer for layer in own if self.kind == "moe" or layer.format != "bf16"]
+        return reached if all(map(self.default.is_for, reached)) else []
+
+    def rivals(self, question: Question) -> list[Backend]:
+        """One value holds for every layer, so it must have a kernel for each."""
+        layers = self.covered(question)
+        return [item for item in self.backends if layers and all(map(item.is_for, layers))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Graphs:
+    """The largest step that an engine captures in a CUDA graph, on some GPUs."""
+
+    tokens: int
+    generation: int | None = None  # The first number of the compute capability.
+    memory_gib: int = 0  # At least.
+
+    def fits(self, gpu: Gpu | None) -> bool:
+        generation = gpu.capability.partition(".")[0] if gpu else None
+        has_room = ((gpu and gpu.memory_bytes) or 0) >= self.memory_gib << 30
+        return has_room and (self.generation is None or str(self.generation) == generation)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is typed, besides the program and the model."""
+
+    variables: dict[str, str]
+    arguments: list[str]
+
+    @classmethod
+    def of(cls, choices: Iterable[tuple[Flag, Backend]]) -> "Settings":
+        chosen = [(flag, backend) for flag, backend in choices if backend is not flag.default]
+        return cls(
+            {name: value for _, backend in chosen for name, value in backend.variables.items()},
+            [word for flag, backend in chosen for word in (flag.name, backend.value)],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    oldest: str
+    serve: list[str]  # The model comes next.
+    tp_flag: str
+    ep_flag: str
+    ep_takes_size: bool  # If not, all the GPUs of TP share the experts, or none do.
+    graphs: list[Graphs]
+    flags: list[Flag]
+
+    def captured_tokens(self, gpu: Gpu | None) -> int:
+        return next((graphs.tokens for graphs in self.graphs if graphs.fits(gpu)), 0)
+
+    def sharing(self, tp_size: int, ep_size: int) -> list[str]:
+        tp = [self.tp_flag, str(tp_size)] * (tp_size > 1)
+        return tp + [self.ep_flag, *[str(ep_size)] * self.ep_takes_size] * (ep_size > 1)
+
+    def command(self, model: str, question: Question, settings: Settings) -> str:
+        sharing = self.sharing(question.tp_size, question.ep_size)
+        # A folder's name may begin as an option does.
+        model = f"./{model}" if model.startswith("-") else model
+        variables = [f"{name}={shlex.quote(value)}" for name, value in settings.variables.items()]
+        return " ".join(
+            [*variables, shlex.join([*self.serve, model, *sharing, *settings.arguments])]
+        )

@@ -1,0 +1,122 @@
+"""The advice itself. `advice.json` holds these records as they are."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from narrowbench.reports.analysis.advice.engines import Settings
+from narrowbench.reports.analysis.advice.trials import Fault, FaultKind
+
+Verdict = Literal["default", "advised", "same", "faster", "mixed", "tie", "slower"] | FaultKind
+DEFAULT, ADVISED = "default", "advised"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """The time of some layers in one step of the engine."""
+
+    phase: str
+    tokens: int
+    is_captured: bool  # In a CUDA graph, so that launching costs nothing.
+    time_us: float
+    time_interval: tuple[float, float] | None
+    device_us: float
+    # Over the default.
+    speedup: float | None
+    speedup_interval: tuple[float, float] | None
+    device_speedup: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendFinding:
+    value: str
+    verdict: Verdict
+    fault: Fault | None
+    needs_slow: bool  # The option, which was not given.
+    rounds: int
+    kernel_error: float | None
+    rounding: str | None
+    is_untuned: bool
+    steps: list[Step]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlagFinding:
+    flag: str
+    layers: str
+    is_tunable: bool
+    backends: list[BackendFinding]  # The default first.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """One way to start the engine."""
+
+    purpose: str  # DEFAULT, ADVISED, or the phase that it is best for.
+    command: str
+    settings: Settings
+    choices: dict[str, str]  # By flag, where it is not the default.
+    steps: list[Step]
+    # Numbers of tokens at which it trades places with the launch that it is an alternative to.
+    crossings: list[int]
+    mix_speedup: float | None = None
+    mix_speedup_interval: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """A step of the real engine, beside the same step with the default flags."""
+
+    time_us: float
+    change_us: float | None
+    change_interval: tuple[float, float] | None
+    predicted_change_us: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedStep:
+    tokens: int
+    # The time of the measured layers on the device.
+    predicted_us: float
+    traced_us: float
+    device: Change
+    wall: Change
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """What `--verify` found for one launch, on the cut-down model."""
+
+    purpose: str
+    blocks: int
+    starts: int
+    failure: str | None
+    missing_kernels: list[str]
+    is_slower: bool  # Than the default, beyond the noise, at what the launch is for.
+    steps: list[CheckedStep]
+
+    @property
+    def holds(self) -> bool:
+        return not (self.failure or self.missing_kernels or self.is_slower)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineAdvice:
+    env: str
+    command: str  # The advised one.
+    tune_command: str
+    captured_tokens: int
+    launches: list[Launch]  # The default first. Without an ADVISED one, it is the advice.
+    flags: list[FlagFinding]
+    left_out: list[str]
+    checks: list[Check] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    model: str
+    needs_path: bool  # Whether the commands have the model's name where its path belongs.
+    tp_size: int
+    ep_size: int
+    gpu: str | None
+    mix: list[int] | None
+    engines: list[EngineAdvice]

@@ -1,0 +1,175 @@
+"""Sum each backend's rows over the layers that its flag covers."""
+
+import copy
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from narrowbench.harness.records.cases import parts_of
+from narrowbench.harness.records.questions import AskedLayer, Question
+from narrowbench.harness.records.results import Activity, Measurement, Run
+from narrowbench.reports.analysis.advice.engines import Backend, Engine, Flag
+from narrowbench.reports.analysis.collate import collate, records
+from narrowbench.reports.results.load import NOT_REACHED, Results
+
+FaultKind = Literal["wrong", "failed", "unsupported", "unfinished", "left out"]
+_WORST_FIRST: list[FaultKind] = ["wrong", "failed", "unsupported", "unfinished", "left out"]
+_KINDS: dict[str, FaultKind] = {"wrong": "wrong", "unsupported": "unsupported"}
+# By the number of tokens, a time for each round.
+Times = dict[int, list[float]]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a backend cannot be advised, however fast it is."""
+
+    kind: FaultKind
+    reason: str | None = None
+    layer: str | None = None
+    tokens: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One backend on every layer of its flag. With a fault, it has no times."""
+
+    backend: Backend
+    fault: Fault | None = None
+    device_us: Times = field(default_factory=dict)
+    # As `device_us`, but outside a CUDA graph it is never less than the time to launch.
+    step_us: Times = field(default_factory=dict)
+    # By the number of tokens, then in the order of the layers.
+    rows: dict[int, list[Measurement]] = field(default_factory=dict)
+
+    @property
+    def rounds(self) -> int:
+        return min(map(len, self.step_us.values()), default=0)
+
+    @property
+    def every_row(self) -> list[Measurement]:
+        return [row for rows in self.rows.values() for row in rows]
+
+    @property
+    def kernel_error(self) -> float | None:
+        return max((row.kernel_error or 0 for row in self.every_row), default=None)
+
+    def runs_as(self, other: "Trial") -> bool:
+        """Whether both launch the same kernels, in the same tilings, on every layer."""
+        mine, theirs = ([list(map(_launch, r.kernels)) for r in t.every_row] for t in (self, other))
+        return any(mine) and mine == theirs
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Every value of one flag, in one environment."""
+
+    env: str
+    flag: Flag
+    layers: list[AskedLayer]
+    default: Trial
+    rivals: list[Trial]
+
+
+class Evidence:
+    """The rows of one run that `advise` made."""
+
+    def __init__(self, results: Results, run: Run, engines: Mapping[str, Engine]) -> None:
+        assert run.question is not None
+        self.question: Question = run.question
+        self.run = run
+        self.engines = {e.name: engines[e.vendor] for e in run.environments if e.vendor in engines}
+        gpu = next((p.gpu for p in results.processes if p.run == run.run and p.gpu), None)
+        self.captured = {env: engine.captured_tokens(gpu) for env, engine in self.engines.items()}
+        self._rows: dict[Hashable, list[Measurement]] = defaultdict(list)
+        for row in sorted(results.measurements, key=lambda row: row.round):
+            if row.run == run.run and row.role == "contender":
+                self._rows[row.env, row.op, row.impl, row.parts.label].append(row)
+        # A report does not rank a time that no GPU could reach, and neither does the advice.
+        self._unranked = {
+            (row["env"], row["op"], row["impl"], row["case"]): row["unranked"]
+            for row in records(collate(results))
+            if row["run"] == run.run
+        }
+
+    def recounted(self, counts: list[int]) -> "Evidence":
+        """For a model that has the same layers, each this often."""
+        other, layers = copy.copy(self), zip(self.question.layers, counts, strict=True)
+        other.question = replace(self.question, layers=[replace(x, count=n) for x, n in layers])
+        return other
+
+    def contests(self, env: str, last_round: int | None = None) -> list[Contest]:
+        """As they stood after `last_round`."""
+        return [
+            Contest(
+                env,
+                flag,
+                layers,
+                self._trial(env, flag.default, layers, last_round),
+                [self._trial(env, item, layers, last_round) for item in flag.rivals(self.question)],
+            )
+            for flag in self.engines[env].flags
+            if (layers := flag.covered(self.question))
+        ]
+
+    def _trial(
+        self, env: str, backend: Backend, layers: list[AskedLayer], last_round: int | None
+    ) -> Trial:
+        found: dict[int, list[list[Measurement]]] = defaultdict(list)
+        faults: list[Fault] = []
+        for tokens, layer in itertools.product(self.question.steps, layers):
+            op = layer.op or ""
+            key = env, op, backend.impls[op], parts_of(op, layer.at(tokens)).label
+            rows = [row for row in self._rows[key] if row.round <= (last_round or row.round)]
+            # An interrupted run keeps the rounds that it finished.
+            rows = [row for row in rows if row.reason != NOT_REACHED] or rows[:1]
+            found[tokens].append(rows)
+            for kind, reason in _faults(rows, self._unranked.get(key)):
+                faults.append(Fault(kind, reason, layer.name, tokens))
+        if faults:
+            return Trial(backend, min(faults, key=lambda fault: _WORST_FIRST.index(fault.kind)))
+
+        device: Times = defaultdict(list)
+        step: Times = defaultdict(list)
+        for tokens, by_layer in found.items():
+            for one_round in zip(*by_layer, strict=False):
+                device_us = _total(layers, (statistics.median(r.samples_us) for r in one_round))
+                host_us = _total(layers, (row.host_us or 0 for row in one_round))
+                device[tokens].append(device_us)
+                is_captured = tokens <= self.captured[env]
+                step[tokens].append(device_us if is_captured else max(device_us, host_us))
+        first = {tokens: [rows[0] for rows in by_layer] for tokens, by_layer in found.items()}
+        return Trial(backend, None, dict(device), dict(step), first)
+
+
+def _faults(
+    rows: list[Measurement], unranked: str | None
+) -> Iterator[tuple[FaultKind, str | None]]:
+    if not rows:
+        yield "left out", None
+    for row in rows:
+        if row.reason == NOT_REACHED:
+            yield "unfinished", row.reason
+        elif row.status != "ok":
+            yield _KINDS.get(row.status, "failed"), row.reason
+        elif unranked:
+            yield "failed", f"not ranked: {unranked}"
+
+
+def _total(layers: list[AskedLayer], times: Iterable[float]) -> float:
+    return sum(layer.count * time for layer, time in zip(layers, times, strict=True))
+
+
+def _launch(kernel: Activity) -> Hashable:
+    return kernel.name, kernel.threads, kernel.registers, kernel.shared_bytes
+
+
+def summed(every: Iterable[Times]) -> Times:
+    """Round by round, as far as all have rounds."""
+    listed = list(every)
+    return {
+        tokens: list(map(sum, zip(*(times[tokens] for times in listed), strict=False)))
+        for tokens in (listed[0] if listed else ())
+    }

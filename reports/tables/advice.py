@@ -1,0 +1,245 @@
+"""The advice in words. `screen` is what a terminal shows, and `details` the rest."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from narrowbench.reports.analysis.advice.choosing import MARGIN
+from narrowbench.reports.analysis.advice.findings import (
+    ADVISED,
+    Advice,
+    BackendFinding,
+    EngineAdvice,
+    FlagFinding,
+    Launch,
+    Step,
+)
+from narrowbench.reports.tables import figures
+from narrowbench.reports.tables.advice_checks import check_lines, check_tables
+from narrowbench.reports.tables.table import Table
+
+_LABELS = {
+    "same": "The default already runs",
+    "faster": "Also faster, but by less:",
+    "tie": "No lead beyond the noise:",
+    "mixed": "Faster for some steps and slower for others:",
+    "slower": "Slower:",
+    "unsupported": "Refused here, or replaced by another kernel:",
+    "failed": "Failed:",
+    "unfinished": "Not settled:",
+}
+# Right kernels differ by a few percent of their error, from one shape to the next.
+_ERROR_CHANGE = 1.1
+
+
+@dataclass(frozen=True)
+class Typed:
+    """A command line."""
+
+    text: str
+
+
+# A string is a paragraph, and a list is bullets.
+Block = str | list[str] | Table | Typed
+
+
+def title(advice: Advice) -> str:
+    sizes = (("TP", advice.tp_size), ("EP", advice.ep_size))
+    shared = "".join(f", {name} {size}" for name, size in sizes if size > 1)
+    return f"{advice.model}{shared}, on {advice.gpu or 'the CPU'}"
+
+
+def screen(advice: Advice, engine: EngineAdvice) -> list[Block]:
+    blocks: list[Block] = [_headline(engine), Typed(engine.command)]
+    for launch in engine.launches[1:]:
+        if launch.purpose != ADVISED:
+            blocks += [
+                f"If {launch.purpose} matters most{_crossing(launch)}:",
+                Typed(launch.command),
+            ]
+    if engine.launches[0].steps:
+        blocks.append(_steps(engine))
+    notes = [*check_lines(engine)]
+    for flag in engine.flags:
+        notes += [*_wrong(flag), _summary(flag), *_accuracy(engine, flag), *_launching(flag)]
+    notes += [*_untuned(engine), *_slow(engine)]
+    notes.append(f"The sums leave out: {'; '.join(engine.left_out)}.")
+    notes += ["Put the model's path in place of its name."] * advice.needs_path
+    return [*blocks, notes, *check_tables(engine)]
+
+
+def details(engine: EngineAdvice) -> list[Block]:
+    blocks: list[Block] = []
+    for flag in engine.flags:
+        blocks += [_backends(flag)] if any(item.steps for item in flag.backends) else []
+        if faults := [
+            _fault(flag, item) for item in flag.backends if item.fault and item.fault.reason
+        ]:
+            blocks.append(faults)
+    return blocks
+
+
+def _headline(engine: EngineAdvice) -> str:
+    advised = next((item for item in engine.launches if item.purpose == ADVISED), None)
+    if any(not check.holds for check in engine.checks if check.purpose == ADVISED):
+        return "The lone layers favour these flags, but the engine did not confirm them:"
+    if advised is None:
+        is_sound = all(flag.backends[0].verdict == "default" for flag in engine.flags)
+        is_settled = all(b.verdict != "unfinished" for flag in engine.flags for b in flag.backends)
+        return "Keep the default:" if is_sound and is_settled else "No other flag can be advised:"
+    if advised.mix_speedup is None:
+        return "Launch with:"
+    speedup = _speedup(advised.mix_speedup, advised.mix_speedup_interval)
+    return f"For your mix, these layers are {speedup} as fast with this{_crossing(advised)}:"
+
+
+def _crossing(launch: Launch) -> str:
+    counts = " and ".join(map(str, launch.crossings))
+    return f" (the lead changes near {counts} tokens)" if counts else ""
+
+
+def _steps(engine: EngineAdvice) -> Table:
+    default, *others = engine.launches
+    headers = ["Step", "Tokens", "Default, µs"]
+    rows = [[s.phase, f"{s.tokens}{'*' * (not s.is_captured)}", _time(s)] for s in default.steps]
+    for launch in others:
+        headers += ["Advised, µs" if launch.purpose == ADVISED else f"For {launch.purpose}, µs"]
+        headers += ["Speedup"]
+        for row, step in zip(rows, launch.steps, strict=True):
+            row += [figures.figure(step.time_us), _speedup(step.speedup, step.speedup_interval)]
+    caption = "In brackets is the 95% interval."
+    if not all(step.is_captured for step in default.steps):
+        caption += (
+            f" * Past {engine.captured_tokens} tokens there is no CUDA graph, so a time is at "
+            "least that of launching the kernels."
+        )
+    layers = " and ".join(flag.layers for flag in engine.flags if flag.backends[0].steps)
+    return Table(f"The {layers} of one step", headers, rows, range(1, len(headers)), caption)
+
+
+def _time(step: Step) -> str:
+    ends = step.time_interval
+    return figures.figure(step.time_us) + (
+        f" ({' to '.join(map(figures.figure, ends))})" if ends else ""
+    )
+
+
+def _speedup(value: float | None, ends: tuple[float, float] | None) -> str:
+    return figures.ratio(value) + (f" ({ends[0]:.2f} to {ends[1]:.2f})" if ends else "")
+
+
+def _named(flag: FlagFinding, item: BackendFinding) -> str:
+    is_default = item is flag.backends[0]
+    return f"the default for the {flag.layers}" if is_default else f"{flag.flag} {item.value}"
+
+
+def _summary(flag: FlagFinding) -> str:
+    default, *rivals = flag.backends
+    if advised := next((item for item in rivals if item.verdict == "advised"), None):
+        choice = f"use {advised.value}"
+    elif default.fault:
+        choice = f"no advice, since the default has no time ({default.verdict})"
+    else:
+        choice = "keep the default"
+    groups = (
+        f" {label} {', '.join(values)}."
+        for verdict, label in _LABELS.items()
+        if (values := [item.value for item in rivals if item.verdict == verdict])
+    )
+    return f"{flag.flag}: {choice}.{''.join(groups)}"
+
+
+def _wrong(flag: FlagFinding) -> Iterator[str]:
+    for item in flag.backends:
+        if item.fault and item.verdict == "wrong":
+            place = f"{item.fault.layer}, at M = {item.fault.tokens}"
+            yield f"Avoid {_named(flag, item)}: its output was wrong ({place})."
+
+
+def _fault(flag: FlagFinding, item: BackendFinding) -> str:
+    assert item.fault is not None
+    place = f"{item.fault.layer}, at M = {item.fault.tokens}"
+    name = _named(flag, item)
+    return f"{name[0].upper()}{name[1:]}, {item.verdict} ({place}): {item.fault.reason}"
+
+
+def _in_use(engine: EngineAdvice, flag: FlagFinding) -> list[BackendFinding]:
+    """By a command line that is shown."""
+    shown = engine.launches[any(item.purpose == ADVISED for item in engine.launches) :]
+    values = {launch.choices.get(flag.flag, flag.backends[0].value) for launch in shown}
+    return [item for item in flag.backends if item.value in values]
+
+
+def _accuracy(engine: EngineAdvice, flag: FlagFinding) -> Iterator[str]:
+    before = flag.backends[0].kernel_error
+    for item in _in_use(engine, flag):
+        after = item.kernel_error
+        if before and after and max(after / before, before / after) > _ERROR_CHANGE:
+            cause = f", since {item.rounding}" if item.rounding and after > before else ""
+            yield (
+                f"{_named(flag, item)} {'raises' if after > before else 'lowers'} the error of the "
+                f"{flag.layers} from {100 * before:.2g}% to {100 * after:.2g}%{cause}."
+            )
+
+
+def _launching(flag: FlagFinding) -> Iterator[str]:
+    """Where a table of kernels would name another winner."""
+    for item in flag.backends:
+        lost = [
+            step
+            for step in item.steps
+            if step.speedup and step.device_speedup
+            if step.speedup < 1 and step.device_speedup > 1 + MARGIN
+        ]
+        for step in lost[-1:]:
+            yield (
+                f"At {step.tokens} tokens, {_named(flag, item)} is "
+                f"{figures.ratio(step.device_speedup)} as fast as the default on the device, but "
+                f"{figures.ratio(step.speedup)} once its launching counts."
+            )
+
+
+def _untuned(engine: EngineAdvice) -> Iterator[str]:
+    for flag in engine.flags:
+        if any(item.is_untuned for item in _in_use(engine, flag)):
+            hint = f" To search for a better one: {engine.tune_command}" if flag.is_tunable else ""
+            yield f"The {flag.layers} run on a fallback tile, with no tuning file.{hint}"
+
+
+def _slow(engine: EngineAdvice) -> Iterator[str]:
+    for is_slow, why in ((True, "as slow to compile; --slow adds them"), (False, "by --impl")):
+        left_out = [
+            f"{flag.flag} {', '.join(values)}"
+            for flag in engine.flags
+            if (
+                values := [
+                    item.value
+                    for item in flag.backends
+                    if item.verdict == "left out" and item.needs_slow == is_slow
+                ]
+            )
+        ]
+        if left_out:
+            yield f"Not tried, {why}: {'; '.join(left_out)}."
+
+
+def _backends(flag: FlagFinding) -> Table:
+    timed = [item for item in flag.backends if item.steps]
+    headers = ["Value", "Verdict", "Rounds", "Kernel error"]
+    headers += [f"M = {step.tokens}" for step in timed[0].steps]
+    rows = [
+        [
+            item.value,
+            item.verdict,
+            str(item.rounds),
+            figures.error(item.kernel_error),
+            *map(_with_device, item.steps),
+        ]
+        for item in timed
+    ]
+    caption = "µs in one step. Where launching takes longer, the device's time is in brackets."
+    return Table(f"{flag.flag}: the {flag.layers}", headers, rows, range(2, len(headers)), caption)
+
+
+def _with_device(step: Step) -> str:
+    on_device = f" ({figures.figure(step.device_us)})" if step.time_us > step.device_us else ""
+    return figures.figure(step.time_us) + on_device

@@ -1,0 +1,234 @@
+"""From stored results to command lines."""
+
+import json
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from narrowbench.harness.records.results import Activity
+from narrowbench.matrix.catalog.models import load_models
+from narrowbench.matrix.planning.race import next_stage
+from narrowbench.reports.results.load import load_results
+from tests.matrix.advice.races import H100, QWEN, Advised, plan, race, taking
+from tests.support import ROOT
+
+SERVE = f"vllm serve {QWEN}"
+QUICK = plan(quick=True)  # Steps of 1 and 4096 tokens.
+NOISY = (1, 1.06, 0.94, 1.03, 0.97, 1)
+
+
+def test_a_clear_winner_for_each_flag_goes_into_one_command_line(tmp_path):
+    found = race(tmp_path, {"vllm/marlin": taking(80), "vllm/linear-cutlass": taking(50)})
+    assert found.command == f"{SERVE} --moe-backend marlin --linear-backend cutlass"
+    assert f"```sh\n{found.command}\n```" in found.text
+
+    # 48 blocks, each with the experts and two dense layers.
+    assert [step["time_us"] for step in found.launch("default")["steps"]] == [48 * 300] * 5
+    for step in found.launch("advised")["steps"]:
+        assert (step["time_us"], step["speedup"]) == (48 * 180, pytest.approx(300 / 180))
+        low, high = step["speedup_interval"]
+        assert 1.6 < low < 300 / 180 < high < 1.7
+    phases = [step["phase"] for step in found.launch("advised")["steps"]]
+    assert phases == ["decode"] * 3 + ["prefill"] * 2
+    assert "The sums leave out: attention; sampling; the embedding" in found.text
+    assert "--slow adds them: --moe-backend flashinfer_cutlass, humming." in found.text
+
+
+def test_sglang_gets_its_own_words_and_the_variable_that_was_measured(tmp_path):
+    order = plan("DeepSeek-V3", ["sglang"], tp_sizes=[8], ep_sizes=[4], quick=True)
+    found = race(tmp_path, {"sglang/deepgemm-compact": taking(70)}, order)
+    assert found.command == (
+        "SGLANG_DEEPGEMM_STANDARD_LAYOUT=compact sglang serve --model-path deepseek-ai/DeepSeek-V3 "
+        "--tp-size 8 --ep-size 4 --moe-runner-backend deep_gemm"
+    )
+    assert "communication between GPUs" in found.engine["left_out"]
+
+
+def test_vllm_shares_a_model_in_its_own_words(tmp_path):
+    found = race(tmp_path, {}, plan(tp_sizes=[2], ep_sizes=[2], quick=True))
+    assert found.command == f"{SERVE} --tensor-parallel-size 2 --enable-expert-parallel"
+
+
+@pytest.mark.parametrize(
+    ("outcome", "verdict", "rounds"),
+    [
+        (taking(99), "tie", 3),
+        (taking(98), "tie", 6),  # Beyond doubt, but too small to carry over to another card.
+        (taking(95, NOISY), "tie", 6),
+        (taking(110), "slower", 1),
+        (taking(80), "advised", 3),
+        (taking(94, (1, 1.03, 0.97, 1, 1, 1)), "advised", 6),
+    ],
+)
+def test_rounds_go_where_the_decision_is(tmp_path, outcome, verdict, rounds):
+    found = race(tmp_path, {"vllm/marlin": outcome}, QUICK)
+    assert found.backends("verdict")["marlin"] == verdict
+    assert found.backends("rounds")["marlin"] == rounds
+    assert found.backends("rounds")["auto"] == max(rounds, 3)
+    assert found.backends("rounds", flag=1) == {
+        "auto": 3,
+        "deep_gemm": 1,
+        "cutlass": 1,
+        "triton": 1,
+    }
+    assert found.command == SERVE + " --moe-backend marlin" * (verdict == "advised")
+    assert ("Keep the default:" in found.text) == (verdict != "advised")
+
+
+def test_two_winners_that_are_close_both_get_more_rounds(tmp_path):
+    found = race(tmp_path, {"vllm/marlin": taking(50.1), "vllm/cutlass": taking(50)}, QUICK)
+    assert found.command == f"{SERVE} --moe-backend cutlass"
+    assert (found.backends("verdict")["marlin"], found.backends("rounds")["marlin"]) == (
+        "faster",
+        6,
+    )
+
+
+def test_a_flag_that_selects_the_defaults_own_kernels_is_no_advice(tmp_path):
+    kernels = [Activity(name="moe of vllm/default", start_us=0, end_us=1)]
+    found = race(tmp_path, {"vllm/triton": taking(90, kernels=kernels)}, QUICK)
+    assert (found.command, found.backends("rounds")["triton"]) == (SERVE, 1)
+    assert "The default already runs triton." in found.text
+
+
+@pytest.mark.parametrize(
+    ("status", "in_round", "words"),
+    [
+        ("wrong", 1, "Avoid --linear-backend cutlass: its output was wrong (qkv, at M = 4096)."),
+        ("wrong", 3, "Avoid --linear-backend cutlass"),
+        ("unsupported", 1, "Refused here, or replaced by another kernel: cutlass."),
+        ("timeout", 2, "Failed: cutlass."),
+    ],
+)
+def test_one_bad_cell_rules_out_the_fastest_backend(tmp_path, status, in_round, words):
+    def outcome(cell):
+        is_bad = (cell.case["n"], cell.case["m"], cell.round) == (5120, 4096, in_round)
+        return {"status": status, "reason": "the cause"} if is_bad else taking(10)(cell)
+
+    found = race(
+        tmp_path, {"vllm/linear-cutlass": outcome, "vllm/linear-triton": taking(90)}, QUICK
+    )
+    assert found.command == f"{SERVE} --linear-backend triton"
+    assert words in found.text
+    assert "(qkv, at M = 4096): the cause" in found.text
+
+
+def test_a_time_that_a_report_would_not_rank_is_no_advice(tmp_path):
+    found = race(
+        tmp_path,
+        {"vllm/marlin": taking(10, input_bytes=10**12)},
+        QUICK,
+        gpu=replace(H100, peak_gb_s=3000, l2_bytes=1 << 20),
+    )
+    assert found.command == SERVE
+    assert found.backends("fault")["marlin"]["reason"].startswith("not ranked")
+
+
+def test_a_wrong_default_gives_way_to_the_fastest_right_backend(tmp_path):
+    wrong = {("moe", "vllm/default"): taking(100, status="wrong"), "vllm/marlin": taking(150)}
+    found = race(tmp_path, wrong, QUICK)
+    assert found.command == f"{SERVE} --moe-backend marlin"
+    assert "Avoid the default for the expert layers" in found.text
+
+
+def test_a_default_with_no_time_leaves_its_flag_alone(tmp_path):
+    late = {("moe", "vllm/default"): taking(100, status="timeout"), "vllm/marlin": taking(10)}
+    found = race(tmp_path, late, QUICK)
+    assert found.command == SERVE
+    assert "Keep the default" not in found.text
+    assert "experts in fp8-block" in found.engine["left_out"]
+
+
+def test_where_decode_and_prefill_disagree_the_default_stays_and_the_crossing_is_given(tmp_path):
+    times = {1: 160, 16: 150, 128: 125, 1024: 80, 4096: 75}
+    found = race(tmp_path, {"vllm/deepgemm": taking(times, kernel_error=0.065)})
+    prefill = found.launch("prefill")
+    assert (found.command, prefill["command"]) == (SERVE, f"{SERVE} --moe-backend deep_gemm")
+    assert prefill["crossings"] == [360]  # Halfway from 128 to 1024, in logarithms.
+    assert "If prefill matters most (the lead changes near 360 tokens):" in found.text
+    assert (
+        "--moe-backend deep_gemm raises the error of the expert layers from 4% to 6.5%, since it "
+        "rounds each scale to a power of two."
+    ) in found.text
+
+
+@pytest.mark.parametrize(("decodes", "flags"), [(1, " --moe-backend deep_gemm"), (9, "")])
+def test_a_mix_trades_one_step_for_another(tmp_path, decodes, flags):
+    outcomes = {
+        ("moe", "vllm/default"): taking({8: 100, 512: 1000}),
+        "vllm/deepgemm": taking({8: 150, 512: 700}),
+        **dict.fromkeys(["vllm/triton", "vllm/cutlass", "vllm/marlin"], taking(5000)),
+        "vllm/flashinfer-trtllm": taking(1, status="unsupported"),
+    }
+    found = race(tmp_path, outcomes, plan(ms=[512, *[8] * decodes]))
+    assert found.command == SERVE + flags
+    if flags:
+        assert found.launch("advised")["mix_speedup"] == pytest.approx(1500 / 1250)
+        assert "For your mix, these layers are 1.20x (" in found.text
+
+
+@pytest.mark.parametrize(("capability", "is_advised"), [("9.0", False), ("10.0", True)])
+def test_launching_counts_only_outside_a_cuda_graph(tmp_path, capability, is_advised):
+    gpu = replace(H100, capability=capability)
+    found = race(tmp_path, {"vllm/marlin": taking(80, host_us=125)}, QUICK, gpu=gpu)
+    assert (found.command != SERVE) == is_advised
+    assert [step["time_us"] / 48 for step in found.backends("steps")["marlin"]] == [
+        80,
+        80 if is_advised else 125,
+    ]
+    assert ("1.25x as fast as the default on the device, but 0.80x" in found.text) != is_advised
+
+
+def test_cheap_launching_does_not_make_up_for_a_slower_kernel(tmp_path):
+    outcomes = {("moe", "vllm/default"): taking(100, host_us=300), "vllm/marlin": taking(120)}
+    assert race(tmp_path, outcomes, plan(ms=[4096])).command == SERVE
+
+
+def test_the_h100s_own_rows_give_deepgemm_no_step_once_its_launching_counts(tmp_path):
+    """That run has one round and no default, which is Triton there."""
+    rows = load_results([ROOT / "reports/published/h100/experts"]).measurements
+
+    def as_published(impl):
+        own = {
+            r.case["m"]: r for r in rows if (r.op, r.impl, r.case.get("n")) == ("moe", impl, 768)
+        }
+        names = "samples_us", "host_us", "kernels", "kernel_error"
+        return lambda cell: {name: getattr(own[cell.case["m"]], name) for name in names}
+
+    outcomes = {
+        ("moe", "vllm/default"): as_published("vllm/triton"),
+        **{impl: as_published(impl) for impl in ("vllm/triton", "vllm/deepgemm")},
+    }
+    found = race(tmp_path, outcomes, plan(quick=True, impls=["vllm/triton", "vllm/deepgemm"]))
+    assert [launch["command"] for launch in found.engine["launches"]] == [SERVE]
+    assert "The default already runs triton. Slower: deep_gemm." in found.text
+    assert "deep_gemm is 1.21x as fast as the default on the device, but 0.90x" in found.text
+    assert "Not tried, by --impl: --moe-backend cutlass, marlin" in found.text
+
+
+@pytest.mark.parametrize("winner", [None, "vllm/marlin"])
+def test_only_a_fallback_tile_that_would_run_points_to_tune(tmp_path, winner):
+    outcomes = {("moe", "vllm/default"): taking(100, tuned=False), winner: taking(50)}
+    found = race(tmp_path, outcomes, plan(quick=True, tp_sizes=[2]))
+    assert (f"narrowbench tune {QWEN} vllm-0.36.0 --tp-sizes 2" in found.text) == (not winner)
+
+
+def test_an_interrupted_race_advises_nothing_early_and_knows_what_it_lacks(tmp_path):
+    outcomes = {"vllm/marlin": taking(50)}
+    whole = load_results([race(tmp_path / "whole", outcomes, QUICK).folder]).measurements
+    found = race(tmp_path / "cut", outcomes, QUICK, most_rows=1 + len(whole) - 8)
+    assert (found.command, found.backends("verdict")["marlin"]) == (SERVE, "unfinished")
+    assert "Keep the default" not in found.text
+    assert {cell.key for cell in next_stage(found.folder)} == {row.key for row in whole[-8:]}
+
+
+def test_a_local_models_name_stays_text_and_its_path_is_not_stored(tmp_path):
+    (model := tmp_path / "my $(model) ```").mkdir()
+    (model / "config.json").write_text(json.dumps(load_models().configs[QWEN]))
+    race(tmp_path / "out", {}, plan(model, quick=True))
+    found = Advised(tmp_path / "out")
+    assert shlex.split(found.command) == ["vllm", "serve", model.name]
+    assert f"````sh\n{found.command}\n````" in found.text
+    assert "Put the model's path in place of its name." in found.text
+    assert str(tmp_path) not in (found.folder / "run.jsonl").read_text()

@@ -1,0 +1,83 @@
+"""The command itself. The stub's kernels all take as long as each other."""
+
+import json
+import shutil
+
+import pytest
+
+from narrowbench.matrix.catalog.models import load_models
+from tests.matrix.advice.races import QWEN
+from tests.support import ON_STUB, STUB, contenders, narrowbench, strict_json
+
+OPTIONS = ["vllm", "--m", "4", "--impl=vllm/marlin", "--rounds=2", "--max-rounds=2", *ON_STUB]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("advice")
+    (folder / "config.json").write_text(json.dumps(load_models().configs[QWEN]))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NARROWBENCH_CACHE", str(folder / "cache"))
+        result = narrowbench("advise", folder / "config.json", *OPTIONS, "--out", folder / "out")
+    assert result.returncode == 0, result.stderr
+    return folder, result
+
+
+def test_the_screen_has_the_models_path_and_the_files_do_not(finished):
+    folder, result = finished
+    assert f"Keep the default:\n\n    vllm serve {folder}\n" in result.stdout
+    assert "on the CPU" in result.stdout
+    assert {row["round"] for row in contenders(folder / "out")} == {1, 2}
+    stored = (folder / "out/advice.json").read_text()
+    assert strict_json(stored)["engines"][0]["command"] == f"vllm serve {folder.name}"
+    assert str(folder) not in stored + (folder / "out/advice.md").read_text()
+
+
+def test_report_makes_the_advice_again(finished, tmp_path):
+    out = finished[0] / "out"
+    assert narrowbench("report", out).stdout.startswith((out / "advice.md").read_text())
+    narrowbench("report", out, "--format=csv", "--out", tmp_path)
+    for name in ("advice.md", "advice.json"):
+        assert (tmp_path / name).read_text() == (out / name).read_text()
+
+
+@pytest.mark.slow
+def test_a_run_that_stopped_in_a_later_round_resumes_but_not_with_another_question(
+    finished, tmp_path
+):
+    folder, out = finished[0], shutil.copytree(finished[0] / "out", tmp_path / "out")
+    rows = out / "vllm-0.36.0.jsonl"
+    kept = "".join(rows.read_text().splitlines(keepends=True)[:-2])
+    rows.write_text(kept)
+    other = narrowbench("advise", folder, *OPTIONS, "--m", "4", "--resume", "--out", out)
+    assert (other.returncode, "with other options" in other.stderr) == (2, True)
+
+    assert narrowbench("advise", folder, *OPTIONS, "--resume", "--out", out).returncode == 0
+    assert rows.read_text().startswith(kept)
+    assert len(contenders(out)) == len(contenders(folder / "out"))
+
+
+@pytest.mark.slow
+def test_reproduce_gives_the_advice_of_its_own_times(finished, tmp_path):
+    result = narrowbench("reproduce", finished[0] / "out", "--python", STUB, "--out", tmp_path)
+    assert "Advice:" in result.stderr
+    (engine,) = strict_json((tmp_path / "advice.json").read_text())["engines"]
+    assert engine["flags"][0]["backends"][0]["rounds"] == 3
+
+
+@pytest.mark.slow
+def test_an_engine_that_cannot_start_fails_verify_and_keeps_the_advice(finished, tmp_path):
+    """The stub's Python has no torch."""
+    out = shutil.copytree(finished[0] / "out", tmp_path / "out")
+    result = narrowbench("advise", finished[0], *OPTIONS, "--verify", "--resume", "--out", out)
+    assert result.returncode == 1
+    assert "Not verified: the engine failed with the default flags" in result.stdout
+    assert "No module named 'torch'" in (out / "advice.md").read_text()
+    assert "Traceback" in (out / "logs/vllm-0.36.0.verify.log").read_text()
+
+
+@pytest.mark.parametrize("option", [["--slurm"], ["--tp-sizes=2", "--ep-sizes=2"]])
+def test_what_verify_cannot_do_is_refused_before_anything_is_measured(tmp_path, option):
+    result = narrowbench("advise", QWEN, "--verify", *option, *ON_STUB, "--out", tmp_path / "out")
+    assert (result.returncode, "--verify contradicts" in result.stderr) == (2, True)
+    assert not (tmp_path / "out").exists()

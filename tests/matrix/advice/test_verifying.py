@@ -1,0 +1,167 @@
+"""`--verify`, as far as it goes with no engine."""
+
+import argparse
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from narrowbench.harness.adapters import servers
+from narrowbench.harness.records.engine_steps import EngineJob, TracedStep, WantedStep
+from narrowbench.harness.records.results import Activity
+from narrowbench.harness.worker.contract.arguments import parsed
+from narrowbench.harness.worker.engine_steps import read_traces
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog import models
+from narrowbench.matrix.catalog.checkpoints.cutting import cut_down
+from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint
+from narrowbench.matrix.commands.advice_files import advice_of, open_evidence, write_verification
+from narrowbench.reports.analysis.advice.checks import Start, Verification, wanted_steps
+from tests.matrix.advice.races import QWEN, Advised, plan, race, taking
+
+
+def kernels(*spans):
+    return [Activity(name=name, start_us=start, end_us=end) for name, start, end in spans]
+
+
+def test_a_cut_keeps_one_gpus_layers_and_a_block_of_each_kind():
+    checkpoint = models.find_one("DeepSeek-V3").checkpoint
+    cut = cut_down(checkpoint, 8)
+    counts = {x.name: n for x, n in zip(checkpoint.on_one_gpu(8).layers, cut.counts, strict=True)}
+    assert (cut.blocks, counts["q_b"], counts["gate and up"], counts["experts"]) == (4, 4, 1, 3)
+    assert (cut.config["num_attention_heads"], cut.config["moe_intermediate_size"]) == (16, 256)
+    assert checkpoint.config["num_hidden_layers"] == 61
+
+
+def test_a_cut_keeps_the_size_of_a_head_and_shortens_the_lists():
+    sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_attention_heads": 32}
+    blocks = {"num_hidden_layers": 6, "layer_types": ["full_attention"] * 6}
+    text = {"model_type": "llama", "num_key_value_heads": 2, **sizes, **blocks}
+    config = {"model_type": "llava", "auto_map": {"AutoConfig": "own.Code"}, "text_config": text}
+    cut = cut_down(Checkpoint("mine", "mine", config), 4).config
+    assert "auto_map" not in cut
+    text = cut["text_config"]
+    assert (text["head_dim"], text["num_key_value_heads"], len(text["layer_types"])) == (128, 1, 4)
+
+
+def test_a_model_whose_first_blocks_lack_a_layer_is_not_cut():
+    config = models.load_models().configs[QWEN] | {"mlp_only_layers": [40]}
+    with pytest.raises(UsageError, match="cannot cut mine down"):
+        cut_down(Checkpoint("mine", "mine", config), 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tp_size"), [(QWEN, 2), ("DeepSeek-V3", 8), ("gpt-oss-20b", 1)])
+def test_a_built_in_models_cut_is_a_whole_config_with_the_same_layers(tmp_path, name, tp_size):
+    checkpoint = models.find_one(name).checkpoint
+    cut = cut_down(checkpoint, tp_size)
+    step = WantedStep(tokens=9000, is_decode=False, is_captured=False, kernels=[], main_kernels=[])
+    job = EngineJob(
+        vendor="", config=cut.config, side_files={}, arguments=[], variables={}, steps=[step]
+    )
+    config = json.loads((servers.write_model(job, tmp_path) / "config.json").read_text())
+    assert config["architectures"][0].endswith("ForCausalLM")
+    assert config["max_position_embeddings"] > 9000
+    layers = zip(checkpoint.on_one_gpu(tp_size).layers, cut.counts, strict=True)
+    assert models.read_layers(str(tmp_path)).layers == [replace(x, count=n) for x, n in layers]
+
+
+def test_a_trace_gives_the_layers_share_and_any_kernel_that_a_step_lacked():
+    wanted = WantedStep(
+        tokens=4,
+        is_decode=True,
+        is_captured=True,
+        kernels=["cast", "experts", "dense"],
+        main_kernels=["dense", "experts"],
+    )
+    lacking = kernels(("attention", 0, 5), ("cast", 10, 13), ("experts", 12, 20))
+    whole = [*lacking, *kernels(("dense", 30, 34))]
+    assert read_traces(wanted, [whole, lacking, whole], 99) == TracedStep(
+        tokens=4, wall_us=99, device_us=19, layers_us=14, missing_kernels=["dense"]
+    )
+
+
+def test_a_parsers_refusal_is_an_error_that_names_the_flag():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--backend", choices=["a"])
+    engine = SimpleNamespace(parse=parser.parse_args)
+    assert parsed(engine, "--backend a", ["--backend", "a"]) == ["--backend a"]
+    with pytest.raises(ValueError, match=r"--backend b: .*invalid choice"):
+        parsed(engine, "--backend b", ["--backend", "b"])
+
+
+@pytest.fixture(scope="module")
+def raced(tmp_path_factory):
+    launched = kernels(("cast", 0, 1), ("marlin", 1, 9))
+    outcomes = {"vllm/marlin": taking(80, kernels=launched, host_us=90)}
+    folder = race(tmp_path_factory.mktemp("raced"), outcomes, plan(quick=True)).folder
+    evidence = open_evidence(folder)
+    return folder, evidence, advice_of(evidence, folder).engines[0]
+
+
+def verified(raced, counts=(4, 4, 4), **changes):
+    """Of four blocks. With the default, the layers take 1200 µs of a step's 1500."""
+    folder, evidence, engine = raced
+    times = [
+        {"layers_us": 1200, "device_us": 1500, "wall_us": 3000, "missing_kernels": []},
+        {"layers_us": 1130, "device_us": 1430, "wall_us": 2950, "missing_kernels": []} | changes,
+    ]
+    starts = [
+        Start(
+            env=engine.env,
+            settings=launch.settings,
+            steps=[
+                TracedStep(tokens=m, **own | {"wall_us": own["wall_us"] + jitter})
+                for m in (1, 4096)
+            ],
+        )
+        for jitter in (0, 20, -20)
+        for launch, own in zip(engine.launches, times, strict=True)
+    ]
+    found = Verification(run=evidence.run.run, blocks=4, counts=list(counts), starts=starts)
+    write_verification(found, folder)
+    return Advised(folder)
+
+
+def test_the_engine_is_asked_for_the_kernels_that_the_advised_layers_launched(raced):
+    _, evidence, engine = raced
+    decode, prefill = wanted_steps(evidence, engine.env, engine.launches[1])
+    assert decode.main_kernels == ["fp8-linear of vllm/default", "marlin"]
+    assert decode.kernels == ["cast", *decode.main_kernels]
+    assert (decode.is_decode, prefill.is_decode, prefill.is_captured) == (True, False, False)
+
+
+def test_the_measured_change_stands_beside_the_one_predicted_for_the_cut_model(raced):
+    found = verified(raced)
+    decode, prefill = found.engine["checks"][1]["steps"]
+    assert (decode["predicted_us"], decode["traced_us"]) == (4 * 280, 1130)
+    changes = [
+        (step[clock]["change_us"], step[clock]["predicted_change_us"])
+        for step in (decode, prefill)
+        for clock in ("device", "wall")
+    ]
+    assert changes == [(-70, -80), (-50, -80), (-70, -80), (-50, -40)]
+    assert "Verified: the engine starts with the advised flags" in found.text
+    assert "Launch with:" in found.text
+    assert "over 15% off" not in found.text
+    assert "over 15% off at M = 1, 4096" in verified(raced, layers_us=900).text
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"wall_us": 3600}, "was slower with the advised flags"),
+        ({"device_us": 1700}, "was slower with the advised flags"),
+        ({"missing_kernels": ["marlin"]}, "the engine's trace lacks marlin"),
+    ],
+)
+def test_advice_that_the_engine_contradicts_says_so_first(raced, changes, words):
+    found = verified(raced, **changes)
+    assert words in found.text
+    assert "but the engine did not confirm them:\n\n```sh" in found.text
+
+
+def test_another_runs_verification_is_refused(raced):
+    with pytest.raises(UsageError, match="does not fit the run beside it"):
+        verified(raced, counts=[4])

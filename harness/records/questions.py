@@ -16,6 +16,7 @@ class AskedLayer:
     kind: Literal["dense", "moe"]
     format: str
     count: int  # Of its uses in one step.
+    may_be_folded: bool = False  # Into another kernel by an engine, so that a trace lacks it.
     op: str | None = None  # None if no flag is measured for it.
     case: Case = field(default_factory=dict)  # All but the number of tokens.
 

@@ -28,6 +28,8 @@ from narrowbench.reports.analysis.advice.engines import Engine
 
 _STEPS, _QUICK_STEPS = [1, 16, 128, 1024, 4096], [1, 4096]
 _EXTRA_ROUNDS = 3
+# Latent attention absorbs the first in decode, and SGLang may make the second one more expert.
+_FOLDED = ("kv_b", "shared expert")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +124,7 @@ def _question(selection: Selection, settings: Settings, effort: Effort) -> Quest
 def _asked(layer: Layer, settings: Settings) -> AskedLayer:
     """Advice is only for a layer that is measured just as the checkpoint has it."""
     asked = AskedLayer(name=layer.name, kind=layer.kind, format=layer.format, count=layer.count)
+    asked = replace(asked, may_be_folded=layer.name.startswith(_FOLDED))
     op = load_flags().operations[layer.kind].get(layer.format)
     if op is None or layer.weight_only:
         return asked

@@ -106,7 +106,7 @@ def _steps(engine: EngineAdvice) -> Table:
         headers += ["Speedup"]
         for row, step in zip(rows, launch.steps, strict=True):
             row += [figures.figure(step.time_us), _speedup(step.speedup, step.speedup_interval)]
-    caption = "In brackets is the 95% interval."
+    caption = "± gives the 95% interval."
     if not all(step.is_captured for step in default.steps):
         caption += (
             f" * Past {engine.captured_tokens} tokens there is no CUDA graph, so a time is at "
@@ -117,14 +117,16 @@ def _steps(engine: EngineAdvice) -> Table:
 
 
 def _time(step: Step) -> str:
-    ends = step.time_interval
-    return figures.figure(step.time_us) + (
-        f" ({' to '.join(map(figures.figure, ends))})" if ends else ""
-    )
+    return figures.figure(step.time_us) + _spread(step.time_us, step.time_interval)
 
 
 def _speedup(value: float | None, ends: tuple[float, float] | None) -> str:
-    return figures.ratio(value) + (f" ({ends[0]:.2f} to {ends[1]:.2f})" if ends else "")
+    return figures.ratio(value) + _spread(value, ends)
+
+
+def _spread(value: float | None, ends: tuple[float, float] | None) -> str:
+    """To the interval's upper end, which is the further one."""
+    return f" ±{ends[1] / value - 1:.1%}" if value and ends else ""
 
 
 def _named(flag: FlagFinding, item: BackendFinding) -> str:

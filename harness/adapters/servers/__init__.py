@@ -16,6 +16,10 @@ from narrowbench.harness.timing import Step
 OFFLINE = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # Of each sequence that is decoded. Short ones keep attention small.
 PROMPT_TOKENS, MOST_STEPS = 8, 64
+# What a family's checkpoints state and the engines read, but transformers has no default for.
+_UNSTATED = {
+    "deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+}
 
 
 class Server(Protocol):
@@ -58,6 +62,7 @@ def write_model(job: EngineJob, folder: Path) -> Path:
         config = AutoConfig.for_model(**config).to_dict() | {
             "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]],
             "dtype": "bfloat16",
+            **_UNSTATED.get(config["model_type"], {}),
         }
     longest = max(config.get("max_position_embeddings") or 0, 2 * longest_sequence(job))
     files = job.side_files | {"config.json": config | {"max_position_embeddings": longest}}

@@ -84,7 +84,7 @@ class _Rehearsal:
             try:
                 output = kernel.decode(kernel.run())
             except NoOutputError as end:
-                return seen or [str(end)]
+                return list(seen) or [str(end)]  # The next adapter would add to it.
         if seen:
             problem.judge.check_form(output)
             return [*seen, "output layout"]

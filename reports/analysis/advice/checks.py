@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from narrowbench.harness.records.engine_steps import TracedStep, WantedStep
-from narrowbench.harness.records.questions import MOST_DECODED
+from narrowbench.harness.records.questions import MOST_DECODED, AskedLayer
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.advice.choosing import MARGIN, goals_of, mixed
 from narrowbench.reports.analysis.advice.engines import Settings
@@ -49,14 +49,19 @@ class Verification:
 def wanted_steps(evidence: Evidence, env: str, launch: Launch) -> list[WantedStep]:
     steps = []
     for tokens in evidence.question.steps:
-        calls = [row.kernels for t in _trials(evidence, env, launch) for row in t.rows[tokens]]
-        longest = (max(call, key=lambda k: k.end_us - k.start_us) for call in calls if call)
+        calls = [
+            (layer, row.kernels)
+            for layers, trial in _counted(evidence, env, launch)
+            for layer, row in zip(layers, trial.rows[tokens], strict=True)
+        ]
+        sure = (call for layer, call in calls if call and not layer.may_be_folded)
+        longest = (max(call, key=lambda k: k.end_us - k.start_us) for call in sure)
         steps.append(
             WantedStep(
                 tokens=tokens,
                 is_decode=tokens <= MOST_DECODED,
                 is_captured=tokens <= evidence.captured[env],
-                kernels=sorted({kernel.name for call in calls for kernel in call}),
+                kernels=sorted({kernel.name for _, call in calls for kernel in call}),
                 main_kernels=sorted({kernel.name for kernel in longest}),
             )
         )
@@ -79,10 +84,10 @@ def with_checks(advice: Advice, evidence: Evidence, verification: Verification) 
     return replace(advice, engines=engines)
 
 
-def _trials(evidence: Evidence, env: str, launch: Launch) -> list[Trial]:
-    """Of the layers that the launch's times count."""
+def _counted(evidence: Evidence, env: str, launch: Launch) -> list[tuple[list[AskedLayer], Trial]]:
+    """The layers that the launch's times count, by flag, with its backend on them."""
     return [
-        trial
+        (contest.layers, trial)
         for contest in evidence.contests(env)
         for trial in (contest.default, *contest.rivals)
         if not contest.default.fault
@@ -96,7 +101,9 @@ def _check(
     default = engine.launches[0]
     starts = verification.of(engine.env, launch)
     before = [] if launch is default else verification.of(engine.env, default)
-    trials, defaults = (_trials(cut, engine.env, side) for side in (launch, default))
+    trials, defaults = (
+        [trial for _, trial in _counted(cut, engine.env, side)] for side in (launch, default)
+    )
 
     def change(
         measured: Callable[[TracedStep], float], predicted: Callable[[Trial], Times], tokens: int

@@ -149,7 +149,7 @@ def test_where_decode_and_prefill_disagree_the_default_stays_and_the_crossing_is
     assert "If prefill matters most (the lead changes near 360 tokens):" in found.text
     assert (
         "--moe-backend deep_gemm raises the error of the expert layers from 4% to 6.5%, since it "
-        "rounds each scale to a power of two."
+        "requantises the weights to power-of-two scales."
     ) in found.text
 
 
@@ -165,7 +165,7 @@ def test_a_mix_trades_one_step_for_another(tmp_path, decodes, flags):
     assert found.command == SERVE + flags
     if flags:
         assert found.launch("advised")["mix_speedup"] == pytest.approx(1500 / 1250)
-        assert "For your mix, these layers are 1.20x (" in found.text
+        assert "For your mix, these layers are 1.20x ±" in found.text
 
 
 @pytest.mark.parametrize(("capability", "is_advised"), [("9.0", False), ("10.0", True)])
@@ -221,6 +221,12 @@ def test_an_interrupted_race_advises_nothing_early_and_knows_what_it_lacks(tmp_p
     assert (found.command, found.backends("verdict")["marlin"]) == (SERVE, "unfinished")
     assert "Keep the default" not in found.text
     assert {cell.key for cell in next_stage(found.folder)} == {row.key for row in whole[-8:]}
+
+
+def test_a_race_that_stopped_in_its_first_round_has_no_times(tmp_path):
+    found = race(tmp_path, {"vllm/marlin": taking(50)}, QUICK, most_rows=10)
+    assert (found.command, found.launch("default")["steps"]) == (SERVE, [])
+    assert "no advice, since the default has no time (unfinished)" in found.text
 
 
 def test_a_local_models_name_stays_text_and_its_path_is_not_stored(tmp_path):

@@ -132,6 +132,19 @@ def test_the_engine_is_asked_for_the_kernels_that_the_advised_layers_launched(ra
     assert (decode.is_decode, prefill.is_decode, prefill.is_captured) == (True, False, False)
 
 
+def test_a_layer_that_an_engine_may_fold_away_need_not_be_in_its_trace(tmp_path):
+    def named_by_shape(cell):
+        name = f"{cell.case['n']}x{cell.case['k']}"
+        return taking(100, kernels=kernels((name, 0, 1)))(cell)
+
+    order = plan("DeepSeek-V3", tp_sizes=[8], ms=[1], impls=["vllm/default"])
+    evidence = open_evidence(race(tmp_path, {"vllm/default": named_by_shape}, order).folder)
+    (engine,) = advice_of(evidence, tmp_path).engines
+    (step,) = wanted_steps(evidence, engine.env, engine.launches[0])
+    # kv_b, and the shared expert's two.
+    assert {*step.kernels} - {*step.main_kernels} == {"4096x512", "512x7168", "7168x256"}
+
+
 def test_the_measured_change_stands_beside_the_one_predicted_for_the_cut_model(raced):
     found = verified(raced)
     decode, prefill = found.engine["checks"][1]["steps"]

@@ -53,7 +53,11 @@ def model_default(config: dict[str, Any] | None, ep_size: int, *, is_gpt_oss: bo
     model = SimpleNamespace(quantization_config=config, architectures=["a model"])
     arguments = ServerArgs(model_path="dummy", ep_size=ep_size, tp_size=ep_size)
     vars(arguments)["_quantization_explicitly_unset"] = False  # Reading a model would set it.
-    return str(rule(arguments, model).get("moe_runner_backend", "auto"))
+    chosen = str(rule(arguments, model).get("moe_runner_backend", "auto"))
+    # A later rule, for every family.
+    is_nvfp4 = config is not None and config["quant_method"] == "modelopt_fp4"
+    is_past_sm100 = torch.cuda.get_device_capability() >= (11, 0)
+    return "flashinfer_cutlass" if chosen == "auto" and is_nvfp4 and is_past_sm100 else chosen
 
 
 def quantization(config: dict[str, Any] | None) -> Any:

@@ -20,7 +20,7 @@ from narrowbench.harness.adapters.experts import (
 from narrowbench.harness.adapters.releases import flashinfer
 from narrowbench.harness.operations.expert_layer import GPT_OSS_LIMIT, GPT_OSS_SLOPE, MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
-from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError
+from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError, require_multiples
 
 SLOW_IMPORTS = ("sglang.srt.layers.moe.fused_moe_triton.layer",)
 _GPT_OSS = {"gemm1_alpha": GPT_OSS_SLOPE, "gemm1_clamp_limit": GPT_OSS_LIMIT, "with_bias": True}
@@ -37,6 +37,9 @@ def _backend(flag: str, needs: Needs, *formats: str) -> Adapter:
         config, chosen = checkpoints.quantization_config(experts.format), flag
         if flag == "auto":
             chosen = engine.model_default(config, inputs.ep_size, is_gpt_oss=is_gpt_oss)
+        is_four_bit = experts.format in ("int4", "nvfp4")
+        if experts.activation == "gelu" and is_four_bit and chosen != "flashinfer_cutlass":
+            raise UnmetNeedError("needs SiLU with four-bit weights")
         if chosen in ("flashinfer_trtllm", "flashinfer_mxfp4") and layouts.is_blackwell():
             flashinfer.provide_cubins()
         with engine.started(inputs.x, ep_size=inputs.ep_size, moe_runner_backend=chosen):
@@ -61,8 +64,8 @@ def _backend(flag: str, needs: Needs, *formats: str) -> Adapter:
 
 default = _backend("auto", ON_ANY)
 triton = _backend("triton", ON_ANY, "bf16", "fp8-block", "fp8-channel", "fp8-tensor", "int4")
-triton_kernels = _backend("triton_kernel", ON_HOPPER, "mxfp4")
-deepgemm = _backend("deep_gemm", ON_HOPPER, "bf16", "fp8-block")
+triton_kernels = _backend("triton_kernel", replace(ON_HOPPER, max_capability=(10, 3)), "mxfp4")
+_deepgemm = _backend("deep_gemm", ON_HOPPER, "bf16", "fp8-block")
 cutlass = _backend("cutlass", ON_HOPPER, "fp8-block")
 marlin = _backend("marlin", ON_ANY, "int4", "mxfp4", "nvfp4")
 humming = _backend("humming", ON_ANY, "int4", "mxfp4")
@@ -74,10 +77,18 @@ flashinfer_cutedsl = _backend("flashinfer_cutedsl", ON_BLACKWELL, "nvfp4")
 flashinfer_trtllm = _backend("flashinfer_trtllm", ON_BLACKWELL, "bf16", "fp8-block", "nvfp4")
 
 
-@deepgemm.needs
+@_deepgemm.needs
+def deepgemm(inputs: MoeInputs) -> Prepared:
+    # There the masked layout packs the scales of four blocks into a word.
+    if inputs.experts.format == "fp8-block" and layouts.is_blackwell():
+        require_multiples({"k": inputs.x.shape[1]}, {"k": 512})
+    return _deepgemm.prepare(inputs)
+
+
+@_deepgemm.needs
 def deepgemm_compact(inputs: MoeInputs) -> Prepared:
     """Left alone, the layout goes by free memory, of which a server has far less than we do."""
-    kernel = deepgemm.prepare(inputs)
+    kernel = _deepgemm.prepare(inputs)
     from sglang.srt.environ import envs
 
     def run() -> Any:

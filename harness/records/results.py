@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal, get_args
 
 from narrowbench.harness.records.cells import Cell, Device
+from narrowbench.harness.records.questions import Question
 
 FORMAT_VERSION = 1
 # In a plan, or in a report. The whole matrix has under a thousand cells.
@@ -97,6 +98,7 @@ class Run:
     harness_files: dict[str, str] = field(default_factory=dict)
     user_files: dict[str, str] = field(default_factory=dict)
     max_rounds: int | None = None  # A noisy cell may have rounds past the plan's, up to this one.
+    question: Question | None = None  # Of a run that `advise` made.
 
 
 @dataclass(frozen=True, kw_only=True)

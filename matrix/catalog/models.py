@@ -29,6 +29,7 @@ class Model:
     checkpoint: Checkpoint
     # Of a model of the upstream sweep. A run takes these in place of its dense layers.
     sweep: list[str] | None = None
+    path: Path | None = None  # Of one that is on this machine.
 
     def swept_weights(self, tp_size: int) -> list[tuple[int, int]]:
         """Each as (N, K). A TP size only has to divide them."""
@@ -94,7 +95,7 @@ def find_one(text: str) -> Model:
     if len(swept := [name for name in known.models if wanted in name.lower()]) == 1:
         return _built_in(swept[0])
     if text and os.path.exists(path := Path(os.path.expanduser(text))):  # noqa: PTH110, PTH111
-        return Model(sources.from_path(path))
+        return Model(sources.from_path(path), path=path)
     exact = [name for name in known.configs if wanted in (name.lower(), name.lower().split("/")[1])]
     # On Hugging Face, a part of one model's name may be the whole name of another.
     if not exact and sources.is_hub_name(text):

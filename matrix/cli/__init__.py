@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from narrowbench import __version__
-from narrowbench.matrix.cli import measuring, models, setting_up, tuning
+from narrowbench.matrix.cli import advising, measuring, models, setting_up, tuning
 from narrowbench.matrix.cli.list_options import ListOptionsCommand
 from narrowbench.matrix.cli.pipes import PipeSafeGroup
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(cls=ListOptionsCommand)(measuring.run)
+app.command(cls=ListOptionsCommand)(advising.advise)
 app.command(cls=ListOptionsCommand)(measuring.report)
 app.command()(measuring.compare)
 app.command()(measuring.reproduce)

@@ -9,6 +9,7 @@ from pathlib import Path
 from narrowbench.harness.records.results import PlannedModel
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import models
+from narrowbench.matrix.commands.advice_files import advice_files, write_advice
 from narrowbench.reports.analysis.baselines import require_baselines
 from narrowbench.reports.analysis.model_parts import lacking
 from narrowbench.reports.analysis.report import Report
@@ -70,8 +71,13 @@ def report(
             )
     for warning in opened.results.warnings:
         print(f"narrowbench: {warning}", file=sys.stderr)
+    is_advice = len(folders) == 1 and any(run.question for run in opened.results.runs.values())
     if out is None:
+        if is_advice and formats == ["md"] and (files := advice_files(folders[0])):
+            sys.stdout.buffer.write(f"{files['advice.md']}\n".encode(errors="replace"))
         sys.stdout.buffer.write(render(opened, formats[0]).encode(errors="replace"))
         return
     for path in write_reports(opened, formats, out.expanduser()):
         print(f"Report: {path}", file=sys.stderr)
+    for path in write_advice(folders[0], out.expanduser()) if is_advice else []:
+        print(f"Advice: {path}", file=sys.stderr)

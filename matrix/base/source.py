@@ -33,6 +33,10 @@ def stage_harness(stage: Path) -> Harness:
     )
     shutil.copyfile(paths.PACKAGE / "__init__.py", package / "__init__.py")
     (stage / "__main__.py").write_text(_ENTRY_POINT, encoding="utf-8")
+    return identify_harness(package)
+
+
+def identify_harness(package: Path = paths.PACKAGE) -> Harness:
     hasher, files = hashlib.sha256(), {}
     for name in sorted(
         file.relative_to(package).as_posix() for file in package.glob("harness/**/*.py")
@@ -44,9 +48,9 @@ def stage_harness(stage: Path) -> Harness:
 
 
 def stage_kernels(stage: Path, user_files: dict[str, bytes]) -> None:
-    if kernels := {name: data for name, data in user_files.items() if not name.endswith(".toml")}:
-        (stage / USER_PACKAGE).mkdir()
+    if kernels := {name: data for name, data in user_files.items() if name != "matrix.toml"}:
         for name, data in {"__init__.py": b"", **kernels}.items():
+            (stage / USER_PACKAGE / name).parent.mkdir(parents=True, exist_ok=True)
             (stage / USER_PACKAGE / name).write_bytes(data)
 
 

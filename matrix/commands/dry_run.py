@@ -1,0 +1,130 @@
+"""`narrowbench run --dry-run`: say what a run would do. It writes nothing, and needs no GPU."""
+
+from collections import Counter
+from pathlib import Path
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.matrix.base import source, terminal
+from narrowbench.matrix.base.errors import SetupError, UsageError
+from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.release_locks import LINUX
+from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.execution import resuming, store
+from narrowbench.matrix.execution.gpus import find_gpus
+from narrowbench.matrix.execution.slurm import Cluster
+from narrowbench.matrix.execution.where import Where
+from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.planning.rounds import still_to_do
+from narrowbench.matrix.runners.choice import builder, parse_interpreters
+from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
+from narrowbench.matrix.runners.recipe import base_image
+from narrowbench.reports.results.files import RUN_FILE, run_file
+from narrowbench.reports.tables.table import Table
+
+# A lock's markers may ask for these too. They are those of the images.
+_MARKERS = LINUX | {"python_version": "3.12", "python_full_version": "3.12.0"}
+
+
+def preview(order: Order, where: Where, cluster: Cluster | None) -> None:
+    """It refuses what the run would, as far as that shows without a GPU."""
+    interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
+    folder = store.choose_folder(where.out, resume=where.resume)
+    if order.device == "cpu":
+        find_gpus(order.device, where.gpu)
+    submission = [_submission(order, where, cluster)] if cluster else []
+    cells = _unfinished(order, folder) if run_file(folder).exists() else order.plan
+    needed = {cell.env for cell in cells}
+    kinds = _runner_kinds(where.runner, may_use_docker=order.device == "cuda" and not cluster)
+    setups = [
+        [env.name, kind, work]
+        for env in order.envs
+        if env.name in needed
+        for kind, work in _setups(env, order.locks.get(env.name), kinds, interpreters)
+    ]
+    choice = "The run takes docker if that can reach the GPU, and else venv."
+    tables = [
+        _cell_table(cells),
+        _file_table(order, folder),
+        Table(
+            "Environments",
+            ["Environment", "Runner", "What a run would do first"],
+            setups,
+            caption=choice * any(kind == "docker" != where.runner for _, kind, _ in setups),
+        ),
+    ]
+    terminal.show_tables([table for table in tables if table.rows])
+    for line in (*submission, _tally(order, cells, folder)):
+        terminal.say(line)
+
+
+def _submission(order: Order, where: Where, cluster: Cluster) -> str:
+    if where.gpu is not None:
+        raise UsageError("--gpu contradicts --slurm, where each job is given its GPU")
+    options = cluster.sbatch_options(order.device) | {"time": str(cluster.minutes)}
+    words = (f"--{name}" + f"={value}" * (value is not True) for name, value in options.items())
+    return f"It would submit an array of up to {cluster.jobs} to Slurm, with {' '.join(words)}."
+
+
+def _unfinished(order: Order, folder: Path) -> list[Cell]:
+    if unlocked := [env.name for env in order.envs if env.name not in order.locks]:
+        raise UsageError(f"cannot resume {folder}: it has no lock of {unlocked[0]}")
+    # `reopen` mends the files that it is told are this command's own, but never the plan.
+    _, times = resuming.reopen(folder, order.describe(None, source.identify_harness()), RUN_FILE)
+    return still_to_do(order.plan, times, order.max_rounds)
+
+
+def _runner_kinds(asked: str, *, may_use_docker: bool) -> list[str]:
+    """Only a trial container can settle `auto`, so both are shown."""
+    return [asked] if asked != "auto" else ["docker"] * may_use_docker + ["venv"]
+
+
+def _setups(
+    env: Environment, lock: Lock | None, kinds: list[str], interpreters: dict[str, Path]
+) -> list[tuple[str, str]]:
+    locking = f"Lock it from the index, starting from {(env.modelled_on or env).name}."
+    if python := interpreters.get(env.name):
+        return [("existing", f"{'' if lock else locking} Use {python}, and install nothing.")]
+    if lock is None:
+        return [(kind, f"{locking} Then download and install its packages.") for kind in kinds]
+    return [(kind, _building(env, lock, kind)) for kind in kinds]
+
+
+def _building(env: Environment, lock: Lock, kind: str) -> str:
+    try:
+        runner = builder(kind, env.name, lock)
+        if runner.is_built():
+            return f"Nothing: {runner.location} is built."
+    except SetupError as error:
+        return f"It is not available here: {error}"
+    pins = lock.pins(_MARKERS)
+    chief = ", ".join(f"{name} {pins[name]}" for name in env.libraries if name in pins)
+    work = f"Download {len(pins)} packages" + f" ({chief})" * bool(chief)
+    work += f" and the image {base_image().partition('@')[0]}" * (kind in IMAGE_RUNNERS)
+    if build := lock.source_build:
+        work += f", compile {', '.join(build.packages)}"
+    return f"{work}, and build {runner.location}."
+
+
+def _cell_table(cells: list[Cell]) -> Table:
+    rounds = Counter((cell.key[:-1], cell.role) for cell in cells)
+    rows = [
+        [env, suite, op, case, impl + f" ({role})" * (role != "contender"), str(count)]
+        for ((env, suite, op, case, impl), role), count in rounds.items()
+    ]
+    headers = ["Environment", "Suite", "Operation", "Case", "Implementation", "Rounds"]
+    caption = "Which of them this GPU supports shows only in the run."
+    return Table("Cells", headers, rows, (5,), caption * bool(rows))
+
+
+def _file_table(order: Order, folder: Path) -> Table:
+    rows = [[name, str(len(data))] for name, data in order.user_files.items()]
+    return Table(f"Your files, for {folder / store.USER_FOLDER}", ["File", "Bytes"], rows, (1,))
+
+
+def _tally(order: Order, cells: list[Cell], folder: Path) -> str:
+    count = len({cell.key[:-1] for cell in cells})
+    extra = f"A noisy cell would get up to {order.max_rounds} rounds. "
+    return (
+        f"Dry run: {len(cells)} measurements of {count} cells would go to {folder}. "
+        f"{extra * (order.max_rounds > order.plan[-1].round)}Nothing was written."
+    )

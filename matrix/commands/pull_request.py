@@ -1,0 +1,46 @@
+"""`narrowbench report --impl`, as Markdown: a table the size of a pull request."""
+
+import sys
+from pathlib import Path
+
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.commands.repeating import repeat_commands
+from narrowbench.reports.analysis.duels import duels
+from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.output.pull_request import render_pull_request
+from narrowbench.reports.results.load import load_results
+from narrowbench.reports.results.subset import of_suites
+
+# Not report.md, which in a results folder is the whole report.
+FILE = "pull-request.md"
+
+
+def write_table(
+    folders: list[Path], out: Path | None, impls: list[str], suites: list[str], rivals: list[str]
+) -> None:
+    folders = [folder.expanduser() for folder in folders]
+    whole = load_results(folders, may_abridge=True)
+    results = of_suites(whole, suites)
+    every = duels(Report(results, rivals), impls)
+    asked = {"--impl": impls, "--suite": suites, "--baseline": rivals}
+    options = [(option, value) for option, values in asked.items() for value in values]
+    commands = repeat_commands(every, whole, _homes(folders, list(whole.runs)), [*options])
+    text = render_pull_request(every, results, commands).encode(errors="replace")
+    for warning in results.warnings:
+        terminal.warn(warning)
+    if out is None:
+        sys.stdout.buffer.write(text)
+        return
+    if (out := out.expanduser()).exists() and not out.is_dir():
+        raise UsageError(f"--out {out} is a file, not a folder")
+    out.mkdir(parents=True, exist_ok=True)
+    (out / FILE).write_bytes(text)
+    terminal.say(f"Report: {out / FILE}")
+
+
+def _homes(folders: list[Path], runs: list[str]) -> dict[str, Path]:
+    """The folder of each run."""
+    if len(folders) == 1:
+        return dict.fromkeys(runs, folders[0])
+    return {run: folder for folder in folders for run in load_results([folder]).runs}

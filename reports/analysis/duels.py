@@ -1,0 +1,89 @@
+"""Set chosen kernels against the best right rival on each of their cases."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from narrowbench.reports.analysis import noise
+from narrowbench.reports.analysis.collate import Row, as_ranked, records
+from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.analysis.sections import OWN, SETTING
+from narrowbench.reports.results.load import Results
+from narrowbench.reports.results.subset import is_named, require_named
+
+_case = operator.itemgetter(*SETTING, "suite", "op", "case")
+_inputs = operator.itemgetter("input_digest", "op_revision")
+_cell = operator.itemgetter("run", "env", "suite", "op", "case", "impl")
+_kernel = operator.itemgetter("impl", "env", "suite", "op", "run")
+
+
+@dataclass(frozen=True)
+class Duel:
+    """One kernel on one case."""
+
+    own: Row
+    rivals: list[Row]  # Those that were right on the same inputs, fastest first.
+    is_apart: bool  # Whether the best ran in another run, or on another card.
+    has_other_inputs: bool  # Whether a right rival was left out for its inputs.
+
+    @property
+    def speedup(self) -> float | None:
+        is_timed = self.own["status"] == "ok" and self.rivals
+        return self.rivals[0]["time_us"] / self.own["time_us"] if is_timed else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Rounds say nothing of the noise between runs or cards."""
+        if self.speedup is None or self.is_apart:
+            return None
+        sides = self.rivals[0]["round_times"], self.own["round_times"]
+        return noise.ratio_of(*sides).interval() if min(map(len, sides)) > 1 else None
+
+
+def duels(report: Report, globs: list[str]) -> list[list[Duel]]:
+    """A list for each kernel and operation. Runs stay apart, as the code may differ."""
+    results = report.results
+    contenders = [row for row in results.measurements if row.role == "contender"]
+    named = require_named(globs, contenders)
+    require_named(report.baselines, contenders, "--baseline")
+    rows = records(as_ranked(report.frame[report.frame["role"] == "contender"]))
+    fields: dict[Hashable, list[Row]] = defaultdict(list)
+    for row in rows:
+        if (row["impl"], row["env"]) not in named and _competes(row, report.baselines):
+            fields[_case(row)].append(row)
+    cards, found = _cards(results), defaultdict(list)
+    for row in (row for row in rows if (row["impl"], row["env"]) in named):
+        field = [] if row["status"] == "unsupported" else fields[_case(row)]
+        right = [rival for rival in _nearest(field, row) if rival["status"] == "ok"]
+        # A row that never got its inputs has no time, so any rival may stand beside it.
+        rivals = [x for x in right if _inputs(x) == _inputs(row) or not row["input_digest"]]
+        rivals.sort(key=operator.itemgetter("time_us"))
+        is_apart = any(
+            best["run"] != row["run"] or len(cards[_cell(best)] | cards[_cell(row)]) > 1
+            for best in rivals[:1]
+        )
+        found[_kernel(row)].append(Duel(row, rivals, is_apart, len(rivals) < len(right)))
+    return list(found.values())
+
+
+def _competes(row: Row, baselines: list[str]) -> bool:
+    """narrowbench's own kernels show the headroom, and compete only when they are asked to."""
+    if baselines:
+        return is_named(baselines, row["impl"], row["env"])
+    return not row["impl"].startswith(OWN)
+
+
+def _nearest(field: list[Row], own: Row) -> list[Row]:
+    """Each rival's row from the same run, or else from its latest, and never its luckiest."""
+    in_order = sorted(field, key=lambda row: row["run"] == own["run"])
+    return list({(row["impl"], row["env"]): row for row in in_order}.values())
+
+
+def _cards(results: Results) -> dict[Hashable, set[str]]:
+    of_process = {item.process: item.gpu.card for item in results.processes if item.gpu}
+    cards: dict[Hashable, set[str]] = defaultdict(set)
+    for row in results.measurements:
+        if row.process in of_process:
+            cards[row.run, *row.key[:-1]].add(of_process[row.process])
+    return cards

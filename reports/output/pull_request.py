@@ -1,0 +1,42 @@
+"""`report --impl`: Markdown to paste into a pull request."""
+
+import re
+
+from narrowbench.reports.analysis.duels import Duel
+from narrowbench.reports.output import markdown
+from narrowbench.reports.results.load import Results
+from narrowbench.reports.tables import duels as tables
+
+_MOST_OPEN_LINES = 12
+
+
+def render_pull_request(
+    every: list[list[Duel]], results: Results, commands: list[list[str]]
+) -> str:
+    """Each command is a list of quoted pieces, between which a line may break."""
+    blocks = []
+    for duels in every:
+        title = tables.title(duels, every)
+        table = tables.table(duels, f"All {len(duels)} cases")
+        body = markdown.table_blocks([table]) if table.rows else []
+        blocks += [f"### {markdown.escape(title)}", markdown.escape(tables.verdict(duels))]
+        blocks += body if table.detail else body[1:]  # Without a second heading.
+        blocks += markdown.bullets([*tables.notes(duels), *tables.setting(duels, results)])
+    script = "\n".join(map(_wrapped, commands))
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", script))])
+    code = f"{fence}sh\n{script}\n{fence}"
+    if script.count("\n") < _MOST_OPEN_LINES:
+        blocks += ["To repeat this:", code]
+    else:
+        blocks += ["<details>\n<summary>To repeat this</summary>", code, "</details>"]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _wrapped(pieces: list[str]) -> str:
+    lines = [pieces[0]]
+    for piece in pieces[1:]:
+        if len(lines[-1]) + len(piece) < 96:
+            lines[-1] += f" {piece}"
+        else:
+            lines.append(f"  {piece}")
+    return " \\\n".join(lines)

@@ -1,0 +1,72 @@
+"""`report --suite` and `--impl`: the results that a run with those options would have stored."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.reports.results.errors import ReportError
+from narrowbench.reports.results.load import Results
+
+
+def is_named(globs: list[str], impl: str, env: str) -> bool:
+    """A glob may end in @ENV, with the version or without, as in vllm/cutlass@vllm+mine."""
+    return any(
+        fnmatchcase(impl, wanted) and (not place or _is_in(place, env))
+        for wanted, _, place in (glob.partition("@") for glob in globs)
+    )
+
+
+def _is_in(place: str, env: str) -> bool:
+    (wanted, _, wanted_label), (pin, _, label) = place.partition("+"), env.partition("+")
+    return (pin == wanted or pin.startswith(f"{wanted}-")) and label == wanted_label
+
+
+def of_suites(results: Results, suites: list[str]) -> Results:
+    known = dict.fromkeys(row.suite for row in results.measurements if row.role != "ceiling")
+    if unknown := [name for name in suites if name not in known]:
+        raise ReportError(f"--suite {unknown[0]!r} is not in the results: {', '.join(known)}")
+    return _keeping(results, lambda cell: cell.suite in suites) if suites else results
+
+
+def of_impls(results: Results, globs: list[str]) -> Results:
+    if not globs:
+        return results
+    named = require_named(globs, [row for row in results.measurements if row.role != "ceiling"])
+    return _keeping(results, lambda cell: (cell.impl, cell.env) in named)
+
+
+def require_named(
+    globs: list[str], cells: Sequence[Cell], option: str = "--impl"
+) -> set[tuple[str, str]]:
+    """Give the implementations that they name, each with its environment."""
+    known = {(cell.impl, cell.env) for cell in cells}
+    for glob in globs:
+        if not any(is_named([glob], *pair) for pair in known):
+            choices = sorted({f"{impl}@{env}" if "@" in glob else impl for impl, env in known})
+            raise ReportError(f"{option} {glob!r} matches none of {', '.join(choices)}")
+    return {pair for pair in known if is_named(globs, *pair)}
+
+
+def _keeping(results: Results, is_wanted: Callable[[Cell], bool]) -> Results:
+    """An environment that is kept keeps its ceilings, since its roofline comes from them."""
+    rows = results.measurements
+    places = {(row.run, row.env) for row in rows if row.role != "ceiling" and is_wanted(row)}
+
+    def is_kept(run: str, cell: Cell) -> bool:
+        return (run, cell.env) in places and (cell.role == "ceiling" or is_wanted(cell))
+
+    runs = {
+        name: replace(
+            run,
+            plan=[cell for cell in run.plan if is_kept(name, cell)],
+            environments=[env for env in run.environments if (name, env.name) in places],
+        )
+        for name, run in results.runs.items()
+    }
+    return replace(
+        results,
+        runs={name: run for name, run in runs.items() if run.plan},
+        processes=[item for item in results.processes if (item.run, item.env) in places],
+        measurements=[row for row in rows if is_kept(row.run, row)],
+    )

@@ -1,0 +1,181 @@
+"""One kernel against its rivals, in few enough words for a pull request."""
+
+from collections import Counter, defaultdict
+
+from narrowbench.harness.records.cases import fields_text
+from narrowbench.harness.records.results import FAILURES, Process
+from narrowbench.reports.analysis.collate import Row
+from narrowbench.reports.analysis.duels import Duel
+from narrowbench.reports.analysis.sections import geometric_mean
+from narrowbench.reports.results.load import Results
+from narrowbench.reports.tables import figures
+from narrowbench.reports.tables.table import Table
+
+_APART, _HOST_BOUND = "†", "⌛"
+_MOST_REASONS, _LONGEST_REASON = 4, 600
+_MOST_OPEN_ROWS = 30
+_COUNTS = {"wrong": "Wrong", "error": "Fails with an error", "timeout": "Times out"}
+
+
+def title(duels: list[Duel], every: list[list[Duel]]) -> str:
+    """With the environment and the run, where another table has the same kernel."""
+    own = duels[0].own
+    twins = [
+        x[0].own for x in every if (x[0].own["impl"], x[0].own["op"]) == (own["impl"], own["op"])
+    ]
+    name = own["impl"] + f"@{own['env']}" * any(twin["env"] != own["env"] for twin in twins)
+    run = f", run {own['run']}" * any(twin["run"] != own["run"] for twin in twins)
+    return f"{name}: {own['op']} on {'the CPU' if own['gpu'] == 'CPU' else own['gpu']}{run}"
+
+
+def verdict(duels: list[Duel]) -> str:
+    """A kernel that is wrong anywhere gets no mean."""
+    counts = Counter(duel.own["status"] for duel in duels)
+    parts = ["CPU run: these times say nothing about GPU kernels."] * (duels[0].own["gpu"] == "CPU")
+    parts += [
+        f"{_COUNTS[x]} on {counts[x]} of {_cases(len(duels))}." for x in FAILURES if counts[x]
+    ]
+    if counts["wrong"]:
+        return " ".join(parts)
+    if counts["ok"] or not any(counts[status] for status in FAILURES):
+        parts.append(f"Right and timed on {counts['ok']} of {_cases(len(duels))}.")
+    if speedups := [duel.speedup for duel in duels if duel.speedup]:
+        tally = Counter(_outcome(duel) for duel in duels if duel.speedup)
+        outcomes = ", ".join(f"{name} on {count}" for name, count in tally.most_common())
+        mean = figures.ratio(geometric_mean(speedups))
+        parts.append(f"Against the best rival: {outcomes}; geometric mean {mean}.")
+    elif counts["ok"]:
+        parts.append("No right rival ran on the same inputs.")
+    return " ".join(parts)
+
+
+def _cases(count: int) -> str:
+    return f"{count} case{'s' * (count != 1)}"
+
+
+def _outcome(duel: Duel) -> str:
+    low, high = duel.interval or (duel.speedup or 1, duel.speedup or 1)
+    return "faster" if low > 1 else "slower" if high < 1 else "level"
+
+
+def table(duels: list[Duel], name: str) -> Table:
+    """Cases that the kernel does not take have no row. `notes` counts them."""
+    shown = [duel for duel in duels if duel.own["status"] != "unsupported"]
+    common, names = _common_fields(duels), _rival_names(duels)
+    rows = [
+        [
+            " ".join([own["shape"], *fields_text(f for f in own["fields"] if f not in common)]),
+            _time(own),
+            names[best["impl"], best["env"]] + _APART * duel.is_apart if best else "none",
+            _time(best) if best else figures.ABSENT,
+            _speedup(duel),
+            figures.error(own["kernel_error"] if own["status"] == "ok" else None),
+            figures.error(best["kernel_error"] if best else None),
+        ]
+        for duel, own, best in ((d, d.own, next(iter(d.rivals), None)) for d in shown)
+    ]
+    headers = ["Shape", "µs", "Best rival", "Rival's µs", "Speedup", "Error", "Rival's error"]
+    caption = "Speedup is the rival's time over this kernel's"
+    caption += ", with its 95% interval" * any(duel.interval for duel in duels)
+    caption += ". Error is the relative L2 distance from the reference."
+    if any(duel.is_apart for duel in shown):
+        caption += f" {_APART} From another run or card, so a small lead may be noise."
+    if any(_HOST_BOUND in cell for row in rows for cell in row):
+        caption += f" {_HOST_BOUND} It blocks the host, or its host time far exceeds this."
+    return Table(name, headers, rows, (1, 3, 4, 5, 6), caption, len(rows) > _MOST_OPEN_ROWS)
+
+
+def _common_fields(duels: list[Duel]) -> list[tuple[str, int | str]]:
+    return [f for f in duels[0].own["fields"] if all(f in duel.own["fields"] for duel in duels)]
+
+
+def _rival_names(duels: list[Duel]) -> dict[tuple[str, str], str]:
+    rivals = dict.fromkeys((row["impl"], row["env"]) for duel in duels for row in duel.rivals)
+    homes = Counter([duels[0].own["impl"], *(impl for impl, _ in rivals)])
+    return {(impl, env): impl + f"@{env}" * (homes[impl] > 1) for impl, env in rivals}
+
+
+def _time(row: Row) -> str:
+    if row["status"] != "ok":
+        return str(row["status"])
+    return figures.figure(row["time_us"]) + f" {_HOST_BOUND}" * bool(row["host_bound"])
+
+
+def _speedup(duel: Duel) -> str:
+    bounds = " to ".join(figures.ratio(x).removesuffix("x") for x in duel.interval or ())
+    return figures.ratio(duel.speedup) + f" ({bounds})" * bool(bounds)
+
+
+def notes(duels: list[Duel]) -> list[str]:
+    """Why a case has no time, and what weakens the times that there are."""
+    found = _reasons([duel.own for duel in duels if duel.own["status"] != "ok"])
+    timed = [duel for duel in duels if duel.own["status"] == "ok"]
+    if remarks := dict.fromkeys(n for x in timed for n in (x.own["notes"] or "").split("; ") if n):
+        found.append(f"Notes on this kernel: {'; '.join(remarks)}.")
+    if count := sum(duel.has_other_inputs for duel in duels):
+        found.append(f"In {_cases(count)}, a rival that ran on other inputs is not compared.")
+    sides = [[duel.own, *duel.rivals[:1]] for duel in timed]
+    for sign, text in (
+        (lambda row: row["throttled"], "The GPU was throttled"),
+        (lambda row: row["other_processes"], "Another process was on the GPU"),
+        (lambda row: row["tuned"] is False, "A kernel had no tuned configuration"),
+    ):
+        if count := sum(any(map(sign, rows)) for rows in sides):
+            found.append(f"{text} in {_cases(count)}.")
+    if any(row["rounds"] == 1 for rows in sides if len(rows) > 1 for row in rows):
+        found.append("One round gives no interval, so a small lead may be noise. Use --rounds 3.")
+    return found
+
+
+def _reasons(rows: list[Row]) -> list[str]:
+    """The cases that failed one probe are one fault. The worst come first."""
+    alike: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in sorted(
+        rows, key=lambda row: (row["status"] != "wrong", row["status"] not in FAILURES)
+    ):
+        alike[row["status"], row["probe"] or row["reason"]].append(row)
+    lines = []
+    for first, *rest in list(alike.values())[:_MOST_REASONS]:
+        reason = figures.text(first["reason"])
+        if len(reason) > _LONGEST_REASON:  # A compiler puts the cause at either end.
+            reason = f"{reason[: _LONGEST_REASON // 2]} [...] {reason[-_LONGEST_REASON // 2 :]}"
+        others = f" and {len(rest)} more" * bool(rest)
+        lines.append(f"{first['status'].capitalize()} at {first['shape']}{others}: {reason}")
+    if more := Counter(x["status"] for own in list(alike.values())[_MOST_REASONS:] for x in own):
+        counts = ", ".join(f"{count} {status}" for status, count in more.items())
+        lines.append(f"The full report has the reasons for the rest: {counts}.")
+    return lines
+
+
+def setting(duels: list[Duel], results: Results) -> list[str]:
+    """What was measured, where and how."""
+    own, run = duels[0].own, results.runs[duels[0].own["run"]]
+    rows = [row for duel in duels for row in (duel.own, *duel.rivals)]
+    places = {(row["run"], row["env"]) for row in rows}
+    processes = [item for item in results.processes if (item.run, item.env) in places]
+    drivers = dict.fromkeys(item.gpu.driver for item in processes if item.gpu and item.gpu.driver)
+    device = ", ".join([own["gpu"], *(f"driver {driver}" for driver in drivers)])
+    fewest, most = (choose(duel.own["rounds"] for duel in duels) for choose in (min, max))
+    method = [f"timer {own['timer']}", f"cache {own['cache']}", f"power {own['power']}"]
+    method.append(f"{fewest}{f' to {most}' * (most > fewest)} round{'s' * (most > 1)}")
+    commit = run.narrowbench_commit or ""
+    commit = commit and f", commit {commit[:12]}{'-dirty' * commit.endswith('-dirty')}"
+    rivals, fields = _rival_names(duels).values(), fields_text(_common_fields(duels))
+    return [
+        *[f"Rivals: {', '.join(sorted(rivals))}."] * bool(rivals),
+        *[f"Every case has {' '.join(fields)}."] * bool(fields),
+        f"{device}: {', '.join(method)}.",
+        *dict.fromkeys(_versions(process, results) for process in processes),
+        f"narrowbench {run.narrowbench_version}{commit}, on {run.started[:10]}.",
+    ]
+
+
+def _versions(process: Process, results: Results) -> str:
+    """Those that were installed, which in a user's own interpreter need not be the pin's."""
+    envs = (env for env in results.runs[process.run].environments if env.name == process.env)
+    names = [name for env in envs for name in env.libraries if name in process.packages]
+    versions = [f"{name} {process.packages[name]}" for name in names]
+    versions += [f"CUDA {process.cuda}"] * bool(process.cuda)
+    is_locked = not any(item.locked for item in process.lock_differences)
+    place = process.env + ", not as locked" * (not is_locked)
+    return f"{place}: {', '.join(versions) or 'no version is recorded'}."

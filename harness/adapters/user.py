@@ -1,13 +1,12 @@
-"""Kernels from a user's own file. docs/extending.md gives each operation's arguments."""
+"""Kernels from a user's own files. docs/extending.md gives each operation's arguments."""
 
-import importlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from narrowbench.harness.adapters import Adapter, Capability, Needs, Prepared, layouts
+from narrowbench.harness.adapters import Adapter, Capability, Needs, Prepared, layouts, user_imports
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import MxInputs
 from narrowbench.harness.operations.expert_layer import MoeInputs
@@ -15,6 +14,7 @@ from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInpu
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
 from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A8Inputs
+from narrowbench.harness.records.job import USER_PACKAGE
 from narrowbench.harness.records.operations import descriptions
 from narrowbench.harness.records.text import reason_of
 
@@ -129,14 +129,20 @@ def kernel(
             run = function(**_asked_for(function, {name: values[name] for name in known[op]}))
             if not callable(run):
                 raise TypeError(f"{name} must return the call to time, not {type(run).__name__}")
-            file = function.__module__.rpartition(".")[2]
             read = inputs.valid_rows if isinstance(inputs, GroupedInputs) else decode
-            return Prepared(run, read, library=f"user/{file}.py")
+            return Prepared(run, read, library=f"user/{_file_of(function)}")
 
         setattr(function, _ATTRIBUTE, Adapter(prepare, needs, is_users=True))
         return function
 
     return mark
+
+
+def _file_of(function: Callable[..., Any]) -> str:
+    """As the results store it."""
+    path = function.__module__.removeprefix(f"{USER_PACKAGE}.").replace(".", "/")
+    is_package = hasattr(inspect.getmodule(function), "__path__")
+    return f"{path}{'/__init__' * is_package}.py"
 
 
 def _asked_for(function: Callable[..., Any], offered: _Arguments) -> _Arguments:
@@ -154,7 +160,8 @@ def load(address: str) -> Adapter:
     """A file that cannot be imported fails its own cells, and no others."""
     module, _, function = address.partition(":")
     try:
-        adapter: Adapter = getattr(getattr(importlib.import_module(module), function), _ATTRIBUTE)
+        marked = getattr(user_imports.import_module(module), function)
+        adapter: Adapter = getattr(marked, _ATTRIBUTE)
     except (Exception, SystemExit) as error:
         cause = error
 

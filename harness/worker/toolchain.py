@@ -20,6 +20,7 @@ _CACHE_FOLDERS = {
     "SGLANG_CACHE_DIR": "sglang",
     "SGLANG_DG_CACHE_DIR": "deepgemm",  # SGLang overwrites DG_JIT_CACHE_DIR with this.
     "SGLANG_JIT_CACHE_DIR": "sglang/jit",
+    "TORCH_EXTENSIONS_DIR": "extensions",  # docs/extending.md offers it for users' own builds.
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "TRITON_CACHE_DIR": "triton",
     "TRTLLM_DG_CACHE_DIR": "trtllm",
@@ -43,6 +44,9 @@ def configure(jit_cache: Path) -> None:
     _prepend_to_path(Path(sysconfig.get_path("scripts")))  # For ninja.
     if "CUDA_HOME" not in os.environ and (wheels := _wheel_toolkit()):
         os.environ["CUDA_HOME"] = str(link_toolkit(wheels, jit_cache / "cuda", _driver_library()))
+        # nvcc looks for its runtime beside its real self, where the wheels have no lib64.
+        known = filter(None, [os.environ.get("LIBRARY_PATH"), f"{os.environ['CUDA_HOME']}/lib64"])
+        os.environ["LIBRARY_PATH"] = os.pathsep.join(known)
     if home := os.environ.get("CUDA_HOME"):
         _prepend_to_path(Path(home) / "bin")
 

@@ -1,22 +1,23 @@
-"""`--kernel`: find a user's kernels in the text of a file. Only a worker ever runs it."""
+"""`--kernel`: find a user's kernels in the text of their files. Only a worker ever runs them."""
 
 import ast
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from narrowbench.harness.records.job import USER_PACKAGE
 from narrowbench.harness.records.operations import descriptions
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.base.user_files import read_bytes, read_text
+from narrowbench.matrix.base.user_files import read_bytes
+from narrowbench.matrix.catalog.kernel_folders import read_folder
 from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.catalog.vendors import Environment, Implementation, Matrix
 
 _NAME = re.compile(r"[a-z0-9][\w.-]{0,39}/[a-z0-9][\w.-]{0,39}", re.ASCII | re.IGNORECASE)
 
-# By the name under which each is staged and stored.
+# By the name under which each is staged and stored: NAME.py, or FOLDER/PATH.
 Files = dict[str, bytes]
 
 
@@ -29,28 +30,51 @@ class UserKernel:
 
 
 def read_kernel_files(paths: list[Path]) -> Files:
+    """Each path is a Python file or a folder. One that repeats another's content adds nothing."""
     files: Files = {}
+    seen: list[Files] = []
     for path in (path.expanduser() for path in paths):
-        data = read_bytes(path)
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            data = read_text(path).encode()
-        if data in files.values():
+        # By what follows the stem in each stored name.
+        own = _read_folder(path) if path.is_dir() else {".py": _as_source(read_bytes(path))}
+        if own in seen:
             continue
-        if not list(_kernels_in(data, "", path)):
+        seen.append(own)
+        if not [
+            kernel
+            for ending, data in own.items()
+            for kernel in _kernels_of(f"_{ending}", data, f"{path}{ending * path.is_dir()}")
+        ]:
             raise UsageError(f"{path} has no top-level function marked with @narrowbench.kernel")
-        stem = re.sub(r"\W+", "_", path.stem, flags=re.ASCII).strip("_")[:60] or "kernel"
-        name = f"{stem}.py"
-        files[f"{stem}_{len(files) + 1}.py" if name in files else name] = data
+        name = path.resolve().name if path.is_dir() else path.stem
+        stem = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")[:60] or "kernel"
+        while stem in (taken.removesuffix(".py") for taken in kernel_sources(files)):
+            stem += f"_{len(seen)}"
+        files |= {stem + ending: data for ending, data in own.items()}
     return files
 
 
+def kernel_sources(names: Iterable[str]) -> list[str]:
+    """Among a run's stored files, the files and folders that `--kernel` was given."""
+    own = (name for name in names if "/" in name or name.endswith(".py"))
+    return list(dict.fromkeys(name.partition("/")[0] for name in own))
+
+
+def source_of(address: str, names: Iterable[str]) -> str:
+    """The one of `kernel_sources` that holds a kernel."""
+    stem = address.partition(":")[0].split(".")[1]
+    return f"{stem}.py" if f"{stem}.py" in names else stem
+
+
 def find_kernels(files: Files) -> list[UserKernel]:
-    return [
-        kernel
-        for name, data in files.items()
-        if name.endswith(".py")
-        for kernel in _kernels_in(data, name.removesuffix(".py"), name)
-    ]
+    kernels = [kernel for name, data in files.items() for kernel in _kernels_of(name, data, name)]
+    homes: dict[str, str] = {}
+    for kernel in kernels:
+        # Kernels of one name share a process, where only one folder's helpers can be imported.
+        home = source_of(kernel.address, files)
+        first = homes.setdefault(kernel.impl, home)
+        if first != home and not (first in files and home in files):
+            raise UsageError(f"{first} and {home} both have a kernel named {kernel.impl}")
+    return kernels
 
 
 def with_kernels(matrix: Matrix, kernels: list[UserKernel]) -> Matrix:
@@ -79,6 +103,31 @@ def hosting(envs: list[Environment], kernels: list[UserKernel]) -> list[Environm
         for env in hosts:
             added[env.name][kernel.impl] = None
     return [replace(env, implementations=[*env.implementations, *added[env.name]]) for env in envs]
+
+
+def _read_folder(folder: Path) -> Files:
+    return {
+        f"/{name}": _as_source(data) if name.endswith(".py") else data
+        for name, data in read_folder(folder).items()
+    }
+
+
+def _as_source(data: bytes) -> bytes:
+    """Python reads no UTF-16, which some editors on Windows write."""
+    if not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data
+    return data.decode("utf-16", errors="replace").replace("\r\n", "\n").encode()
+
+
+def _kernels_of(name: str, data: bytes, file: str) -> list[UserKernel]:
+    # A folder may hold other people's scripts, which need not even parse.
+    if not name.endswith(".py") or ("/" in name and b"narrowbench" not in data):
+        return []
+    path = name.removesuffix(".py").removesuffix("/__init__")
+    kernels = list(_kernels_in(data, path.replace("/", "."), file))
+    if kernels and re.search("[.:]", path):
+        raise UsageError(f"{file} cannot be imported; take the dots and colons out of its path")
+    return kernels
 
 
 def _kernels_in(data: bytes, module: str, file: object) -> Iterator[UserKernel]:

@@ -52,7 +52,7 @@ Settings = Annotated[
 ]
 Kernels = Annotated[
     list[Path] | None,
-    Option("--kernel", metavar="FILE", help="A Python file with your own kernels. Repeatable."),
+    Option("--kernel", metavar="PATH", help="A file or a folder of your own kernels. Repeatable."),
 ]
 OwnMatrix = Annotated[
     Path | None,

@@ -1,0 +1,99 @@
+"""`--kernel FOLDER`: which of a folder's files belong to its kernels."""
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from narrowbench.matrix.base import paths, terminal
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.base.user_files import read_bytes
+from narrowbench.reports.results.files import GZIP, RUN_FILE
+
+# Every results folder and every Slurm job gets a copy.
+MOST_FILE_BYTES, MOST_BYTES, MOST_FILES = 4 << 20, 64 << 20, 5000
+
+# Nobody expects these to be copied. Hidden files may hold secrets too.
+_LITTER = (
+    *(".*", "__pycache__", "*.pyc", "*.egg-info", "node_modules", "*~", "#*#"),
+    *("*.log", "nohup.out", "slurm-*.out", "*.ncu-rep", "*.nsys-rep"),
+)
+# A folder that holds one of these is a run's results, a virtual environment or a cache.
+_MARKS = (RUN_FILE, RUN_FILE + GZIP, "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+_BUILD_FOLDERS = ("build", "dist", "cmake-build-*")
+_BUILT_FILES = ("*.o", "*.a", "*.so", "*.so.[0-9]*", "*.cubin", "*.fatbin", "*.whl")
+
+
+def read_folder(folder: Path) -> dict[str, bytes]:
+    """By their paths within it. A warning names whatever a kernel might miss."""
+    files: dict[str, bytes] = {}
+    left_out: list[str] = []
+    size = 0
+    try:
+        for path, why_not in _walk(folder, [folder.resolve()]):
+            name = path.relative_to(folder).as_posix()
+            if why_not:
+                left_out.append(f"{name} ({why_not})")
+                continue
+            files[name] = read_bytes(path)
+            size += len(files[name])
+            if size > MOST_BYTES or len(files) > MOST_FILES:
+                raise UsageError(
+                    f"{folder} holds more than {MOST_FILES} files or {MOST_BYTES >> 20} MiB; "
+                    "give --kernel a folder with only what the kernel needs"
+                )
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
+    if left_out:
+        terminal.warn(f"left out of {folder}: {terminal.some(left_out)}")
+    return files
+
+
+def is_stored_member(name: str) -> bool:
+    """Whether a results folder, which may be anyone's, names a file that could be a folder's."""
+    folder, *parts = name.split("/")
+    is_folder = re.fullmatch(r"[A-Za-z0-9]\w*", folder, re.ASCII)
+    return bool(is_folder and parts and all(map(_is_plain, parts)))
+
+
+def _is_plain(name: str) -> bool:
+    return name[:1] not in ("", ".") and name.isprintable() and "\\" not in name
+
+
+def _walk(folder: Path, within: list[Path]) -> Iterator[tuple[Path, str | None]]:
+    """Give each file, or what is left out and why. `within` is this folder and those above it."""
+    for path in sorted(folder.iterdir()):
+        if _matches(path, _LITTER) or _is_generated(path):
+            continue
+        if why_not := _why_not(path, within):
+            yield path, why_not
+        elif path.is_dir():
+            yield from _walk(path, [*within, path.resolve()])
+        else:
+            yield path, None
+
+
+def _is_generated(path: Path) -> bool:
+    return path.is_dir() and (
+        any((path / mark).exists() for mark in _MARKS)
+        or path.resolve() == paths.cache_root().resolve()
+    )
+
+
+def _why_not(path: Path, within: list[Path]) -> str | None:
+    if not _is_plain(path.name):
+        return "its name is not plain text"
+    if not (path.is_dir() or path.is_file()):
+        return "neither a file nor a folder"
+    if not path.resolve().is_relative_to(within[0]) or path.resolve() in within:
+        return "a link that leads out"
+    if path.is_dir():
+        is_built = _matches(path, _BUILD_FOLDERS) or (path / "CMakeCache.txt").exists()
+        return "build output" if is_built else None
+    if _matches(path, _BUILT_FILES):
+        return "build output"
+    return f"over {MOST_FILE_BYTES >> 20} MiB" if path.stat().st_size > MOST_FILE_BYTES else None
+
+
+def _matches(path: Path, globs: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(path.name, glob) for glob in globs)

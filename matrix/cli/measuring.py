@@ -1,5 +1,7 @@
 """The commands that measure, and those that read results."""
 
+import atexit
+import gc
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,11 +10,20 @@ import typer
 from typer import Argument, Option
 
 from narrowbench.harness.records.results import METHODS, Cache, Power, Timer
+from narrowbench.matrix.base.ahead import importing
+from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.cli import options
 from narrowbench.matrix.cli.options import MOST_ROUNDS, Profiler, Texts
 from narrowbench.matrix.cli.shared import plain_errors, where_of
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.reports.output.formats import Format
+
+# These take about as long to import as torch does in a worker.
+_FOR_THE_REPORT = (
+    "narrowbench.matrix.commands.run",
+    "narrowbench.reports.plots.drawing",
+    "narrowbench.reports.output.page",
+)
 
 
 def run(
@@ -44,6 +55,9 @@ def run(
     power: Annotated[Power | None, Option(help="Default: burst.")] = None,
     out: options.Out = None,
     resume: options.Resume = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List the cells and what would be installed, and stop.")
+    ] = False,
     runner: options.RunnerChoice = "auto",
     python: options.Pythons = None,
     device: options.DeviceChoice = "cuda",
@@ -78,12 +92,10 @@ def run(
     """Check and time the kernels of each environment, then write one report."""
     from narrowbench.matrix.catalog.shape_files import read_shapes
     from narrowbench.matrix.catalog.shape_text import parse_shape
-    from narrowbench.matrix.commands import run as command
     from narrowbench.matrix.execution.execute import execute
     from narrowbench.matrix.execution.store import resumed_folder
     from narrowbench.matrix.planning.methods import choose_method
     from narrowbench.matrix.planning.order import make_order
-    from narrowbench.reports.analysis.baselines import require_baselines
 
     with plain_errors():
         where = where_of(
@@ -116,8 +128,12 @@ def run(
             lift_gates=lift_gates,
             max_rounds=max_rounds,
             resumed=resumed_folder(where.out, resume=resume),
+            dry_run=dry_run,
         )
-        require_baselines(baseline or [], order.plan)
+        if baseline:
+            from narrowbench.reports.analysis.baselines import require_baselines
+
+            require_baselines(baseline, order.plan)
         cluster: dict[str, Any] = {
             "jobs": slurm_jobs,
             "partition": slurm_partition,
@@ -126,12 +142,24 @@ def run(
             "time_limit": slurm_time,
             "options": slurm_option or None,
         }
-        if (given := {name: v for name, v in cluster.items() if v is not None}) or slurm:
+        given = {name: value for name, value in cluster.items() if value is not None}
+        if dry_run:
+            from narrowbench.matrix.commands.dry_run import preview
+            from narrowbench.matrix.execution.slurm import Cluster
+
+            preview(order, where, Cluster(**given) if given or slurm else None)
+            return
+        if given or slurm:
             from narrowbench.matrix.execution.slurm import Cluster, execute_on_cluster
 
             outcome = execute_on_cluster(order, where, Cluster(**given))
         else:
-            outcome = execute(order, where)
+            with importing(*_FOR_THE_REPORT):
+                outcome = execute(order, where)
+        from narrowbench.matrix.commands import run as command
+
+        # Python's last collection would walk all of pandas and matplotlib.
+        atexit.register(gc.freeze)
         raise typer.Exit(command.conclude(outcome, baseline or []))
 
 
@@ -143,6 +171,15 @@ def report(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Write report.<format> here, not to stdout.")
     ] = None,
+    impls: Annotated[
+        Texts,
+        Option(
+            "--impl",
+            metavar="GLOB[@ENV]",
+            help="Only these. As Markdown, a short table against the best rival. Repeatable.",
+        ),
+    ] = None,
+    suites: options.Suites = None,
     baseline: options.Baselines = None,
     models: options.Models = None,
     tp_sizes: options.TpSizes = None,
@@ -153,9 +190,18 @@ def report(
 
     with plain_errors():
         names = [str(kind) for kind in formats or [Format.MARKDOWN]]
-        command.report(
-            folders, names, out, baseline or [], models or [], tp_sizes or [], ep_sizes or []
-        )
+        if out is None and len(names) > 1:
+            raise UsageError("several formats need --out")
+        if impls and Format.MARKDOWN in names:
+            from narrowbench.matrix.commands.pull_request import write_table
+
+            if models or tp_sizes or ep_sizes:
+                raise UsageError("--impl's table sums no model; leave out --models and its sizes")
+            write_table(folders, out, impls, suites or [], baseline or [])
+            names, baseline = [name for name in names if name != Format.MARKDOWN], []
+        if names:
+            sums = models or [], tp_sizes or [], ep_sizes or []
+            command.report(folders, names, out, baseline or [], *sums, suites or [], impls or [])
 
 
 def compare(

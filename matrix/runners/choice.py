@@ -8,10 +8,8 @@ from pathlib import Path
 from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.catalog.locks import Lock
 from narrowbench.matrix.catalog.vendors import Environment
-from narrowbench.matrix.runners import Builder, HostGpu, Runner, engine, gpu_trial
+from narrowbench.matrix.runners import Builder, HostGpu, Runner
 from narrowbench.matrix.runners.apptainer import ApptainerRunner
-from narrowbench.matrix.runners.container import DockerRunner
-from narrowbench.matrix.runners.gpu_requests import GPU_REQUESTS
 from narrowbench.matrix.runners.local import ExistingRunner, VenvRunner
 from narrowbench.matrix.runners.podman import PodmanRunner
 from narrowbench.matrix.runners.recipe import image_tag
@@ -72,6 +70,10 @@ def choose_runners(
 def builder(kind: str, name: str, lock: Lock) -> Builder:
     match kind:
         case "docker":
+            # Docker's SDK is slow to import, and the other runners have no use for it.
+            from narrowbench.matrix.runners import engine
+            from narrowbench.matrix.runners.container import DockerRunner
+
             return DockerRunner(engine.connect(), name, lock)
         case "podman":
             return PodmanRunner(name, lock)
@@ -81,6 +83,10 @@ def builder(kind: str, name: str, lock: Lock) -> Builder:
 
 
 def _in_docker(locks: dict[str, Lock], gpu: HostGpu) -> dict[str, Runner]:
+    from narrowbench.matrix.runners import engine, gpu_trial
+    from narrowbench.matrix.runners.container import DockerRunner
+    from narrowbench.matrix.runners.gpu_requests import GPU_REQUESTS
+
     client, tags = engine.connect(), [image_tag(name, lock) for name, lock in locks.items()]
     request = GPU_REQUESTS[gpu_trial.working_request(client, gpu, tags)]
     return {name: DockerRunner(client, name, lock, request) for name, lock in locks.items()}

@@ -57,6 +57,7 @@ def main() -> None:
         records = resolve(task.function)(**task.arguments)
         jsonl.append(folder / EVENTS_FILE, list(records))
         return
+    gc.disable()  # Until the imports are done, which make many objects and little garbage.
     if (folder / STANDBY_FILE).exists():
         stand_by(folder)
     job = Job.read(folder)
@@ -129,6 +130,7 @@ def work(job: Job, folder: Path) -> None:
     hashing.join()
     # A full collection would walk every object of the vendors' modules, in the middle of a cell.
     gc.freeze()
+    gc.enable()
 
     measurer = Measurer(
         bench,

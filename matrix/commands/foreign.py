@@ -11,6 +11,7 @@ from narrowbench.harness.records.results import Run
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import read_bytes
+from narrowbench.matrix.catalog.kernel_folders import is_stored_member
 from narrowbench.matrix.catalog.locks import Lock, read_lock
 from narrowbench.matrix.catalog.user_kernels import Files
 from narrowbench.matrix.catalog.vendors import Matrix
@@ -20,7 +21,8 @@ from narrowbench.matrix.execution.store import USER_FOLDER
 def stored_files(run: Run, folder: Path) -> Files:
     files = {}
     for name, digest in run.user_files.items():
-        if not re.fullmatch(r"[A-Za-z0-9]\w*\.(py|routing\.json)|matrix\.toml", name, re.ASCII):
+        is_file = re.fullmatch(r"[A-Za-z0-9]\w*\.(py|routing\.json)|matrix\.toml", name, re.ASCII)
+        if not (is_file or is_stored_member(name)):
             raise UsageError(f"{name!r} is not the name of a stored file")
         path = folder / USER_FOLDER / name
         data = read_bytes(path)

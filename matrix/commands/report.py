@@ -15,6 +15,7 @@ from narrowbench.reports.analysis.model_parts import lacking
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.output.render import render, write_reports
 from narrowbench.reports.results.load import load_results
+from narrowbench.reports.results.subset import of_impls, of_suites
 
 _USUAL_TP_SIZES = [1, 2, 4, 8]
 
@@ -25,9 +26,12 @@ def open_report(
     asked: list[PlannedModel] | None = None,
     *,
     needs_samples: bool = True,
+    suites: list[str] | None = None,
+    impls: list[str] | None = None,
 ) -> Report:
     """Without models, given or stored, a built-in one is summed if all its weights were run."""
     results = load_results(folders, may_abridge=not needs_samples)
+    results = of_impls(of_suites(results, suites or []), impls or [])
     require_baselines(baselines, results.measurements)
     stored = [model for run in results.runs.values() for model in run.models]
     chosen = asked or stored or models.planned(["all"], _USUAL_TP_SIZES)
@@ -54,6 +58,8 @@ def report(
     model_names: list[str],
     tp_sizes: list[int],
     ep_sizes: list[int],
+    suites: list[str] | None = None,
+    impls: list[str] | None = None,
 ) -> None:
     if out is None and len(formats) > 1:
         raise UsageError("several formats need --out")
@@ -61,7 +67,9 @@ def report(
         raise UsageError(f"--{'tp' if tp_sizes else 'ep'}-sizes needs --models")
     asked = models.planned(model_names, tp_sizes, ep_sizes)
     folders = [folder.expanduser() for folder in folders]
-    opened = open_report(folders, baselines, asked, needs_samples="html" in formats)
+    opened = open_report(
+        folders, baselines, asked, needs_samples="html" in formats, suites=suites, impls=impls
+    )
     for model in asked:
         if weight := lacking(model, opened.sections):
             form = f", in {weight.format}" * (weight.format != "bf16")

@@ -12,7 +12,7 @@ from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import tensor_files
 from narrowbench.matrix.catalog.locks import stored_lock
 from narrowbench.matrix.catalog.tensor_files import StoredTensor
-from narrowbench.matrix.catalog.user_kernels import find_kernels, with_kernels
+from narrowbench.matrix.catalog.user_kernels import find_kernels, kernel_sources, with_kernels
 from narrowbench.matrix.catalog.vendors import Environment, Matrix, load_matrix
 from narrowbench.matrix.commands import foreign
 from narrowbench.matrix.commands.advice_files import write_advice
@@ -42,8 +42,7 @@ class Repeat:
     @property
     def code(self) -> list[Path]:
         """The stored files that a worker would run."""
-        names = (name for name in self.order.user_files if name.endswith(".py"))
-        return [self.folder / USER_FOLDER / name for name in names]
+        return [self.folder / USER_FOLDER / name for name in kernel_sources(self.order.user_files)]
 
 
 def open_repeat(

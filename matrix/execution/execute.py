@@ -14,6 +14,7 @@ from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError
 from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.execution import store
+from narrowbench.matrix.execution.batches import batches
 from narrowbench.matrix.execution.fit import require_fit
 from narrowbench.matrix.execution.gpus import claim, find_gpus
 from narrowbench.matrix.execution.progress import RunProgress
@@ -171,11 +172,15 @@ def _run_share(
     def run(cells: list[Cell]) -> None:
         turns = [list(own) for _, own in itertools.groupby(cells, attrgetter("round", "env"))]
         for wave in (turns[start : start + size] for start in range(0, len(turns), size)):
+            firsts = [batch[0] for own in wave for batch in batches(own, context.matrix)]
+            users = list(filter(context.matrix.is_users, firsts))[: size - len(wave)]
             with closing(sleepers):
-                if len(wave) > 1:
-                    context.progress.echo(f"starting {len(wave)} workers side by side")
+                if (count := len(wave) + len(users)) > 1:
+                    context.progress.echo(f"starting {count} workers side by side")
                     for own in wave:
                         supervisors[own[0].env].start_ahead(own)
+                    for cell in users:
+                        supervisors[cell.env].start_ahead_for_user()
                     sleepers.await_quiet(context.stop)
                 for own in wave:
                     take_turn(own)

@@ -4,10 +4,10 @@ import glob
 import shlex
 
 from narrowbench.harness.records.cases import fields_text, shape_text
-from narrowbench.harness.records.job import USER_PACKAGE
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import Measurement, Run
 from narrowbench.harness.records.routing import counts_file
+from narrowbench.matrix.catalog.user_kernels import source_of
 from narrowbench.matrix.catalog.vendors import Matrix
 
 _STORED = "user"
@@ -23,13 +23,12 @@ def replay_hint(row: Measurement, run: Run, matrix: Matrix) -> str:
         row.suite,
         "--impl",
         row.impl,
-        *_case(row, run),
+        *case_options(row, run),
     ]
-    files = [("--matrix", name) for name in run.user_files if name.endswith(".toml")]
+    files = [("--matrix", name) for name in run.user_files if name == "matrix.toml"]
     if matrix.is_users(row):
         address = matrix.implementations[row.op][row.impl].adapter
-        module = address.removeprefix(f"{USER_PACKAGE}.").partition(":")[0]
-        files.append(("--kernel", f"{module}.py"))
+        files.append(("--kernel", source_of(address, run.user_files)))
     words += [word for option, name in files for word in (option, f"{_STORED}/{name}")]
     words += ["--device", "cpu"] * (run.device == "cpu") + ["--lift-gates"] * run.lift_gates
     words += ["--seed", str(row.check_seed)]
@@ -37,7 +36,7 @@ def replay_hint(row: Measurement, run: Run, matrix: Matrix) -> str:
     return f"To replay{place}: {shlex.join(words)}"
 
 
-def _case(row: Measurement, run: Run) -> list[str]:
+def case_options(row: Measurement, run: Run, stored_in: str = _STORED) -> list[str]:
     operation, sizes = describe(row.op), row.parts.sizes
     # A field that has one value only needs no saying.
     fields = {
@@ -47,7 +46,7 @@ def _case(row: Measurement, run: Run) -> list[str]:
         or (isinstance(value, int) and name not in sizes)
     }
     if (stored := counts_file(str(row.case.get("routing")))) in run.user_files:
-        fields["routing"] = f"{_STORED}/{stored}"
+        fields["routing"] = f"{stored_in}/{stored}"
     shape = ["--shape", shape_text(sizes)]
     if "tensor" in row.case:
         fields["inputs"] = f"{fields['inputs']}:{glob.escape(str(row.case['tensor']))}"

@@ -51,7 +51,7 @@ def _latest_folder() -> Path:
 def _require_unused(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"--out {folder} is a file, not a folder")
-    own_files = f"{USER_FOLDER}/*.py", f"{USER_FOLDER}/matrix.toml"
+    own_files = f"{USER_FOLDER}/*.py", f"{USER_FOLDER}/*/*", f"{USER_FOLDER}/matrix.toml"
     for pattern in (RUN_FILE, "*.jsonl", "report.*", "locks/*.txt", *own_files):
         if found := next(iter(matching(folder, pattern)), None):
             hint = ", or add --resume" if pattern == RUN_FILE else ""
@@ -112,7 +112,7 @@ def open_store(
         files |= {f"{USER_FOLDER}/{name}": data for name, data in order.user_files.items()}
         for path, data in ((folder / name, data) for name, data in files.items()):
             if not either_form(path).exists():
-                path.parent.mkdir(exist_ok=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 resuming.write_whole(path, data)
         yield Store(folder, run, times, suffix)
 

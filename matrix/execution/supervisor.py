@@ -101,6 +101,11 @@ class Supervisor:
             addresses = list(matrix.adapters(own).values())
             self._sleepers.start(self._env, self._runner, self._installation, addresses)
 
+    def start_ahead_for_user(self) -> None:
+        """It imports only torch and the harness, and so suits any of the user's kernels."""
+        if not self._failure:
+            self._sleepers.start(f"{self._env} user", self._runner, self._installation, [])
+
     def run(self, cells: Iterable[Cell]) -> str | None:
         """Store a row for each cell, from fresh processes. Say why if the environment fails."""
         failed_before = self._failure
@@ -165,11 +170,7 @@ class Supervisor:
     def _started(self) -> Iterator[tuple[Launch, Worker, "_EventReader"]]:
         with ExitStack() as stack:
             is_users = self._context.matrix.is_users(self._pending[0])
-            if (
-                sleeper := None
-                if is_users
-                else stack.enter_context(self._sleepers.taken(self._env))
-            ):
+            if sleeper := stack.enter_context(self._sleepers.taken(self._env + " user" * is_users)):
                 launch = sleeper.launch
             else:
                 opened = open_launch(self._context.stage, self._installation, self._gpu)

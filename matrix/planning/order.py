@@ -23,6 +23,7 @@ from narrowbench.matrix.catalog.locks import Lock, read_lock
 from narrowbench.matrix.catalog.releases import with_releases
 from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.catalog.tensor_files import StoredTensor, stage_tensors
+from narrowbench.matrix.catalog.unlocked import as_locked_so_far, locks_so_far
 from narrowbench.matrix.catalog.user_kernels import (
     Files,
     find_kernels,
@@ -104,10 +105,12 @@ def make_order(
     lift_gates: bool,
     max_rounds: int | None = None,
     resumed: Path | None = None,
+    dry_run: bool = False,
 ) -> Order:
+    """A dry run locks nothing, so its order may lack a release's lock."""
     pins, files = open_matrix(selection.matrix), read_kernel_files(selection.kernels)
     kernels = find_kernels(files)
-    pins = with_releases(pins, names, resumed)
+    pins = as_locked_so_far(pins, names) if dry_run else with_releases(pins, names, resumed)
     matrix, envs = (
         with_kernels(pins, kernels),
         hosting(pins.select(names, own_builds=True), kernels),
@@ -121,7 +124,7 @@ def make_order(
     return Order(
         matrix=matrix,
         envs=envs,
-        locks={env.name: read_lock(env) for env in envs},
+        locks=locks_so_far(envs, resumed) if dry_run else {e.name: read_lock(e) for e in envs},
         resolve=pins.full_name,
         plan=in_rounds(planned.cells, rounds),
         max_rounds=choose_cap(rounds, max_rounds, selection.device),

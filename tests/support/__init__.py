@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.forked import can_fork, run_forked
+from tests.support.forked import Forked, can_fork, run_forked
 
 ROOT = Path(__file__).resolve().parents[2]
 ON_CPU = ["--device", "cpu", "--python", sys.executable]
@@ -29,12 +29,14 @@ on_both_workers = pytest.mark.parametrize(
 
 def narrowbench(*arguments, root=ROOT, **options):
     if can_fork(**options):
-        return run_forked(root / "narrowbench", [*map(str, arguments)], **options)
+        return run_forked(root / "narrowbench", arguments, **options)
     command = [sys.executable, root / "narrowbench", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
 def start_narrowbench(*arguments, root=ROOT, **options):
+    if can_fork(**options):
+        return Forked(root / "narrowbench", arguments, **options)
     command = [sys.executable, root / "narrowbench", *map(str, arguments)]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(command, **quiet | options)

@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import subprocess
-import sys
 from collections import defaultdict
 
 import pynvml
@@ -21,13 +19,8 @@ from narrowbench.reports.tables.provenance import moving_warnings
 from tests.support import ROOT, STUB, contenders, fake_nvml, rounds_by_m, stored_lines, wait_until
 from tests.support.engines import jittery_run, slow_run
 from tests.support.fake_nvml import UUIDS
+from tests.support.forked import Forked
 from tests.support.stored import row, write
-
-HOST = f"""
-import sys; sys.path.append({str(ROOT)!r})
-from tests.support import fake_nvml; fake_nvml.install()
-from narrowbench.matrix.cli import app; app()
-"""
 
 
 @pytest.mark.parametrize(
@@ -78,10 +71,14 @@ def start(tmp_path):
     watched = {"TEST_KERNEL_LOG": f"{tmp_path}/log", "TEST_KERNEL_HOLD": f"{tmp_path}/hold"}
 
     def start(name, gpus, *options):
-        command = [sys.executable, "-c", HOST, "run", "torch", *options, "--gpu", gpus, "--jobs=1"]
-        command += ["--python", STUB, "--out", tmp_path / name]
-        with (tmp_path / f"{name}.said").open("w") as said:
-            return subprocess.Popen(command, cwd=ROOT, env=os.environ | watched, stderr=said)
+        command = ["run", "torch", *options, "--gpu", gpus, "--jobs=1"]
+        return Forked(
+            ROOT / "narrowbench",
+            [*command, "--python", STUB, "--out", tmp_path / name],
+            outputs=(os.devnull, tmp_path / f"{name}.said"),
+            env=os.environ | watched,
+            prepare=fake_nvml.install,
+        )
 
     return start
 

@@ -94,9 +94,7 @@ def held(cluster, tmp_path, monkeypatch):
     hold, out = tmp_path / "hold", tmp_path / "out"
     hold.touch()
     monkeypatch.setenv("TEST_KERNEL_HOLD", str(hold))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # Shells may ignore it.
     host = start_narrowbench(*RUN, "--slurm", "--out", out)
-    signal.signal(signal.SIGINT, previous)
     wait_until(lambda: len(stored_lines(out)) == 4)  # The ceilings, and one kernel's two shapes.
     yield host, hold, out
     host.kill()

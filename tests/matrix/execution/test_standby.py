@@ -69,9 +69,7 @@ def test_a_fault_in_an_import_is_reported_by_the_worker_that_starts_in_its_turn(
 
 def test_an_interrupt_ends_the_workers_that_have_no_job_yet(tmp_path, monkeypatch):
     root = logging_checkout(tmp_path, monkeypatch, "time.sleep(600)")
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # Shells may ignore it.
     host = start_narrowbench(*RUN, "--out", tmp_path / "out", root=root)
-    signal.signal(signal.SIGINT, previous)
     wait_until(lambda: len(steps(tmp_path)) == 2)
     host.send_signal(signal.SIGINT)
 

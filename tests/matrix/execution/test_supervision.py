@@ -79,9 +79,7 @@ def test_a_stopped_run_keeps_finished_cells_and_frees_the_device(
     tmp_path, private_cache, stop, worker
 ):
     root, out = checkout_with_kernels(tmp_path, "correct", "hangs", "correct"), tmp_path / "out"
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # Shells may ignore it.
     host = start_narrowbench(*ONE_CASE, *worker, "--out", out, root=root)
-    signal.signal(signal.SIGINT, previous)
     wait_until(lambda: processes_with(f"hung-compiler {private_cache}") and contenders(out))
     host.send_signal(stop)
 

@@ -170,6 +170,7 @@ class Activity:
     threads: int | None = None
     registers: int | None = None
     shared_bytes: int | None = None
+    local_bytes: int | None = None  # Of a thread's stack, which holds the registers that spill.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -8,6 +8,7 @@ import torch
 
 from narrowbench.harness.records.results import Clocks, Method
 from narrowbench.harness.timing import Call, Sampler, Timing, stopping
+from narrowbench.harness.timing.binaries import with_spills
 from narrowbench.harness.timing.events import event_sampler
 from narrowbench.harness.timing.graph import graph_sampler
 from narrowbench.harness.timing.host import WARM_UP_CALLS, Pace, loop_sampler, warm_up
@@ -34,7 +35,8 @@ class GpuTimer:
         sampler = SAMPLERS[self._method.timer](run, pace)
         joules = load.heat(self._monitor) if load else None
         timing = self._sample(sampler, pace, load)
-        return replace(timing, host_us=round(pace.launch_s * 1e6, 3), joules=joules)
+        host_us, kernels = round(pace.launch_s * 1e6, 3), with_spills(timing.kernels)
+        return replace(timing, host_us=host_us, joules=joules, kernels=kernels)
 
     def _sample(self, sampler: Sampler, pace: Pace, load: Load | None) -> Timing:
         def prepare() -> None:

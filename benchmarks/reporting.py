@@ -37,7 +37,7 @@ def main(out: Path) -> None:
                 3, "report", scratch, *formats
             )
     for command in ("--help", "list"):
-        figures[command] = {"seconds": _cost(9, command)["seconds"]}
+        figures[command] = {"cpu_seconds": _cost(9, command)["cpu_seconds"]}
     publish(out, "reporting", figures)
 
 
@@ -68,8 +68,8 @@ def _write_results(folder: Path, count: int, rounds: int) -> None:
 
 
 def _cost(repeats: int, *arguments: str) -> dict[str, float]:
-    """The median wall time of the whole command, and its peak memory."""
-    seconds, peak_kib = [], 0
+    """The median wall and CPU times of the whole command, and its peak memory."""
+    seconds, cpu_seconds, peak_kib = [], [], 0
     for _ in range(repeats):
         start = time.perf_counter()
         command = [sys.executable, str(ROOT / "narrowbench"), *arguments]
@@ -78,8 +78,13 @@ def _cost(repeats: int, *arguments: str) -> dict[str, float]:
         if status:
             raise SystemExit(f"narrowbench {' '.join(arguments)} failed")
         seconds.append(time.perf_counter() - start)
+        cpu_seconds.append(usage.ru_utime + usage.ru_stime)
         peak_kib = max(peak_kib, usage.ru_maxrss)
-    return {"seconds": round(statistics.median(seconds), 2), "peak_mib": peak_kib >> 10}
+    return {
+        "seconds": round(statistics.median(seconds), 2),
+        "cpu_seconds": round(statistics.median(cpu_seconds), 2),
+        "peak_mib": peak_kib >> 10,
+    }
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ jobs:
     if: github.event_name != 'schedule'
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 60
+    outputs:
+      site: ${{ steps.site.outcome }}
     steps:
       - uses: actions/checkout@v4
 
@@ -54,6 +56,41 @@ jobs:
         with:
           name: results
           path: ${{ runner.temp }}/results
+
+      # This run, the baseline, and any results that you have committed under published/.
+      - name: Make the site
+        if: ${{ !cancelled() }}
+        run: |
+          folders=("$RUNNER_TEMP/results")
+          for folder in baseline published/*; do
+            if [ -f "$folder/run.jsonl" ] || [ -f "$folder/run.jsonl.gz" ]; then folders+=("$folder"); fi
+          done
+          site="$RUNNER_TEMP/site"
+          narrowbench report "${folders[@]}" --format html --out "$site"
+          # One run has no index.
+          [ -f "$site/index.html" ] || cp "$site/report.html" "$site/index.html"
+
+      - uses: actions/upload-pages-artifact@v3
+        id: site
+        if: ${{ !cancelled() }}
+        with:
+          path: ${{ runner.temp }}/site
+
+  # In the repository's settings, set the source of Pages to GitHub Actions. The site may be public
+  # even if the repository is not, so delete this job if the results are private.
+  pages:
+    needs: benchmark
+    if: ${{ !cancelled() && needs.benchmark.outputs.site == 'success' }}
+    runs-on: ubuntu-latest
+    permissions:
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.deploy.outputs.page_url }}
+    steps:
+      - uses: actions/deploy-pages@v4
+        id: deploy
 
   # Measures the vendor's newest release against the default, on one card.
   upgrade:

@@ -13,6 +13,7 @@ from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.compare import as_reproduction, compare
 from narrowbench.reports.compare.sides import open_side
 from narrowbench.reports.output.comparison import as_markdown
+from narrowbench.reports.output.markdown import PAGES
 from narrowbench.reports.output.render import rendered_files
 from narrowbench.reports.plots import FOLDER
 from narrowbench.reports.results.files import GZIP, run_folders
@@ -59,7 +60,8 @@ def publish() -> None:
     for folder, sources in publications().items():
         files = published_files(sources)
         pack(folder)
-        shutil.rmtree(folder / FOLDER, ignore_errors=True)
+        for made in (FOLDER, PAGES):
+            shutil.rmtree(folder / made, ignore_errors=True)
         for old in folder.glob("report.*"):
             old.unlink()
         for name, text in files.items():

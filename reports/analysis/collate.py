@@ -1,5 +1,6 @@
 """Derive one row of figures for each identity. Every report is made from this frame."""
 
+import itertools
 import operator
 import statistics
 from collections import defaultdict
@@ -44,6 +45,8 @@ _PRIVATE = [
     "throttled",
     "above_peak",
     "host_bound",
+    "card",
+    "trace",
 ]
 _INTEGERS = [*USUAL_AXES, "kernel_count", "sm_mhz", "op_revision", "other_processes", "rounds"]
 _ERRORS = ["kernel_error", "format_error", "worst_row_error", "worst_element_error", "calc_diff"]
@@ -69,6 +72,7 @@ def collate(results: Results) -> pd.DataFrame:
     for row in results.measurements:
         identities[_cell(row), row.parts.label].append(row)
     gpus = {item.run: item.gpu for item in results.processes if item.gpu}
+    cards = {(item.run, item.process): item.gpu.card for item in results.processes if item.gpu}
     vendors = {
         (r.run, env.name): env.vendor for r in results.runs.values() for env in r.environments
     }
@@ -77,6 +81,7 @@ def collate(results: Results) -> pd.DataFrame:
         run, env = rounds[0].run, rounds[0].env
         combined = _combine(rounds, results.runs[run], gpus.get(run))
         combined["vendor"] = vendors.get((run, env))
+        combined["card"] = cards.get((run, rounds[0].process or ""))
         return combined
 
     # A ceiling that failed is kept, and gives no roofline.
@@ -114,7 +119,7 @@ def public_columns(frame: pd.DataFrame) -> list[str]:
 def column_values(column: "pd.Series[Any]") -> list[Any]:
     """With None for what is missing."""
     values = column.to_numpy(dtype=object, copy=True)
-    values[column.isna().to_numpy()] = None
+    values[pd.isna(column.array)] = None
     listed: list[Any] = values.tolist()
     return listed
 
@@ -122,7 +127,7 @@ def column_values(column: "pd.Series[Any]") -> list[Any]:
 def records(frame: pd.DataFrame) -> list[Row]:
     names = list(frame.columns)
     columns = (column_values(frame[name]) for name in names)
-    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+    return list(map(dict, map(zip, itertools.repeat(names), zip(*columns, strict=True))))
 
 
 def _combine(rounds: list[Measurement], run: Run, gpu: Gpu | None) -> Row:
@@ -168,11 +173,16 @@ def _settled(rounds: list[Measurement]) -> tuple[list[Measurement], Measurement]
 
 def _speed(rounds: list[Measurement], gpu: Gpu | None) -> Row:
     first = rounds[0]
-    round_times = [_median(row.samples_us) for row in rounds]
+    round_times, joules, host_times, is_host_bound = [], [], [], False
+    for row in rounds:
+        round_times.append(_median(row.samples_us))
+        if row.joules is not None:
+            joules.append(row.joules)
+        if row.host_us is not None:
+            host_times.append(row.host_us)
+        is_host_bound |= bool(row.host_bound)
     time_us = _median(round_times)
     low, high = (len(rounds) > 1 and noise.time_of(round_times).interval()) or (None, None)
-    joules = [row.joules for row in rounds if row.joules is not None]
-    host_times = [row.host_us for row in rounds if row.host_us is not None]
     gb_s = first.bytes_moved / time_us / 1e3 if first.bytes_moved else None
     peak = gpu and gpu.peak_gb_s
     return {
@@ -185,7 +195,8 @@ def _speed(rounds: list[Measurement], gpu: Gpu | None) -> Row:
         "gb_s": gb_s,
         "above_peak": bool(first.cache == "cold" and gb_s and peak and gb_s > peak),
         "joules": _median(joules) if joules else None,
-        "host_bound": any(row.host_bound for row in rounds),
+        "host_bound": is_host_bound,
+        "trace": first.kernels,
         "kernel_count": len(first.kernels) or None,
         "host_us": _median(host_times) if host_times else None,
     }
@@ -193,9 +204,14 @@ def _speed(rounds: list[Measurement], gpu: Gpu | None) -> Row:
 
 def _conditions(rounds: list[Measurement], gpu: Gpu | None) -> Row:
     states = [state for row in rounds for state in (row.clocks_before, row.clocks_after) if state]
-    reasons = {reason for state in states for reason in state.throttle_reasons or ()}
-    clocks = [state.sm_mhz for state in states if state.sm_mhz]
-    others = [state.other_processes for state in states if state.other_processes is not None]
+    reasons: set[str] = set()
+    clocks, others = [], []
+    for state in states:
+        reasons.update(state.throttle_reasons or ())
+        if state.sm_mhz:
+            clocks.append(state.sm_mhz)
+        if state.other_processes is not None:
+            others.append(state.other_processes)
     return {
         "sm_mhz": min(clocks) if clocks else None,
         "other_processes": max(others) if others else None,

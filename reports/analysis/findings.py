@@ -1,74 +1,96 @@
-"""The answer: which kernel is fastest where, by how much, and where that changes."""
+"""The answer: which kernel is fastest where, by how much, and where that changes.
+
+Only a section's choices are ranked here. Our own kernels and the emulations are not.
+"""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import Row
-from narrowbench.reports.analysis.sections import OWN, Section, geometric_mean
+from narrowbench.reports.analysis.sections import Section, geometric_mean, ran_apart
 
 Line = dict[str, Row]  # The ok cells of one shape, by column.
-
+Place = int | str  # A size along the first axis, or a mode.
 
 # With more sizes than this, those between two powers of two are judged together.
 _MOST_RANGES = 16
-
-
-_ONE_PROCESS_ERROR = 0.04
 
 
 @dataclass(frozen=True)
 class Standing:
     """Over the shapes of one size along the first axis, or of one mode, or several that agree."""
 
-    places: list[int | str]
+    places: list[Place]
     leaders: tuple[str, ...]
     beats_yardstick: bool | None
     lines: list[Line]
 
 
-def standings(section: Section) -> list[Standing]:
-    groups: dict[int | str, list[Line]] = defaultdict(list)
-    for line, ranking in section.rankings.items():
-        if ranking:
-            rival = section.measured[line][ranking[0]]
-            groups[rival["mode"] or next(iter(rival["sizes"].values()), line)].append(
-                section.measured[line]
-            )
+def place_of(line: Line) -> Place:
+    row = next(iter(line.values()))
+    place: Place = row["mode"] or next(iter(row["sizes"].values()), row["line"])
+    return place
+
+
+def by_place(lines: Iterable[Line]) -> list[tuple[list[Place], list[Line]]]:
+    """Sizes are in rising order."""
+    groups: dict[Place, list[Line]] = defaultdict(list)
+    for line in lines:
+        groups[place_of(line)].append(line)
     sizes = sorted(place for place in groups if isinstance(place, int))
     if len(sizes) < len(groups):
-        return [_stand([mode], lines, section) for mode, lines in groups.items()]
+        return [([mode], own) for mode, own in groups.items()]
     bands = itertools.groupby(sizes, int.bit_length if len(sizes) > _MOST_RANGES else None)
-    each = []
-    for band in (list(members) for _, members in bands):
-        each.append(_stand([*band], [line for size in band for line in groups[size]], section))
-    merged = []
-    for _, same in itertools.groupby(each, lambda item: (set(item.leaders), item.beats_yardstick)):
-        parts = list(same)
-        places = [place for part in parts for place in part.places]
-        lines = [line for part in parts for line in part.lines]
-        merged.append(Standing(places, parts[0].leaders, parts[0].beats_yardstick, lines))
-    return merged
+    return [
+        ([*band], [line for size in band for line in groups[size]])
+        for band in (list(members) for _, members in bands)
+    ]
 
 
-def _stand(places: list[int | str], lines: list[Line], section: Section) -> Standing:
+def standings(section: Section) -> list[Standing]:
+    groups = by_place(section.latest[line] for line in section.chosen)
+    each = [stand(places, lines, section) for places, lines in groups]
+    if any(isinstance(item.places[0], str) for item in each):
+        return each
+    alike = itertools.groupby(each, lambda item: (set(item.leaders), item.beats_yardstick))
+    return [joined(list(same)) for _, same in alike]
+
+
+def joined(parts: list[Standing]) -> Standing:
+    """Led by those that lead in every part."""
+    return Standing(
+        [place for part in parts for place in part.places],
+        tuple(name for name in parts[0].leaders if all(name in part.leaders for part in parts)),
+        parts[0].beats_yardstick,
+        [line for part in parts for line in part.lines],
+    )
+
+
+def stand(places: list[Place], lines: list[Line], section: Section) -> Standing:
     """Only kernels that ran the same shapes are ranked, so that none wins by skipping one."""
-    ran = {name: [name in line for line in lines] for name in section.contenders}
+    ran = {name: [name in line for line in lines] for name in section.choices}
     widest = max(ran.values(), key=sum)
     shared = list(itertools.compress(lines, widest))
-    rounds = {name: _by_round(shared, name) for name in ran if ran[name] == widest}
-    first, *others = sorted(rounds, key=lambda name: _mean(shared, name, "time_us") or 0)
-    tied = [name for name in others if _is_close(rounds[first], rounds[name])]
-    speedup = _speedup(lines, first, _yardstick(section))
-    return Standing(places, (first, *tied), None if speedup is None else speedup > 1, lines)
+    times = {name: mean(shared, name, "time_us") or 0 for name in ran if ran[name] == widest}
+    first, *others = sorted(times, key=times.__getitem__)
+    tied = [name for name in others if is_close(shared, first, name)]
+    over = speedup(lines, first, yardstick_of(section))
+    return Standing(places, (first, *tied), None if over is None else over > 1, lines)
 
 
-def _is_close(first: list[float], other: list[float]) -> bool:
-    if len(first) == len(other) == 1:
-        return other[0] / first[0] < 1 + _ONE_PROCESS_ERROR
-    return noise.is_tie(first, other)
+def is_close(lines: list[Line], first: str, other: str) -> bool:
+    """Whether the first's lead could be noise. Both ran every line."""
+    lead = (speedup(lines, first, other) or 1) - 1
+    if lead < noise.APART and any(ran_apart(line[first], line[other]) for line in lines):
+        return True
+    if any(
+        len(line[first]["round_times"]) == len(line[other]["round_times"]) == 1 for line in lines
+    ):
+        return lead < noise.ONE_PROCESS
+    return noise.is_tie(_by_round(lines, first), _by_round(lines, other))
 
 
 def _by_round(lines: list[Line], name: str) -> list[float]:
@@ -76,14 +98,17 @@ def _by_round(lines: list[Line], name: str) -> list[float]:
     return [geometric_mean(one_round) for one_round in times]
 
 
-def _mean(lines: list[Line], name: str, value: str) -> float | None:
+def mean(lines: list[Line], name: str, value: str) -> float | None:
     values = [line[name][value] for line in lines if name in line and line[name][value]]
     return geometric_mean(values) if values else None
 
 
-def _speedup(lines: list[Line], name: str, other: str | None) -> float | None:
-    both = [line for line in lines if name in line and other in line]
-    ratios = [line[str(other)]["time_us"] / line[name]["time_us"] for line in both]
+def speedup(lines: list[Line], name: str, other: str | None) -> float | None:
+    ratios = [
+        line[other]["time_us"] / line[name]["time_us"]
+        for line in lines
+        if other in line and name in line
+    ]
     return geometric_mean(ratios) if ratios else None
 
 
@@ -110,17 +135,15 @@ class Crossover:
 
 def lead_of(standing: Standing, section: Section) -> Lead:
     lines, first = standing.lines, standing.leaders[0]
-    others = [name for name in section.contenders if name not in standing.leaders]
-    if first.startswith(OWN):
-        others = [name for name in others if not name.startswith(OWN)]
-    leads = {name: lead for name in others if (lead := _speedup(lines, first, name))}
+    others = [name for name in section.choices if name not in standing.leaders]
+    leads = {name: lead for name in others if (lead := speedup(lines, first, name))}
     runner_up = min(leads, key=leads.__getitem__, default=None)
     return Lead(
-        wins=sum(first in section.leaders[line[first]["line"]] for line in lines if first in line),
+        wins=sum(first in section.chosen[line[first]["line"]] for line in lines if first in line),
         runner_up=runner_up,
         over_runner_up=leads.get(runner_up or ""),
-        over_yardstick=_speedup(lines, first, _yardstick(section)),
-        of_roofline=_mean(lines, first, "of_roofline"),
+        over_yardstick=speedup(lines, first, yardstick_of(section)),
+        of_roofline=mean(lines, first, "of_roofline"),
     )
 
 
@@ -131,7 +154,7 @@ def crossovers(ranked: list[Standing], section: Section) -> Iterator[Crossover]:
             continue
         old, new = before.leaders[0], after.leaders[0]
         # A kernel that ran on only one side has overtaken nothing.
-        led, leads = _speedup(before.lines, old, new), _speedup(after.lines, new, old)
+        led, leads = speedup(before.lines, old, new), speedup(after.lines, new, old)
         if min(led or 0, leads or 0) > 1 and not set(before.leaders) & set(after.leaders):
             yield Crossover(last, first, new, old)
         if section.yardstick and {before.beats_yardstick, after.beats_yardstick} == {True, False}:
@@ -139,5 +162,5 @@ def crossovers(ranked: list[Standing], section: Section) -> Iterator[Crossover]:
             yield Crossover(last, first, *((new, name) if after.beats_yardstick else (name, old)))
 
 
-def _yardstick(section: Section) -> str | None:
+def yardstick_of(section: Section) -> str | None:
     return section.yardstick.column if section.yardstick else None

@@ -41,7 +41,7 @@ def lacking(model: PlannedModel, sections: list[Section]) -> Weight | None:
 
 def absent(part: Part) -> list[Weight]:
     operation = part.section.operation
-    planned = {line_sides(operation, sizes) for sizes in part.section.cells["sizes"]}
+    planned = part.section.sides
     return [weight for weight in part.weights if weight_sides(operation, weight) not in planned]
 
 

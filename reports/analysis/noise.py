@@ -12,6 +12,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 CONFIDENCE = 0.95
+# How far one process can be off, where no second round shows it.
+ONE_PROCESS = 0.04
+# Rounds do not show how two runs or two cards differ, so a lead between them must be at least this:
+# the figure above, and the 3.5% that `compare` allows a card.
+APART = 0.075
 # Rounds can agree to the last digit, because a GPU's timestamps go in steps of this.
 _TICK_US = 0.032
 # With fewer cells than this, each has only its own rounds to go by.

@@ -1,6 +1,7 @@
 """What every format is made from. Each part is derived once, when first asked for."""
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pandas as pd
@@ -8,6 +9,7 @@ import pandas as pd
 from narrowbench.harness.records.results import PlannedModel
 from narrowbench.reports.analysis.collate import collate
 from narrowbench.reports.analysis.sections import Section, split_sections
+from narrowbench.reports.analysis.stakes import Findings
 from narrowbench.reports.results.load import Results
 
 
@@ -24,6 +26,32 @@ class Report:
     @cached_property
     def sections(self) -> list[Section]:
         return split_sections(self.frame)
+
+    @cached_property
+    def findings(self) -> list[Findings]:
+        """For each section."""
+        return list(map(Findings, self.sections))
+
+    @cached_property
+    def likely_models(self) -> list[PlannedModel]:
+        """Those with a weight that some case has. Matching a model in full is far slower."""
+        shapes = dict(zip(self.frame["shape"].tolist(), self.frame["sizes"].tolist(), strict=True))
+        sides = {
+            frozenset(pair)
+            for rest in {tuple(sizes.values())[1:] for sizes in shapes.values()}
+            for pair in itertools.combinations(rest, 2)
+        }
+        return [m for m in self.models if any(frozenset((w.n, w.k)) in sides for w in m.weights)]
+
+    def of_run(self, name: str) -> "Report":
+        run = self.results.runs[name]
+        results = replace(
+            self.results,
+            runs={name: run},
+            processes=[item for item in self.results.processes if item.run == name],
+            measurements=[item for item in self.results.measurements if item.run == name],
+        )
+        return Report(results, self.baselines, self.models)
 
     @property
     def title(self) -> str:

@@ -1,6 +1,5 @@
 """Group rows that may be compared: the same GPU model, method, operation and inputs."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,11 +15,13 @@ from narrowbench.reports.analysis.collate import Row, as_ranked, records
 
 SETTING = ["gpu", "timer", "cache", "power"]
 OWN = "narrowbench/"
+EMULATION = "/emulated"
 _MOST_DETAILED_CELLS = 5000
 _WORK = ["suite", "op", "variant"]
 # The columns of `Section.measured`, and then the rest of `Section.cells`.
 _LISTED = ["op", "case", "mode", "sizes", "input_digest", "run", "env", "impl", "time_us"]
 _LISTED += ["round_times", "tflops", "gb_s", "of_roofline", "kernel_error", "format_error"]
+_LISTED += ["card", "trace"]
 _SHOWN = [
     *_LISTED,
     *SETTING,
@@ -89,8 +90,35 @@ class Section:
         return self.contenders + self.yardsticks
 
     @cached_property
+    def impls(self) -> dict[str, str]:
+        """Of each column."""
+        return dict(zip(self.cells["column"].tolist(), self.cells["impl"].tolist(), strict=True))
+
+    @cached_property
+    def choices(self) -> list[str]:
+        """The contenders that findings are about: neither our own kernels nor emulations."""
+        return [name for name in self.contenders if not is_headroom(self.impls[name])]
+
+    @cached_property
+    def breadth(self) -> int:
+        """How many choices have a time."""
+        return len({name for line in self.latest.values() for name in line} & {*self.choices})
+
+    @cached_property
+    def wrong(self) -> set[str]:
+        """The columns that gave a wrong result on any line."""
+        return set(self.cells["column"][self.cells["status"] == "wrong"])
+
+    @cached_property
     def lines(self) -> list[str]:
         return list(self.cells["line"].unique())
+
+    @cached_property
+    def sides(self) -> set[tuple[int | str | None, ...]]:
+        """Of each line, every size but the first."""
+        sizes = self.cells["sizes"][~self.cells["line"].duplicated().to_numpy()]
+        axes = self.operation.axes[1:]
+        return {tuple(map(own.get, axes)) for own in sizes.tolist()}
 
     @cached_property
     def times(self) -> pd.DataFrame:
@@ -100,12 +128,21 @@ class Section:
     def has_split_shapes(self) -> bool:
         return len(self.lines) > self.cells["shape"].nunique()
 
+    @cached_property
+    def _places(self) -> tuple[pd.Index, pd.Index, tuple[np.ndarray, np.ndarray]]:
+        lines, columns = pd.Index(self.lines, name="line"), pd.Index(self.columns, name="column")
+        own = pd.Index(self.cells["line"]), pd.Index(self.cells["column"])
+        places = lines.get_indexer(own[0]), columns.get_indexer(own[1])
+        if len(np.unique(places[0] * len(columns) + places[1])) < len(self.cells):
+            raise ValueError(f"{self.title} has two cells in one place")
+        return lines, columns, places
+
     def grid(self, value: str) -> pd.DataFrame:
-        # Unlike pivot_table, pivot raises on a duplicate instead of averaging it.
-        grid = self.cells[["line", "column", value]].pivot(
-            index="line", columns="column", values=value
-        )
-        return grid.reindex(index=self.lines, columns=self.columns)
+        lines, columns, places = self._places
+        kind = float if self.cells[value].dtype == float else object
+        grid = np.full((len(lines), len(columns)), np.nan, dtype=kind)
+        grid[places] = self.cells[value].to_numpy(dtype=kind, na_value=np.nan)
+        return pd.DataFrame(grid, lines, columns, dtype=kind)
 
     @cached_property
     def measured(self) -> dict[str, dict[str, Row]]:
@@ -118,30 +155,64 @@ class Section:
         return lines
 
     @cached_property
-    def rankings(self) -> dict[str, list[str]]:
-        """For each line, the contenders that were right, fastest first."""
+    def latest(self) -> dict[str, dict[str, Row]]:
+        """The same, less those that a later run judged again. No kernel competes with itself."""
+        if self.cells["run"].nunique() < 2:
+            return self.measured
+        judged = self.cells[self.cells["status"].isin(["ok", "wrong"])]
+        earlier = judged[judged.duplicated(["line", "op", "env", "impl"], keep="last")]
+        gone = set(zip(earlier["line"], earlier["column"], strict=True))
         return {
-            line: sorted(
-                (name for name in self.contenders if name in rows),
-                key=lambda name: rows[name]["time_us"],
-            )
+            line: {name: row for name, row in rows.items() if (line, name) not in gone}
             for line, rows in self.measured.items()
         }
 
     @cached_property
+    def rankings(self) -> dict[str, list[str]]:
+        """For each line, the contenders that were right, fastest first."""
+        return {line: ranking(rows, self.contenders) for line, rows in self.latest.items()}
+
+    @cached_property
     def leaders(self) -> dict[str, list[str]]:
         """For each line, the fastest contender and those that it does not lead beyond the noise."""
-        leaders = {}
-        for line, ranking in self.rankings.items():
-            rounds = [self.measured[line][name]["round_times"] for name in ranking]
-            tied = (noise.is_tie(rounds[0], other) for other in rounds[1:])
-            leaders[line] = ranking[:1] + list(itertools.compress(ranking[1:], tied))
-        return leaders
+        return {line: leading(self.latest[line], names) for line, names in self.rankings.items()}
+
+    @cached_property
+    def chosen(self) -> dict[str, list[str]]:
+        """The same among the choices, for the lines that have one."""
+        return {
+            line: leading(self.latest[line], own)
+            for line, names in self.rankings.items()
+            if (own := [name for name in names if name in self.choices])
+        }
 
     def speedup(self, column: str, baseline: str) -> tuple[float, int]:
         """The geometric mean over the lines that both ran, and the number of those lines."""
         ratios = (self.times[baseline] / self.times[column]).dropna()
         return geometric_mean(ratios), len(ratios)
+
+
+def is_headroom(impl: str) -> bool:
+    return impl.startswith(OWN) or impl.endswith(EMULATION)
+
+
+def ran_apart(first: Row, other: Row) -> bool:
+    return bool(first["run"] != other["run"] or first["card"] != other["card"])
+
+
+def ranking(rows: dict[str, Row], names: list[str]) -> list[str]:
+    times = {name: rows[name]["time_us"] for name in names if name in rows}
+    return sorted(times, key=times.__getitem__)
+
+
+def leading(rows: dict[str, Row], ranked: list[str]) -> list[str]:
+    def is_tied(name: str) -> bool:
+        first, other = rows[ranked[0]], rows[name]
+        return noise.is_tie(first["round_times"], other["round_times"]) or (
+            ran_apart(first, other) and other["time_us"] / first["time_us"] < 1 + noise.APART
+        )
+
+    return [*ranked[:1], *filter(is_tied, ranked[1:])]
 
 
 def geometric_mean(values: "pd.Series[float] | Sequence[float]") -> float:

@@ -91,11 +91,13 @@ def mean_ratio(cells: list[Judged]) -> float | None:
 
 def _sides(report: Report, run: Run, envs: list[PlannedEnvironment]) -> list[Side]:
     """A report may hold other runs of these environments, on other cards."""
+    names = {env.name for env in envs}
+    own = [row for row in report.results.measurements if row.env in names and row.run == run.run]
     results = replace(
         report.results,
         runs={run.run: run},
         processes=[item for item in report.results.processes if item.run == run.run],
-        measurements=[item for item in report.results.measurements if item.run == run.run],
+        measurements=own,
     )
     rows = report.frame[report.frame["run"] == run.run]
     return [Side(results, run, [e], rows[rows["env"] == e.name], names_its_env=True) for e in envs]

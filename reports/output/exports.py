@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import operator
 import os
 import re
 import warnings
@@ -28,7 +29,7 @@ from narrowbench.reports.tables import summary
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _INNER_FORMULA = re.compile(r'([;\t][ "]*)(?=[=+@-])')
-_ROWS_AT_ONCE = 5000
+_ROWS_AT_ONCE = 20_000
 
 
 def load_frame(*folders: str | os.PathLike[str]) -> pd.DataFrame:
@@ -58,7 +59,11 @@ def _csv_column(column: "pd.Series[Any]") -> list[Any]:
         return values
     # Most columns repeat a few texts, so each is made safe once.
     safe = {value: _inert(value) for value in set(values) if isinstance(value, str)}
-    return [safe.get(value, value) for value in values]
+    return (
+        values
+        if all(map(operator.eq, safe, safe.values()))
+        else list(map(safe.get, values, values))
+    )
 
 
 def render_json(report: Report) -> str:

@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+INDEX = "index.html"  # Of an HTML report of several runs.
+
 
 class Format(StrEnum):
     MARKDOWN = "md"

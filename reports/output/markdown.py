@@ -6,7 +6,8 @@ import re
 
 from tabulate import DataRow, TableFormat, tabulate
 
-from narrowbench.reports.output.outline import Block, Command, Part
+from narrowbench.reports.output.formats import Format
+from narrowbench.reports.output.parts import SUMMARY, Block, Command, Links, Part, by_page
 from narrowbench.reports.plots import FOLDER, Plot
 from narrowbench.reports.tables.table import Table, printable
 
@@ -15,32 +16,57 @@ from narrowbench.reports.tables.table import Table, printable
 _SPECIAL = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 # At the start of a paragraph or bullet, these would begin a list or a rule.
 _LIST_MARK = re.compile(r"^(\d*)([-+.)=])")
+PAGES = "pages"
 
 
-def render_markdown(title: str, parts: list[Part], *, links_plots: bool) -> str:
-    blocks = [f"# {escape(title)}"]
+def render_markdown(title: str, parts: list[Part], *, links_plots: bool = False) -> str:
+    """Every page in one text."""
+    return _page(f"# {escape(title)}", parts, None, "" if links_plots else None)
+
+
+def markdown_files(title: str, parts: list[Part], *, links_plots: bool) -> dict[str, str]:
+    """The summary, and then the pages that it links to."""
+    files, first = {}, Format.MARKDOWN.file
+    for page, own in by_page(parts).items():
+        name, root, heading = first, "", f"# {escape(title)}"
+        if page != SUMMARY:
+            name, root = f"{PAGES}/{page}.md", "../"
+            heading += f", {page}\n\n[Back to the summary]({root}{first})"
+        files[name] = _page(heading, own, root, root if links_plots else None)
+    return files
+
+
+def _page(heading: str, parts: list[Part], pages_at: str | None, plots_at: str | None) -> str:
+    """Pages and plots are linked only if the way to the report's folder is given."""
+    blocks = [heading]
     for part in parts:
-        blocks.append(f"## {escape(part.title)}")
-        for block in part.blocks:
-            blocks += (
-                _block(block, folds=part is not parts[0])
-                if links_plots or not isinstance(block, Plot)
-                else []
-            )
+        folds = part.page != SUMMARY
+        body = [text for block in part.blocks for text in _block(block, folds, pages_at, plots_at)]
+        blocks += [f"## {escape(part.title)}", *body] if body else []
     return "\n\n".join(blocks) + "\n"
 
 
-def _block(block: Block, *, folds: bool) -> list[str]:
+def _block(block: Block, folds: bool, pages_at: str | None, plots_at: str | None) -> list[str]:
     match block:
         case Table():
-            return _table(block, block.is_folded and folds)
+            return _table(block, block.is_folded and folds, pages_at)
         case Plot():
-            return [f"![{escape(block.title)}]({FOLDER}/{block.file})"]
+            image = f"![{escape(block.title)}]({plots_at}{FOLDER}/{block.file})"
+            return [] if plots_at is None else [image]
+        case Links():
+            links = ", ".join(_link(text, page, pages_at) for page, text in block.pages.items())
+            return [] if pages_at is None else [f"{_sentence(block.lead)} {links}."]
         case Command():
             return [f"```sh\n{block.text}\n```"]
         case list():
             return bullets(block)
     return [_sentence(block)]
+
+
+def _link(text: str, page: str | None, root: str | None) -> str:
+    return (
+        f"[{escape(text)}]({root}{PAGES}/{page}.md)" if page and root is not None else escape(text)
+    )
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -69,10 +95,13 @@ def _pipes(table: Table) -> TableFormat:
     return TableFormat(None, lambda widths, aligns: rule, None, None, row, row, 0, None)
 
 
-def _table(table: Table, is_folded: bool) -> list[str]:
+def _table(table: Table, is_folded: bool, pages_at: str | None = None) -> list[str]:
     # Text is not padded, since one long reason would widen every line of its table.
     grid = tabulate(
-        [list(map(escape, row)) for row in table.rows],
+        [
+            [_link(first, table.links.get(first), pages_at), *map(escape, rest)]
+            for first, *rest in table.rows
+        ],
         list(map(escape, table.headers)),
         tablefmt=_pipes(table),
         disable_numparse=True,

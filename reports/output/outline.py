@@ -1,96 +1,70 @@
-"""The order of a report for people: the answer first, and the evidence below it."""
-
-from dataclasses import dataclass, field, replace
+"""The order of a report for people: a summary, and then the pages that hold its evidence."""
 
 from narrowbench.reports.analysis.baselines import choose_baselines
 from narrowbench.reports.analysis.report import Report
-from narrowbench.reports.compare.upgrades import histories
-from narrowbench.reports.plots import Plot, plots_of, version_plots
-from narrowbench.reports.tables import across, findings, outcomes, summary, upgrades
+from narrowbench.reports.analysis.stakes import Findings
+from narrowbench.reports.compare.upgrades import History, histories
+from narrowbench.reports.output.front import CONDITIONS, MODELS, MOST_ALARMS, VERSIONS, front_page
+from narrowbench.reports.output.parts import Block, Command, Part, file_names, with_content
+from narrowbench.reports.plots import Plot, leading_plot, plots_of, version_plots
+from narrowbench.reports.tables import across, findings, outcomes, stakes, summary, upgrades
 from narrowbench.reports.tables.models import model_tables
 from narrowbench.reports.tables.provenance import lock_warnings, provenance_tables
 from narrowbench.reports.tables.speed import comparison_tables
-from narrowbench.reports.tables.table import Table
 
 _ABRIDGED = " This section is too large to show each shape; the CSV has every figure."
 
 
-@dataclass(frozen=True)
-class Command:
-    text: str
-
-
-# A string is a paragraph, and a list is bullets.
-Block = str | list[str] | Table | Plot | Command
-
-
-@dataclass(frozen=True)
-class Part:
-    title: str
-    blocks: list[Block] = field(default_factory=list)
-    name: str = ""  # Shorter, for a link.
-
-
 def outline(report: Report) -> list[Part]:
-    """The first part is the findings."""
-    frame, sections, results = report.frame, report.sections, report.results
-    fastest, crossovers = findings.findings(sections)
-    off_lock = (
-        ["Some packages differed from the locks: see the provenance."]
-        if lock_warnings(results)
-        else []
+    frame, sections = report.frame, report.sections
+    suites, plots = suite_pages(report), plots_of(report)
+    found, alarms = list(histories(report)), summary.alarms(report.results, frame)
+    behind: list[Part] = []
+    for suite, page in suites.items():
+        places = [at for at, section in enumerate(sections) if section.first["suite"] == suite]
+        own = [report.findings[at] for at in places]
+        behind.append(Part(f"Findings for {suite}", _suite_findings(own), page))
+        behind += [_section_part(report, at, plots[at], page) for at in places]
+    models = report.likely_models
+    behind = with_content(
+        [
+            *behind,
+            Part("Sums over a model", [*model_tables(frame, sections, models)], MODELS),
+            *_upgrade_parts(found),
+            Part("Each kernel", [across.versions(sections), across.gpus(frame)], VERSIONS),
+            Part("Warnings", [alarms] * (len(alarms) > MOST_ALARMS), CONDITIONS),
+            *_condition_parts(report),
+        ]
     )
-    parts = [
-        Part(
-            "Findings",
-            [
-                summary.alarms(results, frame),
-                fastest if fastest.rows else "No kernel has a time.",
-                crossovers,
-                " ".join(
-                    [
-                        summary.tally(frame),
-                        *summary.cautions(frame),
-                        *summary.extra_rounds(results),
-                        *off_lock,
-                    ]
-                ),
-            ],
-        ),
-        *_upgrade_parts(report),
-        Part("Whole models", [*model_tables(frame, sections, report.models)]),
-        Part("Versions and GPUs", [across.versions(sections), across.gpus(frame)]),
-    ]
-    for section, plots in zip(sections, plots_of(frame, sections), strict=True):
-        first, *rest = comparison_tables(section, choose_baselines(section, report.baselines))
-        parts.append(
-            Part(
-                section.title,
-                [section.setting + _ABRIDGED * section.is_huge, first, *plots, *rest],
-                section.name,
-            )
-        )
-    not_run = outcomes.not_run(frame)
-    parts += [
-        Part("What did not run", [not_run if not_run.rows else "Every cell ran."]),
-        Part("Conditions", [outcomes.ceilings(frame), outcomes.notes(frame)]),
-        Part("Provenance", [lock_warnings(results), *provenance_tables(results, frame)]),
-        Part(
-            "Reproduce",
-            [
-                f"In {'each' if len(results.runs) > 1 else 'the'} results folder, this rebuilds "
-                "the locked environments, runs the same cases and judges the outcome:",
-                Command("narrowbench reproduce ."),
-            ],
-        ),
-    ]
-    filled = (replace(part, blocks=list(filter(_has_content, part.blocks))) for part in parts)
-    return [part for part in filled if part.blocks]
+    verdicts = [upgrades.verdict(step) for history in found for step in history.steps]
+    pages, shown = {part.page for part in behind}, leading_plot(sections, plots)
+    return with_content(front_page(report, suites, pages, alarms, verdicts, shown)) + behind
 
 
-def _upgrade_parts(report: Report) -> list[Part]:
-    found, parts = list(histories(report)), []
-    for history, plots in zip(found, version_plots(report.frame, found), strict=True):
+def suite_pages(report: Report) -> dict[str, str]:
+    suites = (section.first["suite"] for section in report.sections)
+    return file_names(suites, taken=[MODELS, VERSIONS, CONDITIONS])
+
+
+def _suite_findings(own: list[Findings]) -> list[Block]:
+    return [
+        findings.fastest(own),
+        findings.crossings(own) + stakes.drivers(own) + stakes.unserved(own),
+        stakes.avoid(own),
+        stakes.headroom(own),
+    ]
+
+
+def _section_part(report: Report, index: int, plots: list[Plot], page: str) -> Part:
+    section = report.sections[index]
+    first, *rest = comparison_tables(section, choose_baselines(section, report.baselines))
+    setting = section.setting + _ABRIDGED * section.is_huge
+    return Part(section.title, [setting, *plots, first, *rest], page)
+
+
+def _upgrade_parts(found: list[History]) -> list[Part]:
+    parts = []
+    for history, plots in zip(found, version_plots(found), strict=True):
         blocks: list[Block] = [[upgrades.verdict(step) for step in history.steps], *plots]
         blocks += [upgrades.PLOT_CAPTION] * len(plots)
         for step in history.steps:
@@ -99,9 +73,21 @@ def _upgrade_parts(report: Report) -> list[Part]:
                 blocks.append(" ".join([f"{upgrades.title(step)}.", *remarks]))
         run, is_repeated = history.run, sum(h.vendor == history.vendor for h in found) > 1
         where = f" ({run.gpu or 'CPU'}, run {run.run})" * is_repeated
-        parts.append(Part(f"Upgrading {history.vendor}{where}", blocks))
+        parts.append(Part(f"Upgrading {history.vendor}{where}", blocks, VERSIONS))
     return parts
 
 
-def _has_content(block: Block) -> bool:
-    return bool(block.rows if isinstance(block, Table) else block)
+def _condition_parts(report: Report) -> list[Part]:
+    frame, results = report.frame, report.results
+    not_run = outcomes.not_run(frame)
+    blocks: dict[str, list[Block]] = {
+        "What did not run": [not_run if not_run.rows else "Every cell ran."],
+        "Conditions": [outcomes.ceilings(frame), outcomes.notes(frame)],
+        "Provenance": [lock_warnings(results), *provenance_tables(results, frame)],
+        "Reproduce": [
+            f"In {'each' if len(results.runs) > 1 else 'the'} results folder, this rebuilds "
+            "the locked environments, runs the same cases and judges the outcome:",
+            Command("narrowbench reproduce ."),
+        ],
+    }
+    return [Part(title, own, CONDITIONS) for title, own in blocks.items()]

@@ -2,79 +2,79 @@
 
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
+from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.analysis.sections import Section
 from narrowbench.reports.compare.trends import trends
 from narrowbench.reports.compare.upgrades import History
-from narrowbench.reports.plots.styles import styles_of
+from narrowbench.reports.plots import points
 
 FOLDER = "plots"
-_TITLES = {
-    "tflops": "TFLOPS against {axis}",
-    "roofline": "Roofline",
-    "bandwidth": "Bandwidth against the copy rate",
-    "error": "Speed against error",
-}
-_KINDS = {"flops": ["tflops", "roofline", "error"], "bytes": ["bandwidth", "error"]}
-# Drawing takes about half a second for each, and nobody looks through more.
-_MOST_SECTIONS = 24
+_WINNERS = "winners"
+# Drawing takes about a third of a second for each, and nobody looks through more.
+_MOST_SECTIONS = 40
+# A table says all there is about fewer.
+_FEWEST_POINTS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Plot:
     title: str
     file: str
-    function: str  # Of `drawing`. It takes the title, and then the arguments.
+    kind: str  # Names a function in `drawing`, which takes a figure and then the arguments.
     arguments: tuple[Any, ...]
+    section: int | None = None  # Its place in the report.
 
     @functools.cached_property
     def svg(self) -> str:
         from narrowbench.reports.plots import drawing
 
-        return str(getattr(drawing, self.function)(self.title, *self.arguments))
+        return drawing.draw(self.title, self.kind, self.arguments)
 
 
-def version_plots(frame: pd.DataFrame, histories: list[History]) -> list[list[Plot]]:
+def version_plots(histories: list[History]) -> list[list[Plot]]:
     """For each history, one plot or none. A table says all there is about two versions."""
     found: list[list[Plot]] = []
     for index, history in enumerate(histories):
         lines = trends(history) if len(history.sides) > 2 else []
         versions = [side.envs[0].name.removeprefix(f"{history.vendor}-") for side in history.sides]
         title, file = f"Across versions: {history.vendor}", f"versions-{index + 1}.svg"
-        plot = Plot(title, file, "draw_versions", (lines, versions, styles_of(frame)))
-        found.append([plot] * bool(lines))
+        found.append([Plot(title, file, "versions", (lines, versions))] * bool(lines))
     return found
 
 
-def plots_of(frame: pd.DataFrame, sections: list[Section]) -> list[list[Plot]]:
+def plots_of(report: Report) -> list[list[Plot]]:
     """For each section."""
-    ceilings = frame[frame["time_us"].notna() & (frame["role"] == "ceiling")]
-    styles, found = styles_of(frame), []
-    for index, section in enumerate(sections):
-        kinds = _KINDS[section.operation.rate]
-        columns = {name for line in section.measured.values() for name in line}
-        has_points = len(columns) > 1 or section.cells["mode"].nunique() > 1
-        has_points &= bool(
-            section.cells["format_error"][section.cells["role"] == "contender"].notna().any()
-        )
-        if index >= _MOST_SECTIONS or section.is_huge or not columns & set(section.contenders):
-            kinds = []
-        stem = f"{index + 1}-{re.sub('[^a-z0-9]+', '-', section.first['op'])[:40]}"
+    return [
+        list(_plots(section, index, report.baselines))
+        if index < _MOST_SECTIONS and not section.is_huge and len(section.lines) > 1
+        else []
+        for index, section in enumerate(report.sections)
+    ]
+
+
+def leading_plot(sections: list[Section], plots: list[list[Plot]]) -> list[Plot]:
+    """For the summary: the map of the section that has the most choices, if any has one."""
+    ordered = sorted(zip(sections, plots, strict=True), key=lambda pair: -pair[0].breadth)
+    return [plot for _, own in ordered for plot in own if plot.kind == _WINNERS][:1]
+
+
+def _plots(section: Section, index: int, baselines: list[str]) -> Iterator[Plot]:
+    stem = f"{index + 1}-{re.sub('[^a-z0-9]+', '-', section.first['op'])[:40]}"
+
+    def plot(question: str, name: str, kind: str, *arguments: Any) -> Plot:
+        return Plot(f"{question} {section.name}", f"{stem}-{name}.svg", kind, arguments, index)
+
+    winners = points.winner_map(section)
+    if sum(bool(item.lead) for row in winners.values() for item in row.values()) >= _FEWEST_POINTS:
         axis = section.operation.axes[0].upper()
-        found.append(
-            [
-                Plot(
-                    f"{_TITLES[kind].format(axis=axis)}: {section.name}",
-                    f"{stem}-{kind}.svg",
-                    "draw",
-                    (kind, section, styles, ceilings),
-                )
-                for kind in kinds
-                if has_points or kind != "error"
-            ]
-        )
-    return found
+        yield plot("Which kernel is fastest?", _WINNERS, _WINNERS, winners, axis)
+    if default := points.default_of(section, baselines):
+        speeds = points.speeds(section, default)
+        if speeds.curves[1:] and speeds.points >= _FEWEST_POINTS:
+            yield plot("How fast beside the default?", "speed", "curves", speeds)
+    if (rooflines := points.rooflines(section)).points >= _FEWEST_POINTS:
+        yield plot("How near the roofline?", "roofline", "curves", rooflines)

@@ -1,8 +1,9 @@
-"""One colour and one marker for each implementation, throughout a report."""
+"""One colour and one marker for each implementation, the same in every report."""
 
+import zlib
 from dataclasses import dataclass
 
-import pandas as pd
+from narrowbench.reports.analysis.sections import EMULATION
 
 # Okabe and Ito's colours, then others that stay apart for colour-blind readers. Each is kept to a
 # middle lightness, which shows on white and on near black. The marker says the same again.
@@ -12,6 +13,20 @@ COLOURS = [
 ]
 _MARKERS = "osD^vPX<>ph*"
 INK = "#767d85"
+# A name's place gives its style. They are so ordered that rivals look unlike. Add only to the end.
+_KNOWN = """
+    vllm/deepgemm flashinfer/groupwise flashinfer/cute-dsl sglang/flashinfer-cutlass
+    sgl-kernel/cuda flashinfer/groupwise-trtllm sglang/cutlass sglang/fused torch/cublas
+    vllm/cutlass flashinfer/blockscale flashinfer/cudnn transformer-engine/cuda
+    narrowbench/triton vllm/triton vllm/b12x sgl-kernel/cutlass vllm/humming torchao/triton
+    sglang/humming sglang/default sglang/marlin sglang/triton-kernels vllm/default
+    torch/tinygemm sglang/flashinfer-mxfp4 torch/cutlass vllm/marlin vllm/flashinfer-cutedsl
+    flashinfer/cutlass vllm/machete torch/eager flashinfer/cuda torchao/compiled vllm/cuda
+    sglang/deepgemm flashinfer/trtllm vllm/flashinfer-cutlass sglang/flashinfer-cutedsl
+    torch/compiled sglang/triton torchao/cuda sglang/unfused flashinfer/b12x vllm/fused
+    vllm/unfused vllm/flashinfer-trtllm sglang/jit sglang/flashinfer-trtllm
+"""
+_PLACES = {name: place for place, name in enumerate(_KNOWN.split())}
 
 
 @dataclass(frozen=True)
@@ -23,10 +38,9 @@ class Style:
 YARDSTICK = Style(INK, "x")
 
 
-def styles_of(frame: pd.DataFrame) -> dict[str, Style]:
+def style_of(impl: str) -> Style:
     """The two lists differ in length, so a colour that comes again has another marker."""
-    impls = frame["impl"][frame["time_us"].notna() & (frame["role"] == "contender")]
-    return {
-        impl: Style(COLOURS[index % len(COLOURS)], _MARKERS[index % len(_MARKERS)])
-        for index, impl in enumerate(dict.fromkeys(impls))
-    }
+    if impl.endswith(EMULATION):
+        return Style(INK, "+")
+    place = _PLACES.get(impl, zlib.crc32(impl.encode(errors="replace")))
+    return Style(COLOURS[place % len(COLOURS)], _MARKERS[place % len(_MARKERS)])

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.across import OnGpu, across_gpus, upgrades
 from narrowbench.reports.analysis.sections import SETTING, Section, geometric_mean
 from narrowbench.reports.tables import figures
@@ -19,6 +20,8 @@ def versions(sections: list[Section]) -> Table:
             rows.append([section.name, upgrade.impl, upgrade.old, upgrade.new, mean, *extremes])
     headers = ["Operation", "Implementation", "From", "To", "Speedup", "Worst", "Best"]
     caption = "A geometric mean over the shapes that both ran, in the latest run of each."
+    if any(section.cells["run"].nunique() > 1 for section in sections):
+        caption += f" Separate runs may differ by {noise.APART:.1%} with no change in the kernel."
     return Table("Across versions", headers, rows, [4], caption)
 
 

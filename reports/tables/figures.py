@@ -40,3 +40,8 @@ def error(value: Any) -> str:
 
 def text(value: Any) -> str:
     return ABSENT if _is_absent(value) else str(value)
+
+
+def some(names: list[str], most: int) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + f" and {more} more" * (more > 0)

@@ -1,65 +1,68 @@
 """The findings, as a table and as sentences."""
 
-from narrowbench.reports.analysis.findings import Lead, Standing, crossovers, lead_of, standings
-from narrowbench.reports.analysis.sections import OWN, Section
+from narrowbench.reports.analysis.findings import Lead, Place, Standing, crossovers, lead_of
+from narrowbench.reports.analysis.sections import Section
+from narrowbench.reports.analysis.stakes import Findings
 from narrowbench.reports.tables import figures
-from narrowbench.reports.tables.table import Table
+from narrowbench.reports.tables.table import Table, without_empty_columns
 
-Ranked = list[tuple[Section, list[Standing]]]
+_MOST_MODES = 4
 
 
-def findings(sections: list[Section]) -> tuple[Table, list[str]]:
-    """Give the fastest kernels, and the crossovers."""
-    ranked = [(section, standings(section)) for section in sections]
-    sentences = [
-        f"{section.name}: between {_axis(section)} = {item.last} and {item.first}, "
-        f"{item.winner} overtakes {item.loser}."
-        for section, own in ranked
-        for item in crossovers(own, section)
+def fastest(findings: list[Findings]) -> Table:
+    found = [
+        (own.section, not index, standing, lead_of(standing, own.section))
+        for own in findings
+        for index, standing in enumerate(own.standings)
     ]
-    return _table(ranked), sentences
+    rows = [
+        [section.name * is_first, *_cells(standing, lead, section)]
+        for section, is_first, standing, lead in found
+    ]
+    headers = [
+        "Operation",
+        "Cases",
+        "Fastest",
+        "Wins",
+        "Lead",
+        "Over",
+        versus(findings),
+        "Roofline",
+    ]
+    caption = _caption([standing for _, _, standing, _ in found], [lead for *_, lead in found])
+    return without_empty_columns(Table("Fastest kernels", headers, rows, (3, 4, 6, 7), caption))
+
+
+def crossings(findings: list[Findings]) -> list[str]:
+    return [
+        f"{own.section.name}: between {_axis(own.section)} = {item.last} and {item.first}, "
+        f"{item.winner} overtakes {item.loser}."
+        for own in findings
+        for item in crossovers(own.standings, own.section)
+    ]
+
+
+def versus(findings: list[Findings]) -> str:
+    """The heading of the speedups over the yardstick."""
+    names = (own.section.yardstick.name for own in findings if own.section.yardstick)
+    return f"vs {' or '.join(dict.fromkeys(names))}"
+
+
+def span(places: list[Place], section: Section) -> str:
+    if any(isinstance(place, str) for place in places):
+        return figures.some(list(map(str, places)), _MOST_MODES)
+    return f"{_axis(section)} = {places[0]}{f' to {places[-1]}' * (len(places) > 1)}"
 
 
 def _axis(section: Section) -> str:
     return section.operation.axes[0].upper()
 
 
-def _table(ranked: Ranked) -> Table:
-    found = [
-        (section, not index, standing, lead_of(standing, section))
-        for section, own in ranked
-        for index, standing in enumerate(own)
-    ]
-    leads = [lead for *_, lead in found]
-    rows = [
-        [section.name * is_first, *_cells(standing, lead, section)]
-        for section, is_first, standing, lead in found
-    ]
-    yardsticks = dict.fromkeys(s.yardstick.name for s, _ in ranked if s.yardstick)
-    has_rivals = any(lead.runner_up for lead in leads)
-    is_shown = {
-        **dict.fromkeys(["Operation", "Cases", "Fastest", "Wins"], True),
-        **dict.fromkeys(["Lead", "Over"], has_rivals),
-        f"vs {' or '.join(yardsticks)}": any(lead.over_yardstick for lead in leads),
-        "Roofline": any(lead.of_roofline for lead in leads),
-    }
-    kept = [index for index, shown in enumerate(is_shown.values()) if shown]
-    return Table(
-        "Fastest kernels",
-        [header for header, shown in is_shown.items() if shown],
-        [[row[index] for index in kept] for row in rows],
-        [kept.index(index) for index in (3, 4, 6, 7) if index in kept],
-        _caption([standing for _, _, standing, _ in found], leads),
-    )
-
-
 def _cells(standing: Standing, lead: Lead, section: Section) -> list[str]:
-    places = standing.places
-    span = f"{_axis(section)} = {places[0]}{f' to {places[-1]}' * (len(places) > 1)}"
     has_rival = lead.runner_up or standing.leaders[1:]
     return [
-        places[0] if isinstance(places[0], str) else span,
-        " = ".join(name + " (ours)" * name.startswith(OWN) for name in standing.leaders),
+        span(standing.places, section),
+        " = ".join(standing.leaders),
         f"{lead.wins}/{len(standing.lines)}" if has_rival else "no rival",
         figures.ratio(lead.over_runner_up),
         figures.text(lead.runner_up),
@@ -74,6 +77,4 @@ def _caption(ranked: list[Standing], leads: list[Lead]) -> str:
         caption += " Names joined by = differ by less than the noise, or with one round, 4%."
     if any((lead.over_runner_up or 1) < 1 for lead in leads):
         caption += " A lead under 1 is over a kernel that is faster, but did not run every shape."
-    if any(name.startswith(OWN) for standing in ranked for name in standing.leaders):
-        caption += " Where our own kernel leads, Over names the best of the others."
     return caption

@@ -1,46 +1,81 @@
 """The tables that span a whole report: what did not run, notes and ceilings."""
 
+import operator
+import re
+from collections import defaultdict
+
 import pandas as pd
 
-from narrowbench.reports.analysis.collate import as_ranked
+from narrowbench.reports.analysis.collate import Row, as_ranked, records
 from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
 
 # Processes differ by up to 4%, so a wider spread points at the GPU's state.
 CEILING_SPREAD = 0.05
-_SHAPES_NAMED = 3
-_REPLAY = r"\. To replay.*"
+_MOST_NAMED = 3
+# What sets apart the cells that share a fault.
+_PARTICULARS = re.compile(r"\. To replay.*|; it is \d+$")
+_KERNEL = ["env", "op", "impl"]
+_kernel = operator.itemgetter(*_KERNEL)
 
 
 def not_run(frame: pd.DataFrame) -> Table:
-    frame = as_ranked(frame)
-    rows = frame[frame["status"] != "ok"]
+    """A line for each kernel and reason."""
+    rows = _without_time(frame)
+    firsts: dict[tuple[str, ...], str | None] = {}
     # Each wrong cell has a command of its own. One for each fault is enough.
-    faults = rows["reason"].astype("string").str.replace(_REPLAY, "", regex=True).fillna("")
-    firsts = rows.groupby(["env", "op", "impl", faults], sort=False)["reason"].transform("first")
-    rows = rows.assign(reason=firsts)
-    return _grouped("Not measured", rows, {"status": "Status", "reason": "Reason"})
+    for row in rows:
+        row["reason"] = firsts.setdefault((*_kernel(row), _fault(row["reason"])), row["reason"])
+    return _grouped("Not measured, by kernel", rows, {"status": "Status", "reason": "Reason"})
+
+
+def by_reason(frame: pd.DataFrame) -> Table:
+    """Failures come first, a line for each kernel. What is unsupported has one for each reason."""
+    groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in _without_time(frame):
+        kernel = () if row["status"] == "unsupported" else _kernel(row)
+        groups[row["status"], _fault(row["reason"]), *kernel].append(row)
+    lines = []
+    for (status, fault, *_), rows in sorted(
+        groups.items(), key=lambda item: (item[0][0] == "unsupported", -len(item[1]))
+    ):
+        is_general = status == "unsupported" and len({row["reason"] for row in rows}) > 1
+        reason = fault if is_general else figures.text(rows[0]["reason"])
+        named = (_named(rows, column) for column in ("impl", "op", "env"))
+        lines.append([status, str(len(rows)), reason, *named])
+    headers = ["Status", "Cells", "Reason", "Implementation", "Operation", "Environment"]
+    return Table("Not measured", headers, lines, numeric=[1])
 
 
 def notes(frame: pd.DataFrame) -> Table:
-    return _grouped("Notes", frame[frame["notes"].notna()], {"notes": "Note"})
+    rows = records(frame.loc[frame["notes"].notna(), [*_KERNEL, "shape", "notes"]])
+    return _grouped("Notes", rows, {"notes": "Note"})
 
 
-def _grouped(title: str, frame: pd.DataFrame, shown: dict[str, str]) -> Table:
-    keys = ["env", "op", "impl", *shown]
-    rows = [
-        [*map(figures.text, group.iloc[0][keys]), str(len(group)), _shapes(group)]
-        for _, group in frame[[*keys, "shape"]].groupby(keys, sort=False, dropna=False)
+def _without_time(frame: pd.DataFrame) -> list[Row]:
+    frame = as_ranked(frame)
+    return records(frame.loc[frame["status"] != "ok", [*_KERNEL, "shape", "status", "reason"]])
+
+
+def _fault(reason: str | None) -> str:
+    return _PARTICULARS.sub("", reason or "")
+
+
+def _grouped(title: str, rows: list[Row], shown: dict[str, str]) -> Table:
+    groups, key_of = defaultdict(list), operator.itemgetter(*_KERNEL, *shown)
+    for row in rows:
+        groups[key_of(row)].append(row)
+    lines = [
+        [*map(figures.text, key), str(len(own)), _named(own, "shape")]
+        for key, own in groups.items()
     ]
     headers = ["Environment", "Operation", "Implementation", *shown.values(), "Cells", "Shapes"]
-    return Table(title, headers, rows, numeric=[len(keys)])
+    return Table(title, headers, lines, numeric=[len(headers) - 2])
 
 
-def _shapes(rows: pd.DataFrame) -> str:
-    shapes = list(rows["shape"].unique())
-    more = f" and {len(shapes) - _SHAPES_NAMED} more" if len(shapes) > _SHAPES_NAMED else ""
-    return ", ".join(shapes[:_SHAPES_NAMED]) + more
+def _named(rows: list[Row], column: str) -> str:
+    return figures.some(list(dict.fromkeys(row[column] for row in rows)), _MOST_NAMED)
 
 
 def _measured_ceilings(frame: pd.DataFrame) -> pd.DataFrame:

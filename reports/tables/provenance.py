@@ -20,7 +20,7 @@ def provenance_tables(results: Results, frame: pd.DataFrame) -> list[Table]:
     return [
         _runs(results),
         _gpus(results),
-        _environments(results),
+        environments(results),
         _libraries(frame),
         *_user_files(results),
         *(_differences(process) for _, process in _first_processes(results)),
@@ -125,7 +125,7 @@ def _gpus(results: Results) -> Table:
     return Table("GPUs", [*headers, "Max memory MHz", "Environments"], rows, (4, 5, 6))
 
 
-def _environments(results: Results) -> Table:
+def environments(results: Results) -> Table:
     rows = [
         [
             env.name,

@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from narrowbench.harness.records import sketch
-from narrowbench.reports.analysis.sections import OWN, Section, geometric_mean
+from narrowbench.reports.analysis import noise
+from narrowbench.reports.analysis.sections import OWN, Section, geometric_mean, ran_apart
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
 
@@ -18,6 +19,7 @@ _THROTTLED = "‡"
 _SHARED = "§"
 _CACHED = "¶"
 _HOST_BOUND = "⌛"
+_APART = "≈"
 
 
 def comparison_tables(section: Section, baselines: list[str]) -> list[Table]:
@@ -144,7 +146,7 @@ def _times(section: Section) -> Table:
     own = [name for name in section.contenders if name.startswith(OWN)]
     if own:
         legend.append(f"{own[0]} is this project's own kernel.")
-    rows = []
+    rows, has_apart = [], False
     for line, *times in table.rows:
         ranking = section.rankings[line]
         winners = [
@@ -155,7 +157,14 @@ def _times(section: Section) -> Table:
         lead = fastest[1]["time_us"] / fastest[0]["time_us"] if len(fastest) > 1 else None
         roofline = figures.fraction(fastest[0]["of_roofline"] if fastest else None)
         best = [" = ".join(names) or figures.ABSENT for names in winners]
-        rows.append([line, *best, figures.ratio(lead), roofline, *times])
+        is_apart = len(fastest) > 1 and ran_apart(*fastest)
+        rows.append([line, *best, figures.ratio(lead) + _APART * is_apart, roofline, *times])
+        has_apart |= is_apart
+    if has_apart:
+        legend.append(
+            f"{_APART} The two ran in separate runs or on separate cards, so a lead under "
+            f"{noise.APART:.1%} is a tie."
+        )
     headers = [
         "Shape",
         "Winner",

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pandas as pd
 
+from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.baselines import choose_baselines
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.results.load import NOT_REACHED, Results
 from narrowbench.reports.tables import outcomes
-from narrowbench.reports.tables.findings import findings
+from narrowbench.reports.tables.findings import fastest
 from narrowbench.reports.tables.provenance import lock_warnings, moving_warnings
 from narrowbench.reports.tables.speed import overview
 from narrowbench.reports.tables.table import Table
@@ -23,7 +24,7 @@ def summary_tables(report: Report) -> list[Table]:
         )
         for section in report.sections
     ]
-    tables += [outcomes.not_run(report.frame), findings(report.sections)[0]]
+    tables += [outcomes.by_reason(report.frame), fastest(report.findings)]
     return [table for table in tables if table.rows]
 
 
@@ -67,13 +68,22 @@ def cautions(frame: pd.DataFrame) -> list[str]:
         if len(values := frame[name].unique()) > 1:
             found.append(f"Rows that differ in {name} are not compared: {', '.join(values)}.")
     names = [*SETTING, "suite", "op", "case", "env", "impl", "input_digest", "op_revision"]
-    cells = frame.loc[(frame["role"] != "ceiling") & frame["time_us"].notna(), names]
-    work = cells.groupby([*SETTING, "op", "case"])
+    cells = frame.loc[(frame["role"] != "ceiling") & frame["time_us"].notna(), [*names, "run"]]
+    work = cells.groupby([*SETTING, "op", "case"], sort=False)
     for name in ("input_digest", "op_revision"):
         if count := (work[name].nunique() > 1).sum():
             found.append(f"Rows that differ in {name} are not compared, in {count} cases.")
+    if cells["run"].nunique() < 2:
+        return found
     if count := cells.duplicated(names[:-2]).sum():
-        found.append(f"{count} cells were measured again in a later run. Each run is shown apart.")
+        found.append(
+            f"{count} cells were measured again in a later run. Only the latest is ranked."
+        )
+    if (work["run"].nunique() > 1).any():
+        found.append(
+            "Some rivals ran in separate runs. Between those, a lead under "
+            f"{noise.APART:.1%} counts as a tie."
+        )
     return found
 
 

@@ -1,7 +1,7 @@
 """A table of finished text, for any renderer."""
 
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 
 _LONG = 20
 
@@ -14,10 +14,21 @@ class Table:
     numeric: Container[int] = ()  # The columns to align right.
     caption: str = ""
     detail: bool = False
+    links: Mapping[str, str] = field(default_factory=dict)  # A page, by a row's first cell.
 
     @property
     def is_folded(self) -> bool:
         return self.detail or len(self.rows) > _LONG
+
+
+def without_empty_columns(table: Table) -> Table:
+    kept = [i for i in range(len(table.headers)) if any(row[i] != "-" for row in table.rows)]
+    return replace(
+        table,
+        headers=[table.headers[index] for index in kept],
+        rows=[[row[index] for index in kept] for row in table.rows],
+        numeric=[place for place, index in enumerate(kept) if index in table.numeric],
+    )
 
 
 def printable(text: str) -> str:

@@ -72,6 +72,16 @@ def test_the_workflows_steps_run_compare_and_post_a_regression(tmp_path):
     assert statuses == [0, 1]
     assert "mine/paced" in summary
     assert "slower" in summary
+    for name, title in (("first", "Every cell"), ("second", "<h2>Runs</h2>")):
+        cwd = tmp_path if name == "second" else tmp_path / name
+        variables = {
+            "PATH": f"{tmp_path}:{os.environ['PATH']}",
+            "RUNNER_TEMP": f"{tmp_path}/{name}",
+        }
+        subprocess.run(
+            ["bash", "-ec", steps["Make the site"]], cwd=cwd, env=os.environ | variables, check=True
+        )
+        assert title in (tmp_path / name / "site/index.html").read_text()
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.reports import all_pages
 from tests.support import ON_CPU, ON_STUB, contenders, copy_checkout, edit, narrowbench, records
 from tests.support.stored import tables
 
@@ -58,13 +59,13 @@ def test_right_kernels_pass_and_wrong_ones_are_caught(out):
 
 
 def test_it_is_tabled_and_plotted(out):
-    report = (out / "report.md").read_text()
-    (times,) = tables(report)["Time (µs)"]
+    report = all_pages(out)
+    (times,) = tables(report, plain=False)["Time (µs)"]
     assert [line["Shape"] for line in times] == SHAPES
     assert {line["Winner"] for line in times} <= RIGHT
-    assert "plots/1-energy-tflops.svg" in report
-    plot = (out / "plots/1-energy-tflops.svg").read_text()
-    assert all(text in plot for text in ("TFLOPS against FRAMES", *RIGHT))
+    assert "plots/1-energy-speed.svg" in report
+    plot = (out / "plots/1-energy-speed.svg").read_text()
+    assert all(text in plot for text in ("FRAMES", *RIGHT))
     assert "toy/cached" not in plot
     assert SHAPES[0] in (out / "report.html").read_text()
 

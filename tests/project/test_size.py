@@ -45,7 +45,7 @@ def test_nox_publish_packs_a_new_run_and_fails_past_the_budget(tmp_path):
     assert result.returncode == 0, result.stderr
     assert sorted(file.name for file in (published / "h100").iterdir()) == [
         "locks",
-        "plots",
+        "pages",
         "report.md",
         "run.jsonl.gz",
         "torch-2.11.0.jsonl.gz",

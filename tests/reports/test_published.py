@@ -21,6 +21,7 @@ from narrowbench.matrix.commands.publish import (
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.output.render import render
 from narrowbench.reports.results.files import run_folders
+from tests.reports import all_pages
 from tests.support import ROOT, contenders, records, strict_json, text_of
 from tests.support.stored import tables
 
@@ -35,8 +36,9 @@ every_folder = pytest.mark.parametrize(
 def test_each_report_is_what_the_code_gives(folder):
     """Images aside, since they change with matplotlib's version."""
     made = published_files(publications()[folder])
-    stored = [*folder.glob("report.*"), *folder.glob("plots/*")]
+    stored = [*folder.glob("report.*"), *folder.glob("plots/*"), *folder.glob("pages/*")]
     assert made.keys() == {str(file.relative_to(folder)) for file in stored}
+    assert len(made["report.md"].splitlines()) < 200
     for name in (name for name in made if not name.endswith(".svg")):
         assert made[name].encode() == (folder / name).read_bytes()
 
@@ -96,17 +98,26 @@ def test_the_empty_flashinfer_kernel_is_wrong_and_never_ranked():
     rows = [row for row in rows if row["impl"] == "flashinfer/cuda"]
     assert [(row["status"], row["time_us"]) for row in rows] == [("wrong", "")] * 4
     assert all("the fault may be narrowbench's" in row["reason"] for row in rows)
-    (times,) = tables((folder / "report.md").read_text())["Time (µs)"]
+    (times,) = tables(all_pages(folder), plain=False)["Time (µs)"]
     assert {line["Winner"] for line in times} == {"-"}
 
 
 def test_marlin_stands_beside_w4a4_but_wins_only_among_its_own():
-    times = tables((PUBLISHED / "h200/report.md").read_text())["Time (µs)"]
+    times = tables((PUBLISHED / "h200/pages/nvfp4-gemm.md").read_text(), plain=False)["Time (µs)"]
     w4a4 = next(table for table in times if "vllm/marlin (nvfp4-w4a16-gemm)" in table[0])
     w4a16 = next(table for table in times if "vllm/marlin" in table[0])
     assert "torch/bf16 (yardstick)" in w4a4[0]
     assert {line["Winner"] for line in w4a4} == {"narrowbench/triton"}
     assert {line["Winner"] for line in w4a16} == {"vllm/marlin", "sglang/marlin"}
+
+
+def test_the_h100s_summary_names_every_suite_and_the_shape_that_slows_sglang():
+    text = (PUBLISHED / "h100/report.md").read_text()
+    for suite in {row["suite"] for row in contenders(PUBLISHED / "h100")}:
+        assert f"[{suite}](pages/{suite}.md)" in text
+    assert "sglang/deepgemm takes 40.5 µs at 128x24576x1536, where vllm/deepgemm takes 16.9" in text
+    assert "compiled with 0u, 0u where the rival has 24576u, 1536u" in text
+    assert not re.search("narrowbench/|emulated", text.partition("## What the libraries could")[0])
 
 
 def test_the_h200_reproduced_the_whole_matrix_of_the_h100():
@@ -126,9 +137,9 @@ def test_no_adapter_is_said_to_have_run_without_a_published_row():
 
 @pytest.mark.parametrize("gpu", ["H100", "H200"])
 def test_the_readme_quotes_the_published_table(gpu):
-    report = (PUBLISHED / gpu.lower() / "report.md").read_text()
+    report = (PUBLISHED / gpu.lower() / "pages/fp8-gemm.md").read_text()
     report = report.replace("blockscale@flashinfer-0.6.12", "blockscale")
-    published = {line["Shape"]: line for line in tables(report)["Time (µs)"][0]}
+    published = {line["Shape"]: line for line in tables(report, plain=False)["Time (µs)"][0]}
     (quoted,) = tables((ROOT / "README.md").read_text(), plain=False)["Results"]
     lines = [line for line in quoted if line.pop("GPU") == gpu]
     assert len(lines) == 3

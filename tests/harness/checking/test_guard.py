@@ -118,7 +118,7 @@ def test_each_kernel_of_a_user_has_its_own_process_and_a_wrong_one_can_be_replay
     assert rows["meddles/text"]["reason"] == (
         "RuntimeError: no file \\udce9.json \\x1b[2J\\x9b31m\\x00 [bold]"
     )
-    stored = "".join(path.read_text() for path in (out / "report.md", *out.glob("logs/*")))
+    stored = "".join(path.read_text() for path in (*out.rglob("*.md"), *out.glob("logs/*")))
     assert not {"\x1b", "\x9b", "\x07"} & set(done.stdout + done.stderr + stored)
 
     reason = rows["meddles/norm"]["reason"]

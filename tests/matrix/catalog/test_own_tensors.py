@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 import narrowbench as api
 from narrowbench.harness.base.inputs import digest, gaussian, with_outliers
 from narrowbench.matrix import cli
+from tests.reports import all_pages
 from tests.support import ON_CPU, contenders, narrowbench, records
 
 CPU = torch.device("cpu")
@@ -60,7 +61,7 @@ def test_casts_get_each_matrix_and_gemms_each_weight_with_its_activations(file, 
     )
     texts = [path.read_text() for path in out.rglob("*") if path.is_file()]
     assert not any("private folder" in text for text in texts)
-    assert "inputs=my, model.safetensors" in (out / "report.md").read_text()
+    assert "inputs=my, model.safetensors" in all_pages(out)
 
 
 @pytest.mark.slow

@@ -1,20 +1,15 @@
 """What a report concludes: winners, crossovers, sums over a model, and views across runs."""
 
-import itertools
 import json
 import re
 from dataclasses import replace
-from xml.etree import ElementTree
 
 import pytest
-from matplotlib.colors import to_rgb
 
 import narrowbench
 from narrowbench.harness.records.results import PlannedModel, Weight
 from narrowbench.matrix import cli
-from narrowbench.reports.plots.styles import COLOURS, INK
 from narrowbench.reports.results import load
-from tests.reports.output.test_reports import HOSTILE
 from tests.support.stored import markdown_of, rounds, row, tables, write
 
 
@@ -44,7 +39,7 @@ def test_winners_by_range_of_m_with_their_leads_and_crossovers(tmp_path):
         ["", "M = 128", "b/y", "1/1", "1.50x", "a/x", "2.00x"],
         ["", "M = 2048", "b/y", "1/1", "1.50x", "a/x", "0.50x"],
     ]
-    assert re.findall("- fp8-gemm: (.*)", text) == [
+    assert re.findall("- fp8-gemm: (between.*)", text) == [
         "between M = 16 and 128, b/y overtakes a/x.",
         "between M = 128 and 2048, BF16 overtakes b/y.",
     ]
@@ -186,34 +181,3 @@ def test_abridging_a_large_run_changes_no_figure(tmp_path, monkeypatch, capsys):
         assert cli.main(["report", str(tmp_path), "--format=csv"]) == 0
         texts.append(capsys.readouterr().out)
     assert texts[0] == texts[1]
-
-
-def test_plots_are_linked_keep_text_as_text_and_give_a_kernel_one_colour(tmp_path):
-    name = "_a/$\\frac{$ <b>\x07 核"
-    casts = {"op": "fp8-quant", "suite": "fp8-quant", "case": {"m": 1, "k": 128}, "flops": 0}
-    rows = [row(impl, 10 * m, m) for impl in ("b/y", name) for m in (1, 64)]
-    rows += [row(name, 3, **casts), row("c/z", 4, **casts)]
-    folder = write(tmp_path, rows, gpu=HOSTILE)
-    assert cli.main(["report", str(folder), "--out", str(folder)]) == 0
-
-    linked = re.findall(r"!\[.*\]\((.*)\)", (folder / "report.md").read_text())
-    assert [link.rpartition("-")[2] for link in linked] == [
-        f"{kind}.svg" for kind in ("tflops", "roofline", "error", "bandwidth", "error")
-    ]
-    for link in linked:
-        svg = (folder / link).read_text()
-        assert "_a/$\\frac{$ <b> 核" in "".join(ElementTree.fromstring(svg).itertext())
-        assert [colour in svg for colour in COLOURS[:3]] == ["gemm" in link, True, "quant" in link]
-
-
-def luminance(colour):
-    linear = [c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in to_rgb(colour)]
-    return 0.05 + sum(
-        c * weight for c, weight in zip(linear, (0.2126, 0.7152, 0.0722), strict=True)
-    )
-
-
-def test_every_colour_shows_on_both_themes():
-    for colour, theme in itertools.product([*COLOURS, INK], ("#ffffff", "#0d1117")):
-        darker, lighter = sorted(map(luminance, (colour, theme)))
-        assert lighter / darker > (4 if colour == INK else 2.7), colour

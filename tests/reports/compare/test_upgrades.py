@@ -97,7 +97,7 @@ def test_three_versions_get_a_plot_over_the_cases_that_all_ran(tmp_path):
     assert (trend.ratios, trend.failing) == (pytest.approx({0: 1, 1: 0.8, 2: 1.2}), {2})
     assert "Across versions: lib" not in markdown_of(two)
     files = dict(rendered_files(open_report([three], []), ["md"]))
-    assert "(plots/versions-1.svg)" in files["report.md"]
+    assert "(../plots/versions-1.svg)" in files["pages/versions-and-gpus.md"]
     assert all(text in files["plots/versions-1.svg"] for text in ("0.10.0", "wrong or failing"))
 
 

@@ -1,6 +1,5 @@
 import csv
 import io
-import re
 from dataclasses import replace
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from narrowbench.harness.records import sketch
 from narrowbench.harness.records.results import Clocks, Difference, Process
 from narrowbench.matrix import cli
+from tests.reports import all_pages
 from tests.support import strict_json
 from tests.support.stored import row, tables, write
 
@@ -251,8 +251,10 @@ def test_a_yardstick_alone_still_gets_a_table(tmp_path, report):
 def test_out_writes_each_format_and_nothing_to_stdout(tmp_path, report):
     write(tmp_path, [row("a/x", 1)])
     assert report(tmp_path, "--format", "csv", "--format", "md", "--out", tmp_path / "new") == ""
-    with_plots = (tmp_path / "new/report.md").read_text()
-    assert re.sub(r"!\[.*\n\n", "", with_plots) == report(tmp_path) != with_plots
+    in_files, whole = all_pages(tmp_path / "new"), report(tmp_path)
+    assert tables(in_files, plain=False) == tables(whole)
+    assert "](" in in_files
+    assert "](" not in whole
     assert (
         (tmp_path / "new/report.csv")
         .read_text()

@@ -1,6 +1,6 @@
 "use strict";
 // The table of every cell. Stored text reaches the page only as text nodes.
-const { cells, lines, kernelNames } = JSON.parse(document.getElementById("data").textContent);
+const { cells, lines, kernelNames, works } = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 const PAGE_ROWS = 300;
 const natural = new Intl.Collator("en", { numeric: true }).compare;
@@ -75,7 +75,8 @@ function samplePlot(cell) {
 
 function detail(cell, span) {
   const line = (label, text) => (text ? [element("p", {}, element("b", {}, `${label}: `), text)] : []);
-  const kernel = ([name, start, end]) => line(`Kernel, ${start} to ${end} µs`, kernelNames[name]);
+  const kernel = ([name, start, end, resources]) =>
+    line(`Kernel, ${start} to ${end} µs`, kernelNames[name] + (resources && ` (${resources})`));
   const parts = [
     ...line("Case", [cell.variant, cell.env, cell.gpu, cell.method].join("; ")),
     ...line("Reason", cell.reason),

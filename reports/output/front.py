@@ -1,0 +1,81 @@
+"""The first page. Each of its lists has a limit, so that it stays under 200 lines."""
+
+from dataclasses import replace
+
+from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.output.parts import Links, Part
+from narrowbench.reports.plots import Plot
+from narrowbench.reports.tables import outcomes, provenance, stakes, summary
+from narrowbench.reports.tables.table import Table
+
+MODELS, VERSIONS, CONDITIONS = "whole-models", "versions-and-gpus", "conditions"
+MOST_ALARMS = 10
+_MOST_PICKS, _MOST_GAPS, _MOST_ROWS, _MOST_SENTENCES = 60, 12, 8, 5
+
+
+def front_page(
+    report: Report,
+    suites: dict[str, str],
+    pages: set[str],
+    alarms: list[str],
+    upgrades: list[str],
+    plots: list[Plot],
+) -> list[Part]:
+    """`suites` names each suite's page, and `pages` holds every page that exists."""
+    findings, results, frame = report.findings, report.results, report.frame
+    links = {section.name: suites[section.first["suite"]] for section in report.sections}
+
+    def head(table: Table, most: int) -> Table:
+        more = len(table.rows) - most
+        caption = f"{table.caption} {_more(more)}".strip() if more > 0 else table.caption
+        return replace(table, rows=table.rows[:most], caption=caption, links=links)
+
+    def link(page: str, lead: str, text: str) -> Links:
+        return Links(lead, {page: text} if page in pages else {})
+
+    state = [summary.tally(frame), *summary.cautions(frame), *summary.extra_rounds(results)]
+    if provenance.lock_warnings(results):
+        state.append("Some packages differed from the locks: see the provenance.")
+    return [
+        Part(
+            "What to use and what to avoid",
+            [
+                _first(alarms, MOST_ALARMS),
+                head(stakes.use(findings, _MOST_PICKS), _MOST_PICKS),
+                *stakes.unserved(findings),
+                head(stakes.avoid(findings), _MOST_GAPS),
+                Links("Every shape, with plots:", {page: name for name, page in suites.items()}),
+                *plots,
+            ],
+        ),
+        Part("Where one shape drives a mean", [_first(stakes.drivers(findings), _MOST_SENTENCES)]),
+        Part("What the libraries could gain", [head(stakes.headroom(findings), _MOST_ROWS)]),
+        Part(
+            "Whole models",
+            [link(MODELS, "For each number of tokens:", "the sums over a model's layers")],
+        ),
+        Part(
+            "Versions and GPUs",
+            [
+                _first(upgrades, _MOST_SENTENCES),
+                link(VERSIONS, "Kernel by kernel:", "across versions and GPUs"),
+            ],
+        ),
+        Part(
+            "About these results",
+            [
+                " ".join(state),
+                head(outcomes.by_reason(frame), _MOST_ROWS),
+                head(provenance.environments(results), _MOST_ROWS),
+                link(CONDITIONS, "In full:", "what did not run, the conditions and the provenance"),
+            ],
+        ),
+    ]
+
+
+def _first(lines: list[str], most: int) -> list[str]:
+    return lines[:most] + [_more(len(lines) - most)] * (len(lines) > most)
+
+
+def _more(count: int) -> str:
+    return f"The pages that follow have {count} more."

@@ -1,0 +1,74 @@
+"""The index of several runs. Each is ranked alone, and has a page of its own."""
+
+from collections import Counter
+
+from narrowbench.harness.records.results import FAILURES, Run
+from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.output.parts import Links, Part, file_names, with_content
+from narrowbench.reports.tables import across
+from narrowbench.reports.tables.findings import versus
+from narrowbench.reports.tables.stakes import pick_cells
+from narrowbench.reports.tables.table import Table, without_empty_columns
+
+_FOLDER = "runs"
+
+
+def run_pages(report: Report) -> dict[str, Report]:
+    """By GPU, and the newest first. A page keeps its name when other runs are added."""
+    newest_first = [*report.results.runs.values()][::-1]
+    runs = sorted(newest_first, key=_device)
+    names = file_names(f"{_device(run)} {run.run}" for run in runs)
+    return {
+        f"{_FOLDER}/{names[f'{_device(run)} {run.run}']}": report.of_run(run.run) for run in runs
+    }
+
+
+def index_parts(report: Report, pages: dict[str, Report]) -> list[Part]:
+    links = {_name(own): page for page, own in pages.items()}
+    headers = ["Run", "Environments", "Suites", "ok", "Failed"]
+    runs = Table("Runs", headers, list(map(_run_row, pages.values())), (3, 4), links=links)
+    parts = [
+        Part("Runs", [runs, Links("Side by side:", {"report": "all runs in one report"})]),
+        Part("What to use", [*_picks(list(pages.values()), links)]),
+        Part("Across versions", [across.versions(report.sections)]),
+        Part("Across GPUs", [across.gpus(report.frame)]),
+    ]
+    return with_content(parts)
+
+
+def _device(run: Run) -> str:
+    return run.gpu or "CPU"
+
+
+def _name(report: Report) -> str:
+    (run,) = report.results.runs.values()
+    return f"{_device(run)}, {run.started[:10]} ({run.run})"
+
+
+def _run_row(report: Report) -> list[str]:
+    (run,) = report.results.runs.values()
+    counts = Counter(report.frame["status"])
+    return [
+        _name(report),
+        ", ".join(env.name for env in run.environments),
+        ", ".join(dict.fromkeys(section.first["suite"] for section in report.sections)),
+        str(counts["ok"]),
+        str(sum(counts[status] for status in FAILURES)),
+    ]
+
+
+def _picks(reports: list[Report], links: dict[str, str]) -> list[Table]:
+    """A table for each operation and variant."""
+    rows: dict[str, list[list[str]]] = {}
+    for report in reports:
+        for own in report.findings:
+            first = own.section.first
+            rows.setdefault(f"{first['op']}: {first['variant']}", []).extend(
+                [_name(report) * (not index), *pick_cells(pick, own.section)[:3]]
+                for index, pick in enumerate(own.picks)
+            )
+    headers = ["Run", "Cases", "Use", versus([own for item in reports for own in item.findings])]
+    return [
+        without_empty_columns(Table(title, headers, own, [3], links=links))
+        for title, own in sorted(rows.items())
+    ]

@@ -32,6 +32,7 @@ every_folder = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", publications(), ids=lambda f: str(f.relative_to(PUBLISHED)))
 def test_each_report_is_what_the_code_gives(folder):
     """Images aside, since they change with matplotlib's version."""
@@ -43,6 +44,7 @@ def test_each_report_is_what_the_code_gives(folder):
         assert made[name].encode() == (folder / name).read_bytes()
 
 
+@pytest.mark.slow
 @every_folder
 def test_each_record_fits_the_schema_and_names_no_path(folder):
     validator = jsonschema.Draft202012Validator(

@@ -22,9 +22,15 @@ def _is_active(character: str) -> bool:
 
 def message_of(error: BaseException) -> str:
     """This survives an exception whose own `__str__` fails."""
-    text, half = str(traceback.TracebackException(type(error), error, None)), _MOST_CHARACTERS // 2
-    return harmless(text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}")
+    text = str(traceback.TracebackException(type(error), error, None))
+    return harmless(without_middle(text, _MOST_CHARACTERS))
 
 
 def reason_of(error: BaseException) -> str:
     return f"{harmless(type(error).__name__)}: {message_of(error)}"
+
+
+def without_middle(text: str, limit: int) -> str:
+    """A compiler's message runs to pages, with the cause at either end."""
+    half = limit // 2
+    return text if len(text) <= limit else f"{text[:half]} [...] {text[-half:]}"

@@ -9,6 +9,7 @@ from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import NarrowbenchError
 from narrowbench.matrix.catalog.evidence import published_proofs, read_evidence, write_evidence
 from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.commands.advice_files import advice_files
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.compare import as_reproduction, compare
 from narrowbench.reports.compare.sides import open_side
@@ -33,7 +34,9 @@ def publications() -> dict[Path, list[Path]]:
 
 def published_files(sources: list[Path]) -> dict[str, str]:
     """A view of several runs has no plots, since each run's own report has the same ones."""
-    return dict(rendered_files(open_report(sources, []), ["md"], links_plots=len(sources) == 1))
+    is_one_run = len(sources) == 1
+    files = dict(rendered_files(open_report(sources, []), ["md"], links_plots=is_one_run))
+    return files | (advice_files(sources[0]) if is_one_run else {})
 
 
 def reproduction() -> str:

@@ -28,7 +28,7 @@ from narrowbench.harness.records.job import (
     StartFailed,
 )
 from narrowbench.harness.records.results import Measurement, Process, Status
-from narrowbench.harness.records.text import harmless
+from narrowbench.harness.records.text import harmless, without_middle
 from narrowbench.matrix.base.errors import SetupError, StoppedError
 from narrowbench.matrix.base.privacy import scrub
 from narrowbench.matrix.catalog.evidence import read_evidence
@@ -319,6 +319,5 @@ def _require_room(reason: str, folder: Path) -> None:
 
 
 def _presentable(text: str) -> str:
-    """Compiler errors run to pages, with the cause at either end. The log has it all."""
-    reason, half = scrub(harmless(text)), _REASON_LIMIT // 2
-    return reason if len(reason) <= _REASON_LIMIT else f"{reason[:half]} [...] {reason[-half:]}"
+    """The log has it all."""
+    return without_middle(scrub(harmless(text)), _REASON_LIMIT)

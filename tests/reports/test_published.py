@@ -37,7 +37,11 @@ every_folder = pytest.mark.parametrize(
 def test_each_report_is_what_the_code_gives(folder):
     """Images aside, since they change with matplotlib's version."""
     made = published_files(publications()[folder])
-    stored = [*folder.glob("report.*"), *folder.glob("plots/*"), *folder.glob("pages/*")]
+    stored = [
+        file
+        for name in ("report.*", "advice.*", "plots/*", "pages/*")
+        for file in folder.glob(name)
+    ]
     assert made.keys() == {str(file.relative_to(folder)) for file in stored}
     assert len(made["report.md"].splitlines()) < 200
     for name in (name for name in made if not name.endswith(".svg")):

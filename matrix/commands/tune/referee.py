@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import Status
+from narrowbench.harness.records.text import without_middle
 from narrowbench.harness.records.tile_jobs import (
     Attempt,
     Compile,
@@ -77,6 +78,4 @@ class Referee:
 
 
 def _presentable(reason: str | None) -> str:
-    """A compiler's message has its cause at either end."""
-    text, half = scrub(reason or "no reason was given"), _REASON_LIMIT // 2
-    return text if len(text) <= _REASON_LIMIT else f"{text[:half]} [...] {text[-half:]}"
+    return without_middle(scrub(reason or "no reason was given"), _REASON_LIMIT)

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from narrowbench.matrix.catalog.models import load_models
+from narrowbench.matrix.commands.publish import published_files
 from tests.matrix.advice.races import QWEN
 from tests.support import ON_STUB, STUB, contenders, narrowbench, strict_json
 
@@ -39,6 +40,11 @@ def test_report_makes_the_advice_again(finished, tmp_path):
     narrowbench("report", out, "--format=csv", "--out", tmp_path)
     for name in ("advice.md", "advice.json"):
         assert (tmp_path / name).read_text() == (out / name).read_text()
+
+
+def test_publishing_makes_the_advice_again(finished):
+    out = finished[0] / "out"
+    assert published_files([out])["advice.md"] == (out / "advice.md").read_text()
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """`--models`: find a model by a built-in name, a path or its name on Hugging Face."""
 
+import difflib
 import functools
 import itertools
 import os
@@ -105,6 +106,11 @@ def find_one(text: str) -> Model:
         return _built_in(found[0])
     if found:
         raise UsageError(f"the model {text!r} could be any of {', '.join(found)}")
+    if text.startswith(("./", "../", "/", "~")):
+        raise UsageError(f"the model {text!r} does not exist; give a config.json or its folder")
+    short = {name.split("/")[1].lower(): name for name in known.configs}
+    if close := difflib.get_close_matches(wanted, short, n=1, cutoff=0.8):
+        raise UsageError(f"the model {text!r} is not known; did you mean {short[close[0]]}?")
     raise UsageError(
         f"the model {text!r} is not one of {', '.join(known.configs)}, nor a file, a folder or a "
         "Hugging Face name such as Qwen/Qwen3-8B"

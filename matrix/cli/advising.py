@@ -43,6 +43,7 @@ def advise(
     power: Annotated[Power | None, Option(help="Default: burst.")] = None,
     out: options.Out = None,
     resume: options.Resume = False,
+    dry_run: options.DryRun = False,
     runner: options.RunnerChoice = "auto",
     python: options.Pythons = None,
     device: options.DeviceChoice = "cuda",
@@ -97,6 +98,7 @@ def advise(
             choose_method(device, None, cache, power),
             Effort(rounds=rounds, max_rounds=max_rounds, with_slow=slow),
             resumed_folder(where.out, resume=resume),
+            dry_run=dry_run,
         )
         cluster: dict[str, Any] = {
             "partition": slurm_partition,
@@ -108,6 +110,12 @@ def advise(
         given = {name: value for name, value in cluster.items() if value is not None}
         found, is_on_cluster = find_one(model), slurm or bool(given)
         cut = command.model_to_verify(found, order, is_on_cluster=is_on_cluster) if verify else None
+        if dry_run:
+            from narrowbench.matrix.commands.dry_run import preview
+            from narrowbench.matrix.execution.slurm import Cluster
+
+            preview(order, where, Cluster(**given) if is_on_cluster else None)
+            return
         if is_on_cluster:
             from narrowbench.matrix.execution.slurm import Cluster, execute_on_cluster
 

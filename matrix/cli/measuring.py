@@ -55,9 +55,7 @@ def run(
     power: Annotated[Power | None, Option(help="Default: burst.")] = None,
     out: options.Out = None,
     resume: options.Resume = False,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="List the cells and what would be installed, and stop.")
-    ] = False,
+    dry_run: options.DryRun = False,
     runner: options.RunnerChoice = "auto",
     python: options.Pythons = None,
     device: options.DeviceChoice = "cuda",

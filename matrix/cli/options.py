@@ -71,6 +71,9 @@ Gpu = Annotated[
     str | None,
     Option(metavar="INDEX|UUID", help="Several with commas, or all. Default: the first visible."),
 ]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="List the cells and what would be installed, and stop.")
+]
 Resume = Annotated[bool, Option("--resume", help="Run only the cells that --out still lacks.")]
 BuilderChoice = Annotated[BuilderKind, Option(help="What to make.")]
 Timeout = Annotated[

@@ -32,10 +32,15 @@ def repeat_commands(
     for row in results.measurements:
         if (row.run, *row.key[:-1]) in keys:
             by_suite[row.run, row.suite].append(row)
+    unlocked = {
+        (process.run, process.env)
+        for process in results.processes
+        if any(item.locked for item in process.lock_differences)
+    }
     runs = [
         command
         for (run, _), own in by_suite.items()
-        for command in _runs(own, results.runs[run], _shown(folders[run]) / USER_FOLDER)
+        for command in _runs(own, results.runs[run], _shown(folders[run]) / USER_FOLDER, unlocked)
     ]
     names = (f"repeat-{count}" for count in itertools.count(1))
     outs = list(itertools.islice((name for name in names if not Path(name).exists()), len(runs)))
@@ -52,8 +57,13 @@ def _shown(folder: Path) -> Path:
     return folder
 
 
-def _runs(rows: list[Measurement], run: Run, stored: Path) -> list[list[Option]]:
-    """One command, or several where the cases are not every shape in every variant."""
+def _runs(
+    rows: list[Measurement], run: Run, stored: Path, unlocked: set[tuple[str, str]]
+) -> list[list[Option]]:
+    """One command, or several where the cases are not every shape in every variant.
+
+    `unlocked` has each run and environment whose packages were not the lock's.
+    """
     envs = [env.name for env in run.environments if any(row.env == env.name for row in rows)]
     built_in = load_matrix().implementations
     options: list[Option] = [("--suite", rows[0].suite)]
@@ -63,7 +73,9 @@ def _runs(rows: list[Measurement], run: Run, stored: Path) -> list[list[Option]]
         envs = [env.name for env in run.environments]
     options += [("--impl", glob.escape(impl)) for impl in dict.fromkeys(row.impl for row in rows)]
     head = ("narrowbench", "run", *envs)
-    ending = _how(run, envs, stored)
+    # Results hold no paths, so whoever repeats the run must fill these in.
+    own_builds = (env for env in envs if "+" in env or (run.run, env) in unlocked)
+    ending = _how(run, stored) + [("--python", f"{env}=PATH") for env in own_builds]
     cases = dict.fromkeys(tuple(case_options(row, run, str(stored))) for row in rows)
     pairs = [list(zip(words[::2], words[1::2], strict=True)) for words in cases]
     in_order = sorted(dict.fromkeys(x for case in pairs for x in case), key=_varies)
@@ -90,11 +102,10 @@ def _merged(grids: list[_Grid]) -> Iterable[_Grid]:
     return grids
 
 
-def _how(run: Run, envs: list[str], stored: Path) -> list[Option]:
+def _how(run: Run, stored: Path) -> list[Option]:
     rounds, usual = max(cell.round for cell in run.plan), asdict(METHODS[run.device])
     options: list[Option] = [("--rounds", str(rounds))] * (rounds > 1)
     options += [(f"--{name}", x) for name, x in asdict(run.method).items() if x != usual[name]]
     options += [("--device", "cpu")] * (run.device == "cpu") + [("--lift-gates",)] * run.lift_gates
     options += [("--matrix", str(stored / "matrix.toml"))] * ("matrix.toml" in run.user_files)
-    # Results hold no paths, so whoever repeats the run must fill these in.
-    return options + [("--python", f"{env}=PATH") for env in envs if "+" in env]
+    return options

@@ -22,6 +22,8 @@ def conclude(outcome: Outcome, baselines: list[str]) -> int:
         terminal.say(line)
     for step in (step for history in histories(report) for step in history.steps):
         terminal.say(printable(upgrades.verdict(step)))
+    if any(row.status in ("error", "timeout") for row in results.measurements):
+        terminal.say(f"The workers' output, with any traceback: {outcome.folder / 'logs'}")
     terminal.say(f"Report: {outcome.folder / 'report.md'}")
     return INTERRUPTED if outcome.interrupted else exit_status(results.measurements)
 

@@ -16,6 +16,7 @@ from narrowbench.matrix.catalog.flags import load_flags
 from narrowbench.matrix.catalog.locks import read_lock
 from narrowbench.matrix.catalog.releases import with_releases
 from narrowbench.matrix.catalog.suites import load_suites
+from narrowbench.matrix.catalog.unlocked import as_locked_so_far, locks_so_far
 from narrowbench.matrix.catalog.user_matrix import open_matrix
 from narrowbench.matrix.catalog.vendors import Environment
 from narrowbench.matrix.planning.model_layers import USUAL_GROUP, layer_shape
@@ -40,10 +41,17 @@ class Effort:
 
 
 def plan_advice(
-    names: list[str], selection: Selection, method: Method, effort: Effort, resumed: Path | None
+    names: list[str],
+    selection: Selection,
+    method: Method,
+    effort: Effort,
+    resumed: Path | None,
+    *,
+    dry_run: bool = False,
 ) -> Order:
     """The selection has one model. Its first round is planned, and the race adds the others."""
-    pins = with_releases(open_matrix(selection.matrix), names, resumed)
+    pins = open_matrix(selection.matrix)
+    pins = as_locked_so_far(pins, names) if dry_run else with_releases(pins, names, resumed)
     envs = pins.select(names or list(load_flags().engines), own_builds=True)
     engines = {env.name: _engine(env) for env in envs}
     settings = _routing_only(selection.settings)
@@ -68,7 +76,7 @@ def plan_advice(
     return Order(
         matrix=pins,
         envs=envs,
-        locks={env.name: read_lock(env) for env in envs},
+        locks=locks_so_far(envs, resumed) if dry_run else {e.name: read_lock(e) for e in envs},
         resolve=pins.full_name,
         plan=list({cell.key: cell for cell in plan}.values()),
         max_rounds=cap,

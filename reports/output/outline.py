@@ -8,6 +8,7 @@ from narrowbench.reports.output.front import CONDITIONS, MODELS, MOST_ALARMS, VE
 from narrowbench.reports.output.parts import Block, Command, Part, file_names, with_content
 from narrowbench.reports.plots import Plot, leading_plot, plots_of, version_plots
 from narrowbench.reports.tables import across, findings, outcomes, stakes, summary, upgrades
+from narrowbench.reports.tables.later_faults import later_faults
 from narrowbench.reports.tables.models import model_tables
 from narrowbench.reports.tables.provenance import lock_warnings, provenance_tables
 from narrowbench.reports.tables.speed import comparison_tables
@@ -23,7 +24,8 @@ def outline(report: Report) -> list[Part]:
     for suite, page in suites.items():
         places = [at for at, section in enumerate(sections) if section.first["suite"] == suite]
         own = [report.findings[at] for at in places]
-        behind.append(Part(f"Findings for {suite}", _suite_findings(own), page))
+        faults = later_faults(row for row in report.results.measurements if row.suite == suite)
+        behind.append(Part(f"Findings for {suite}", [faults, *_suite_findings(own)], page))
         behind += [_section_part(report, at, plots[at], page) for at in places]
     models = report.likely_models
     behind = with_content(

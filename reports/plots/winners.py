@@ -54,6 +54,7 @@ def _text(winner: Winner, room: int) -> str:
     name = winner.name if len(winner.name) <= room else winner.impl
     pieces = [name] if len(name) <= room else name.split("/", 1)
     lead = "tied" if winner.is_tied else figures.ratio(winner.lead) if winner.lead else "no rival"
+    lead = "under 1.01x" if lead == "1.00x" else lead
     return "\n".join(
         [*(short(piece, room) for piece in pieces), lead + " *" * bool(winner.loses_to)]
     )

@@ -12,6 +12,7 @@ from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.results.load import NOT_REACHED, Results
 from narrowbench.reports.tables import outcomes
 from narrowbench.reports.tables.findings import fastest
+from narrowbench.reports.tables.later_faults import later_faults
 from narrowbench.reports.tables.provenance import lock_warnings, moving_warnings
 from narrowbench.reports.tables.speed import overview
 from narrowbench.reports.tables.table import Table
@@ -55,6 +56,7 @@ def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
             f"{first['impl']} in {first['env']} gave wrong results in {len(rows)} of its cases, "
             f"which have no time. At {first['shape']}, {first['reason']}"
         )
+    found += later_faults(results.measurements)
     if unreached := sum(row.reason == NOT_REACHED for row in results.measurements):
         found.append(f"The run stopped early: {unreached} planned measurements were not made.")
     return [*found, *condition_warnings(frame), *moving_warnings(results), *results.warnings]

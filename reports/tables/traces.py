@@ -56,7 +56,7 @@ def _arguments(own: str, other: str) -> str:
     first, second = (
         figures.some(list(side), _MOST_ARGUMENTS) for side in zip(*differing, strict=True)
     )
-    return f", compiled with {first} where the rival has {second}"
+    return f", but its template arguments are {first} where the rival's are {second}"
 
 
 def _resources(own: Activity, other: Activity) -> str:

@@ -122,7 +122,7 @@ def test_the_h100s_summary_names_every_suite_and_the_shape_that_slows_sglang():
     for suite in {row["suite"] for row in contenders(PUBLISHED / "h100")}:
         assert f"[{suite}](pages/{suite}.md)" in text
     assert "sglang/deepgemm takes 40.5 µs at 128x24576x1536, where vllm/deepgemm takes 16.9" in text
-    assert "compiled with 0u, 0u where the rival has 24576u, 1536u" in text
+    assert "template arguments are 0u, 0u where the rival's are 24576u, 1536u" in text
     assert not re.search("narrowbench/|emulated", text.partition("## What the libraries could")[0])
 
 
@@ -161,3 +161,11 @@ def test_every_link_in_the_manual_leads_somewhere():
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             slugs = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
             assert not anchor or anchor in slugs, (page.name, path, anchor)
+
+
+@pytest.mark.parametrize("page", ["report.md", "pages/fp8-gemm.md"])
+def test_kernels_that_passed_only_the_older_check_are_named_before_any_table(page):
+    opening = (PUBLISHED / "h100" / page).read_text().partition("\n|")[0]
+    assert "calls these wrong: vllm/cutlass (vllm 0.26.0), sglang/cutlass" in opening
+    assert "flashinfer/blockscale (flashinfer 0.6.12)" in opening
+    assert "calls these wrong" not in (PUBLISHED / "h100/pages/fp8-quant.md").read_text()

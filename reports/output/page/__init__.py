@@ -17,6 +17,9 @@ from narrowbench.reports.output.page.cells import every_cell
 from narrowbench.reports.output.page.charts import works
 from narrowbench.reports.output.parts import SUMMARY, Part, by_page
 from narrowbench.reports.plots import Plot
+from narrowbench.reports.tables.summary import alarms
+
+_MOST_ALARMS = 3  # Under the chart. The summary has more.
 
 
 def html_files(report: Report, parts: list[Part]) -> Iterator[tuple[str, str]]:
@@ -38,6 +41,7 @@ def _report(report: Report, parts: list[Part], index: str = "") -> str:
     return _template().render(
         title=report.title,
         index=index,
+        alarms=alarms(report.results, report.frame)[:_MOST_ALARMS],
         summary=summary,
         pages=pages,
         plots=[item for item in blocks if isinstance(item, Plot) and item.section is not None],

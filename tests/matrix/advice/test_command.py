@@ -42,6 +42,13 @@ def test_report_makes_the_advice_again(finished, tmp_path):
         assert (tmp_path / name).read_text() == (out / name).read_text()
 
 
+def test_a_dry_run_lists_the_backends_and_needs_no_gpu(tmp_path, private_cache):
+    result = narrowbench("advise", QWEN, "vllm", "--dry-run", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert all(impl in result.stdout for impl in ("vllm/deepgemm", "vllm/linear-cutlass"))
+    assert [*tmp_path.iterdir(), *private_cache.iterdir()] == []
+
+
 def test_publishing_makes_the_advice_again(finished):
     out = finished[0] / "out"
     assert published_files([out])["advice.md"] == (out / "advice.md").read_text()

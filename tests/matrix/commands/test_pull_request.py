@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from narrowbench.harness.records.results import Gpu, Process
+from narrowbench.harness.records.results import Difference, Gpu, Process
 from narrowbench.matrix import cli
 from narrowbench.matrix.commands import dry_run
 from narrowbench.reports.results.load import load_results
-from tests.support import ON_STUB, ROOT, contenders
+from tests.support import ON_STUB, ROOT, STUB, contenders
 from tests.support.stored import rounds, row, tables, write
 
 MINE = "mine/new"
@@ -139,6 +139,16 @@ def test_an_own_build_is_set_against_the_pin(tmp_path, report):
     assert "env-1+mine=PATH" in commands_in(text)[0]
 
 
+@pytest.mark.parametrize(("locked", "is_asked_for"), [("1.3", True), (None, False)])
+def test_the_command_asks_for_an_interpreter_that_was_not_the_locks(
+    tmp_path, report, locked, is_asked_for
+):
+    differences = [Difference(package="lib", locked=locked, installed="1.2")]
+    worker = replace(process("p", "card"), runner="existing", lock_differences=differences)
+    text = report(write(tmp_path / "a", [row("a/x", 10), row("b/y", 20)], [worker]), "--impl=a/x")
+    assert ("env-1=PATH" in commands_in(text)[0]) is is_asked_for
+
+
 def test_a_long_table_is_folded_under_its_verdict(tmp_path, report):
     rows = [row(impl, 10, m) for m in range(1, 41) for impl in (MINE, "a/x")]
     text = report(write(tmp_path / "a", rows), "--impl", MINE)
@@ -157,7 +167,7 @@ def test_the_command_repeats_a_cpu_run_of_a_folder_and_names_no_home(tmp_path, m
     assert str(tmp_path) not in text
 
     measure, show = commands_in(text)
-    assert cli.main([*measure, *ON_STUB]) == 0
+    assert cli.main([word.replace("=PATH", f"={STUB}") for word in measure]) == 0
     before, after = (
         sorted(str([x[name] for name in ("impl", "case", "round")]) for x in contenders(folder))
         for folder in (out, tmp_path / "repeat-1")

@@ -35,6 +35,7 @@ def test_a_crash_costs_one_cell_and_the_rest_run_in_a_new_process(tmp_path, work
     assert crashed["input_digest"] == first["input_digest"]
     assert len(records(out, "process")) == 2
     assert "Segmentation fault" in (out / "logs/torch-2.16.0.log").read_text()
+    assert f"with any traceback: {out}/logs\n" in result.stderr
 
 
 @pytest.mark.slow

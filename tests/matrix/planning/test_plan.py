@@ -79,6 +79,8 @@ def test_a_shape_may_name_its_axes_in_any_order(text):
         ("--set inputs=weights.pt", "or a .safetensors file"),
         ("--models llama", "could be any of meta-llama/Llama-3.1-8B-Instruct, meta-llama/"),
         ("--models bert", "'bert' is not one of"),
+        ("--models Qwen3-30B-A3B-PF8", "did you mean Qwen/Qwen3-30B-A3B-FP8?"),
+        ("--models ./absent", "'./absent' does not exist"),
         ("--tp-sizes 1 3", "3 does not divide K = 4096 of the 4096x4096 weight of meta-llama/"),
         ("--tp-sizes 0", "--tp-sizes"),
         ("--m 1 -5", "--m"),

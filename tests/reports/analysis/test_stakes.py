@@ -73,8 +73,9 @@ def test_a_shape_that_drives_a_mean_is_named_with_its_trace(tmp_path, times, is_
     assert ("Where one shape drives a mean" in text) is is_named
     assert is_named is (
         "b/y takes 40.0 µs at 4x4096x4096, where a/x takes 10.0. Over all 4 shapes its time is "
-        "1.41x the rival's, and without this one 1.00x. Both spend most in gemm, compiled with 0 "
-        "where the rival has 64. It takes 255 registers a thread; the rival takes 96" in text
+        "1.41x the rival's, and without this one 1.00x. Both spend most in gemm, but its template "
+        "arguments are 0 where the rival's are 64. It takes 255 registers a thread; the rival "
+        "takes 96" in text
     )
 
 

@@ -14,6 +14,7 @@ from narrowbench.harness.formats.nvfp4 import Nvfp4Tensor
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs
 from narrowbench.harness.operations.gemm import Matrices
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs
+from narrowbench.harness.operations.weight_gemms import W8A8Inputs
 
 
 @Needs(min_capability=HOPPER, max_capability=HOPPER, multiples={"m": 4, "n": 16, "k": 16})
@@ -30,7 +31,7 @@ def cublas(inputs: Fp8GemmInputs) -> Prepared:
 
 
 @Needs()
-def emulated(inputs: Fp8GemmInputs) -> Prepared:
+def emulated(inputs: Fp8GemmInputs | W8A8Inputs) -> Prepared:
     return Prepared(
         lambda: inputs.a.dequantize().bfloat16() @ inputs.b.dequantize().bfloat16().T,
         library=version_of("torch"),

@@ -1,16 +1,15 @@
 """`narrowbench advise`."""
 
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from narrowbench.harness.records.results import Cache, Power
+from narrowbench.harness.records.results import Cache
 from narrowbench.matrix.cli import options
 from narrowbench.matrix.cli.models import Model
 from narrowbench.matrix.cli.options import MOST_ROUNDS, Texts
-from narrowbench.matrix.cli.shared import plain_errors, where_of
+from narrowbench.matrix.cli.shared import cluster_of, plain_errors, where_of
 from narrowbench.matrix.planning.selection import Selection
 
 
@@ -40,7 +39,7 @@ def advise(
         Option(metavar="N", min=2, max=MOST_ROUNDS, help="For close rivals. Default: three more."),
     ] = None,
     cache: Annotated[Cache | None, Option(help="Default: cold.")] = None,
-    power: Annotated[Power | None, Option(help="Default: burst.")] = None,
+    power: options.PowerChoice = None,
     out: options.Out = None,
     resume: options.Resume = False,
     dry_run: options.DryRun = False,
@@ -50,22 +49,15 @@ def advise(
     gpu: options.Gpu = None,
     timeout: options.Timeout = 900,
     jobs: options.Jobs = None,
-    seed: Annotated[
-        int | None,
-        Option(metavar="N", min=0, max=2**53, help="Replay a check. Default: drawn at random."),
-    ] = None,
+    seed: options.Seed = None,
     slurm: Annotated[
         bool, Option("--slurm", help="Submit one job. Each --slurm-* option implies this.")
     ] = False,
-    slurm_partition: Annotated[str | None, Option(metavar="NAME")] = None,
-    slurm_account: Annotated[str | None, Option(metavar="NAME")] = None,
-    slurm_gpu_type: Annotated[str | None, Option(metavar="NAME", help="Such as h100.")] = None,
-    slurm_time: Annotated[
-        str | None, Option(metavar="MINUTES|HH:MM:SS", help="Default: 60.")
-    ] = None,
-    slurm_option: Annotated[
-        Texts, Option(metavar="NAME[=VALUE]", help="Any other option of sbatch. Repeatable.")
-    ] = None,
+    slurm_partition: options.SlurmName = None,
+    slurm_account: options.SlurmName = None,
+    slurm_gpu_type: options.SlurmGpuType = None,
+    slurm_time: options.SlurmTime = None,
+    slurm_option: options.SlurmOptions = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Measure a model's layers under each backend, and print the flags to serve it with."""
@@ -78,9 +70,16 @@ def advise(
 
     with plain_errors():
         where = where_of(
-            out, runner, python, gpu, resume=resume, timeout_s=timeout, jobs=jobs, verbose=verbose
+            out,
+            runner,
+            python,
+            gpu,
+            seed=seed,
+            resume=resume,
+            timeout_s=timeout,
+            jobs=jobs,
+            verbose=verbose,
         )
-        where = where if seed is None else replace(where, seed=seed)
         selection = Selection(
             device=device,
             impls=impls or [],
@@ -100,26 +99,25 @@ def advise(
             resumed_folder(where.out, resume=resume),
             dry_run=dry_run,
         )
-        cluster: dict[str, Any] = {
-            "partition": slurm_partition,
-            "account": slurm_account,
-            "gpu_type": slurm_gpu_type,
-            "time_limit": slurm_time,
-            "options": slurm_option or None,
-        }
-        given = {name: value for name, value in cluster.items() if value is not None}
-        found, is_on_cluster = find_one(model), slurm or bool(given)
+        cluster = cluster_of(
+            slurm,
+            partition=slurm_partition,
+            account=slurm_account,
+            gpu_type=slurm_gpu_type,
+            time_limit=slurm_time,
+            options=slurm_option or None,
+        )
+        found, is_on_cluster = find_one(model), cluster is not None
         cut = command.model_to_verify(found, order, is_on_cluster=is_on_cluster) if verify else None
         if dry_run:
             from narrowbench.matrix.commands.dry_run import preview
-            from narrowbench.matrix.execution.slurm import Cluster
 
-            preview(order, where, Cluster(**given) if is_on_cluster else None)
+            preview(order, where, cluster)
             return
-        if is_on_cluster:
-            from narrowbench.matrix.execution.slurm import Cluster, execute_on_cluster
+        if cluster:
+            from narrowbench.matrix.execution.slurm import execute_on_cluster
 
-            outcome = execute_on_cluster(order, where, Cluster(**given))
+            outcome = execute_on_cluster(order, where, cluster)
         else:
             outcome = execute(order, where)
         raise typer.Exit(command.conclude(order, where, outcome, found, cut))

@@ -2,19 +2,18 @@
 
 import atexit
 import gc
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from narrowbench.harness.records.results import METHODS, Cache, Power, Timer
+from narrowbench.harness.records.results import METHODS, Cache, Timer
 from narrowbench.matrix.base.ahead import importing
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.cli import options
 from narrowbench.matrix.cli.options import MOST_ROUNDS, Profiler, Texts
-from narrowbench.matrix.cli.shared import plain_errors, where_of
+from narrowbench.matrix.cli.shared import cluster_of, plain_errors, where_of
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.reports.output.formats import Format
 
@@ -52,7 +51,7 @@ def run(
     max_rounds: options.MaxRounds = None,
     timer: Annotated[Timer | None, Option(help="Default: trace.")] = None,
     cache: Annotated[Cache | None, Option(help="Default: cold, if the timer can.")] = None,
-    power: Annotated[Power | None, Option(help="Default: burst.")] = None,
+    power: options.PowerChoice = None,
     out: options.Out = None,
     resume: options.Resume = False,
     dry_run: options.DryRun = False,
@@ -65,10 +64,7 @@ def run(
     lift_gates: Annotated[
         bool, Option("--lift-gates", help="Try kernels on GPUs that they are not meant for.")
     ] = False,
-    seed: Annotated[
-        int | None,
-        Option(metavar="N", min=0, max=2**53, help="Replay a check. Default: drawn at random."),
-    ] = None,
+    seed: options.Seed = None,
     baseline: options.Baselines = None,
     slurm: Annotated[
         bool, Option("--slurm", help="Submit a job array. Each --slurm-* option implies this.")
@@ -76,15 +72,11 @@ def run(
     slurm_jobs: Annotated[
         int | None, Option(metavar="N", min=1, max=1000, help="One GPU each. Default: 1.")
     ] = None,
-    slurm_partition: Annotated[str | None, Option(metavar="NAME")] = None,
-    slurm_account: Annotated[str | None, Option(metavar="NAME")] = None,
-    slurm_gpu_type: Annotated[str | None, Option(metavar="NAME", help="Such as h100.")] = None,
-    slurm_time: Annotated[
-        str | None, Option(metavar="MINUTES|HH:MM:SS", help="For each job. Default: 60.")
-    ] = None,
-    slurm_option: Annotated[
-        Texts, Option(metavar="NAME[=VALUE]", help="Any other option of sbatch. Repeatable.")
-    ] = None,
+    slurm_partition: options.SlurmName = None,
+    slurm_account: options.SlurmName = None,
+    slurm_gpu_type: options.SlurmGpuType = None,
+    slurm_time: options.SlurmTime = None,
+    slurm_option: options.SlurmOptions = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Check and time the kernels of each environment, then write one report."""
@@ -97,9 +89,16 @@ def run(
 
     with plain_errors():
         where = where_of(
-            out, runner, python, gpu, resume=resume, timeout_s=timeout, jobs=jobs, verbose=verbose
+            out,
+            runner,
+            python,
+            gpu,
+            seed=seed,
+            resume=resume,
+            timeout_s=timeout,
+            jobs=jobs,
+            verbose=verbose,
         )
-        where = where if seed is None else replace(where, seed=seed)
         selection = Selection(
             device=device,
             suites=suites or [],
@@ -132,25 +131,24 @@ def run(
             from narrowbench.reports.analysis.baselines import require_baselines
 
             require_baselines(baseline, order.plan)
-        cluster: dict[str, Any] = {
-            "jobs": slurm_jobs,
-            "partition": slurm_partition,
-            "account": slurm_account,
-            "gpu_type": slurm_gpu_type,
-            "time_limit": slurm_time,
-            "options": slurm_option or None,
-        }
-        given = {name: value for name, value in cluster.items() if value is not None}
+        cluster = cluster_of(
+            slurm,
+            jobs=slurm_jobs,
+            partition=slurm_partition,
+            account=slurm_account,
+            gpu_type=slurm_gpu_type,
+            time_limit=slurm_time,
+            options=slurm_option or None,
+        )
         if dry_run:
             from narrowbench.matrix.commands.dry_run import preview
-            from narrowbench.matrix.execution.slurm import Cluster
 
-            preview(order, where, Cluster(**given) if given or slurm else None)
+            preview(order, where, cluster)
             return
-        if given or slurm:
-            from narrowbench.matrix.execution.slurm import Cluster, execute_on_cluster
+        if cluster:
+            from narrowbench.matrix.execution.slurm import execute_on_cluster
 
-            outcome = execute_on_cluster(order, where, Cluster(**given))
+            outcome = execute_on_cluster(order, where, cluster)
         else:
             with importing(*_FOR_THE_REPORT):
                 outcome = execute(order, where)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from narrowbench.harness.records.cells import Device
+from narrowbench.harness.records.results import Power
 from narrowbench.matrix.base.limits import MAX_DIMENSION
 from narrowbench.matrix.runners.kinds import BuilderKind, RunnerKind
 
@@ -82,6 +83,19 @@ Timeout = Annotated[
 Jobs = Annotated[
     int | None,
     Option(metavar="N", min=1, help="Processes that compile ahead. Default: one for each CPU."),
+]
+Seed = Annotated[
+    int | None,
+    Option(metavar="N", min=0, max=2**53, help="Replay a check. Default: drawn at random."),
+]
+PowerChoice = Annotated[Power | None, Option(help="Default: burst.")]
+SlurmName = Annotated[str | None, Option(metavar="NAME")]
+SlurmGpuType = Annotated[str | None, Option(metavar="NAME", help="Such as h100.")]
+SlurmTime = Annotated[
+    str | None, Option(metavar="MINUTES|HH:MM:SS", help="For each job. Default: 60.")
+]
+SlurmOptions = Annotated[
+    Texts, Option(metavar="NAME[=VALUE]", help="Any other option of sbatch. Repeatable.")
 ]
 Verbose = Annotated[
     bool, Option("--verbose", "-v", help="Print each cell, and the output of builds.")

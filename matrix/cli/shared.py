@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -12,6 +13,9 @@ from narrowbench.matrix.base.errors import NarrowbenchError
 from narrowbench.matrix.cli.options import Texts
 from narrowbench.matrix.execution.where import Where
 from narrowbench.reports.results.errors import ReportError
+
+if TYPE_CHECKING:
+    from narrowbench.matrix.execution.slurm import Cluster
 
 
 @contextmanager
@@ -23,5 +27,25 @@ def plain_errors() -> Iterator[None]:
         raise typer.Exit(getattr(error, "exit_status", 1)) from error
 
 
-def where_of(out: Path | None, runner: str, python: Texts, gpu: str | None, **rest: Any) -> Where:
-    return Where(out=out and out.expanduser(), runner=runner, pythons=python or [], gpu=gpu, **rest)
+def where_of(
+    out: Path | None,
+    runner: str,
+    python: Texts,
+    gpu: str | None,
+    seed: int | None = None,
+    **rest: Any,
+) -> Where:
+    where = Where(
+        out=out and out.expanduser(), runner=runner, pythons=python or [], gpu=gpu, **rest
+    )
+    return where if seed is None else replace(where, seed=seed)
+
+
+def cluster_of(is_asked: bool, **settings: Any) -> "Cluster | None":
+    """Each --slurm-* option implies --slurm."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    if not (is_asked or given):
+        return None
+    from narrowbench.matrix.execution.slurm import Cluster
+
+    return Cluster(**given)

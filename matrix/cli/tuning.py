@@ -1,6 +1,5 @@
 """The command that tunes an engine's kernel."""
 
-from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Option
@@ -34,18 +33,14 @@ def tune(
         float, Option(metavar="SECONDS", help="The limit for one tile to compile, or to run.")
     ] = 120,
     jobs: options.Jobs = None,
-    seed: Annotated[
-        int | None,
-        Option(metavar="N", min=0, max=2**53, help="Replay a check. Default: drawn at random."),
-    ] = None,
+    seed: options.Seed = None,
 ) -> None:
     """Find checked tiles for a model's experts, and write the files that the engine loads."""
     from narrowbench.matrix.commands import tune as command
     from narrowbench.matrix.commands.tune.layers import plan_tuning
 
     with plain_errors():
-        where = where_of(out, runner, python, gpu, timeout_s=timeout, jobs=jobs)
-        where = where if seed is None else replace(where, seed=seed)
+        where = where_of(out, runner, python, gpu, seed=seed, timeout_s=timeout, jobs=jobs)
         selection = Selection(
             device=device,
             tp_sizes=tp_sizes or [],

@@ -37,15 +37,6 @@ def w8a8(inputs: W8A8Inputs) -> Prepared:
     )
 
 
-@Needs()
-def w8a8_emulated(inputs: W8A8Inputs) -> Prepared:
-    return Prepared(
-        lambda: inputs.a.dequantize().bfloat16() @ inputs.b.dequantize().bfloat16().T,
-        library=version_of("torch"),
-        notes=("emulated: decodes both operands to BF16 inside the timed call",),
-    )
-
-
 @Needs(
     min_capability=(8, 0),
     multiples={"n": 8, "k": 16 * _INNER_TILES},

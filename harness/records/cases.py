@@ -26,7 +26,7 @@ class Parts:
 
 
 def parts_of(op: str, case: Case) -> Parts:
-    return _parts(op, tuple(case.items()))
+    return _parts(op, tuple(case), tuple(case.values()))
 
 
 def shape_text(sizes: Mapping[str, int | str]) -> str:
@@ -46,8 +46,8 @@ def fields_text(fields: Iterable[tuple[str, int | str]]) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _parts(op: str, items: tuple[tuple[str, int | str], ...]) -> Parts:
-    rest = dict(items)
+def _parts(op: str, names: tuple[str, ...], values: tuple[int | str, ...]) -> Parts:
+    rest = dict(zip(names, values, strict=True))
     sizes = {axis: rest.pop(axis) for axis in describe(op).axes if axis in rest}
     line = {name: str(rest.pop(name)) for name in _LINE_FIELDS if name in rest}
     fields = tuple(sorted(rest.items()))

@@ -4,6 +4,7 @@ import difflib
 import functools
 import itertools
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -128,7 +129,20 @@ def planned(
 ) -> list[PlannedModel]:
     """The real layers, to be summed."""
     every = splits(tp_sizes, ep_sizes or [])
-    shares = (model.share(*split) for model in find(names) for split in every)
+    return _as_planned(model.share(*split) for model in find(names) for split in every)
+
+
+def built_in_among(sizes: set[int | str], tp_sizes: list[int]) -> list[PlannedModel]:
+    """The sweep's models that may have a weight of these sizes. Reading every one is slow."""
+    return _as_planned(
+        model.share(tp_size, 1)
+        for model in find(["all"])
+        for tp_size in tp_sizes
+        if any(map(sizes.issuperset, model.swept_weights(tp_size)))
+    )
+
+
+def _as_planned(shares: Iterable[Share | None]) -> list[PlannedModel]:
     return [
         PlannedModel(
             name=share.name,

@@ -34,7 +34,8 @@ def open_report(
     results = of_impls(of_suites(results, suites or []), impls or [])
     require_baselines(baselines, results.measurements)
     stored = [model for run in results.runs.values() for model in run.models]
-    chosen = asked or stored or models.planned(["all"], _USUAL_TP_SIZES)
+    sizes = {size for row in results.measurements for size in row.case.values()}
+    chosen = asked or stored or models.built_in_among(sizes, _USUAL_TP_SIZES)
     return Report(results, baselines, [m for i, m in enumerate(chosen) if m not in chosen[:i]])
 
 

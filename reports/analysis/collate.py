@@ -2,19 +2,19 @@
 
 import itertools
 import operator
-import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from narrowbench.harness.records.cases import Parts
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.operations.description import MEMORY
-from narrowbench.harness.records.results import Clocks, Gpu, Measurement, Run, Status
-from narrowbench.reports.analysis import noise
-from narrowbench.reports.analysis.physics import beyond_physics
+from narrowbench.harness.records.results import Gpu, Measurement, Status
+from narrowbench.reports.analysis import physics, timings
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.load import NOT_REACHED, Results
 
@@ -55,53 +55,42 @@ _FLOATS += ["time_low_us", "time_high_us", "joules"]
 UNRANKED = "not ranked"
 _WORST_FIRST: list[Status] = ["wrong", "error", "timeout", "unsupported", "ok"]
 
-_ROOFLINE = ["of_roofline", "ceiling", "ceiling_dtype", "ceiling_value", "ceiling_unit"]
 _COPIED = ["suite", "op", "env", "impl", "status", "reason", "role", "library", "tuned", "run"]
 _COPIED += ["timer", "cache", "power", "op_revision", "input_digest", "math_dtype", "evidence"]
-_COPIED += ["probe", *_ERRORS]
-_copy = operator.attrgetter(*_COPIED)
-_cell = operator.attrgetter("run", "env", "suite", "op", "impl")
-_setting = operator.itemgetter("run", "env", "timer", "cache", "power")
+_COPIED += ["probe", "residual_sketch", *_ERRORS, *physics.WORK]
+_OF_PARTS = ["label", "shape", "variant", "sizes", "fields", "mode"]
+_RENAMED = {"label": "case", "residual_sketch": "sketch"}
+_SETTING = ["run", "env", "timer", "cache", "power"]
+_BOUNDED = ["role", "cache", "math_dtype", "time_us", "tflops", "gb_s", "unranked", *physics.WORK]
 
 Row = dict[str, Any]
+Columns = dict[str, np.ndarray]
 
 
 def collate(results: Results) -> pd.DataFrame:
     """Only rounds are combined. The same cell from two runs stays two rows."""
     identities: dict[Hashable, list[Measurement]] = defaultdict(list)
+    parts: dict[Hashable, Parts] = {}
     for row in results.measurements:
-        identities[_cell(row), row.parts.label].append(row)
+        own = row.parts
+        identities[key := (row.run, row.env, row.suite, row.op, row.impl, own.label)].append(row)
+        parts[key] = own
+    settled = [_settled(rows) if len(rows) > 1 else (rows, rows[0]) for rows in identities.values()]
+    cells, speakers = [rows for rows, _ in settled], [worst for _, worst in settled]
     gpus = {item.run: item.gpu for item in results.processes if item.gpu}
-    cards = {(item.run, item.process): item.gpu.card for item in results.processes if item.gpu}
-    vendors = {
-        (r.run, env.name): env.vendor for r in results.runs.values() for env in r.environments
-    }
 
-    def combine(rounds: list[Measurement]) -> Row:
-        run, env = rounds[0].run, rounds[0].env
-        combined = _combine(rounds, results.runs[run], gpus.get(run))
-        combined["vendor"] = vendors.get((run, env))
-        combined["card"] = cards.get((run, rounds[0].process or ""))
-        return combined
+    columns = _attributes(speakers, _COPIED) | _attributes(parts.values(), _OF_PARTS)
+    columns |= _origins(cells, results) | _timings(cells, columns["status"] == "ok", gpus)
+    axes = further_axes(columns["op"])
+    for axis in [*USUAL_AXES, *axes]:
+        columns[axis] = _column(sizes.get(axis) for sizes in columns["sizes"])
+    ceiling_of = {op: describe(op).ceiling for op in set(columns["op"])}
+    columns["ceiling_of"] = _column(map(ceiling_of.get, columns["op"]))
+    columns |= _against_ceilings(columns, gpus)
 
-    # A ceiling that failed is kept, and gives no roofline.
-    ceilings: dict[Hashable, dict[str, Row]] = defaultdict(dict)
-    for ceiling in (combine(own) for own in identities.values() if own[0].role == "ceiling"):
-        if ceiling["status"] != "unsupported":
-            ceilings[_setting(ceiling)][ceiling["ceiling_of"]] = ceiling
-
-    axes = further_axes(own[0].op for own in identities.values())
-    names, rows = [*COLUMNS, *axes, *_PRIVATE], []
-    for rounds in identities.values():
-        combined = combine(rounds)
-        if combined["status"] == "ok":
-            own = ceilings[_setting(combined)]
-            combined |= _roofline(combined, own)
-            combined["unranked"] = _why_unranked(rounds, gpus.get(rounds[0].run), combined, own)
-        rows.append(tuple(map(combined.get, names)))
-    frame = pd.DataFrame(rows, columns=names, dtype=object)
-    return frame.astype(
-        dict.fromkeys([*_INTEGERS, *axes], "Int64") | dict.fromkeys(_FLOATS, "float64")
+    return pd.DataFrame(
+        {name: _typed(columns[name], name, axes) for name in [*COLUMNS, *axes, *_PRIVATE]},
+        copy=False,
     )
 
 
@@ -130,35 +119,6 @@ def records(frame: pd.DataFrame) -> list[Row]:
     return list(map(dict, map(zip, itertools.repeat(names), zip(*columns, strict=True))))
 
 
-def _combine(rounds: list[Measurement], run: Run, gpu: Gpu | None) -> Row:
-    rounds, worst = _settled(rounds) if len(rounds) > 1 else (rounds, rounds[0])
-    parts = worst.parts
-    combined: Row = dict(zip(_COPIED, _copy(worst), strict=True))
-    notes = [note for row in rounds for note in row.notes]
-    combined.update(
-        parts.sizes,
-        case=parts.label,
-        shape=parts.shape,
-        variant=parts.variant,
-        sizes=parts.sizes,
-        fields=parts.fields,
-        mode=parts.mode,
-        ceiling_of=describe(worst.op).ceiling,
-        gpu=run.gpu or "CPU",
-        notes="; ".join(dict.fromkeys(notes)) if notes else None,
-        rounds=len(rounds),
-        sketch=worst.residual_sketch,
-    )
-    if worst.status == "ok":
-        combined.update(_speed(rounds, gpu), **_conditions(rounds, gpu))
-    return combined
-
-
-def _median(values: list[float]) -> float:
-    """Most lists here hold one value."""
-    return values[0] if len(values) == 1 else statistics.median(values)
-
-
 def _settled(rounds: list[Measurement]) -> tuple[list[Measurement], Measurement]:
     """Give the rounds that count, and the one that speaks for the cell."""
     # An interrupted run keeps the rounds that it finished.
@@ -171,69 +131,77 @@ def _settled(rounds: list[Measurement]) -> tuple[list[Measurement], Measurement]
     return rounds, worst
 
 
-def _speed(rounds: list[Measurement], gpu: Gpu | None) -> Row:
-    first = rounds[0]
-    round_times, joules, host_times, is_host_bound = [], [], [], False
-    for row in rounds:
-        round_times.append(_median(row.samples_us))
-        if row.joules is not None:
-            joules.append(row.joules)
-        if row.host_us is not None:
-            host_times.append(row.host_us)
-        is_host_bound |= bool(row.host_bound)
-    time_us = _median(round_times)
-    low, high = (len(rounds) > 1 and noise.time_of(round_times).interval()) or (None, None)
-    gb_s = first.bytes_moved / time_us / 1e3 if first.bytes_moved else None
-    peak = gpu and gpu.peak_gb_s
-    return {
-        "time_us": time_us,
-        "time_low_us": low,
-        "time_high_us": high,
-        "round_times": round_times,
-        "samples_us": [row.samples_us for row in rounds],
-        "tflops": first.flops / time_us / 1e6 if first.flops else None,
-        "gb_s": gb_s,
-        "above_peak": bool(first.cache == "cold" and gb_s and peak and gb_s > peak),
-        "joules": _median(joules) if joules else None,
-        "host_bound": is_host_bound,
-        "trace": first.kernels,
-        "kernel_count": len(first.kernels) or None,
-        "host_us": _median(host_times) if host_times else None,
+def _column(values: Iterable[Any]) -> np.ndarray:
+    return np.fromiter(values, dtype=object)
+
+
+def _columns(rows: Iterable[tuple[Any, ...]], names: Sequence[str]) -> Columns:
+    grid = _column(itertools.chain.from_iterable(rows)).reshape(-1, len(names))
+    return {_RENAMED.get(name, name): own for name, own in zip(names, grid.T.copy(), strict=True)}
+
+
+def _attributes(items: Iterable[Any], names: list[str]) -> Columns:
+    return _columns(map(operator.attrgetter(*names), items), names)
+
+
+def _typed(values: np.ndarray, name: str, axes: list[str]) -> "pd.Series[Any]":
+    if name in _INTEGERS or name in axes:
+        return pd.Series(values, dtype="Int64")
+    return pd.Series(values, dtype="float64" if name in _FLOATS else object, copy=False)
+
+
+def _origins(cells: list[list[Measurement]], results: Results) -> Columns:
+    cards = {(item.run, item.process): item.gpu.card for item in results.processes if item.gpu}
+    vendors = {
+        (r.run, env.name): env.vendor for r in results.runs.values() for env in r.environments
     }
 
+    def origin(rounds: list[Measurement]) -> tuple[Any, ...]:
+        first, notes = rounds[0], [note for row in rounds for note in row.notes]
+        return (
+            results.runs[first.run].gpu or "CPU",
+            cards.get((first.run, first.process or "")),
+            vendors.get((first.run, first.env)),
+            len(rounds),
+            "; ".join(dict.fromkeys(notes)) if notes else None,
+        )
 
-def _conditions(rounds: list[Measurement], gpu: Gpu | None) -> Row:
-    states = [state for row in rounds for state in (row.clocks_before, row.clocks_after) if state]
-    reasons: set[str] = set()
-    clocks, others = [], []
-    for state in states:
-        reasons.update(state.throttle_reasons or ())
-        if state.sm_mhz:
-            clocks.append(state.sm_mhz)
-        if state.other_processes is not None:
-            others.append(state.other_processes)
-    return {
-        "sm_mhz": min(clocks) if clocks else None,
-        "other_processes": max(others) if others else None,
-        "throttle_reasons": ", ".join(sorted(reasons)) if reasons else None,
-        "throttled": bool(reasons) and any(_is_throttled(state, gpu) for state in states),
-    }
+    return _columns(map(origin, cells), ["gpu", "card", "vendor", "rounds", "notes"])
 
 
-def _is_throttled(state: Clocks, gpu: Gpu | None) -> bool:
-    """NVML's reasons outlast the throttling, so a measured clock near the top overrules them."""
-    top = gpu and gpu.max_sm_mhz
-    is_at_top = top and state.measured_mhz and state.measured_mhz >= 0.95 * top
-    return bool(state.throttle_reasons) and not is_at_top
+def _timings(cells: list[list[Measurement]], is_ok: np.ndarray, gpus: dict[str, Gpu]) -> Columns:
+    names = [*timings.Speed._fields, *timings.Conditions._fields]
+
+    def timing(rounds: list[Measurement]) -> tuple[Any, ...]:
+        gpu = gpus.get(rounds[0].run)
+        return timings.speed(rounds, gpu) + timings.conditions(rounds, gpu)
+
+    untimed = (None,) * len(names)
+    rows = (timing(rounds) if ok else untimed for rounds, ok in zip(cells, is_ok, strict=True))
+    return _columns(rows, names)
 
 
-def _why_unranked(
-    rounds: list[Measurement], gpu: Gpu | None, combined: Row, ceilings: dict[str, Row]
-) -> str | None:
-    stated = next((row.unranked for row in rounds if row.unranked), None)
-    if stated or not gpu or rounds[0].role == "ceiling":
-        return stated
-    return beyond_physics(rounds[0], gpu, combined["time_us"], ceilings)
+def _against_ceilings(columns: Columns, gpus: dict[str, Gpu]) -> Columns:
+    """Each environment has its own. A ceiling that failed is kept, and gives no roofline."""
+    found = {name: np.full(len(columns["op"]), None) for name in physics.ROOFLINE}
+    found["unranked"] = columns["unranked"].copy()
+    numbers = ["time_us", "tflops", "gb_s", *physics.WORK]
+    frame = pd.DataFrame(
+        {name: columns[name] for name in [*_SETTING, *_BOUNDED, "status", "ceiling_of"]},
+        dtype=object,
+    ).astype(dict.fromkeys(numbers, float))
+    for (run, *_), own in frame.groupby(_SETTING, sort=False):
+        tried = own[(own["role"] == "ceiling") & (own["status"] != "unsupported")]
+        rates = tried["gb_s"].where(tried["ceiling_of"] == MEMORY, tried["tflops"])
+        ceilings = dict(zip(tried["ceiling_of"], rates, strict=True))
+        right = own.loc[own["status"] == "ok", _BOUNDED]
+        for name, values in physics.roofline(right, ceilings).items():
+            found[str(name)][values.index] = values
+        if gpu := gpus.get(str(run)):
+            judged = right[(right["role"] != "ceiling") & right["unranked"].isna()]
+            reasons = physics.beyond_physics(judged, gpu, ceilings)
+            found["unranked"][reasons.index] = reasons
+    return found
 
 
 def as_ranked(frame: pd.DataFrame) -> pd.DataFrame:
@@ -245,19 +213,3 @@ def as_ranked(frame: pd.DataFrame) -> pd.DataFrame:
     frame.loc[rows, ["time_us", "time_low_us", "time_high_us", "tflops", "gb_s"]] = float("nan")
     frame.loc[rows, ["of_roofline", "joules"]] = float("nan")
     return frame
-
-
-def _roofline(row: Row, ceilings: dict[str, Row]) -> Row:
-    """The ceiling that binds is the one of which the row reaches the larger fraction."""
-    needed = [("copy", "bf16", "gb_s", "GB/s", ceilings.get(MEMORY))]
-    if dtype := row["math_dtype"]:
-        # A device with no matmul in this type can only emulate it in BF16.
-        dtype = dtype if dtype in ceilings else "bf16"
-        needed.append(("matmul", dtype, "tflops", "TFLOPS", ceilings.get(dtype)))
-    binding: tuple[Any, ...] = (0,)
-    for name, dtype, rate, unit, ceiling in needed:
-        if not (ceiling and ceiling.get(rate) and row[rate]):
-            return {}
-        if (fraction := row[rate] / ceiling[rate]) > binding[0]:
-            binding = fraction, name, dtype, ceiling[rate], unit
-    return dict(zip(_ROOFLINE, binding, strict=False))

@@ -1,10 +1,19 @@
-"""The least time that a cell's work can take. A shorter one means that the work was not done."""
+"""Set times against the measured ceilings: how near the roofline, and whether possible at all.
+
+Each function takes the right cells of one environment and method, and works on whole columns.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from narrowbench.harness.records.operations.description import MEMORY
-from narrowbench.harness.records.results import Gpu, Measurement
+from narrowbench.harness.records.results import Gpu
+
+# What these functions read of a measurement, beside its collated time and rates.
+WORK = ["flops", "bytes_moved", "input_bytes", "output_bytes"]
+ROOFLINE = ["of_roofline", "ceiling", "ceiling_dtype", "ceiling_value", "ceiling_unit"]
 
 # A measured copy reaches 87% or more of the memory's peak rate, and a matmul two thirds of its.
 _OVER_COPY, _OVER_MATMUL = 1.15, 1.5
@@ -12,27 +21,56 @@ _OVER_COPY, _OVER_MATMUL = 1.15, 1.5
 _OVER_STAND_IN = 2
 _LARGEST_L2 = 128 << 20  # For results that do not give its size.
 
-
-def beyond_physics(
-    row: Measurement, gpu: Gpu, time_us: float, ceilings: Mapping[str, Mapping[str, Any]]
-) -> str | None:
-    """Say why the time cannot be right. `ceilings` are the collated ones, by what they bound."""
-    copy = ceilings.get(MEMORY, {}).get("gb_s")
-    most_gb_s = max(_OVER_COPY * (copy or 0), gpu.peak_gb_s or 0)
-    if most_gb_s and _memory_traffic(row, gpu) / time_us / 1e3 > most_gb_s:
-        return "faster than its bytes can cross the memory bus"
-    is_own = row.math_dtype in ceilings
-    matmul = ceilings.get(str(row.math_dtype) if is_own else "bf16", {}).get("tflops")
-    most_tflops = _OVER_MATMUL * (1 if is_own else _OVER_STAND_IN) * (matmul or 0)
-    if most_tflops and (row.flops or 0) / time_us / 1e6 > most_tflops:
-        return "faster than the tensor cores can multiply"
-    return None
+# GB/s for the memory, and TFLOPS for each type of arithmetic. A ceiling that failed is NaN.
+Ceilings = Mapping[str, float]
 
 
-def _memory_traffic(row: Measurement, gpu: Gpu) -> float:
+def roofline(cells: pd.DataFrame, ceilings: Ceilings) -> pd.DataFrame:
+    """The ceiling that binds is the one of which a cell reaches the larger fraction.
+
+    A cell that lacks a ceiling or a rate is left out.
+    """
+    copy, (dtypes, matmul) = ceilings.get(MEMORY, np.nan), _matmuls(cells, ceilings)
+    of_copy, of_matmul = cells["gb_s"] / copy, cells["tflops"] / matmul
+    binds = (of_matmul > of_copy).to_numpy()
+    columns = [
+        np.where(binds, of_matmul, of_copy),
+        np.where(binds, "matmul", "copy"),
+        np.where(binds, dtypes, "bf16"),
+        np.where(binds, matmul, copy),
+        np.where(binds, "TFLOPS", "GB/s"),
+    ]
+    is_known = (of_copy > 0) & (~cells["math_dtype"].astype(bool) | (of_matmul > 0))
+    return pd.DataFrame(dict(zip(ROOFLINE, columns, strict=True)), cells.index)[is_known]
+
+
+def beyond_physics(cells: pd.DataFrame, gpu: Gpu, ceilings: Ceilings) -> "pd.Series[str]":
+    """Say why a time cannot be right, for the cells that have such a time."""
+    most_gb_s = np.fmax(_OVER_COPY * ceilings.get(MEMORY, np.nan), gpu.peak_gb_s or np.nan)
+    dtypes, matmul = _matmuls(cells, ceilings)
+    most_tflops = _OVER_MATMUL * np.where(dtypes == cells["math_dtype"], 1, _OVER_STAND_IN) * matmul
+    moves_too_much = _memory_traffic(cells, gpu) / cells["time_us"] / 1e3 > most_gb_s
+    return moves_too_much[moves_too_much | (cells["tflops"] > most_tflops)].map(
+        {
+            True: "faster than its bytes can cross the memory bus",
+            False: "faster than the tensor cores can multiply",
+        }
+    )
+
+
+def _matmuls(
+    cells: pd.DataFrame, ceilings: Ceilings
+) -> tuple["pd.Series[str]", "pd.Series[float]"]:
+    """A device with no matmul in a cell's type can only emulate it in BF16."""
+    dtypes = cells["math_dtype"].where(cells["math_dtype"].isin(list(ceilings)), "bf16")
+    return dtypes, dtypes.map(ceilings).astype(float)
+
+
+def _memory_traffic(cells: pd.DataFrame, gpu: Gpu) -> "pd.Series[float]":
     """A cold call reads each input once. Its last writes may stay in their half of L2."""
-    l2, moved = gpu.l2_bytes or _LARGEST_L2, row.bytes_moved or 0
+    l2, moved = gpu.l2_bytes or _LARGEST_L2, cells["bytes_moved"].fillna(0)
     # Without the split, a cast reads at least a third. A product may read next to nothing.
-    read = moved / 3 * (not row.flops) if row.input_bytes is None else row.input_bytes
-    written = 0 if row.output_bytes is None else row.output_bytes
-    return read + max(0, written - l2 / 2) if row.cache == "cold" else read + written - 2 * l2
+    read = cells["input_bytes"].fillna(moved / 3 * (cells["flops"].fillna(0) == 0))
+    written = cells["output_bytes"].fillna(0)
+    cold = read + (written - l2 / 2).clip(lower=0)
+    return cold.where(cells["cache"] == "cold", read + written - 2 * l2)

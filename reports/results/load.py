@@ -5,7 +5,7 @@ import json
 import math
 import operator
 import statistics
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 from pydantic import ValidationError
 
 from narrowbench.harness.records import sketch
+from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import (
     FORMAT_VERSION,
     MOST_MEASUREMENTS,
@@ -43,6 +44,9 @@ class Place(NamedTuple):
         return f"{self.file}, line {self.line}"
 
 
+Stored = tuple[Place, Record]
+
+
 @dataclass(frozen=True)
 class Results:
     runs: dict[str, Run]
@@ -53,59 +57,58 @@ class Results:
 
 def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
     """If `may_abridge`, the rows of a very large run keep only what its tables need."""
-    records: dict[Hashable, Record] = {}
-    places: dict[Hashable, Place] = {}
+    stored: dict[Hashable, Stored] = {}
     warnings: list[str] = []
     sizes: dict[str, int] = {}
     for file in [file for folder in folders for file in _files(folder)]:
         for place, record in _read(file, warnings):
-            if isinstance(record, Run):
+            if isinstance(record, Measurement):
+                _require_room(len(stored) // 2, place)
+                _require_sketch(record.residual_sketch, place)
+                # Sorting gives both ends and the median at once.
+                samples = sorted(record.samples_us)
+                _require_evidence(record, samples, place)
+                if may_abridge and sizes.get(record.run, 0) >= _ABRIDGED_FROM:
+                    _abridge(record, samples)
+            elif isinstance(record, Run):
                 sizes[record.run] = len(record.plan)
                 _require_room(sum(sizes.values()), place)
-            elif isinstance(record, Measurement):
-                _require_room(len(records) // 2, place)
-                _require_evidence(record, place)
-                if may_abridge and sizes.get(record.run, 0) >= _ABRIDGED_FROM:
-                    _abridge(record)
-                _require_sketch(record.residual_sketch, place)
             # A folder that is given twice, or copied, adds nothing.
-            key = _identity(record)
-            known = records.setdefault(key, record)
+            first, known = stored.setdefault(_identity(record), (place, record))
             if known is not record and known != record:
-                raise ReportError(f"{place} contradicts {places[key]}: one cell, two results")
-            places.setdefault(key, place)
+                raise ReportError(f"{place} contradicts {first}: one cell, two results")
 
-    found = [record for record in records.values() if isinstance(record, Run)]
-    runs = {run.run: run for run in sorted(found, key=lambda run: (run.started, run.run))}
-    for key, record in records.items():
-        if record.run not in runs:
-            raise ReportError(f"{places[key]} belongs to a run whose run.jsonl is missing")
-    rows: dict[Hashable, Any] = {k: r for k, r in records.items() if isinstance(r, Measurement)}
-    measurements = [
-        rows.pop((run.run, cell.key), None)
-        or replace(Measurement.pending(cell, run.method, run.run), reason=NOT_REACHED)
-        for run in runs.values()
-        for cell in run.plan
-    ]
-    if rows:
-        measurements += _extra_rounds(rows, runs, places)
+    for place, record in stored.values():
+        if record.run not in sizes:
+            raise ReportError(f"{place} belongs to a run whose run.jsonl is missing")
+    found: list[Any] = [stored.pop((name, None))[1] for name in sizes]
+    runs: dict[str, Run] = {r.run: r for r in sorted(found, key=lambda run: (run.started, run.run))}
+    measurements = [_take(stored, run, cell) for run in runs.values() for cell in run.plan]
+    measurements += _extra_rounds(stored.values(), runs)
     if not measurements:
         raise ReportError(f"{', '.join(map(str, folders))}: the results files hold no run")
-    processes = [record for record in records.values() if isinstance(record, Process)]
+    processes = [record for _, record in stored.values() if isinstance(record, Process)]
     processes.sort(key=lambda process: list(runs).index(process.run))
     return Results(runs, processes, measurements, warnings)
 
 
-def _extra_rounds(
-    unplanned: dict[Hashable, Measurement], runs: dict[str, Run], places: dict[Hashable, Place]
-) -> list[Measurement]:
+def _take(stored: dict[Hashable, Stored], run: Run, cell: Cell) -> Measurement:
+    _, row = stored.pop((run.run, cell.key), (None, None))
+    if isinstance(row, Measurement):
+        return row
+    return replace(Measurement.pending(cell, run.method, run.run), reason=NOT_REACHED)
+
+
+def _extra_rounds(left: Iterable[Stored], runs: dict[str, Run]) -> list[Measurement]:
     """The only rows that a plan does not list are later rounds of its cells, within its cap."""
+    if not (rows := {place: row for place, row in left if isinstance(row, Measurement)}):
+        return []
     last = {(run.run, cell.key[:-1]): cell.round for run in runs.values() for cell in run.plan}
-    for key, row in unplanned.items():
+    for place, row in rows.items():
         planned = last.get((row.run, row.key[:-1]), math.inf)
         if not planned < row.round <= (runs[row.run].max_rounds or 0):
-            raise ReportError(f"{places[key]} is not in its run's plan")
-    return sorted(unplanned.values(), key=lambda row: (row.round, row.run, row.key))
+            raise ReportError(f"{place} is not in its run's plan")
+    return sorted(rows.values(), key=lambda row: (row.round, row.run, row.key))
 
 
 def _require_room(measurements: int, place: Place) -> None:
@@ -113,9 +116,9 @@ def _require_room(measurements: int, place: Place) -> None:
         raise ReportError(f"{place}: a report holds at most {MOST_MEASUREMENTS} measurements")
 
 
-def _abridge(row: Measurement) -> None:
+def _abridge(row: Measurement, samples: list[float]) -> None:
     """Samples, kernel names and the sketch are two thirds of a row. The record is still ours."""
-    row.samples_us[:] = [statistics.median(row.samples_us)] if row.samples_us else []
+    row.samples_us[:] = [statistics.median(samples)] if samples else []
     row.kernels[:] = [_UNNAMED] * len(row.kernels)
     object.__setattr__(row, "residual_sketch", None)
 
@@ -146,7 +149,7 @@ def _too_large(file: Path) -> ReportError:
     return ReportError(f"{file} is not a file of at most {MOST_FILE_BYTES >> 30} GiB")
 
 
-def _read(file: Path, warnings: list[str]) -> Iterator[tuple[Place, Record]]:
+def _read(file: Path, warnings: list[str]) -> Iterator[Stored]:
     with open_bytes(file) as stream:
         encoding, size = json.detect_encoding(stream.read(4)), 0
         stream.seek(0)
@@ -220,11 +223,11 @@ def _validate(fields: Any, place: Place) -> Record:
         raise ReportError(f"{place}: {where}: {first['msg']}") from error
 
 
-def _require_evidence(row: Measurement, place: Place) -> None:
+def _require_evidence(row: Measurement, samples: list[float], place: Place) -> None:
     """An `ok` row gets ranked, so it must hold real times and a check on known inputs."""
     if row.status != "ok":
         return
-    if not row.samples_us or not (min(row.samples_us) > 0 and max(row.samples_us) < math.inf):
+    if not samples or not (samples[0] > 0 and samples[-1] < math.inf):
         raise ReportError(f"{place}: an ok row needs samples_us, all above zero")
     if None in (evidence := _evidence_of(row)):
         raise ReportError(f"{place}: an ok row needs {_EVIDENCE[evidence.index(None)]}")

@@ -161,7 +161,7 @@ def _weight(layer: Layer, blocks: int) -> Weight:
     sizes = {"experts": layer.experts or 0, "top_k": layer.top_k or 0}
     return Weight(
         name=layer.name,
-        n=layer.n,
+        n=layer.served_n,
         k=layer.k,
         count=None if layer.count == blocks else layer.count,
         format=layer.format,

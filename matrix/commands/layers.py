@@ -47,6 +47,7 @@ def _table(share: Share) -> Table:
 def _details(layer: Layer) -> str:
     details = [
         layer.experts and f"{layer.experts} experts, top {layer.top_k}, {layer.activation}",
+        layer.served_n > layer.n and f"padded to N = {layer.served_n}",
         layer.group_size and f"groups of {layer.group_size}",
         layer.weight_only and "16-bit activations",
     ]

@@ -44,7 +44,7 @@ def taken_by(suite: Suite, share: Share, selection: Selection) -> list[Taken]:
 
 def layer_shape(operation: Description, layer: Layer, tokens: int) -> Shape | None:
     if layer.experts and layer.top_k:
-        sizes = {"n": layer.n, "k": layer.k, "experts": layer.experts, "top_k": layer.top_k}
+        sizes = {"n": layer.served_n, "k": layer.k, "experts": layer.experts, "top_k": layer.top_k}
         shape = {operation.axes[0]: tokens, **sizes}
         return shape if fits(shape, operation) else None
     return matrix_shape(operation, tokens, layer.n, layer.k)
@@ -64,6 +64,8 @@ def cautions(suites: dict[str, Suite], selection: Selection) -> list[str]:
         found += _wrong_suites(suites, share, selection)
         found += _unmeasured(suites, share, selection)
         found += _other_groups(suites, share, selection)
+        if share.cut_blocks:
+            found.append(f"warning: {share.name}: {share.cut_blocks}")
         if share.left_out:
             found.append(f"{share.name}: left out {'; '.join(share.left_out)}")
     if not selection.models and max(selection.ep_sizes, default=1) > 1:

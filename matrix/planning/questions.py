@@ -112,6 +112,8 @@ def _question(selection: Selection, settings: Settings, effort: Effort) -> Quest
         raise UsageError(f"--ep-sizes divides a layer of experts, and {share.name} has none")
     if tp_size % ep_size:
         raise UsageError(f"EP takes its GPUs from TP, so add --tp-sizes {ep_size} or a multiple")
+    if share.cut_blocks:
+        raise UsageError(f"{share.name}: {share.cut_blocks}")
     layers = [_asked(layer, settings) for layer in share.layers]
     if settings.values and not any("routing" in layer.case for layer in layers):
         raise UsageError(f"--set routing is for experts, and none of {share.name}'s are measured")

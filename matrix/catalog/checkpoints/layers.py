@@ -32,6 +32,9 @@ _OUTSIDE = {
 _SIZING = re.compile(r"(^|_)(experts?|rank|intermediate|ffn|heads?)(_|$)")
 # Latent attention has these, but other fields size its weights.
 _REDUNDANT = re.compile(r"num_key_value_heads|head_dim|qk_\w+|index_\w+")
+_MX_BLOCK = 32
+# The weights that share a scale, along an expert's width, as the `moe` suite has them.
+_EXPERT_BLOCKS = {"fp8-block": 128, "int4": 128, "nvfp4": 16}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +53,12 @@ class Layer:
     top_k: int | None = None
     activation: str | None = None
     ep_size: int | None = None
+
+    @property
+    def served_n(self) -> int:
+        """Both engines deal out MXFP4 experts in whole blocks, and pad the last GPU's share."""
+        is_padded = self.kind == "moe" and self.format == "mxfp4"
+        return self.n + -self.n % _MX_BLOCK * is_padded
 
     @property
     def fields(self) -> dict[str, int | str]:
@@ -72,6 +81,18 @@ class Share:
     blocks: int
     layers: list[Layer]
     left_out: list[str]
+
+    @property
+    def cut_blocks(self) -> str | None:
+        """Why its experts cannot be measured, if TP cuts through the weights that share a scale."""
+        for layer in self.layers if self.tp_size > self.ep_size else []:
+            if layer.kind == "moe" and layer.n % (size := _EXPERT_BLOCKS.get(layer.format, 1)):
+                return (
+                    f"TP {self.tp_size} leaves each expert {layer.n} wide, but they are measured "
+                    f"only in whole {layer.format} blocks of {size}; "
+                    f"--ep-sizes {self.tp_size} keeps them whole"
+                )
+        return None
 
     @property
     def has_experts(self) -> bool:

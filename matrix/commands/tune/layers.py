@@ -93,6 +93,8 @@ def _expert_layers(share: Share, settings: list[str]) -> list[Layer]:
     if "ep_size" in given:
         raise UsageError("--set ep_size does not divide a model's experts; use --ep-sizes")
     if "format" not in given:
+        if share.cut_blocks:
+            raise UsageError(f"{share.name}: {share.cut_blocks}")
         if not any(layer.format in FORMATS for layer in layers):
             _require_tunable(share.name, layers[0].format)
         for layer in (layer for layer in layers if layer.format not in FORMATS):

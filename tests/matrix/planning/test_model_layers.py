@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from narrowbench.matrix import cli
+from narrowbench.matrix.catalog import models
 from tests.matrix.catalog.checkpoints.configs import LLAMA, NEMOTRON, QWEN_MOE
 from tests.matrix.catalog.checkpoints.test_layers import BLOCKS, FP4, FP8, INT4, INT8, tensors
 
@@ -80,6 +81,26 @@ def test_experts_keep_their_format_and_activation_and_skipped_layers_are_named(r
     }
     assert "no suite is for dense layers in bf16: qkv, attention output" in said
     assert "communication between GPUs" in said
+
+
+def test_mxfp4_experts_are_padded_to_whole_blocks_as_the_engines_pad_them(run):
+    cells, said = run("--models=gpt-oss-20b", "--m=4", "--tp-sizes", "2", "4", "8")
+    assert values(cells, "n") == {("moe", 1440), ("moe", 736), ("moe", 384)}
+    assert "warning" not in said
+    (model,) = models.planned(["gpt-oss-20b"], [4])
+    assert [weight.n for weight in model.weights if weight.name == "experts"] == [736]
+
+
+def test_a_tp_size_that_cuts_the_experts_blocks_is_named_with_its_cure(run, capsys):
+    cut = "TP 4 leaves each expert 192 wide, but they are measured only in whole fp8-block blocks"
+    options = ["--models=Qwen3-30B-A3B-FP8", "--m=4", "--tp-sizes=4"]
+    assert cut in run(*options)[1]
+    assert "warning" not in run(*options, "--ep-sizes=4")[1]
+    for command in ("advise", "tune"):
+        assert cli.main([command, "Qwen3-30B-A3B-FP8", "vllm", "--tp-sizes=4"]) == 2
+        said = capsys.readouterr().err
+        assert cut in said
+        assert "--ep-sizes 4 keeps them whole" in said
 
 
 def test_a_named_suite_of_another_format_runs_with_a_warning(run):

@@ -63,8 +63,18 @@ def _is_at(requirement: Requirement, version: str) -> bool:
     return str(requirement.specifier) == f"=={version}"
 
 
-def _require_published(matrix: Matrix, env: Environment, package: str) -> None:
+def require_recent(matrix: Matrix, env: Environment) -> None:
     version, oldest = Version(env.version), matrix.vendors[env.vendor].oldest
+    if oldest and version < Version(oldest):
+        raise UsageError(
+            f"the adapters do not fit {env.name}: the oldest that they can call is "
+            f"{env.vendor}-{oldest}. Nothing was installed. To try it all the same, pin it in a "
+            "--matrix file."
+        )
+
+
+def _require_published(env: Environment, package: str) -> None:
+    version = Version(env.version)
     try:
         found = on_index.spelling(package, version)
     except SetupError as error:
@@ -77,12 +87,6 @@ def _require_published(matrix: Matrix, env: Environment, package: str) -> None:
         raise UsageError(f"the index has no wheel of {package} {env.version}; try {near}")
     if found.public != env.version:
         raise UsageError(f"{env.name} is spelt {env.vendor}-{found.public}")
-    if oldest and version < Version(oldest):
-        raise UsageError(
-            f"the adapters do not fit {env.name}: the oldest that they can call is "
-            f"{env.vendor}-{oldest}. Nothing was installed. To try it all the same, pin it in a "
-            "--matrix file."
-        )
 
 
 def _loosened(requires: list[str], model: Environment, env: Environment) -> list[str]:

@@ -5,13 +5,17 @@ from pathlib import Path
 
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.locks import Lock, read_lock, stored_lock
+from narrowbench.matrix.catalog.release_locks import require_recent
 from narrowbench.matrix.catalog.releases import named_releases
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
 from narrowbench.reports.results.load import load_results
 
 
 def as_locked_so_far(matrix: Matrix, names: list[str]) -> Matrix:
-    return matrix.including(named_releases(matrix, names))
+    envs = named_releases(matrix, names)
+    for env in envs:
+        require_recent(matrix, env)
+    return matrix.including(envs)
 
 
 def locks_so_far(envs: list[Environment], resumed: Path | None) -> dict[str, Lock]:

@@ -81,7 +81,7 @@ def _runner_kinds(asked: str, *, may_use_docker: bool) -> list[str]:
 def _setups(
     env: Environment, lock: Lock | None, kinds: list[str], interpreters: dict[str, Path]
 ) -> list[tuple[str, str]]:
-    locking = f"Lock it from the index, starting from {(env.modelled_on or env).name}."
+    locking = f"If the index has it, lock it, starting from {(env.modelled_on or env).name}."
     if python := interpreters.get(env.name):
         return [("existing", f"{'' if lock else locking} Use {python}, and install nothing.")]
     if lock is None:

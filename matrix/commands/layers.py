@@ -41,6 +41,7 @@ def _table(share: Share) -> Table:
     title = f"{share.name}, TP {share.tp_size}{f', EP {share.ep_size}' * (share.ep_size > 1)}"
     headers = ["Layer", "Kind", "N", "K", "Count", "Format", "Details"]
     caption = f"One GPU's share of {share.blocks} blocks. {_left_out(share)}"
+    caption += f" {share.cut_blocks}." if share.cut_blocks else ""
     return Table(title, headers, rows, (2, 3, 4), caption)
 
 

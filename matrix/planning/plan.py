@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from narrowbench.harness.records.cases import Case, shape_form, shape_text
+from narrowbench.harness.records.cases import Case, parts_of, shape_form, shape_text
 from narrowbench.harness.records.cells import Cell, Device
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import MOST_MEASUREMENTS
@@ -44,7 +44,11 @@ def make_plan(
     for name, suite in suites.items():
         cases = _cases(suite, selection, settings)
         if not cases and selection.suites:
-            raise UsageError(f"{name} has no such case: {_what_it_takes(suite)}")
+            is_default_model = selection.tp_sizes and not selection.models and suite.m
+            hint = "; --tp-sizes divides a model's layers, so name one with --models"
+            raise UsageError(
+                f"{name} has no such case: {_what_it_takes(suite)}{hint * bool(is_default_model)}"
+            )
         every = (
             cell
             for env in envs
@@ -129,6 +133,9 @@ def _cases(suite: Suite, selection: Selection, settings: Settings) -> list[Varia
             for variant in variants
             for item in alike
         ]
+    for variant in generated:
+        if suite.operation.flaw and (why := suite.operation.flaw(variant.fields)):
+            raise UsageError(f"{parts_of(suite.operation.name, variant.fields).shape}: {why}")
     generated = settings.routings.fitting(generated, lambda variant: variant.fields)
     # The file's name takes the place of the default for `inputs`.
     values = {name: chosen for name, chosen in settings.values.items() if name != "inputs"}

@@ -10,6 +10,8 @@ from narrowbench.harness.records.results import PlannedModel, Weight
 from narrowbench.reports.analysis.sections import Section
 
 Sides = tuple[int | str | None, ...]
+# The fields that are not the model's. The parts of one sum agree on them.
+_TRAFFIC = ("inputs", "routing")
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,10 @@ def combinations(model: PlannedModel, parts: list[Part]) -> Iterator[list[Part]]
         by_layers.setdefault(repr(part.weights), []).append(part)
     for by_layers in (found for found in groups.values() if len(found) > 1):
         for chosen in itertools.product(*by_layers.values()):
-            inputs = {dict(part.section.first["fields"]).get("inputs") for part in chosen}
+            fields = {pair for part in chosen for pair in part.section.first["fields"]}
+            traffic = [name for name, _ in fields if name in _TRAFFIC]
             weights = [id(weight) for part in chosen for weight in part.weights]
-            if len(inputs - {None}) < 2 and len(set(weights)) == len(weights):
+            if len(set(traffic)) == len(traffic) and len(set(weights)) == len(weights):
                 yield list(chosen)
 
 

@@ -52,7 +52,7 @@ def _whole_table(sums: WholeSums) -> Table:
         rows.append([str(tokens)])
         for choice in sums.choices:
             cell = _cell(totals.get(choice), None if choice.kind == "yardstick" else base)
-            if choice in totals and any(has_experts):
+            if choice in totals and any(has_experts) and not all(has_experts):
                 experts = _added(list(itertools.compress(by_choice[choice], has_experts)))
                 cell += f", {experts.time_us / totals[choice].time_us:.0%} in experts"
             rows[-1].append(cell)

@@ -110,5 +110,9 @@ def drivers(findings: list[Findings]) -> list[str]:
 
 def unserved(findings: list[Findings]) -> list[str]:
     """One sentence, or none."""
-    names = [own.section.name for own in findings if not own.picks]
-    return [f"No library's kernel has a time for {figures.some(names, 12)}."] * bool(names)
+    sections = [own.section for own in findings if not own.picks]
+    names = figures.some([section.name for section in sections], 12)
+    sentence = f"No library's kernel has a time for {names}."
+    if any(any(section.rankings.values()) for section in sections):
+        sentence += " The tables rank only emulations and this project's own kernels there."
+    return [sentence] * bool(sections)

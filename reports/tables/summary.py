@@ -66,6 +66,8 @@ def cautions(frame: pd.DataFrame) -> list[str]:
     found = []
     if ((frame["rounds"] == 1) & (frame["status"] == "ok")).any():
         found.append("One round gives no interval, so a small lead may be noise. Use --rounds 3.")
+    if any(dict(fields).get("ep_size", 1) != 1 for fields in frame["fields"].unique()):
+        found.append("With an ep_size above 1, a time leaves out the communication between GPUs.")
     for name in SETTING:
         if len(values := frame[name].unique()) > 1:
             found.append(f"Rows that differ in {name} are not compared: {', '.join(values)}.")

@@ -38,6 +38,8 @@ class Description:
     # values are tried on the first that it takes. A size is lowered to a multiple that it needs.
     hard_shapes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
+    # Says why no such work can exist, if so. Planning then refuses the case.
+    flaw: Callable[[Mapping[str, Any]], str | None] | None = None
     # About the most bytes that checking a case takes. One that cannot fit is never allocated.
     footprint: Callable[[Mapping[str, Any]], float] | None = None
     # Whether its weights are slow to build, so that the cases which share them run together.

@@ -30,6 +30,11 @@ def _layer_footprint(case: Mapping[str, Any]) -> float:
     return float(_COPIES_OF_WEIGHTS * weights + between + 32 * case["m"] * case["k"])
 
 
+def _layer_flaw(case: Mapping[str, Any]) -> str | None:
+    whole = case["experts"] * case["ep_size"]
+    return f"top_k is more than the {whole} experts" if case["top_k"] > whole else None
+
+
 _ROUTING: dict[str, tuple[int | str, ...]] = {"routing": ("uniform", "skewed"), "ep_size": (1,)}
 _layer = partial(
     Description,
@@ -37,6 +42,7 @@ _layer = partial(
     axes=("m", "n", "k", "experts", "top_k"),
     rate="flops",
     hard_shapes=_hard_shapes(_SMALL),
+    flaw=_layer_flaw,
     footprint=_layer_footprint,
     keeps_weights=True,
 )

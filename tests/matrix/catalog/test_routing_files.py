@@ -28,6 +28,11 @@ def named(tmp_path, data):
         b"30 0 10 20",
         b"30\r\n0\r\n\r\n10\r\n20\r\n",
         b"\xef\xbb\xbfExpert;Count\n0;30\n1;0\n2;10\n3;20\n",
+        b"3.0e+01\n0.0e+00\n1.0e+01\n2.0e+01\n",
+        b"expert,count\n0,30\n3,20\n2,10\n",
+        b",count\n0,30\n3,20\n2,10\n1,0\n",
+        b",tokens,expert_id\n0,30,0\n1,20,3\n2,10,2\n",
+        b'{"3": 20, "0": 30, "2": 10}',
     ],
 )
 def test_counts_are_read_however_they_were_saved(tmp_path, data):
@@ -44,6 +49,9 @@ def test_counts_are_read_however_they_were_saved(tmp_path, data):
         (b"3\n-1\n", "line 2: '-1' is not a count"),
         (b"[1, 0.25]", "item 2: '0.25' is not a count"),
         (b"0,30\n1,10\n", "several columns"),
+        (b"nan\n", "'nan' is not a count"),
+        (b"layer,expert,count\n0,0,5\n1,0,7\n", "line 3: expert 0 has a count already"),
+        (b"expert,count\n99999999999,5\n", "line 2: '99999999999' is not an expert's number"),
     ],
 )
 def test_what_would_be_a_guess_is_refused(tmp_path, data, cause):
@@ -55,10 +63,11 @@ def test_what_would_be_a_guess_is_refused(tmp_path, data, cause):
     ("layer", "cause"),
     [({"ep_size": 2}, "for 4 experts, but the layer has 8"), ({"top_k": 4}, "to 3 experts")],
 )
-def test_counts_must_fit_a_layer(tmp_path, layer, cause):
+def test_counts_must_fit_a_layer(tmp_path, capsys, layer, cause):
     routings, name = named(tmp_path, json.dumps(COUNTS).encode())
     fits, misfit = LAYER | {"routing": name}, LAYER | layer | {"routing": name}
     assert routings.fitting([fits, misfit], dict) == [fits]
+    assert cause in capsys.readouterr().err
     with pytest.raises(UsageError, match=cause):
         routings.fitting([misfit], dict)
 

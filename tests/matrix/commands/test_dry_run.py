@@ -72,8 +72,13 @@ def test_a_release_is_not_locked_and_no_program_or_index_is_asked(dry_run, monke
     monkeypatch.setattr(socket.socket, "connect", refuse)
     monkeypatch.setattr(subprocess, "Popen", refuse)
     text = dry_run("run", "vllm-0.34.0", "--suite=fp8-gemm", "--runner=venv").out
-    assert "Lock it from the index, starting from vllm-0.35.0." in text
+    assert "If the index has it, lock it, starting from vllm-0.35.0." in text
     assert "vllm/deepgemm" in text
+
+
+def test_a_release_that_is_too_old_for_the_adapters_is_refused(capsys):
+    assert cli.main(["run", "torchao-0.10.0", "--dry-run"]) == 2
+    assert "the oldest that they can call is torchao-0.15.0" in capsys.readouterr().err
 
 
 def test_an_environment_that_is_built_needs_nothing(dry_run):

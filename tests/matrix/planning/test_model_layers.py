@@ -103,6 +103,14 @@ def test_a_tp_size_that_cuts_the_experts_blocks_is_named_with_its_cure(run, caps
         assert "--ep-sizes 4 keeps them whole" in said
 
 
+def test_a_layer_that_cannot_exist_is_refused_at_once(run):
+    shape = "--shape=m=4,n=256,k=512,experts=4,top_k=8"
+    cells, said = run(shape)
+    assert cells is None
+    assert "top_k is more than the 4 experts" in said
+    assert run(shape, "--set=ep_size=2")[0]
+
+
 def test_a_named_suite_of_another_format_runs_with_a_warning(run):
     cells, said = run("--suite=fp8-gemm", config=LLAMA, quantised=PER_CHANNEL)
     assert len({cell.parts.shape for cell in cells}) == 4

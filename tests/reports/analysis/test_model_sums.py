@@ -37,10 +37,10 @@ ROWS = [
 
 @pytest.fixture
 def report(tmp_path, capsys):
-    def report(quantised):
+    def report(quantised, rows=ROWS):
         (tmp_path / "net.json").write_text(json.dumps(CONFIG | {"quantization_config": quantised}))
         options = ["--models", str(tmp_path / "net.json"), "--ep-sizes=2"]
-        cli.main(["report", str(write(tmp_path / "out", ROWS)), *options])
+        cli.main(["report", str(write(tmp_path / "out", rows)), *options])
         text, said = capsys.readouterr()
         found = {title: own[0] for title, own in tables(text).items() if title.startswith("net,")}
         return {
@@ -67,6 +67,20 @@ def test_experts_are_added_to_the_dense_layers_of_the_checkpoints_format(report)
     ]
     assert (sums[MOE][0]["a/slow"], sums[TENSOR][0]["a/x"]) == ("12.0 (0.75x)", "1.00 (3.00x)")
     assert "Not in this sum: experts (fp8-tensor). Communication between GPUs is left out." in text
+    assert "With an ep_size above 1, a time leaves out the communication between GPUs." in text
+
+
+def test_one_sum_has_one_routing(report):
+    skipped = {"quant_method": "fp8", "ignored_layers": ["model.layers.1.mlp.experts"]}
+    rows = [
+        experts("a/x", 1000, format=form, activation="silu", routing=routing)
+        for form in ("fp8-tensor", "bf16")
+        for routing in ("uniform", "skewed")
+    ]
+    sums, text = report(skipped, rows)
+    wholes = [title for title in sums if " + " in title]
+    assert [(title.count("uniform"), title.count("skewed")) for title in wholes] == [(2, 0), (0, 2)]
+    assert "in experts" not in text
 
 
 def test_an_unquantised_model_is_summed_in_each_format(report):

@@ -132,6 +132,8 @@ class Prober:
         if not site.subject.problem.is_random:
             with self._probe("every-call", site):
                 repeats.judge_every_call(site.subject)
+                for subject in self._repeated(site):
+                    repeats.judge_every_call(subject)
         known = self._verdicts.get(site.cell.variant_key)
         if known and known.signature == work.signature:
             return
@@ -139,14 +141,26 @@ class Prober:
         if not site.subject.kernel.per_shape and (ragged := with_partial_tile(site.cell)):
             self._at_shape("partial-tile", ragged, site)
 
+    def _repeated(self, site: Site) -> Iterator[Subject]:
+        for probe in site.subject.problem.probes:
+            if probe.is_repeated:
+                problem = self._trial(probe, site, self.built)
+                assert isinstance(problem, Problem)
+                yield Subject.prepare(site.adapter, problem, site.subject.guard)
+
     def _values(
         self, site: Site, kinds: tuple[str, ...], built: dict[Hashable, Change | Problem]
     ) -> None:
         for probe in site.subject.problem.probes:
             if probe.each in kinds:
-                if probe.name not in built:
-                    built[probe.name] = probe.make(self._generator(probe.name, site))
-                self._try(probe, built[probe.name], site)
+                self._try(probe, self._trial(probe, site, built), site)
+
+    def _trial(
+        self, probe: Probe, site: Site, built: dict[Hashable, Change | Problem]
+    ) -> Change | Problem:
+        if probe.name not in built:
+            built[probe.name] = probe.make(self._generator(probe.name, site))
+        return built[probe.name]
 
     def _try(self, probe: Probe, trial: Change | Problem, site: Site) -> None:
         with self._probe(probe.name, site):

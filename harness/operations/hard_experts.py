@@ -40,6 +40,8 @@ class _Recipe:
     factors: tuple[float, ...] = (1.0, 2.0)  # Of each block's scale, and of a token's values.
     gain: float = 1.0  # Of the tokens. The first weights undo it.
     output: float = 2.0**-4  # The least of the second weights.
+    up: float = _UP  # The least of the up projection's outputs.
+    total: float = 1.0  # Of a token's routing weights.
     cancels: bool = False
     bends: bool = False
 
@@ -51,8 +53,16 @@ class HardExperts:
     def probes(self) -> list[Probe]:
         usual, uniform = _Recipe(), _Recipe(factors=(1.0,))
         own, local = self.timed.routing, len(self.timed.experts)
+        # Everything from the tokens to the output passes FP16's range, unless a clamp stops it.
+        up = _UP if self.timed.experts.activation == "gpt-oss" else 2.0**10
+        wide = _Recipe(gain=2.0**20, output=2.0**4, up=up)
         return [
-            Probe("exact-layer", partial(self._make, usual, lambda: own), each="cell"),
+            Probe(
+                "exact-layer",
+                partial(self._make, usual, lambda: own),
+                each="cell",
+                is_repeated=True,
+            ),
             Probe(
                 "full-experts",
                 partial(self._make, usual, lambda: self._among(range(local)[::-1], 0)),
@@ -62,10 +72,8 @@ class HardExperts:
                 partial(self._make, usual, lambda: self._among(range(1, local, 2), 1)),
             ),
             Probe("activation", partial(self._make, replace(uniform, bends=True), lambda: own)),
-            Probe(
-                "wide-scales",
-                partial(self._make, _Recipe(gain=2.0**20, output=2.0**4), lambda: own),
-            ),
+            Probe("scaled-routing", partial(self._make, _Recipe(total=2.0), lambda: own)),
+            Probe("wide-scales", partial(self._make, wide, lambda: own)),
             Probe(
                 "cancelling-sums", partial(self._make, replace(uniform, cancels=True), lambda: own)
             ),
@@ -85,7 +93,7 @@ class HardExperts:
         # The weights have their own stream, so that the tokens are the same if they were kept.
         own = Generator(generator.device).manual_seed(seed + 1)
         experts = kept(key, like.w2.data.numel(), lambda: self._experts(recipe, own))
-        routing = with_exact_weights(route(), generator)
+        routing = with_exact_weights(route(), generator, recipe.total)
         inputs = MoeInputs(self._tokens(recipe, generator), routing, experts)
         judge = _judge(inputs, recipe)
         return Problem(
@@ -118,7 +126,7 @@ class HardExperts:
             self._scaled(_picks(k, n, recipe, generator), recipe.output, recipe, generator)
             for _ in range(count)
         )
-        largest = _TOKEN * recipe.gain * _LARGE_TOKEN, _GATE * _UP * _LARGE_TOKEN
+        largest = _TOKEN * recipe.gain * _LARGE_TOKEN, _GATE * recipe.up * _LARGE_TOKEN
         limits = E4M3.largest * largest[0] / 256, E4M3.largest * largest[1] / 256
         experts = Experts(w13, w2, like.activation, limits)
         if like.w13_bias is None:
@@ -143,7 +151,9 @@ class HardExperts:
             halves[0] = 0
             halves[0, :, 0] = -1
         gate = -_BEND if recipe.bends else _GATE
-        sizes = picks.new_tensor([gate, _UP]).repeat_interleave(n)[:, None] / _TOKEN / recipe.gain
+        sizes = (
+            picks.new_tensor([gate, recipe.up]).repeat_interleave(n)[:, None] / _TOKEN / recipe.gain
+        )
         return self._scaled(picks, sizes, recipe, generator)
 
     def _scaled(
@@ -183,7 +193,7 @@ def _judge(inputs: MoeInputs, recipe: _Recipe) -> Judge:
     """Where a sum's terms fit BF16 in any order, the answer is exact. Elsewhere each rounds."""
     reference, magnitudes = inputs.answer(inputs.x)
     gate = 1.0 if inputs.experts.activation == "gpt-oss" else _GATE
-    unit = gate * _UP * recipe.output * min(halved_weights(inputs.top_k))
+    unit = gate * recipe.up * recipe.output * recipe.total * min(halved_weights(inputs.top_k))
     rounding = (magnitudes > _BF16_STEPS * unit) * (inputs.top_k / _BF16_STEPS)
     share = _BEND_SLACK if recipe.bends else rounding + _NEGLIGIBLE
     slack = magnitudes * share + unit * _NEGLIGIBLE

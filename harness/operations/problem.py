@@ -26,6 +26,8 @@ class Probe:
     make: Callable[[Generator], "Change | Problem"]
     # How often it runs: for each implementation, each kernel that one launches, or each cell.
     each: Literal["implementation", "kernel", "cell"] = "implementation"
+    # Whether `every-call` takes it too, since the timed inputs' limits would hide a small fault.
+    is_repeated: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

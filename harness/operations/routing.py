@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 
 from narrowbench.harness.base.inputs import uniform
 from narrowbench.harness.operations.operands import STAGE
+from narrowbench.harness.records.cells import UnmetNeedError
 from narrowbench.harness.records.routing import BUILT_IN, staged_counts
 
 _WEIGHT_STEPS = 12
@@ -17,8 +18,13 @@ _WEIGHT_STEPS = 12
 @dataclass(frozen=True)
 class Routing:
     ids: Tensor  # Tokens x top_k, in int32. Those past this GPU's experts are other ranks'.
-    weights: Tensor  # In float32. A token's add up to 1.
+    weights: Tensor  # In float32. A token's add up to `total`.
     experts: int  # In the whole layer.
+    total: float = 1.0
+
+    def require_softmax(self) -> None:
+        if self.total != 1:
+            raise UnmetNeedError("routes by itself, so its weights always add up to 1")
 
     def logits(self) -> Tensor:
         """For a kernel that routes by itself: their top k, and its softmax, are this routing."""
@@ -79,7 +85,7 @@ def halved_weights(top_k: int) -> list[float]:
     return weights
 
 
-def with_exact_weights(routing: Routing, generator: Generator) -> Routing:
+def with_exact_weights(routing: Routing, generator: Generator, total: float) -> Routing:
     order = torch.rand(routing.ids.shape, generator=generator, device=generator.device).argsort(1)
     weights = routing.weights.new_tensor(halved_weights(routing.ids.shape[1]))[order]
-    return Routing(routing.ids, weights, routing.experts)
+    return Routing(routing.ids, weights * total, routing.experts, total)

@@ -9,6 +9,7 @@ from narrowbench.matrix.execution.execute import INTERRUPTED, Outcome
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.compare.upgrades import histories
 from narrowbench.reports.output.render import write_reports
+from narrowbench.reports.results.load import NOT_REACHED
 from narrowbench.reports.tables import summary, upgrades
 from narrowbench.reports.tables.table import printable
 
@@ -22,7 +23,8 @@ def conclude(outcome: Outcome, baselines: list[str]) -> int:
         terminal.say(line)
     for step in (step for history in histories(report) for step in history.steps):
         terminal.say(printable(upgrades.verdict(step)))
-    if any(row.status in ("error", "timeout") for row in results.measurements):
+    reached = (row for row in results.measurements if row.reason != NOT_REACHED)
+    if any(row.status in ("error", "timeout") for row in reached):
         terminal.say(f"The workers' output, with any traceback: {outcome.folder / 'logs'}")
     terminal.say(f"Report: {outcome.folder / 'report.md'}")
     return INTERRUPTED if outcome.interrupted else exit_status(results.measurements)

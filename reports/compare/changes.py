@@ -78,8 +78,8 @@ def ceiling_moves(old: Side, new: Side, threshold: float) -> list[str]:
     ]
     renamed = {first.name: second.name for first, second in pair_environments(old, new)}
     return [
-        f"The {op} ceiling took {later / time - 1:+.0%} in {renamed[env]}: the GPU's state, and "
-        "not the kernels, may explain a change."
+        f"The {op} ceiling's time changed by {later / time - 1:+.0%} in {renamed[env]}: the "
+        "device's state, and not the kernels, may explain a change."
         for (env, op, case), time in times[0].items()
         if (later := times[1].get((renamed.get(env), op, case)))
         and max(later / time, time / later) > 1 + threshold

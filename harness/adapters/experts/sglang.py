@@ -141,6 +141,7 @@ def _call(layer: Any, inputs: MoeInputs) -> tuple[Callable[[], Tensor], list[str
     router = TopK(inputs.top_k, layer_id=0)
     router.bind_runner_backend(layer.runner_backend, routing_method_type=layer.routing_method_type)
     if router.topk_config.output_format != TopKOutputFormat.STANDARD:
+        routing.require_softmax()
         return lambda: layer(x[:], router.forward_cuda(x, logits)), [ROUTES_INSIDE]
     given = StandardTopKOutput(routing.weights, routing.ids, logits)
     return lambda: layer(x[:], given), []

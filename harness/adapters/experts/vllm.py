@@ -108,6 +108,7 @@ def _has_tiles(layer: Any, inputs: MoeInputs) -> bool:
 def _call(layer: Any, inputs: MoeInputs) -> Callable[[], Tensor]:
     x, routing, method = inputs.x, inputs.routing, layer.quant_method
     if method.is_monolithic:
+        routing.require_softmax()
         forward = partial(layer.forward_monolithic, router_logits=routing.logits())
     else:
         ids = routing.ids.to(method.topk_indices_dtype or torch.int32)

@@ -1,8 +1,12 @@
 """Expert layers with faults that a limit on the error would hide, and their honest twins."""
 
+import itertools
+
 import pytest
 import torch
 
+from narrowbench.harness.operations.routing import timed_routing, with_exact_weights
+from narrowbench.harness.records.cells import UnsupportedError
 from narrowbench.harness.records.operations.experts import FORMATS
 from tests.harness.checking.subjects import assert_wrong, measure, per_call
 from tests.user_files.serving_operations import activated, cast, decoded, expert_matrix, linear
@@ -18,6 +22,8 @@ def layer(given, fault=None, between=lambda x: x):
     arguments, count = dict(given.arguments), len(given["w2"])
     if fault == "a neighbour's scales":
         arguments["w2_scales"] = arguments["w2_scales"].roll(1, 0)
+    if fault == "routing weights renormalised":
+        weights = weights / weights.sum(1, keepdim=True)
     out, skipped = torch.zeros_like(x, dtype=torch.float32), 0
     for expert in range(count):
         tokens, places = (ids == expert).nonzero(as_tuple=True)
@@ -72,6 +78,7 @@ def test_a_right_layer_may_quantise_before_each_product(bench):
         "a token dropped from a full expert",
         "one term dropped",
         "a routing weight applied twice",
+        "routing weights renormalised",
         "an empty expert shifts the rest",
         "another activation",
     ],
@@ -88,6 +95,33 @@ def test_the_probes_alone_catch_a_fault(bench, fault, name):
 def test_tokens_that_pass_through_fp16_are_wrong(bench):
     row = measure(bench, "moe", per_call(lambda given: given.honest(given.live.half().bfloat16())))
     assert row.probe == "wide-scales"
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "mxfp4"])
+def test_a_second_half_that_passes_through_fp16_is_wrong(bench, name):
+    row = measure(bench, "moe", per_call(lambda given: layer(given).half().bfloat16()), format=name)
+    assert row.probe == "wide-scales"
+
+
+def test_a_small_fault_in_a_late_call_is_wrong(bench):
+    def prepare(given):
+        calls = itertools.count(1)
+
+        def call():
+            out = layer(given)
+            out[-1] *= 1.1 if next(calls) % 40 == 0 else 1
+            return out
+
+        return call
+
+    assert measure(bench, "moe", prepare).probe == "every-call"
+
+
+def test_a_kernel_that_routes_by_itself_may_refuse_scaled_weights():
+    routing = timed_routing("uniform", 4, 2, 4, torch.device("cpu"))
+    with_exact_weights(routing, torch.Generator(), 1.0).require_softmax()
+    with pytest.raises(UnsupportedError, match="always add up to 1"):
+        with_exact_weights(routing, torch.Generator(), 2.0).require_softmax()
 
 
 def test_a_first_product_that_is_summed_in_bf16_is_wrong(bench):

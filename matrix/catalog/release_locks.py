@@ -38,7 +38,8 @@ def lock_release(matrix: Matrix, env: Environment, *, upgrade: bool) -> Lock:
     So a comparison of the two shows the vendor's change, and little else.
     """
     model = env.modelled_on or env
-    _require_published(matrix, env, package_of(model) or env.vendor)
+    _require_published(env, package_of(model) or env.vendor)
+    require_recent(matrix, env)
     toolchain = list(model.toolchain)
     terminal.say(f"{env.name} is not built in. Locking it, starting from {model.name}.")
     with tempfile.TemporaryDirectory() as scratch:

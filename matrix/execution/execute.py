@@ -22,7 +22,6 @@ from narrowbench.matrix.execution.standby import Sleepers, wave_size
 from narrowbench.matrix.execution.supervisor import Context, Setup, Supervisor
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
-from narrowbench.matrix.planning.race import next_stage
 from narrowbench.matrix.planning.rounds import Times, extra_round, still_to_do
 from narrowbench.matrix.planning.shares import split
 from narrowbench.matrix.runners import HostGpu, Installation, Runner
@@ -85,7 +84,14 @@ def lacking(order: Order, share: list[Cell], times: Times, folder: Path) -> list
     """What a share is known to lack. More rounds may follow from it."""
     if not order.is_race:
         return still_to_do(share, times, order.max_rounds)
-    return [cell for cell in share if cell.key not in times] or next_stage(folder)
+    return [cell for cell in share if cell.key not in times] or _next_stage(folder)
+
+
+def _next_stage(folder: Path) -> list[Cell]:
+    # This needs pandas, which a plain run imports only while its workers start.
+    from narrowbench.matrix.planning.race import next_stage
+
+    return next_stage(folder)
 
 
 def _measure(
@@ -155,7 +161,9 @@ def _run_share(
     why = "cells that may yet win" if order.is_race else "noisy cells"
 
     def further() -> list[Cell]:
-        return next_stage(context.store.folder) if order.is_race else extra_round(share, times, cap)
+        if order.is_race:
+            return _next_stage(context.store.folder)
+        return extra_round(share, times, cap)
 
     def take_turn(cells: list[Cell]) -> None:
         name, turn = cells[0].env, cells[0].round

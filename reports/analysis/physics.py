@@ -50,12 +50,12 @@ def beyond_physics(cells: pd.DataFrame, gpu: Gpu, ceilings: Ceilings) -> "pd.Ser
     dtypes, matmul = _matmuls(cells, ceilings)
     most_tflops = _OVER_MATMUL * np.where(dtypes == cells["math_dtype"], 1, _OVER_STAND_IN) * matmul
     moves_too_much = _memory_traffic(cells, gpu) / cells["time_us"] / 1e3 > most_gb_s
-    return moves_too_much[moves_too_much | (cells["tflops"] > most_tflops)].map(
-        {
-            True: "faster than its bytes can cross the memory bus",
-            False: "faster than the tensor cores can multiply",
-        }
+    reasons = np.where(
+        moves_too_much,
+        "faster than its bytes can cross the memory bus",
+        "faster than the tensor cores can multiply",
     )
+    return pd.Series(reasons, cells.index)[moves_too_much | (cells["tflops"] > most_tflops)]
 
 
 def _matmuls(

@@ -55,7 +55,8 @@ def beyond_physics(cells: pd.DataFrame, gpu: Gpu, ceilings: Ceilings) -> "pd.Ser
         "faster than its bytes can cross the memory bus",
         "faster than the tensor cores can multiply",
     )
-    return pd.Series(reasons, cells.index)[moves_too_much | (cells["tflops"] > most_tflops)]
+    is_beyond = moves_too_much | (cells["tflops"] > most_tflops)
+    return pd.Series(reasons[is_beyond], cells.index[is_beyond])
 
 
 def _matmuls(

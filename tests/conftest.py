@@ -15,7 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # Every core has its own tests, so more threads would only wait for each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-# Tests that share one of these fixtures share an engine or a daemon, so they run in one process.
+# Tests that share one of these fixtures share an engine or a run, so they run in one process.
 GROUPS = {
     "small": "engines",
     "base_archive": "engines",
@@ -23,6 +23,7 @@ GROUPS = {
     "image_id": "images",
     "cluster": "slurm",
     "browser": "browser",
+    "real_run": "real run",
 }
 
 
@@ -68,6 +69,6 @@ def private_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def kept_jit_cache(private_cache, pytestconfig):
-    """A kernel is compiled again only when its source or its compiler has changed."""
-    (private_cache / "jit").symlink_to(pytestconfig.cache.mkdir("jit"))
+def kept_jit_cache(private_cache, pytestconfig, monkeypatch):
+    """Triton's cache holds absolute paths, so it is of use only if the folder stays the same."""
+    monkeypatch.setenv("NARROWBENCH_CACHE", str(pytestconfig.cache.mkdir("narrowbench")))

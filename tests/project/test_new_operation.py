@@ -24,6 +24,7 @@ SHAPES = [f"frames={frames},batch=3,heads=5,windows=16,window_size=8" for frames
 RUN = ["run", "torch", "--suite=energy"]
 RIGHT = {"toy/squares", "toy/norm"}
 pytestmark = pytest.mark.xdist_group("toy")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("new operation")]
 
 
 @pytest.fixture(scope="module")

@@ -127,7 +127,7 @@ def test_an_install_locks_a_users_pin_and_builds_its_image(installed, base_archi
         probe = ["python", "-c", "import six; print(six.__version__)"]
         assert run("docker", "run", "--rm", "--network=none", tag, *probe) == "1.16.0\n"
     finally:
-        run("docker", "rmi", tag)
+        run("docker", "rmi", "--no-prune", tag)  # The next form of install reuses its layers.
 
 
 def test_list_names_every_kernel_and_labels_unproven_hardware():

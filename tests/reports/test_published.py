@@ -85,6 +85,7 @@ def test_all_fp8_kernels_were_right_on_the_same_bits():
         ("h200", "nvfp4-w4a16-gemm", (1, 4096, 4096)),
     ],
 )
+@pytest.mark.slow
 def test_this_cpu_builds_the_bits_that_the_gpu_did(folder, op, shape):
     row = next(
         row

@@ -83,6 +83,7 @@ def test_no_kernel_that_needs_fp4_hardware_is_let_onto_hopper():
     assert admitted((12, 0), "nvfp4-gemm") == gemms - {"flashinfer/trtllm", "flashinfer/cute-dsl"}
 
 
+@pytest.mark.slow
 def test_each_of_twelve_shapes_gets_its_own_static_kernel():
     shapes = []
 

@@ -47,6 +47,7 @@ def test_the_first_call_is_judged(bench, op):
 
 
 @pytest.mark.parametrize("op", EVERY)
+@pytest.mark.slow
 def test_one_bad_tile_in_one_call_of_ten_is_wrong(bench, op):
     assert_wrong(measure(bench, op, bad_in_calls(lambda call: call % 10 == 0)))
 
@@ -59,6 +60,7 @@ def test_each_of_the_repeated_calls_is_judged(bench, bad):
 
 
 @pytest.mark.parametrize("op", GEMMS[::3])
+@pytest.mark.slow
 def test_a_right_kernel_whose_bits_do_not_repeat_passes(bench, op):
     seen = set()
 
@@ -190,6 +192,7 @@ def product_with(given, weights):
 
 @pytest.mark.parametrize("op", GEMMS)
 @pytest.mark.parametrize("when", ["ahead", "in the first call"])
+@pytest.mark.slow
 def test_weights_that_were_widened_ahead_are_not_ranked(bench, op, when):
     def prepare(given):
         kept = [given.matrices()[1]] if when == "ahead" else []

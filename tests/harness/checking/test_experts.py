@@ -57,12 +57,14 @@ def layer(given, fault=None, between=lambda x: x):
     ],
     ids=lambda fields: "-".join(map(str, fields.values())),
 )
+@pytest.mark.slow
 def test_a_right_layer_passes(bench, fields):
     row = measure(bench, "moe", per_call(lambda given: given.honest()), **fields)
     assert (row.status, row.reason) == ("ok", None)
     assert row.kernel_error < 0.003
 
 
+@pytest.mark.slow
 def test_a_right_layer_may_quantise_before_each_product(bench):
     row = measure(bench, "moe", per_call(lambda given: layer(given, between=through_fp8)))
     assert (row.status, row.reason) == ("ok", None)
@@ -83,6 +85,7 @@ def test_a_right_layer_may_quantise_before_each_product(bench):
         "another activation",
     ],
 )
+@pytest.mark.slow
 def test_the_probes_alone_catch_a_fault(bench, fault, name):
     def spoilt_only_in_probes(given):
         is_gaussian = len(given.live.unique()) > 20
@@ -98,11 +101,13 @@ def test_tokens_that_pass_through_fp16_are_wrong(bench):
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "mxfp4"])
+@pytest.mark.slow
 def test_a_second_half_that_passes_through_fp16_is_wrong(bench, name):
     row = measure(bench, "moe", per_call(lambda given: layer(given).half().bfloat16()), format=name)
     assert row.probe == "wide-scales"
 
 
+@pytest.mark.slow
 def test_a_small_fault_in_a_late_call_is_wrong(bench):
     def prepare(given):
         calls = itertools.count(1)

@@ -32,6 +32,7 @@ from tests.support import kernels
     ],
     ids=["one row", "a partial tile after whole ones"],
 )
+@pytest.mark.slow
 def test_a_fault_at_a_shape_that_is_not_timed_is_wrong(bench, op, is_bad, probe):
     def compute(given):
         raw, is_grouped = given.honest(), op == "grouped-gemm"

@@ -26,6 +26,7 @@ def test_the_honest_twins_pass(bench, op):
 
 
 @pytest.mark.parametrize("op", ["nvfp4-gemm", "nvfp4-w4a16-gemm", "fp8-quant", "nvfp4-quant"])
+@pytest.mark.slow
 def test_the_honest_twins_pass_in_fp16(bench, op):
     row = measure(bench, op, per_call(lambda given: given.honest()), seed=2, dtype="fp16")
     assert (row.status, row.reason) == ("ok", None)

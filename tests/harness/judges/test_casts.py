@@ -85,12 +85,14 @@ def eager(monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_plain_torch_casts_pass(bench, op, adapter, case, inputs):
     row = measure(bench, op, getattr(torch_casts, adapter), inputs=inputs, **case)
     assert (row.status, row.reason) == ("ok", None)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.slow
 def test_the_emulated_nvfp4_gemm_adds_only_its_outputs_rounding(bench, dtype):
     row = measure(bench, "nvfp4-gemm", pytorch.emulated_nvfp4, n=128, dtype=dtype)
     assert (row.status, row.reason) == ("ok", None)
@@ -108,6 +110,7 @@ def test_an_nvfp4_gemm_that_caches_its_operand_is_stale(bench):
 
 
 @pytest.mark.parametrize("scales", ["float32", "pow2"])
+@pytest.mark.slow
 def test_a_layer_passes_whichever_way_it_quantises(bench, scales):
     def requantized(x, block):
         return casts.quantize_fp8_block(x, block=block, scales=scales).dequantize()
@@ -208,6 +211,7 @@ def test_a_cast_down_columns_must_really_transpose(bench):
     assert "do not lie together" in row.reason
 
 
+@pytest.mark.slow
 def test_an_approximate_reciprocal_passes_although_it_flips_codes(bench):
     def approximate(error):
         return kernel(
@@ -223,6 +227,7 @@ def test_an_approximate_reciprocal_passes_although_it_flips_codes(bench):
 
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_the_transform_may_be_rounded_to_bf16_or_not(bench, rounding, dtype):
     def cast(inputs):
         return rht(
@@ -280,6 +285,7 @@ def test_biased_stochastic_rounding_is_wrong(bench, noise):
     assert "rows: rounding is biased" in row.reason
 
 
+@pytest.mark.slow
 def test_eight_random_bits_are_enough(bench):
     adapter = rounded_with(lambda values: (uniform(values) * 256).floor() / 256)
     row = measure(bench, "nvfp4-rht", adapter, rounding="stochastic")

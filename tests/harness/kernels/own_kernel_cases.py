@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from triton.runtime import interpreter
 
 import narrowbench
 from narrowbench.harness.adapters import own
@@ -46,6 +47,26 @@ def few_programs(monkeypatch):
         for module in (fp8, nvfp4, rht):
             for name in (name for name in vars(module) if name.endswith("TILE")):
                 monkeypatch.setattr(module, name, tile)
+
+
+@pytest.fixture(autouse=True)
+def patched_once(monkeypatch):
+    """At every call, the interpreter patches the whole language. Once in a launch is enough."""
+    if DEVICE.type == "cuda":
+        return
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*arguments, **options):
+        scopes.clear()
+        return launch(*arguments, **options)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
 
 
 @pytest.fixture(params=["SMALL_TILE", "LARGE_TILE"][: 1 + (DEVICE.type == "cuda")])

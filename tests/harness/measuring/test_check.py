@@ -112,6 +112,7 @@ def test_an_exception_is_an_error_row(bench):
     assert row.reason.startswith("RuntimeError: no kernel image")
 
 
+@pytest.mark.slow
 def test_the_emulation_and_the_yardstick_pass(bench):
     assert measure(bench, pytorch.emulated).status == "ok"
     yardstick = measure(bench, pytorch.bf16, op="bf16-gemm")

@@ -1,8 +1,11 @@
 import os
 
+import pytest
+
 from tests.support import ON_STUB, narrowbench
 
 
+@pytest.mark.slow
 def test_only_what_installs_needs_uv(tmp_path):
     (tmp_path / "uv.py").write_text("raise ModuleNotFoundError('uv')")
     without = os.environ | {"PYTHONPATH": str(tmp_path)}

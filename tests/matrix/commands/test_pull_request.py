@@ -156,6 +156,7 @@ def test_a_long_table_is_folded_under_its_verdict(tmp_path, report):
     assert len(tables(text)["All 40 cases"][0]) == 40
 
 
+@pytest.mark.slow
 def test_the_command_repeats_a_cpu_run_of_a_folder_and_names_no_home(tmp_path, monkeypatch, report):
     monkeypatch.chdir(tmp_path)
     out = tmp_path / "it's $HOME `here`"

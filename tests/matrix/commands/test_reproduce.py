@@ -31,7 +31,7 @@ ONE_CELL = ["--suite=fp8-gemm", "--shape=16x256x256", "--impl=torch/emulated"]
 
 
 @pytest.fixture(scope="module")
-def stored(tmp_path_factory):
+def real_run(tmp_path_factory):
     out = tmp_path_factory.mktemp("stored") / "run"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NARROWBENCH_CACHE", str(out.parent))
@@ -40,8 +40,8 @@ def stored(tmp_path_factory):
 
 
 @pytest.fixture
-def original(stored, tmp_path):
-    return shutil.copytree(stored, tmp_path / "original")
+def original(real_run, tmp_path):
+    return shutil.copytree(real_run, tmp_path / "original")
 
 
 @pytest.mark.slow

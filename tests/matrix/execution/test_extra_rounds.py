@@ -111,6 +111,7 @@ def test_a_cpu_run_gets_none_unless_it_asks(tmp_path):
     assert rounds_by_m(tmp_path / "out") == {m: [1, 2, 3] for m in (1, 2, 3)}
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_an_extra_round_is_readable_and_resumes(finished, tmp_path):
     hold, out = tmp_path / "hold", tmp_path / "out"
     hold.touch()

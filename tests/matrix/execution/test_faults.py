@@ -26,6 +26,8 @@ from tests.support.engines import require_engine, slow_run
 PLAN = [*slow_run(1, 2, 3, 4), "--rounds=2"]
 # As many cells, but each kernel would be a further process that imports torch.
 REAL_PLAN = [*slow_run(*range(1, 9), impl="slow/first"), "--rounds=2"]
+# And in one round, since a container is slow to start.
+CONTAINER_PLAN = [*slow_run(*range(1, 19), impl="slow/first"), "--device=cpu"]
 KILLS_IN_A_RUN = 5
 pytestmark = pytest.mark.slow
 
@@ -131,9 +133,7 @@ def test_ten_kills_lose_and_double_nothing_that_a_real_worker_measured(tmp_path,
 
 def test_ten_kills_leave_no_docker_container(image_id, tmp_path, private_cache):
     require_engine("docker")
-    endure(
-        10, ["run", "torch", *REAL_PLAN, "--device=cpu", "--runner=docker"], tmp_path, private_cache
-    )
+    endure(10, ["run", "torch", *CONTAINER_PLAN, "--runner=docker"], tmp_path, private_cache)
     listing = ["docker", "ps", "-aq", f"--filter=label={LEASE_LABEL}"]
     wait_until(lambda: not subprocess.check_output(listing), 30)
 
@@ -141,7 +141,7 @@ def test_ten_kills_leave_no_docker_container(image_id, tmp_path, private_cache):
 @pytest.mark.parametrize("kind", ["podman", "apptainer"])
 def test_ten_kills_leave_no_container(small, built, tmp_path, kind):
     built(kind)
-    arguments = ["run", "small", *REAL_PLAN, "--device=cpu", "--runner", kind]
+    arguments = ["run", "small", *CONTAINER_PLAN, "--runner", kind]
     cache = small.variables["NARROWBENCH_CACHE"]
     endure(10, arguments, tmp_path, cache, root=small.root, env=small.environ())
     if kind == "podman":

@@ -100,6 +100,7 @@ def test_two_cards_work_at_once_and_rivals_share_one(start, tmp_path):
     assert {(m, card) for card, _, m in calls(tmp_path)} == set(zip("1234", UUIDS * 2, strict=True))
 
 
+@pytest.mark.slow
 def test_on_gpus_each_card_gives_its_own_noisy_cells_three_more_rounds(start, tmp_path):
     assert start("out", "0,1", *jittery_run(1, 2, 3, 4)).wait() == 0
     found = rounds_by_m(tmp_path / "out")
@@ -109,6 +110,7 @@ def test_on_gpus_each_card_gives_its_own_noisy_cells_three_more_rounds(start, tm
     assert "on GPU-bbbb2222, round 4 of at most 6, for 2 noisy cells" in said
 
 
+@pytest.mark.slow
 def test_a_second_command_waits_for_a_card_until_the_first_is_killed(start, tmp_path):
     (tmp_path / "hold").touch()
     first = start("first", "0", *slow_run(3))

@@ -122,6 +122,7 @@ def test_the_gpu_is_requested_by_uuid_and_the_hosts_numbering_stays_out(run_on, 
         ("--runtime nvidia", ["nvidia", "GPU-bbbb2222-0000"]),
     ],
 )
+@pytest.mark.slow
 def test_workers_ask_for_the_gpu_in_the_way_that_passed_the_trial(run_on, monkeypatch, way, asked):
     monkeypatch.setattr(gpu_trial, "working_request", lambda *_: way)
     run_on(engine := FakeEngine(), "--gpu=1")

@@ -18,8 +18,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # Tests that share one of these fixtures share an engine or a run, so they run in one process.
 GROUPS = {
     "small": "engines",
-    "base_archive": "engines",
-    "installed": "engines",
+    "installed": "installs",
     "image_id": "images",
     "cluster": "slurm",
     "browser": "browser",
@@ -31,7 +30,9 @@ GROUPS = {
 def pytest_collection_modifyitems(items):
     for item in items:
         for group in {GROUPS[name] for name in item.fixturenames if name in GROUPS}:
-            item.add_marker(pytest.mark.xdist_group(group))
+            # Apptainer shares nothing with the other engines, and its tests take as long as theirs.
+            is_apart = group == "engines" and "apptainer" in item.name
+            item.add_marker(pytest.mark.xdist_group("apptainer" if is_apart else group))
             item.add_marker(pytest.mark.slow)
 
 

@@ -132,8 +132,7 @@ class Prober:
         if not site.subject.problem.is_random:
             with self._probe("every-call", site):
                 repeats.judge_every_call(site.subject)
-                for subject in self._repeated(site):
-                    repeats.judge_every_call(subject)
+                self._repeat_probes(site)
         known = self._verdicts.get(site.cell.variant_key)
         if known and known.signature == work.signature:
             return
@@ -141,12 +140,12 @@ class Prober:
         if not site.subject.kernel.per_shape and (ragged := with_partial_tile(site.cell)):
             self._at_shape("partial-tile", ragged, site)
 
-    def _repeated(self, site: Site) -> Iterator[Subject]:
+    def _repeat_probes(self, site: Site) -> None:
         for probe in site.subject.problem.probes:
             if probe.is_repeated:
                 problem = self._trial(probe, site, self.built)
                 assert isinstance(problem, Problem)
-                yield Subject.prepare(site.adapter, problem, site.subject.guard)
+                repeats.judge_every_call(Subject.prepare(site.adapter, problem, site.subject.guard))
 
     def _values(
         self, site: Site, kinds: tuple[str, ...], built: dict[Hashable, Change | Problem]

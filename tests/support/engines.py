@@ -20,6 +20,7 @@ from pathlib import Path
 import pytest
 import trustme
 
+from narrowbench.matrix.base.workspace import holding
 from tests.support import ROOT, copy_checkout, edit, narrowbench
 
 TOKEN, SECRET_PATH = "s3cr3t-t0ken", "t34m-r3p0"
@@ -36,14 +37,16 @@ versions."1.0" = { requires = ["borrowed-torch==1.0"] }
 _PODMAN_SETTINGS = f"""
 [containers]
 volumes = ["{SITE}:{SITE}:ro"]
+env = ["OMP_NUM_THREADS=1"]
 default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]
 [engine]
 runtime = "runc"
 """
 APPTAINER_SETTINGS = {
     "APPTAINER_BIND": f"{SITE}:{SITE}:ro",
+    "APPTAINERENV_OMP_NUM_THREADS": "1",  # As outside: the other cores have their own tests.
     "APPTAINER_USERNS": "1",  # As for any user but root.
-    "APPTAINER_MKSQUASHFS_ARGS": "-comp lz4",
+    "APPTAINER_MKSQUASHFS_ARGS": "-comp lz4 -no-duplicates",
 }
 BASE = "narrowbench-test-base:latest"
 
@@ -159,7 +162,9 @@ def base_archive(tmp_path_factory):
     base = os.environ.get("NARROWBENCH_BASE_IMAGE", "python:3.11-slim-bookworm")
     install = "apt-get update && apt-get install -y --no-install-recommends g++ libnuma1"
     recipe = f"FROM {base}\nRUN {install} && apt-get clean\n".encode()
-    subprocess.run(["docker", "build", "-q", "-t", BASE, "-"], input=recipe, check=True)
+    # One process of the tests builds it, and the others then find it in Docker's cache.
+    with holding(tmp_path_factory.getbasetemp().parent / "base.lock"):
+        subprocess.run(["docker", "build", "-q", "-t", BASE, "-"], input=recipe, check=True)
     archive = tmp_path_factory.mktemp("base") / "base.tar"
     subprocess.run(["docker", "save", "-o", archive, BASE], check=True)
     return archive

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from narrowbench.harness.checking.trials import Subject
 from narrowbench.harness.judges import WrongResultError
+from narrowbench.harness.records.text import counted
 
 _MARGIN_BYTES, _MARK = 1 << 16, 0xA5
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
@@ -46,8 +47,9 @@ def require_writes_in_bounds(subject: Subject) -> None:
         if len(places := (margin != _MARK).nonzero()):
             first = int(places[0])
             raise WrongResultError(
-                f"it writes {len(places)} bytes past the end of a tensor of shape {tuple(shape)}; "
-                f"byte {first} past it is {int(margin[first])}, and should stay {_MARK}"
+                f"it writes {counted(len(places), 'byte')} past the end of a tensor of shape "
+                f"{tuple(shape)}; byte {first} past it is {int(margin[first])}, and should stay "
+                f"{_MARK}"
             )
     # Last, since this spoils the outputs, margins and all.
     watched.judge(raw)

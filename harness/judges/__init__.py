@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowbench.harness.judges.accuracy import Errors, worst
+from narrowbench.harness.records.text import counted
 
 
 class WrongResultError(Exception):
@@ -50,7 +51,9 @@ class Several:
 
     def _for_each(self, output: Sequence[Any], step: Callable[[Judge, Any], Any]) -> list[Any]:
         if len(output) != len(self.parts):
-            raise WrongResultError(f"there are {len(output)} outputs, not {len(self.parts)}")
+            raise WrongResultError(
+                f"it gives {counted(len(output), 'output')}, not {len(self.parts)}"
+            )
         found = []
         for (name, judge), part in zip(self.parts.items(), output, strict=True):
             try:

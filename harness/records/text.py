@@ -1,4 +1,4 @@
-"""Text from a kernel or a library, made safe to store and to print."""
+"""Text for messages. What comes from a kernel or a library is made safe to store and to print."""
 
 import traceback
 import unicodedata
@@ -34,3 +34,7 @@ def without_middle(text: str, limit: int) -> str:
     """A compiler's message runs to pages, with the cause at either end."""
     half = limit // 2
     return text if len(text) <= limit else f"{text[:half]} [...] {text[-half:]}"
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    return f"{count} {one if count == 1 else several or one + 's'}"

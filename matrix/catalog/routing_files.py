@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.routing import BUILT_IN, counts_file
+from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import parse_json, read_text
@@ -62,9 +63,11 @@ class Routings:
             return None
         (path, counts), experts = found, int(case["experts"]) * int(case["ep_size"])
         if len(counts) != experts:
-            return f"{path} has counts for {len(counts)} experts, but the layer has {experts}"
+            listed = counted(len(counts), "expert")
+            return f"{path} has counts for {listed}, but the layer has {experts}"
         if (used := sum(map(bool, counts))) < int(case["top_k"]):
-            return f"{path} sends tokens to {used} experts, but each token needs {case['top_k']}"
+            hit = counted(used, "expert")
+            return f"{path} sends tokens to {hit}, but each token needs {case['top_k']}"
         return None
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.shape_columns import axes_of, forms, names_a_shape
 
@@ -108,7 +109,8 @@ class ShapeTable:
         filled = _trimmed(row.cells)
         # A short line could pass for the shape of an operation with fewer axes.
         if len(filled) > len(self.titles) or any(self._axes[len(row.cells) :]):
-            raise self._error(row.line, f"has {len(filled)} values for {len(self.titles)} columns")
+            values, columns = counted(len(filled), "value"), counted(len(self.titles), "column")
+            raise self._error(row.line, f"has {values} for {columns}")
         if self._delimiter in ", " and (number := self._split_number(row, filled)):
             raise self._error(
                 row.line,

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.catalog.locks import Lock
@@ -98,7 +99,7 @@ def _building(env: Environment, lock: Lock, kind: str) -> str:
         return f"It is not available here: {error}"
     pins = lock.pins(_MARKERS)
     chief = ", ".join(f"{name} {pins[name]}" for name in env.libraries if name in pins)
-    work = f"Download {len(pins)} packages" + f" ({chief})" * bool(chief)
+    work = f"Download {counted(len(pins), 'package')}" + f" ({chief})" * bool(chief)
     work += f" and the image {base_image().partition('@')[0]}" * (kind in IMAGE_RUNNERS)
     if build := lock.source_build:
         work += f", compile {', '.join(build.packages)}"
@@ -125,6 +126,7 @@ def _tally(order: Order, cells: list[Cell], folder: Path) -> str:
     count = len({cell.key[:-1] for cell in cells})
     extra = f"A noisy cell would get up to {order.max_rounds} rounds. "
     return (
-        f"Dry run: {len(cells)} measurements of {count} cells would go to {folder}. "
+        f"Dry run: {counted(len(cells), 'measurement')} of {counted(count, 'cell')} "
+        f"would go to {folder}. "
         f"{extra * (order.max_rounds > order.plan[-1].round)}Nothing was written."
     )

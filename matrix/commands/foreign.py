@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 from narrowbench.harness.records.results import Run
+from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import read_bytes
@@ -44,7 +45,7 @@ def announce(matrix: Matrix, locks: dict[str, Lock], code: list[Path]) -> bool:
     is_foreign = False
     for name, lock in locks.items():
         unknown = [entry.split()[0] for entry in lock.entries if entry not in ours]
-        line = f"{name} installs {len(lock.entries)} packages from your index. "
+        line = f"{name} installs {counted(len(lock.entries), 'package')} from your index. "
         if unknown:
             line += f"No built-in lock has these, with these hashes: {', '.join(unknown)}."
         else:

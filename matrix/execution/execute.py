@@ -10,6 +10,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError
 from narrowbench.matrix.base.workspace import workspace
@@ -158,7 +159,7 @@ def _run_share(
     sleepers, size = Sleepers(context.stage, gpu), wave_size(context.compile_jobs, context.workers)
     supervisors = {name: Supervisor(context, own, gpu, sleepers) for name, own in setups.items()}
     rounds, cap, times = order.plan[-1].round, order.max_rounds, context.store.times
-    why = "cells that may yet win" if order.is_race else "noisy cells"
+    why = ("cell that may yet win", "cells that may yet win") if order.is_race else ("noisy cell",)
 
     def further() -> list[Cell]:
         if order.is_race:
@@ -170,7 +171,7 @@ def _run_share(
         place = f"{setups[name].runner.kind} runner"
         place += f" on {gpu.label}" if gpu and context.workers > 1 else ""
         if turn > rounds:
-            place += f", round {turn} of at most {cap}, for {len(cells)} {why}"
+            place += f", round {turn} of at most {cap}, for {counted(len(cells), *why)}"
         elif rounds > 1:
             place += f", round {turn} of {rounds}"
         context.progress.begin(name, place)

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from narrowbench.harness.records.text import counted
 from narrowbench.reports.compare import cautions
 from narrowbench.reports.compare.changes import Change, ceiling_moves, provenance_changes
 from narrowbench.reports.compare.coverage import Coverage, coverage_of
@@ -43,16 +44,15 @@ class Comparison:
     @property
     def tally(self) -> str:
         yardsticks = [cell for cell in self.cells if not cell.gates]
-        found = _tally(self.gating, "cells")
-        return (
-            f"{found} {_tally(yardsticks, 'yardsticks, which only warn')}" if yardsticks else found
-        )
+        found = _tally(self.gating, "cell")
+        warning = _tally(yardsticks, "yardstick, which only warns", "yardsticks, which only warn")
+        return f"{found} {warning}" if yardsticks else found
 
 
-def _tally(cells: list[Judged], noun: str) -> str:
+def _tally(cells: list[Judged], *nouns: str) -> str:
     counts = Counter(cell.verdict for cell in cells).most_common()
     found = ", ".join(f"{count} {verdict}" for verdict, count in counts)
-    return f"{len(cells)} {noun}{': ' * bool(found)}{found}."
+    return f"{counted(len(cells), *nouns)}{': ' * bool(found)}{found}."
 
 
 @dataclass(frozen=True)
@@ -106,15 +106,16 @@ def as_reproduction(comparison: Comparison) -> Conclusion:
     else:
         verdict = _uncovered(comparison) or Conclusion(
             PASSED,
-            f"Reproduced on another GPU model: inputs and accuracy agree in the {checked} cells "
-            "that ran on both. Times are not judged.",
+            "Reproduced on another GPU model: inputs and accuracy agree in the "
+            f"{counted(checked, 'cell')} that ran on both. Times are not judged.",
         )
     return _with_coverage(verdict, coverage if is_same_model else replace(coverage, unjudged=0))
 
 
 def _with_coverage(verdict: Conclusion, coverage: Coverage) -> Conclusion:
     shared = coverage.shared
-    text = f"Covers {shared} of OLD's {coverage.old} cells and {shared} of NEW's {coverage.new}"
+    old = counted(coverage.old, "cell")
+    text = f"Covers {shared} of OLD's {old} and {shared} of NEW's {coverage.new}"
     text += f", with {coverage.unjudged} not judged" if coverage.unjudged else ""
     text += ", allowing for different cards" if coverage.across_cards else ""
     return replace(verdict, text=f"{verdict.text} {text}.")

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from narrowbench.harness.records.results import FAILURES
+from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis.collate import Row, records
 from narrowbench.reports.compare.sides import Pairing, Side, is_unreached
 from narrowbench.reports.compare.verdicts import WORSE, Judged, Verdict, limit_across_cards
@@ -14,15 +15,15 @@ def about_cards(cells: list[Judged], threshold: float) -> list[str]:
     if not moved:
         return []
     found = [
-        f"{len(moved)} cells ran on different cards of one model. Cards differ, so the threshold "
-        f"for these is {limit_across_cards(threshold) - 1:.1%}, not {100 * threshold:g}%."
+        f"{counted(len(moved), 'cell')} ran on different cards of one model. Cards differ, so the "
+        f"threshold for these is {limit_across_cards(threshold) - 1:.1%}, not {100 * threshold:g}%."
     ]
     excused = [c for c in moved if c.verdict is Verdict.SAME and (c.ratio or 0) > 1 + threshold]
     if excused:
         found.append(
-            f"{len(excused)} cells of {_named([cell.new for cell in excused])} took over "
-            f"{100 * threshold:g}% longer, which the card may explain. To be sure, run both sides "
-            "on one card."
+            f"{counted(len(excused), 'cell')} of {_named([cell.new for cell in excused])} took "
+            f"over {100 * threshold:g}% longer, which the card may explain. To be sure, run both "
+            "sides on one card."
         )
     return found
 
@@ -32,8 +33,8 @@ def about_yardsticks(cells: list[Judged]) -> list[str]:
     if not worse:
         return []
     return [
-        f"{len(worse)} cells of the yardstick {_named([cell.new for cell in worse])} got worse "
-        "or changed. That points at the card or at torch, and fails nothing."
+        f"{counted(len(worse), 'cell')} of the yardstick {_named([cell.new for cell in worse])} "
+        "got worse or changed. That points at the card or at torch, and fails nothing."
     ]
 
 
@@ -41,13 +42,13 @@ def about_gaps(old: Side, new: Side, pairing: Pairing, cells: list[Judged]) -> l
     found = []
     for name, side, alone in (("OLD", old, pairing.only_old), ("NEW", new, pairing.only_new)):
         if alone:
-            found.append(
-                f"Planned only in {name}, and not judged: {len(alone)} cells of {_named(alone)}."
-            )
+            which = f"{counted(len(alone), 'cell')} of {_named(alone)}"
+            found.append(f"Planned only in {name}, and not judged: {which}.")
         envs = {env.name for env in side.envs}
         rows = (row for row in side.results.measurements if row.env in envs)
         if count := sum(row.reason == NOT_REACHED for row in rows):
-            found.append(f"{name} stopped early: {count} planned measurements were not made.")
+            missing = counted(count, "planned measurement was", "planned measurements were")
+            found.append(f"{name} stopped early: {missing} not made.")
     paired = {row["env"] for row, _ in pairing.pairs}
     if gone := dict.fromkeys(row["env"] for row in pairing.only_old if row["env"] not in paired):
         found.append(f"NEW has no cell of {', '.join(gone)}.")
@@ -58,9 +59,8 @@ def about_gaps(old: Side, new: Side, pairing: Pairing, cells: list[Judged]) -> l
     statuses = Counter(row["status"] for row in failing if not is_unreached(row))
     for status in (status for status in FAILURES if statuses[status]):
         named = _named([row for row in failing if row["status"] == status])
-        found.append(
-            f"In NEW, {statuses[status]} cells of {named} end as {status}. That fails no gate."
-        )
+        which = f"{counted(statuses[status], 'cell')} of {named}"
+        found.append(f"In NEW, {which} ended as {status}. That fails no gate.")
     return found
 
 

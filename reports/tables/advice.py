@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis.advice.choosing import MARGIN
 from narrowbench.reports.analysis.advice.findings import (
     ADVISED,
@@ -194,7 +195,7 @@ def _launching(flag: FlagFinding) -> Iterator[str]:
         ]
         for step in lost[-1:]:
             yield (
-                f"At {step.tokens} tokens, {_named(flag, item)} is "
+                f"At {counted(step.tokens, 'token')}, {_named(flag, item)} is "
                 f"{figures.ratio(step.device_speedup)} as fast as the default on the device, but "
                 f"{figures.ratio(step.speedup)} once its launching counts."
             )

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from narrowbench.harness.records.cases import fields_text
 from narrowbench.harness.records.results import FAILURES, Process
+from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.analysis.duels import Duel
 from narrowbench.reports.analysis.sections import geometric_mean
@@ -33,12 +34,14 @@ def verdict(duels: list[Duel]) -> str:
     counts = Counter(duel.own["status"] for duel in duels)
     parts = ["CPU run: these times say nothing about GPU kernels."] * (duels[0].own["gpu"] == "CPU")
     parts += [
-        f"{_COUNTS[x]} on {counts[x]} of {_cases(len(duels))}." for x in FAILURES if counts[x]
+        f"{_COUNTS[x]} on {counts[x]} of {counted(len(duels), 'case')}."
+        for x in FAILURES
+        if counts[x]
     ]
     if counts["wrong"]:
         return " ".join(parts)
     if counts["ok"] or not any(counts[status] for status in FAILURES):
-        parts.append(f"Right and timed on {counts['ok']} of {_cases(len(duels))}.")
+        parts.append(f"Right and timed on {counts['ok']} of {counted(len(duels), 'case')}.")
     if speedups := [duel.speedup for duel in duels if duel.speedup]:
         tally = Counter(_outcome(duel) for duel in duels if duel.speedup)
         outcomes = ", ".join(f"{name} on {count}" for name, count in tally.most_common())
@@ -47,10 +50,6 @@ def verdict(duels: list[Duel]) -> str:
     elif counts["ok"]:
         parts.append("No right rival ran on the same inputs.")
     return " ".join(parts)
-
-
-def _cases(count: int) -> str:
-    return f"{count} case{'s' * (count != 1)}"
 
 
 def _outcome(duel: Duel) -> str:
@@ -113,7 +112,9 @@ def notes(duels: list[Duel]) -> list[str]:
     if remarks := dict.fromkeys(n for x in timed for n in (x.own["notes"] or "").split("; ") if n):
         found.append(f"Notes on this kernel: {'; '.join(remarks)}.")
     if count := sum(duel.has_other_inputs for duel in duels):
-        found.append(f"In {_cases(count)}, a rival that ran on other inputs is not compared.")
+        found.append(
+            f"In {counted(count, 'case')}, a rival that ran on other inputs is not compared."
+        )
     sides = [[duel.own, *duel.rivals[:1]] for duel in timed]
     for sign, text in (
         (lambda row: row["throttled"], "The GPU was throttled"),
@@ -121,7 +122,7 @@ def notes(duels: list[Duel]) -> list[str]:
         (lambda row: row["tuned"] is False, "A kernel had no tuned configuration"),
     ):
         if count := sum(any(map(sign, rows)) for rows in sides):
-            found.append(f"{text} in {_cases(count)}.")
+            found.append(f"{text} in {counted(count, 'case')}.")
     if any(row["rounds"] == 1 for rows in sides if len(rows) > 1 for row in rows):
         found.append("One round gives no interval, so a small lead may be noise. Use --rounds 3.")
     return found

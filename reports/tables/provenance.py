@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from narrowbench.harness.records.results import Difference, Gpu, PlannedEnvironment, Process
+from narrowbench.harness.records.text import counted
 from narrowbench.reports.results.load import Results
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
@@ -53,7 +54,8 @@ def moving_warnings(results: Results) -> list[str]:
                 key = row.run, row.suite, row.parts.shape
                 used.setdefault(key, set()).add(cards[row.process])
         if count := sum(len(own) > 1 for own in used.values()):
-            found.append(f"{count} shapes were measured on more than one card of a model.")
+            shapes = counted(count, "shape was", "shapes were")
+            found.append(f"{shapes} measured on more than one card of a model.")
     first: dict[tuple[str, str], dict[str, str]] = {}
     return found + list(
         dict.fromkeys(

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
+from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.baselines import choose_baselines
 from narrowbench.reports.analysis.report import Report
@@ -31,9 +32,8 @@ def summary_tables(report: Report) -> list[Table]:
 
 def tally(frame: pd.DataFrame) -> str:
     counts = Counter(frame["status"])
-    return (
-        f"{len(frame)} cells: {', '.join(f'{n} {status}' for status, n in counts.most_common())}."
-    )
+    each = ", ".join(f"{n} {status}" for status, n in counts.most_common())
+    return f"{counted(len(frame), 'cell')}: {each}."
 
 
 def warnings(results: Results, frame: pd.DataFrame) -> list[str]:
@@ -58,7 +58,8 @@ def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
         )
     found += later_faults(results.measurements)
     if unreached := sum(row.reason == NOT_REACHED for row in results.measurements):
-        found.append(f"The run stopped early: {unreached} planned measurements were not made.")
+        missing = counted(unreached, "planned measurement was", "planned measurements were")
+        found.append(f"The run stopped early: {missing} not made.")
     return [*found, *condition_warnings(frame), *moving_warnings(results), *results.warnings]
 
 
@@ -76,13 +77,14 @@ def cautions(frame: pd.DataFrame) -> list[str]:
     work = cells.groupby([*SETTING, "op", "case"], sort=False)
     for name in ("input_digest", "op_revision"):
         if count := (work[name].nunique() > 1).sum():
-            found.append(f"Rows that differ in {name} are not compared, in {count} cases.")
+            found.append(
+                f"Rows that differ in {name} are not compared, in {counted(count, 'case')}."
+            )
     if cells["run"].nunique() < 2:
         return found
     if count := cells.duplicated(names[:-2]).sum():
-        found.append(
-            f"{count} cells were measured again in a later run. Only the latest is ranked."
-        )
+        again = counted(count, "cell was", "cells were")
+        found.append(f"{again} measured again in a later run. Only the latest is ranked.")
     if (work["run"].nunique() > 1).any():
         found.append(
             "Some rivals ran in separate runs. Between those, a lead under "
@@ -95,12 +97,12 @@ def extra_rounds(results: Results) -> list[str]:
     if not (extra := results.measurements[sum(len(run.plan) for run in results.runs.values()) :]):
         return []
     cells, most = {(row.run, row.key[:-1]) for row in extra}, max(row.round for row in extra)
-    return [f"{len(cells)} noisy cells got extra rounds, up to {most} in all."]
+    return [f"{counted(len(cells), 'noisy cell')} got extra rounds, up to {most} in all."]
 
 
 def condition_warnings(frame: pd.DataFrame) -> list[str]:
     """Signs that the GPU was not quiet and steady."""
     found = outcomes.ceiling_warnings(frame)
     for env, count in Counter(frame[frame["other_processes"] > 0]["env"]).items():
-        found.append(f"Another process was on the GPU during {count} cells of {env}.")
+        found.append(f"Another process was on the GPU during {counted(count, 'cell')} of {env}.")
     return found

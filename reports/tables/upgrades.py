@@ -5,6 +5,7 @@ import textwrap
 from collections import Counter, defaultdict
 
 from narrowbench.harness.records.operations import describe
+from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.compare.cautions import about_cards
 from narrowbench.reports.compare.dispatch import Choice, is_default
@@ -37,7 +38,7 @@ def verdict(step: Step) -> str:
         return f"{title(step)}: no cell ran in both."
     counts = ", ".join(f"{len(cells)} {effect}" for effect, cells in step.cells.items())
     total = sum(map(len, step.cells.values()))
-    sentences = [f"{title(step)}: {_headline(step)}.", f"Of {total} cells, {counts}."]
+    sentences = [f"{title(step)}: {_headline(step)}.", f"Of {counted(total, 'cell')}, {counts}."]
     defaults = [cell for cells in step.cells.values() for cell in cells if is_default(cell.new)]
     if means := [
         f"{_change(ratio)} for {op}"
@@ -46,7 +47,7 @@ def verdict(step: Step) -> str:
     ]:
         sentences.append(f"The time of the server's default: {', '.join(means)}.")
     if switched := sum(len(switch.cells) for switch in step.switches):
-        sentences.append(f"Its kernel changed in {switched} of {len(defaults)} cells.")
+        sentences.append(f"Its kernel changed in {switched} of {counted(len(defaults), 'cell')}.")
     return " ".join(sentences)
 
 
@@ -76,11 +77,13 @@ def remarks(step: Step) -> list[str]:
         found.append(f"Libraries: {', '.join(moves)}.")
     if unjudged := step.cells.get(Effect.UNJUDGED):
         reason, _ = Counter(cell.reason for cell in unjudged).most_common(1)[0]
-        found.append(f"{len(unjudged)} cells were not judged. Most often, {reason}.")
+        count = counted(len(unjudged), "cell was", "cells were")
+        found.append(f"{count} not judged. Most often, {reason}.")
     for name, rows in zip(step.names, (step.only_old, step.only_new), strict=True):
         if rows:
             ops = ", ".join(dict.fromkeys(row["op"] for row in rows))
-            found.append(f"Planned only for {name}, and not compared: {len(rows)} cells of {ops}.")
+            which = f"{counted(len(rows), 'cell')} of {ops}"
+            found.append(f"Planned only for {name}, and not compared: {which}.")
     cells = [cell for own in step.cells.values() for cell in own]
     return [*found, *about_cards(cells, THRESHOLD), *step.cautions]
 

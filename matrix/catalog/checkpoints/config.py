@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.limits import MAX_DIMENSION
 
@@ -101,7 +102,8 @@ class Config:
         if not isinstance(entries, list) or not entries:
             return None
         if index >= len(entries):
-            raise self.error(f"{key} has only {len(entries)} entries, and so none for some blocks")
+            count = counted(len(entries), "entry", "entries")
+            raise self.error(f"{key} has only {count}, and so none for some blocks")
         return entries[index]
 
     def table(self, key: str) -> "Config":

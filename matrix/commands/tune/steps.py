@@ -4,6 +4,7 @@ from dataclasses import replace
 from statistics import median
 
 from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.text import counted
 from narrowbench.harness.records.tile_jobs import Load, Trial
 from narrowbench.harness.records.tiles import Tile
 from narrowbench.matrix.base import terminal
@@ -48,7 +49,8 @@ def race(referee: Referee, counts: list[Count]) -> None:
     while rungs:
         trials = [Trial(counts[i].cell, tile) for i, rung in rungs.items() for tile in rung.tiles]
         if trials:
-            terminal.say(f"  timing {len(trials)} tiles, {len(referee.rejected)} rejected so far")
+            tiles = counted(len(trials), "tile")
+            terminal.say(f"  timing {tiles}, {len(referee.rejected)} rejected so far")
         referee.compile(trials)
         for place, rung in list(rungs.items()):
             try:

@@ -57,7 +57,7 @@ def test_a_run_is_repeated_from_its_folder_alone_and_differences_are_named(origi
 
     report = json.loads(result.stdout)
     assert result.returncode == 0, result.stderr
-    assert "inputs and accuracy agree in the 1 cells" in report["conclusion"]
+    assert "inputs and accuracy agree in the 1 cell that" in report["conclusion"]
     named = {change["what"] for change in report["changes"]} - {"commit"}
     assert named == {"GPU", "harness digest", "harness/adapters/faulty.py", "package pytest"}
     (old,), (new,) = (records(folder, "run") for folder in (original, out))
@@ -201,7 +201,7 @@ def test_a_users_slower_build_fails_against_the_pin_in_one_run(tmp_path):
     result = narrowbench("compare", f"{out}@torch", f"{out}@torch+mine")
 
     assert (ran.returncode, result.returncode) == (0, 1), result.stderr
-    assert "1 cells: 1 slower." in result.stderr
+    assert "1 cell: 1 slower." in result.stderr
 
 
 @pytest.mark.slow

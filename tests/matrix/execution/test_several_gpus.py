@@ -106,7 +106,7 @@ def test_on_gpus_each_card_gives_its_own_noisy_cells_three_more_rounds(start, tm
     found = rounds_by_m(tmp_path / "out")
     assert {m: rounds[-1] for m, rounds in found.items()} == {1: 3, 2: 4, 3: 6, 4: 6}
     said = (tmp_path / "out.said").read_text()
-    assert "on GPU-aaaa1111, round 4 of at most 6, for 1 noisy cells" in said
+    assert "on GPU-aaaa1111, round 4 of at most 6, for 1 noisy cell" in said
     assert "on GPU-bbbb2222, round 4 of at most 6, for 2 noisy cells" in said
 
 
@@ -130,7 +130,7 @@ def test_a_second_command_waits_for_a_card_until_the_first_is_killed(start, tmp_
     ("second_m", "packages", "warning"),
     [
         (2, {}, None),
-        (1, {}, "1 shapes were measured on more than one card"),
+        (1, {}, "1 shape was measured on more than one card"),
         (2, {"lib": "2"}, "The packages of env-1 changed during the run."),
     ],
 )

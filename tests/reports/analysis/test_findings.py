@@ -155,12 +155,12 @@ def test_gpus_are_compared_on_the_same_inputs_and_no_repeat_is_averaged(tmp_path
     assert [line[3:] for line in lines(text, "Across GPUs")] == [
         ["1", "40.0 µs (1.00x)", "20.0 µs (2.00x)"]
     ]
-    assert "1 cells were measured again in a later run" in text
+    assert "1 cell was measured again in a later run" in text
 
 
 def test_differing_inputs_are_named(tmp_path):
     text = markdown_of(write(tmp_path, [row("a/x", 10), row("b/y", 1, input_digest="other")]))
-    assert "Rows that differ in input_digest are not compared, in 1 cases" in text
+    assert "Rows that differ in input_digest are not compared, in 1 case." in text
     assert "Lead" not in tables(text)["Fastest kernels"][0][0]
 
 

@@ -124,7 +124,7 @@ def test_a_shared_throttled_or_drifting_gpu_is_flagged(tmp_path):
     text = markdown_of(write(tmp_path, rows, [process()]))
     (line,) = tables(text)["Time (µs)"][0]
     assert [line[item.impl] for item in rows[:4]] == ["10.0§", "20.0‡", "30.0", "0.250¶"]
-    assert "Another process was on the GPU during 1 cells of env-1" in text
+    assert "Another process was on the GPU during 1 cell of env-1" in text
     assert "The copy ceiling drifted by 10% between the rounds of env-1" in text
 
 
@@ -211,7 +211,7 @@ def test_a_faster_cell_is_no_pass_if_it_lost_something(gate, changes, verdict, r
 def test_runs_that_share_no_cell_cannot_be_judged(gate):
     status, report = gate(rounds("a/x", STEADY), rounds("b/x", STEADY))
     assert (status, report["cells"]) == (3, [])
-    assert "Planned only in OLD, and not judged: 1 cells of a/x." in report["warnings"]
+    assert "Planned only in OLD, and not judged: 1 cell of a/x." in report["warnings"]
 
 
 def test_an_upgrade_is_paired_with_what_it_replaced_and_the_changes_are_listed(tmp_path):

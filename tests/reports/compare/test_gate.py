@@ -117,7 +117,7 @@ def test_any_change_into_wrong_fails(gate, was, wrong_rounds):
 def test_other_changes_of_status(gate, was, now, status):
     found, report = gate(odd(status=was), odd(status=now))
     assert found == status
-    assert status or f"1 cells of a/x end as {now}" in report["warnings"][0]
+    assert status or f"1 cell of a/x ended as {now}" in report["warnings"][0]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_another_card_is_allowed_a_few_percent_and_no_more(gate, new, card, slow
     assert sum(cell["verdict"] == "slower" for cell in report["cells"]) == slower
     assert status == bool(slower)
     assert ("different cards" in report["conclusion"]) == (card == "two")
-    assert slower or "1 cells of a/x took over 3% longer" in report["warnings"][1]
+    assert slower or "1 cell of a/x took over 3% longer" in report["warnings"][1]
 
 
 @pytest.mark.parametrize(("card", "status"), [("one", 1), ("two", 0)])

@@ -130,7 +130,7 @@ def test_a_nested_decoder_takes_the_defaults_of_its_own_type():
         (LLAMA | {"model_type": "novel", "num_experts": 8}, (), "has no num_experts_per_tok"),
         (LLAMA | {"is_encoder_decoder": True}, (), "an encoder and a decoder"),
         (LLAMA | {"num_hidden_layers": 10**9}, (), "the limit is 1000"),
-        (LLAMA | {"layer_types": ["full_attention"]}, (), "layer_types has only 1 entries"),
+        (LLAMA | {"layer_types": ["full_attention"]}, (), "layer_types has only 1 entry,"),
         (LLAMA | {"quantization_config": "fp8"}, (), "quantization_config is 'fp8', not an object"),
         (LLAMA | {"quantization_config": {"bits": 4}}, (), "neither quant_method nor quant_algo"),
         (

@@ -17,6 +17,8 @@ _ATEN_LAUNCHES = (
     *("aten::_scaled_mm_v2", "aten::_scaled_addmm_", "aten::_scaled_grouped_mm_v2"),
     *("aten::_convert_weight_to_int4pack", "aten::_weight_int4pack_mm"),
 )
+# How Python says that a call does not fit a function's parameters.
+_OTHER_PARAMETERS = re.compile(r"\(\) (takes |missing \d|got an unexpected keyword)")
 _ON_CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 
@@ -125,6 +127,8 @@ def _unwritten_output(operator: Any, args: Any, kwargs: Any) -> Any:
     try:
         return tree_map_only(Tensor, lambda x: _like(x, "cpu"), operator(*args, **kwargs))
     except TypeError as error:
+        if not _OTHER_PARAMETERS.search(str(error)):
+            raise
         # The arguments fit the schema, so it is the vendor's shape function that is out of date.
         raise NoOutputError(f"{operator.name()} needs a GPU") from error
 

@@ -78,18 +78,23 @@ class Saboteur:
 
     def kill(self, victim):
         sent = self.random.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])
-        workers = [
-            pid for pid, line in descendants(self.cache) if b"python" in line.split(b"\0")[0]
-        ]
+        workers = self.workers()
         victim = victim if workers else "host"
         for pid in [*workers * (victim != "host"), *[self.host.pid] * (victim != "worker")]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, sent)
         self.faults[victim] += 1
-        if victim != "worker":
+        if victim == "worker":
+            # The host stores a dead worker's last rows before it starts another. They must not
+            # pass for the new one's progress, or the next kill would hit the same cell.
+            wait_until(lambda: set(self.workers()) - set(workers) or self.host.poll() is not None)
+        else:
             self.host.wait()
             self.host = None
             wait_until(lambda: not descendants(self.cache))
+
+    def workers(self):
+        return [pid for pid, line in descendants(self.cache) if b"python" in line.split(b"\0")[0]]
 
     def check_rows(self):
         lines = stored_lines(self.out)

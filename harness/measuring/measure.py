@@ -27,10 +27,15 @@ from narrowbench.harness.timing.host_costs import host_costs
 from narrowbench.harness.timing.work import Work, observe
 
 _POOL_BYTES = 3 << 30
-_NEWER_PTX = "PTX was compiled with an unsupported toolchain"  # CUDA's words.
-_NEEDS_A_NEWER_DRIVER = (
-    "needs a newer driver: the wheel has this kernel only as PTX from a later CUDA"
-)
+# Errors that say that a kernel could not be had, in CUDA's words and in FlashInfer's.
+_ABSENCES = {
+    "PTX was compiled with an unsupported toolchain": (
+        "needs a newer driver: the wheel has this kernel only as PTX from a later CUDA"
+    ),
+    "JIT compilation is disabled via FLASHINFER_DISABLE_JIT": (
+        "needs a module that FlashInfer has not prebuilt, and FLASHINFER_DISABLE_JIT is set"
+    ),
+}
 _STALE = "stale or wrong once an operand had changed in place"
 
 
@@ -86,10 +91,11 @@ class Measurer:
             if isinstance(fault, ProbeError):
                 outcome["probe"], self.condemns = fault.probe, fault.condemns
         except Exception as error:
+            reason = reason_of(error)
+            if absences := [why for words, why in _ABSENCES.items() if words in reason]:
+                return {"status": "unsupported", "reason": absences[0]}
             traceback.print_exc()
-            outcome = {"status": "error", "reason": reason_of(error)}
-            if _NEWER_PTX in str(error):
-                outcome = {"status": "unsupported", "reason": _NEEDS_A_NEWER_DRIVER}
+            outcome = {"status": "error", "reason": reason}
         # A faulty kernel may have written anywhere, and must not get the next one blamed.
         self._forget_case()
         kept.forget()

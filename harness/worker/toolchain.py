@@ -17,6 +17,7 @@ _CACHE_FOLDERS = {
     "CUTE_DSL_CACHE_DIR": "cute",
     "DG_JIT_CACHE_DIR": "deepgemm",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "HUMMING_CACHE_DIR": "humming",
     "SGLANG_CACHE_DIR": "sglang",
     "SGLANG_DG_CACHE_DIR": "deepgemm",  # SGLang overwrites DG_JIT_CACHE_DIR with this.
     "SGLANG_JIT_CACHE_DIR": "sglang/jit",

@@ -1,12 +1,11 @@
 import pytest
 import torch
 
-from narrowbench.harness.adapters import pytorch
+from narrowbench.harness.adapters import Needs, pytorch
 from narrowbench.harness.base.poison import poison_free_memory
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import METHODS, Measurement
-from tests.harness.checking import subjects
 from tests.support import kernels
 
 
@@ -128,11 +127,27 @@ def test_freed_gpu_blocks_are_poisoned(gpu_bench, size):
     assert all(bool((block == 0xFF).all()) for block in reused)
 
 
-def test_ptx_that_is_too_new_for_the_driver_is_unsupported(bench):
-    def prepare(given):
-        raise RuntimeError(
-            "CUDA error: the provided PTX was compiled with an unsupported toolchain."
-        )
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (
+            "CUDA error: the provided PTX was compiled with an unsupported toolchain.",
+            "needs a newer driver",
+        ),
+        (
+            "JIT compilation is disabled via FLASHINFER_DISABLE_JIT environment variable, but",
+            "needs a module that FlashInfer has not prebuilt",
+        ),
+    ],
+)
+def test_a_kernel_that_cannot_be_had_is_unsupported_and_rivals_keep_the_case(bench, error, reason):
+    inputs = []
 
-    row = subjects.measure(bench, "fp8-quant", prepare)
-    assert (row.status, row.reason[:20]) == ("unsupported", "needs a newer driver")
+    def prepare(given):
+        inputs.append(given)
+        raise RuntimeError(error)
+
+    measurer = Measurer(bench, announce=lambda row: None)
+    rows = [measurer.measure(pending(), Needs()(prepare)) for _ in range(2)]
+    assert all(row.status == "unsupported" and row.reason.startswith(reason) for row in rows)
+    assert inputs[0] is inputs[1]

@@ -35,7 +35,12 @@ from narrowbench.matrix.catalog.evidence import read_evidence
 from narrowbench.matrix.catalog.locks import Lock
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
 from narrowbench.matrix.execution.batches import batches
-from narrowbench.matrix.execution.launching import START_TIMEOUT_S, last_words, open_launch
+from narrowbench.matrix.execution.launching import (
+    START_TIMEOUT_S,
+    last_words,
+    open_launch,
+    read_log,
+)
 from narrowbench.matrix.execution.neighbours import Neighbours
 from narrowbench.matrix.execution.progress import RunProgress
 from narrowbench.matrix.execution.replay import replay_hint
@@ -142,7 +147,7 @@ class Supervisor:
                     try:
                         late = self._handle_all(events)
                     finally:
-                        log = harmless(launch.log.read_text(encoding="utf-8", errors="replace"))
+                        log = read_log(launch.log)
                         self._context.store.add_log(self._env, log)
 
         if self._retired or not self._pending:

@@ -8,13 +8,12 @@ from typing import Any
 
 from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.job import EVENTS_FILE, TASK_FILE, Task
-from narrowbench.harness.records.text import harmless
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.catalog.locks import read_lock
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
 from narrowbench.matrix.execution.gpus import claim
-from narrowbench.matrix.execution.launching import last_words, open_launch
+from narrowbench.matrix.execution.launching import last_words, open_launch, read_log
 from narrowbench.matrix.runners import HostGpu, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 
@@ -64,7 +63,7 @@ def run_task(
             ending = worker.wait(timeout_s) or f"no result within {timeout_s:g} s"
         finally:
             worker.stop()
-        log = harmless(launch.log.read_text(encoding="utf-8", errors="replace"))
+        log = read_log(launch.log)
         answer = (launch.exchange / EVENTS_FILE).read_text(encoding="utf-8")
     if not answer.endswith("\n"):
         raise WorkerFailedError(str(ending), log)

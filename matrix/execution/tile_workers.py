@@ -12,7 +12,6 @@ from pydantic import Field, TypeAdapter
 
 from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.job import EVENTS_FILE, TASK_FILE, Task
-from narrowbench.harness.records.text import harmless
 from narrowbench.harness.records.tile_jobs import (
     REQUESTS_FILE,
     Answer,
@@ -25,7 +24,12 @@ from narrowbench.harness.records.tile_jobs import (
     Trial,
 )
 from narrowbench.matrix.base.errors import SetupError
-from narrowbench.matrix.execution.launching import START_TIMEOUT_S, last_words, open_launch
+from narrowbench.matrix.execution.launching import (
+    START_TIMEOUT_S,
+    last_words,
+    open_launch,
+    read_log,
+)
 from narrowbench.matrix.execution.standby import wave_size
 from narrowbench.matrix.runners import HostGpu, Installation, Runner
 
@@ -90,7 +94,7 @@ class _Process:
         return _ANSWER.validate_json(line)
 
     def _read_log(self) -> str:
-        return harmless(self._log.read_text(encoding="utf-8", errors="replace"))
+        return read_log(self._log)
 
 
 class Workers:

@@ -13,6 +13,7 @@ from narrowbench.harness.checking.trials import Subject
 from narrowbench.harness.formats.elements import E2M1
 from narrowbench.harness.formats.mx import decode_e8m0
 from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.records.cases import Case
 
 _SHAPES = [(128, 256, 512), (3, 128, 128), (200, 336, 1680), (513, 144, 272)]
@@ -23,7 +24,8 @@ def outputs(op: str, case: Case, adapter: Adapter, device: torch.device) -> list
     found: list[list[Tensor]] = []
     for shape in _SHAPES:
         sizes = {axis: size for axis, size in zip("mnk", shape, strict=True) if axis in case}
-        _, problem = fitted(op, {**case, **sizes, "inputs": "outliers"}, adapter.needs, device)
+        wanted = {**case, **sizes, "inputs": "outliers"}
+        _, problem = fitted(wanted, adapter.needs, lambda own: OPERATIONS[op].build(own, device))
         for values in _operands(problem.live_operand):
             problem.live_operand.copy_(values)
             found.append([])

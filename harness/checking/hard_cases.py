@@ -3,15 +3,14 @@
 import dataclasses
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_is_leaf, tree_unflatten
 
 from narrowbench.harness.adapters import Needs
 from narrowbench.harness.base.poison import poison_outputs
-from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.operations.problem import Problem
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import NotAMultipleError
@@ -20,13 +19,13 @@ from narrowbench.harness.records.cells import NotAMultipleError
 _MARGIN = 128
 
 
-def fitted(op: str, case: Case, needs: Needs, device: torch.device) -> tuple[Case, Problem]:
+def fitted(case: Case, needs: Needs, build: Callable[[Case], Problem]) -> tuple[Case, Problem]:
     """Build the nearest case that the operation and the implementation both take."""
     wanted, multiples = case, dict[str, int]()
     while True:
         try:
             needs.require_case(case)
-            return case, OPERATIONS[op].build(case, device)
+            return case, build(case)
         except NotAMultipleError as unmet:
             multiples[unmet.axis] = math.lcm(multiples.get(unmet.axis, 1), unmet.multiple)
             sizes = {axis: max(1, int(wanted[axis]) // n) * n for axis, n in multiples.items()}

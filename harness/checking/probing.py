@@ -15,12 +15,15 @@ from narrowbench.harness.adapters import Adapter
 from narrowbench.harness.checking import hard_cases, margins, repeats, shortcuts
 from narrowbench.harness.checking.trials import Subject, seeded
 from narrowbench.harness.judges import RemarkError, WrongResultError
+from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.operations.problem import Change, Probe, Problem
-from narrowbench.harness.records.cases import shape_text
+from narrowbench.harness.records.cases import Case, shape_text
 from narrowbench.harness.records.cells import Cell, UnsupportedError
 from narrowbench.harness.records.hard_cells import hard_cells, with_partial_tile
 from narrowbench.harness.records.text import reason_of
 from narrowbench.harness.timing.work import Work, observe
+
+_Built = dict[Hashable, Change | Problem]
 
 
 class ProbeError(WrongResultError):
@@ -62,7 +65,7 @@ class Prober:
         }
         self._notes: list[str] = []
         # What has been built for the current case, for its rivals.
-        self.built: dict[Hashable, Change | Problem] = {}
+        self.built: _Built = {}
 
     def for_cell(self, site: Site) -> list[str]:
         """Give the notes for the row, or raise."""
@@ -104,7 +107,7 @@ class Prober:
         for name, cell in hard_cells(timed.cell).items():
             if small and per_shape:
                 break
-            site = self._at_shape(name, cell, timed)
+            site = self._at_shape(name, cell, timed, {})
             if site and not small:
                 small = site
                 self._small(site)
@@ -138,7 +141,7 @@ class Prober:
             return
         self._values(site, ("kernel",), self.built)
         if not site.subject.kernel.per_shape and (ragged := with_partial_tile(site.cell)):
-            self._at_shape("partial-tile", ragged, site)
+            self._at_shape("partial-tile", ragged, site, self.built)
 
     def _repeat_probes(self, site: Site) -> None:
         for probe in site.subject.problem.probes:
@@ -147,16 +150,12 @@ class Prober:
                 assert isinstance(problem, Problem)
                 repeats.judge_every_call(Subject.prepare(site.adapter, problem, site.subject.guard))
 
-    def _values(
-        self, site: Site, kinds: tuple[str, ...], built: dict[Hashable, Change | Problem]
-    ) -> None:
+    def _values(self, site: Site, kinds: tuple[str, ...], built: _Built) -> None:
         for probe in site.subject.problem.probes:
             if probe.each in kinds:
                 self._try(probe, self._trial(probe, site, built), site)
 
-    def _trial(
-        self, probe: Probe, site: Site, built: dict[Hashable, Change | Problem]
-    ) -> Change | Problem:
+    def _trial(self, probe: Probe, site: Site, built: _Built) -> Change | Problem:
         if probe.name not in built:
             built[probe.name] = probe.make(self._generator(probe.name, site))
         return built[probe.name]
@@ -173,11 +172,16 @@ class Prober:
         with self._probe("same-work", site):
             shortcuts.require_same_work(site.subject, self._generator("same-work", site))
 
-    def _at_shape(self, name: str, cell: Cell, timed: Site) -> Site | None:
+    def _at_shape(self, name: str, cell: Cell, timed: Site, built: _Built) -> Site | None:
+        def build(case: Case) -> Problem:
+            if (key := tuple(case.items())) not in built:
+                built[key] = OPERATIONS[cell.op].build(case, timed.subject.device)
+            problem = built[key]
+            assert isinstance(problem, Problem)
+            return problem
+
         try:
-            case, problem = hard_cases.fitted(
-                cell.op, cell.case, timed.adapter.needs, timed.subject.device
-            )
+            case, problem = hard_cases.fitted(cell.case, timed.adapter.needs, build)
         except UnsupportedError:
             return None
         return self._first_call(name, replace(timed, cell=replace(cell, case=case)), problem)

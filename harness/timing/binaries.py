@@ -35,10 +35,20 @@ def with_spills(kernels: list[Activity]) -> list[Activity]:
 
 def _candidates(name: str) -> Iterator[Path]:
     if name.isidentifier() and (cache := os.environ.get("TRITON_CACHE_DIR")):
-        yield from Path(cache).glob(f"*/{name}.cubin")
+        yield from _binaries_in(Path(cache), name)
     elif "deep_gemm::" in name:
         for cache in filter(None, map(os.environ.get, _DEEPGEMM_CACHES)):
-            yield from Path(cache).rglob("*.cubin")
+            yield from _binaries_in(Path(cache, "cache"), "*")
+
+
+def _binaries_in(folder: Path, stem: str) -> list[Path]:
+    """Each binary has a folder of its own. Searching thousands takes as long as a cell."""
+    return _search(folder, stem, folder.stat().st_mtime_ns) if folder.is_dir() else []
+
+
+@functools.lru_cache(maxsize=64)
+def _search(folder: Path, stem: str, changed_ns: int) -> list[Path]:
+    return list(folder.glob(f"*/{stem}.cubin"))
 
 
 @functools.cache

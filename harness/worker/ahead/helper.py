@@ -57,13 +57,13 @@ def _claim(path: Path) -> bool:
 
 def _inputs(cell: Cell, needs: adapters.Needs, job: Job, folder: Path) -> Any:
     """One helper builds at a time, since the references take many times the inputs' memory."""
-    device = torch.device(job.device)
+    device, build = torch.device(job.device), OPERATIONS[cell.op].build
     if cell not in job.cells:
-        return fitted(cell.op, cell.case, needs, device)[1].inputs
+        return fitted(cell.case, needs, lambda case: build(case, device))[1].inputs
     needs.require_case(cell.case)
     torch.cuda.empty_cache()
     with (folder / "building").open("w") as guard:
         fcntl.flock(guard, fcntl.LOCK_EX)
-        inputs = OPERATIONS[cell.op].build(cell.case, device).inputs
+        inputs = build(cell.case, device).inputs
         torch.cuda.empty_cache()
     return inputs

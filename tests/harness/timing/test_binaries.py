@@ -50,6 +50,6 @@ def test_spills_are_read_from_the_one_cached_binary_that_fits(tmp_path, monkeypa
     assert spills("cast", many) is None
 
     assemble(tmp_path / "deep/cache/kernel.a/kernel.cubin", MANGLED, 64)
-    (tmp_path / "deep/cache/cut.cubin").write_bytes(b"\x7fELF")
+    (tmp_path / "deep/cache/kernel.a/cut.cubin").write_bytes(b"\x7fELF")
     assert spills(NAME, many) == spills(NAME[:24], many) == stack
     assert spills(NAME.replace("0u", "1u"), many) is None

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from narrowbench.harness.adapters import Adapter, Prepared
 from narrowbench.harness.base.inputs import digest
 from narrowbench.harness.base.poison import poison_outputs
@@ -17,6 +15,7 @@ from narrowbench.harness.checking.probing import ProbeError, Prober, Site
 from narrowbench.harness.checking.trials import Subject, failing, guarded, plain, seeded
 from narrowbench.harness.judges import WrongResultError, accuracy
 from narrowbench.harness.measuring.bench import Bench
+from narrowbench.harness.measuring.memory import DeviceMemory
 from narrowbench.harness.operations import OPERATIONS, kept
 from narrowbench.harness.operations.problem import Change, Problem
 from narrowbench.harness.records.cells import UnsupportedError
@@ -26,7 +25,6 @@ from narrowbench.harness.timing import Timing
 from narrowbench.harness.timing.host_costs import host_costs
 from narrowbench.harness.timing.work import Work, observe
 
-_POOL_BYTES = 3 << 30
 # Errors that say that a kernel could not be had, in CUDA's words and in FlashInfer's.
 _ABSENCES = {
     "PTX was compiled with an unsupported toolchain": (
@@ -65,6 +63,7 @@ class Measurer:
         self._bench, self._announce, self._lift_gates = bench, announce, lift_gates
         self._seed, self._guard = seed, guard
         self._prober = Prober(seed, faults or {}, self._announce_probe, bench.is_usable)
+        self._memory = DeviceMemory(bench.device)
         self._shared: _Shared | None = None
         self._row: Measurement
         # Whether the last cell's fault holds for every cell of its variant.
@@ -77,6 +76,7 @@ class Measurer:
         """
         start, self._row, self.condemns = time.perf_counter(), row, False
         outcome = self._outcome(adapter, probed=probed or row.role == "ceiling")
+        self._memory.collect()
         self._note(*(self._guard.notes if self._guard else ()))
         return replace(self._row, **outcome, wall_s=round(time.perf_counter() - start, 4))
 
@@ -133,7 +133,7 @@ class Measurer:
         )
         if self._shared is None or self._shared.key != (row.op, row.case):
             self._forget_case()
-            _trim_memory_pool(self._bench.device)
+            self._memory.trim()
             problem = OPERATIONS[row.op].build(row.case, self._bench.device)
             self._shared = _Shared((row.op, row.case), problem, digest(*problem.operands))
         self._row = _with_problem(self._row, self._shared.problem, self._shared.digest)
@@ -201,12 +201,6 @@ def _work_of(subject: Subject, timing: Timing) -> Work:
 def _figures(timing: Timing) -> dict[str, Any]:
     names = "samples_us", "host_us", "kernels", "clocks_before", "clocks_after", "rest_s", "joules"
     return {name: getattr(timing, name) for name in names}
-
-
-def _trim_memory_pool(device: torch.device) -> None:
-    """Allocating afresh is slow, but so is poisoning a large pool before every checked call."""
-    if device.type == "cuda" and torch.cuda.memory_reserved() > _POOL_BYTES:
-        torch.cuda.empty_cache()
 
 
 def _notes(kernel: Prepared) -> list[str]:

@@ -86,6 +86,8 @@ def _release(matrix: Matrix, name: str) -> Environment | None:
         key=lambda v: [abs(a - b) for a, b in zip(v.release, version.release, strict=False)],
     )
     model = known[closest]
+    if closest == version:
+        raise UsageError(f"{name} is spelt {model.name}")
     return replace(
         model,
         version=parts[2],

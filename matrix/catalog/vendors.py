@@ -1,5 +1,6 @@
 """The matrix: vendors, their pins, and the implementations that each runs."""
 
+import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -211,9 +212,11 @@ class Matrix(TomlTable):
             if own_builds and pin in known and re.fullmatch(r"[\w.-]{1,40}", label, re.ASCII):
                 known[name] = replace(known[pin], label=label)
             if name not in known:
+                close = difflib.get_close_matches(name, known, n=1)
                 raise UsageError(
                     f"unknown environment {name!r}; choose from {', '.join(known)}, or name "
                     "another release as VENDOR-VERSION"
+                    + "".join(f". The nearest name is {own}" for own in close)
                 )
         return list({known[name].name: known[name] for name in names or self.vendors}.values())
 

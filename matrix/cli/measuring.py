@@ -210,13 +210,16 @@ def compare(
     form: options.FormChoice = "text",
 ) -> None:
     """Judge each cell as faster, slower or the same, and fail on a regression."""
+    from narrowbench.matrix.catalog.vendors import load_matrix
     from narrowbench.matrix.commands.compare import show_comparison
     from narrowbench.reports import compare as gate
     from narrowbench.reports.compare.sides import open_side
 
     with plain_errors():
         fraction = gate.require_threshold(threshold)
-        comparison = gate.compare(open_side(old), open_side(new), fraction, strict=strict)
+        defaults = [env.name for env in load_matrix().select([])]
+        sides = open_side(old, defaults), open_side(new, defaults)
+        comparison = gate.compare(*sides, fraction, strict=strict)
         raise typer.Exit(show_comparison(comparison, gate.as_gate(comparison), form))
 
 

@@ -64,4 +64,6 @@ def _table(found: list[Standing]) -> Table:
         ]
         for item in found
     ]
-    return Table("Releases", ["Vendor", "Default", "Newest", "To measure the upgrade"], rows)
+    caption = "A newer release may not install. `narrowbench lock ENV` finds out in seconds."
+    headers = ["Vendor", "Default", "Newest", "To measure the upgrade"]
+    return Table("Releases", headers, rows, caption=caption * any(x.outdated for x in found))

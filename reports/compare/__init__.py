@@ -147,11 +147,13 @@ def _undecided(comparison: Comparison) -> Conclusion | None:
     unjudged = [c for c in cells if c.verdict in (Verdict.NO_DATA, Verdict.NOT_COMPARABLE)]
     judged = sum(cell.verdict in (Verdict.SAME, Verdict.FASTER) for cell in cells)
     if len(unjudged) > _MOST_UNDECIDED * (judged + len(unjudged)):
-        reason = Counter(cell.reason for cell in unjudged).most_common(1)[0][0]
-        return Conclusion(UNDECIDED, f"Cannot judge {len(unjudged)} of the cells: {reason}.")
+        ((reason, count),) = Counter(cell.reason for cell in unjudged).most_common(1)
+        which = ":" if count == len(unjudged) else f". For {count} of them:"
+        return Conclusion(UNDECIDED, f"Cannot judge {len(unjudged)} of the cells{which} {reason}.")
     if suspects := sum(cell.suspect for cell in unjudged):
         return Conclusion(
             UNDECIDED,
-            f"Cannot judge {suspects} of the cells, which look slower but are noisy: add rounds.",
+            f"Cannot judge {suspects} of the cells, which look slower but are noisy: make a new "
+            "run with more --rounds.",
         )
     return None

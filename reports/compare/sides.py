@@ -1,6 +1,7 @@
 """The two sides of a comparison, and which cell of one answers to which of the other."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,27 +23,28 @@ class Side:
     names_its_env: bool = False
 
 
-def open_side(text: str) -> Side:
+def open_side(text: str, defaults: Container[str] = ()) -> Side:
     """Read DIR or DIR@ENV. A folder whose own name holds an @ is taken as it is."""
     folder, at, wanted = text.rpartition("@")
     if not at or Path(text).expanduser().exists():
         folder, wanted = text, ""
-    return side_of(Report(load_results([Path(folder).expanduser()])), wanted)
+    return side_of(Report(load_results([Path(folder).expanduser()])), wanted, defaults)
 
 
-def side_of(report: Report, wanted: str = "") -> Side:
+def side_of(report: Report, wanted: str = "", defaults: Container[str] = ()) -> Side:
     results = report.results
     if len(results.runs) > 1:
         raise ReportError(f"a folder to compare must hold one run, not {', '.join(results.runs)}")
     run = next(iter(results.runs.values()))
-    envs = [find_environment(run, wanted)] if wanted else run.environments
+    envs = [find_environment(run, wanted, defaults)] if wanted else run.environments
     frame = as_ranked(report.frame)
     return Side(results, run, envs, frame[frame["env"].isin([e.name for e in envs])], bool(wanted))
 
 
-def find_environment(run: Run, wanted: str) -> PlannedEnvironment:
-    """The version may be left out, as in vllm or vllm+mine."""
+def find_environment(run: Run, wanted: str, defaults: Container[str] = ()) -> PlannedEnvironment:
+    """The version may be left out, as in vllm or vllm+mine. Of several, it means a default pin."""
     found = [env for env in run.environments if wanted in (env.name, _without_version(env))]
+    found = [env for env in found if env.name.partition("+")[0] in defaults] or found
     if len(found) != 1:
         names = ", ".join(env.name for env in found or run.environments)
         raise ReportError(f"{wanted!r} {'could be any' if found else 'is none'} of {names}")

@@ -170,7 +170,7 @@ def _judge(old: Row, new: Row, ratio: noise.Estimate | None, tested: float, limi
     else:
         verdict, reason = (
             _by_time(ratio.value, *interval, limit),
-            "the rounds vary too much; add more",
+            "the rounds vary too much; make a new run with more --rounds",
         )
     if verdict is not Verdict.NO_DATA:
         return Judged(old, new, verdict, None, *figures)

@@ -26,10 +26,9 @@ def use(findings: list[Findings], most_rows: int) -> Table:
         for own, chosen in zip(ordered, picks, strict=True)
         for index, pick in enumerate(chosen)
     ]
-    caption = (
-        "The right kernel with the lowest geometric mean time. Names joined by = are tied. At "
-        "stake is what the worst choice adds to a call, as a mean over the shapes."
-    )
+    caption = "The right kernel with the lowest geometric mean time. Names joined by = are tied."
+    if any(row[4] != "-" for row in rows):
+        caption += " At stake is what the worst choice adds to a call, as a mean over the shapes."
     if merged:
         caption += f" To fit, {merged} operations have one row, though their leader changes."
     headers = ["Operation", "Cases", "Use", versus(findings), "At stake (µs)", "Worst choice"]

@@ -76,6 +76,8 @@ def test_its_lock_is_kept_until_an_upgrade_and_then_needs_no_index(index, comman
         ("vllm-0.77.0", 1, "cannot be locked, so nothing was installed"),
         ("vllm-0.26.77", 2, "its torch 2.7.1 has CUDA 12.6, for which no wheel has nvcc"),
         ("vlm-0.34.77", 2, "unknown environment 'vlm-0.34.77'"),
+        ("vllm-0.36", 2, "vllm-0.36 is spelt vllm-0.36.0"),
+        ("vlm-0.36.0", 2, "The nearest name is vllm-0.36.0"),
         ("vllm-latest", 2, "name another release as VENDOR-VERSION"),
         ("vllm-1/../x", 2, "unknown environment"),
     ],

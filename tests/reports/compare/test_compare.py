@@ -286,3 +286,8 @@ def test_across_gpus_ranks_and_roofline_fractions_are_shown(tmp_path):
         ["2", "1", "0.50", "0.80"],
     ]
     assert as_gate(comparison).status == 3
+
+
+def test_a_vendors_name_means_its_default_among_several_versions(tmp_path):
+    write(tmp_path, [r for env in ("env-1", "env-2") for r in rounds("a/x", scaled(1), env=env)])
+    assert [env.name for env in open_side(f"{tmp_path}@env", ["env-2"]).envs] == ["env-2"]

@@ -209,3 +209,10 @@ def test_the_cards_benchmark_measures_the_spread_and_plants_slowdowns(tmp_path):
     assert (passed[0.015], passed[0.02]) == (1, 2)
     with pytest.raises(ReportError, match="on different cards"):
         cards.measure([one, one])
+
+
+def test_the_first_line_gives_a_reason_only_for_the_cells_that_have_it(tmp_path):
+    slow, level = cells([1, 2], times=[100, 130, 160]), cells([3], times=[80, 100, 125])
+    old, new = store(tmp_path / "a", cells([1, 2, 3])), store(tmp_path / "b", slow + level)
+    text = as_gate(compare(open_side(old), open_side(new), 0.03)).text
+    assert text.startswith("Cannot judge 3 of the cells. For 2 of them: far slower")

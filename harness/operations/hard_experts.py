@@ -33,6 +33,8 @@ _LARGE_TOKEN, _LARGE_WEIGHT = 16, 4
 # Where the three activations differ most, and how far FP8 or FP4 may then round their value.
 _BEND, _BEND_SLACK = -2.0, 2.0**-3
 _BF16_STEPS, _NEGLIGIBLE = 256, 2.0**-14
+# A scale of amax / 448 is rounded, so float32 leaves up to 2^-20 of the 2^11 terms that cancel.
+_LEFT_BY_CANCELLING = 2.0**-9
 
 
 @dataclass(frozen=True)
@@ -193,8 +195,9 @@ def _judge(inputs: MoeInputs, recipe: _Recipe) -> Judge:
     """Where a sum's terms fit BF16 in any order, the answer is exact. Elsewhere each rounds."""
     reference, magnitudes = inputs.answer(inputs.x)
     gate = 1.0 if inputs.experts.activation == "gpt-oss" else _GATE
-    unit = gate * recipe.up * recipe.output * recipe.total * min(halved_weights(inputs.top_k))
+    term = gate * recipe.up * recipe.output * recipe.total
+    unit = term * min(halved_weights(inputs.top_k))
     rounding = (magnitudes > _BF16_STEPS * unit) * (inputs.top_k / _BF16_STEPS)
     share = _BEND_SLACK if recipe.bends else rounding + _NEGLIGIBLE
-    slack = magnitudes * share + unit * _NEGLIGIBLE
+    slack = magnitudes * share + unit * _NEGLIGIBLE + term * _LEFT_BY_CANCELLING * recipe.cancels
     return BoundedJudge.around(reference, slack, torch.bfloat16)

@@ -144,6 +144,24 @@ def test_a_first_product_that_is_summed_in_bf16_is_wrong(bench):
     assert measure(bench, "moe", per_call(compute)).probe == "cancelling-sums"
 
 
+def test_what_float32_leaves_of_cancelling_sums_is_no_fault(bench):
+    """Each block's scale is rounded, as amax / 448 is, so the large terms cancel only nearly."""
+
+    def compute(given):
+        out = torch.zeros_like(given.live, dtype=torch.float32)
+        for expert in given["topk_ids"].unique().tolist():
+            tokens, places = (given["topk_ids"] == expert).nonzero(as_tuple=True)
+            gate_up = linear(given.arguments, "w13", expert, given.live[tokens].float())
+            hidden = activated("silu", *gate_up.chunk(2, 1))
+            hidden[:, :128] *= 1 + 2.0**-22
+            terms = linear(given.arguments, "w2", expert, hidden)
+            out.index_add_(0, tokens, terms * given["topk_weights"][tokens, places, None])
+        return out.bfloat16()
+
+    row = measure(bench, "moe", per_call(compute))
+    assert (row.status, row.reason) == ("ok", None)
+
+
 def test_bytes_count_only_the_experts_that_were_hit(bench):
     row = measure(bench, "moe", per_call(lambda given: given.honest()), m=1, format="bf16")
     two_experts, token, routing = 2 * 3 * 128 * 256 * 2, 256 * 2, 2 * (4 + 4)

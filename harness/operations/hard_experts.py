@@ -19,6 +19,7 @@ from narrowbench.harness.judges import Judge
 from narrowbench.harness.judges.dense import BoundedJudge
 from narrowbench.harness.operations.draws import by_block, choices
 from narrowbench.harness.operations.expert_layer import Experts, MoeInputs
+from narrowbench.harness.operations.hard_products import FLOAT32_LOSS
 from narrowbench.harness.operations.kept import kept
 from narrowbench.harness.operations.problem import Probe, Problem
 from narrowbench.harness.operations.routing import Routing, halved_weights, with_exact_weights
@@ -33,8 +34,8 @@ _LARGE_TOKEN, _LARGE_WEIGHT = 16, 4
 # Where the three activations differ most, and how far FP8 or FP4 may then round their value.
 _BEND, _BEND_SLACK = -2.0, 2.0**-3
 _BF16_STEPS, _NEGLIGIBLE = 256, 2.0**-14
-# A scale of amax / 448 is rounded, so float32 leaves up to 2^-20 of the 2^11 terms that cancel.
-_LEFT_BY_CANCELLING = 2.0**-9
+# A scale of amax / 448 is rounded, so float32 leaves a little of the 2^11 terms that cancel.
+_LEFT_BY_CANCELLING = 2**11 * FLOAT32_LOSS
 
 
 @dataclass(frozen=True)

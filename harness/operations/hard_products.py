@@ -17,7 +17,7 @@ from narrowbench.harness.operations.problem import Probe, Problem
 from narrowbench.harness.operations.product import Product, plain_product
 
 # Of the sum of the terms' magnitudes: what float32 may lose, and what 14 bits may.
-_FLOAT32_LOSS, _FAST_LOSS = 2.0**-20, 2.0**-9
+FLOAT32_LOSS, _FAST_LOSS = 2.0**-20, 2.0**-9
 _FAST = "fast accumulation: its running sums keep fewer bits than float32"
 _SIGNS = (-1.0, 0.0, 1.0)
 # The columns of a 128-wide block that hold the large terms. They are whole blocks of 16.
@@ -69,7 +69,7 @@ class HardProducts:
     def _exact(self, pair: Callable[[Generator], Pair]) -> Callable[[Generator], Problem]:
         def make(generator: Generator) -> Problem:
             product = self._encoded(pair(generator))
-            return product.judged_by(_judge(product, _FLOAT32_LOSS))
+            return product.judged_by(_judge(product, FLOAT32_LOSS))
 
         return make
 
@@ -167,7 +167,7 @@ class HardProducts:
         for block in a.split(_STEP, dim=1):
             block.mul_(block.abs() == block.abs().max())
         product = self._encoded((a, b))
-        judges = (_judge(product, loss) for loss in (_FAST_LOSS, _FLOAT32_LOSS))
+        judges = (_judge(product, loss) for loss in (_FAST_LOSS, FLOAT32_LOSS))
         return product.judged_by(Remarking(next(judges), next(judges), _FAST))
 
 

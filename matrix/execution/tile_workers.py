@@ -63,7 +63,7 @@ class _Process:
             jsonl.append(launch.exchange / TASK_FILE, task)
             self._answers = stack.enter_context((launch.exchange / EVENTS_FILE).open("rb"))
             self._worker = site.runner.start(launch)
-            stack.callback(lambda: site.keep_log(self._read_log()))
+            stack.callback(lambda: site.keep_log(read_log(self._log)))
             stack.callback(self._worker.stop)
             self.close = stack.pop_all().close
 
@@ -84,7 +84,7 @@ class _Process:
         while not (line := line + self._answers.readline()).endswith(b"\n"):
             if ending:
                 self.close()
-                reason = f"the worker ended with {ending}{last_words(self._read_log())}"
+                reason = f"the worker ended with {ending}{last_words(read_log(self._log))}"
                 return Outcome(status="error", reason=reason, retiring=True)
             if (silent_s := time.monotonic() - start) > limit_s:
                 reason = f"no result within {limit_s:g} s; --timeout sets the limit"
@@ -92,9 +92,6 @@ class _Process:
             time.sleep(_POLL_S)
             ending = self._worker.wait(_ASKING_S) if silent_s > _SILENCE_S else None
         return _ANSWER.validate_json(line)
-
-    def _read_log(self) -> str:
-        return read_log(self._log)
 
 
 class Workers:

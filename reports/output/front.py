@@ -33,7 +33,7 @@ def front_page(
     def link(page: str, lead: str, text: str) -> Links:
         return Links(lead, {page: text} if page in pages else {})
 
-    state = [summary.tally(frame), *summary.cautions(frame), *summary.extra_rounds(results)]
+    state = [summary.tally(frame), *summary.about_rounds(results, frame), *summary.cautions(frame)]
     if provenance.lock_warnings(results):
         state.append("Some packages differed from the locks: see the provenance.")
     return [

@@ -1,6 +1,6 @@
 """The advice in words. `screen` is what a terminal shows, and `details` the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from narrowbench.harness.records.text import counted
@@ -30,6 +30,8 @@ _LABELS = {
 }
 # Right kernels differ by a few percent of their error, from one shape to the next.
 _ERROR_CHANGE = 1.1
+# An interval is even in logarithms, so a wide one is too lopsided for a ±.
+_WIDEST_SPREAD = 0.25
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ def _steps(engine: EngineAdvice) -> Table:
         headers += ["Speedup"]
         for row, step in zip(rows, launch.steps, strict=True):
             row += [figures.figure(step.time_us), _speedup(step.speedup, step.speedup_interval)]
-    caption = "± gives the 95% interval."
+    caption = "± or a range gives the 95% interval."
     if not all(step.is_captured for step in default.steps):
         caption += (
             f" * Past {engine.captured_tokens} tokens there is no CUDA graph, so a time is at "
@@ -118,16 +120,22 @@ def _steps(engine: EngineAdvice) -> Table:
 
 
 def _time(step: Step) -> str:
-    return figures.figure(step.time_us) + _spread(step.time_us, step.time_interval)
+    return figures.figure(step.time_us) + _spread(step.time_us, step.time_interval, figures.figure)
 
 
 def _speedup(value: float | None, ends: tuple[float, float] | None) -> str:
-    return figures.ratio(value) + _spread(value, ends)
+    return figures.ratio(value) + _spread(value, ends, figures.ratio)
 
 
-def _spread(value: float | None, ends: tuple[float, float] | None) -> str:
-    """To the interval's upper end, which is the further one."""
-    return f" ±{ends[1] / value - 1:.1%}" if value and ends else ""
+def _spread(
+    value: float | None, ends: tuple[float, float] | None, shown: Callable[[float], str]
+) -> str:
+    if not (value and ends):
+        return ""
+    further = ends[1] / value - 1
+    if further > _WIDEST_SPREAD:
+        return f" ({shown(ends[0])} to {shown(ends[1])})"
+    return f" ±{further:.1%}"
 
 
 def _named(flag: FlagFinding, item: BackendFinding) -> str:

@@ -39,8 +39,8 @@ def tally(frame: pd.DataFrame) -> str:
 def warnings(results: Results, frame: pd.DataFrame) -> list[str]:
     return [
         *alarms(results, frame),
+        *about_rounds(results, frame),
         *cautions(frame),
-        *extra_rounds(results),
         *lock_warnings(results),
     ]
 
@@ -65,8 +65,6 @@ def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
 
 def cautions(frame: pd.DataFrame) -> list[str]:
     found = []
-    if ((frame["rounds"] == 1) & (frame["status"] == "ok")).any():
-        found.append("One round gives no interval, so a small lead may be noise. Use --rounds 3.")
     if any(dict(fields).get("ep_size", 1) != 1 for fields in frame["fields"].unique()):
         found.append("With an ep_size above 1, a time leaves out the communication between GPUs.")
     for name in SETTING:
@@ -93,11 +91,19 @@ def cautions(frame: pd.DataFrame) -> list[str]:
     return found
 
 
-def extra_rounds(results: Results) -> list[str]:
-    if not (extra := results.measurements[sum(len(run.plan) for run in results.runs.values()) :]):
-        return []
-    cells, most = {(row.run, row.key[:-1]) for row in extra}, max(row.round for row in extra)
-    return [f"{counted(len(cells), 'noisy cell')} got extra rounds, up to {most} in all."]
+def about_rounds(results: Results, frame: pd.DataFrame) -> list[str]:
+    """`advise` deals out its own rounds, so there one round is no lack, and more are no noise."""
+    found, races = [], [name for name, run in results.runs.items() if run.question]
+    is_race, is_ok = frame["run"].isin(races), frame["status"] == "ok"
+    if (is_ok & ~is_race & (frame["rounds"] == 1)).any():
+        found.append("One round gives no interval, so a small lead may be noise. Use --rounds 3.")
+    planned = sum(len(run.plan) for run in results.runs.values())
+    if extra := [row for row in results.measurements[planned:] if row.run not in races]:
+        cells, most = {(row.run, row.key[:-1]) for row in extra}, max(row.round for row in extra)
+        found.append(f"{counted(len(cells), 'noisy cell')} got extra rounds, up to {most} in all.")
+    if len(rounds := frame.loc[is_ok & is_race, "rounds"].unique()) > 1:
+        found.append(f"Backends that could win got up to {max(rounds)} rounds, and the rest fewer.")
+    return found
 
 
 def condition_warnings(frame: pd.DataFrame) -> list[str]:

@@ -184,7 +184,8 @@ class _Adviser:
         ratios = judge.ratios(trial, overall)
         if not any(ratio.is_behind for ratio in ratios):
             return "tie"
-        return "mixed" if any(ratio.value <= 1 - MARGIN for ratio in ratios) else "slower"
+        leads = any(ratio.value <= 1 - MARGIN and not ratio.is_behind for ratio in ratios)
+        return "mixed" if leads else "slower"
 
     def _left_out(self) -> list[str]:
         usable = (judge.contest for judge in self._judges if not judge.contest.default.fault)

@@ -8,8 +8,10 @@ import pytest
 
 from narrowbench.harness.records.results import Activity
 from narrowbench.matrix.catalog.models import load_models
+from narrowbench.matrix.commands.report import open_report
 from narrowbench.matrix.planning.race import next_stage
 from narrowbench.reports.results.load import load_results
+from narrowbench.reports.tables import summary
 from tests.matrix.advice.races import H100, QWEN, Advised, plan, race, taking
 from tests.support import ROOT
 
@@ -182,7 +184,22 @@ def test_launching_counts_only_outside_a_cuda_graph(tmp_path, capability, is_adv
 
 def test_cheap_launching_does_not_make_up_for_a_slower_kernel(tmp_path):
     outcomes = {("moe", "vllm/default"): taking(100, host_us=300), "vllm/marlin": taking(120)}
-    assert race(tmp_path, outcomes, plan(ms=[4096])).command == SERVE
+    found = race(tmp_path, outcomes, plan(ms=[4096]))
+    assert (found.command, found.backends("verdict")["marlin"]) == (SERVE, "slower")
+
+
+def test_a_wide_interval_is_given_by_its_ends(tmp_path):
+    found = race(tmp_path, {"vllm/default": taking(100, (1, 2, 0.5, 1, 1, 1))}, plan(ms=[1]))
+    low, high = found.launch("default")["steps"][0]["time_interval"]
+    assert f"| 14400 ({low:.0f} to {high:.0f}) |" in found.text
+
+
+def test_a_report_does_not_take_the_rounds_of_a_race_for_noise_or_for_a_lack(tmp_path):
+    race(tmp_path, {"vllm/marlin": taking(80)}, QUICK)
+    report = open_report([tmp_path], [])
+    assert summary.about_rounds(report.results, report.frame) == [
+        "Backends that could win got up to 3 rounds, and the rest fewer."
+    ]
 
 
 def test_the_h100s_own_rows_give_deepgemm_no_step_once_its_launching_counts(tmp_path):

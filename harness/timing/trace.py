@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd.profiler import profile
-from torch.profiler import DeviceType
+from torch.profiler import DeviceType, _ExperimentalConfig
 
 from narrowbench.harness.records.results import Activity
 from narrowbench.harness.timing import Call, Sampler, Step, Timing
@@ -27,6 +27,12 @@ from narrowbench.harness.timing.spans import (
 _MARGINS_S = (0.001, 0.01, 0.1)
 # Names of template kernels run to several kilobytes.
 _NAME_LIMIT = 200
+# Without this option, an event does not say how its kernel was launched, and two tiles of one
+# Triton kernel look alike. torch 2.9 lacks it.
+_DETAILS = "expose_kineto_event_metadata"
+_OPTIONS: dict[str, Any] = (
+    {_DETAILS: True} if _DETAILS in str(_ExperimentalConfig.__init__.__doc__) else {}
+)
 
 _Result = TypeVar("_Result")
 
@@ -92,8 +98,7 @@ class _Trace:
 
 
 def _as_launched(activity: Activity, event: Any) -> Activity:
-    # torch 2.9 does not give these.
-    details = getattr(event, "metadata_json", str)()
+    details = event.metadata_json() if _OPTIONS else ""
 
     def numbers(name: str) -> int | None:
         found = re.search(rf'"{name}": *\[?([\d, ]*\d)', details)
@@ -108,7 +113,10 @@ def _as_launched(activity: Activity, event: Any) -> Activity:
 
 
 def _trace(steps: list[Step], margin_s: float) -> _Trace:
-    with profile(use_device="cuda", use_kineto=True, use_cpu=False) as profiler:
+    config = _ExperimentalConfig(**_OPTIONS)
+    with profile(
+        use_device="cuda", use_kineto=True, use_cpu=False, experimental_config=config
+    ) as profiler:
         time.sleep(margin_s)
         for prepare, run in steps:
             prepare()

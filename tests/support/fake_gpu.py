@@ -9,6 +9,7 @@ from narrowbench.harness.records.results import Clocks, Method
 from narrowbench.harness.timing import gpu, host, power, trace
 
 TOP_MHZ = 1980
+_LAUNCH = '"registers per thread": 168, "shared memory": {}, "grid": [9, 1, 1], "block": [64, 2, 1]'
 
 
 class FakeGpu:
@@ -18,7 +19,7 @@ class FakeGpu:
         self.now = self.free_at = 0.0
         self.mhz = lambda: TOP_MHZ
         self.watts, self.launch_s = 600, 2e-6
-        self.lost_traces = 0
+        self.lost_traces, self.shared_bytes = 0, 4096
         self.activities, self._captured = [], None
         clock = SimpleNamespace(perf_counter=lambda: self.now, sleep=self.sleep)
         for module in (gpu, host, power, trace):
@@ -74,18 +75,28 @@ class FakeGpu:
             self._captured = None
 
     @contextmanager
-    def _profile(self, **options):
+    def _profile(self, experimental_config, **options):
         first, events = len(self.activities), []
+        details = _LAUNCH.format(self.shared_bytes) * _gives_details(experimental_config)
         results = SimpleNamespace(events=lambda: events, trace_start_ns=lambda: 0)
         yield SimpleNamespace(kineto_results=results)
         self.lost_traces -= 1
         if self.lost_traces < 0:
             for name, start, end in self.activities[first:]:
-                events += [_traced(name, start, end, "CUDA"), _traced("launch", start, end, "CPU")]
+                events.append(_traced(name, start, end, "CUDA", details))
+                events.append(_traced("launch", start, end, "CPU", ""))
 
 
-def _traced(name, start, end, device):
+def _gives_details(config):
+    """The real profiler decides, on the CPU."""
+    with torch.autograd.profiler.profile(use_kineto=True, experimental_config=config) as profiler:
+        torch.empty(1)
+    return bool(profiler.kineto_results.events()[0].metadata_json())
+
+
+def _traced(name, start, end, device, details):
     return SimpleNamespace(
+        metadata_json=lambda: details,
         name=lambda: name,
         start_ns=lambda: start * 1e9,
         end_ns=lambda: end * 1e9,

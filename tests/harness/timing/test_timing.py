@@ -16,6 +16,7 @@ from narrowbench.harness.timing.spans import (
     from_first_start,
     split_calls,
 )
+from narrowbench.harness.timing.work import observe
 from tests.harness.measuring.test_check import measure
 from tests.support import kernels
 from tests.support.fake_gpu import TOP_MHZ, FakeGpu
@@ -79,6 +80,20 @@ def taking(fake, seconds):
         return Prepared(lambda: fake.launch("gemm", seconds) or run())
 
     return adapter
+
+
+def test_a_trace_says_how_a_kernel_was_launched(fake):
+    (kernel,) = fake.timer()(lambda: fake.launch("gemm", 1e-5)).kernels
+    assert (kernel.threads, kernel.registers, kernel.shared_bytes) == (128, 168, 4096)
+
+
+def test_two_tiles_of_one_kernel_are_not_the_same_code(fake):
+    def signature(shared_bytes):
+        fake.shared_bytes = shared_bytes
+        (work,) = observe(torch.device("cuda"), [(bool, lambda: fake.launch("gemm", 1e-5))])
+        return work.signature
+
+    assert signature(4096) == signature(4096) != signature(8192)
 
 
 def test_neither_compiling_nor_a_slow_start_reaches_the_median(fake):

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from torch._C._profiler import _ExperimentalConfig
 from torch.autograd.profiler import profile
-from torch.profiler import DeviceType, _ExperimentalConfig
+from torch.profiler import DeviceType
 
 from narrowbench.harness.records.results import Activity
 from narrowbench.harness.timing import Call, Sampler, Step, Timing

@@ -141,7 +141,7 @@ def test_an_empty_first_trace_is_retried_and_noted(fake):
     row = measure(Bench(torch.device("cpu"), fake.timer()), taking(fake, 6.5e-6))
     assert (row.status, row.samples_us) == ("ok", [6.5] * 20)
     assert row.notes == ["traced again: the profiler recorded 0 of 40 markers"]
-    assert row.kernels == [span(0, 6.5, "gemm")]
+    assert [(item.name, item.start_us, item.end_us) for item in row.kernels] == [("gemm", 0, 6.5)]
 
 
 def test_a_clock_that_drops_while_sampling_loses_no_sample(fake):
@@ -227,6 +227,12 @@ def test_the_trace_holds_the_call_and_nothing_else(gpu_bench):
         (False, True),
     ]
     assert timing.clocks_before.measured_mhz == pytest.approx(gpu_bench.gpu.max_sm_mhz, rel=0.3)
+
+
+def test_a_gpus_trace_gives_a_kernels_threads_and_registers(gpu_bench):
+    (kernel,) = gpu_bench.timer(torch.ones(1 << 20, device="cuda").cos).kernels
+    assert kernel.threads % 32 == 0
+    assert 0 < kernel.registers <= 255
 
 
 def test_a_call_that_launches_nothing_gets_no_time(gpu_bench):

@@ -47,6 +47,7 @@ _PRIVATE = [
     "host_bound",
     "card",
     "trace",
+    "each_note",
 ]
 _INTEGERS = [*USUAL_AXES, "kernel_count", "sm_mhz", "op_revision", "other_processes", "rounds"]
 _ERRORS = ["kernel_error", "format_error", "worst_row_error", "worst_element_error", "calc_diff"]
@@ -157,16 +158,17 @@ def _origins(cells: list[list[Measurement]], results: Results) -> Columns:
     }
 
     def origin(rounds: list[Measurement]) -> tuple[Any, ...]:
-        first, notes = rounds[0], [note for row in rounds for note in row.notes]
+        first, notes = rounds[0], tuple({note: None for row in rounds for note in row.notes})
         return (
             results.runs[first.run].gpu or "CPU",
             cards.get((first.run, first.process or "")),
             vendors.get((first.run, first.env)),
             len(rounds),
-            "; ".join(dict.fromkeys(notes)) if notes else None,
+            "; ".join(notes) if notes else None,
+            notes,
         )
 
-    return _columns(map(origin, cells), ["gpu", "card", "vendor", "rounds", "notes"])
+    return _columns(map(origin, cells), ["gpu", "card", "vendor", "rounds", "notes", "each_note"])
 
 
 def _timings(cells: list[list[Measurement]], is_ok: np.ndarray, gpus: dict[str, Gpu]) -> Columns:

@@ -49,8 +49,10 @@ def by_reason(frame: pd.DataFrame) -> Table:
 
 
 def notes(frame: pd.DataFrame) -> Table:
-    rows = records(frame.loc[frame["notes"].notna(), [*_KERNEL, "shape", "notes"]])
-    return _grouped("Notes", rows, {"notes": "Note"})
+    """A line for each kernel and note, however the notes combine in its cells."""
+    cells = records(frame.loc[frame["notes"].notna(), [*_KERNEL, "shape", "each_note"]])
+    rows = [cell | {"note": note} for cell in cells for note in cell["each_note"]]
+    return _grouped("Notes", rows, {"note": "Note"})
 
 
 def _without_time(frame: pd.DataFrame) -> list[Row]:

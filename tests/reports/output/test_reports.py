@@ -9,7 +9,7 @@ from narrowbench.harness.records.results import Clocks, Difference, Process
 from narrowbench.matrix import cli
 from tests.reports import all_pages
 from tests.support import strict_json
-from tests.support.stored import row, tables, write
+from tests.support.stored import markdown_of, row, tables, write
 
 
 @pytest.fixture
@@ -271,3 +271,10 @@ def test_our_own_kernel_is_marked_and_the_best_vendor_is_named_too(tmp_path, rep
     (line,) = tables(text)["Time (µs)"][0]
     assert (line["Winner"], line["Best but ours"]) == ("narrowbench/triton", "b/quick")
     assert "narrowbench/triton is this project's own kernel" in text
+
+
+def test_a_note_has_one_line_however_it_combines_with_others(tmp_path):
+    combined = [["untuned; slow"], ["untuned; slow", "padded"], ["padded", "untuned; slow"]]
+    folder = write(tmp_path, [row("a/x", 10, m, notes=own) for m, own in enumerate(combined, 1)])
+    (notes,) = tables(markdown_of(folder))["Notes"]
+    assert {line["Note"]: line["Cells"] for line in notes} == {"untuned; slow": "3", "padded": "2"}

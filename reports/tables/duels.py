@@ -109,7 +109,7 @@ def notes(duels: list[Duel]) -> list[str]:
     """Why a case has no time, and what weakens the times that there are."""
     found = _reasons([duel.own for duel in duels if duel.own["status"] != "ok"])
     timed = [duel for duel in duels if duel.own["status"] == "ok"]
-    if remarks := dict.fromkeys(n for x in timed for n in (x.own["notes"] or "").split("; ") if n):
+    if remarks := dict.fromkeys(note for duel in timed for note in duel.own["each_note"]):
         found.append(f"Notes on this kernel: {'; '.join(remarks)}.")
     if count := sum(duel.has_other_inputs for duel in duels):
         found.append(

@@ -141,7 +141,9 @@ def test_an_empty_first_trace_is_retried_and_noted(fake):
     row = measure(Bench(torch.device("cpu"), fake.timer()), taking(fake, 6.5e-6))
     assert (row.status, row.samples_us) == ("ok", [6.5] * 20)
     assert row.notes == ["traced again: the profiler recorded 0 of 40 markers"]
-    assert [(item.name, item.start_us, item.end_us) for item in row.kernels] == [("gemm", 0, 6.5)]
+    assert row.kernels == [
+        Activity(name="gemm", start_us=0, end_us=6.5, threads=128, registers=168, shared_bytes=4096)
+    ]
 
 
 def test_a_clock_that_drops_while_sampling_loses_no_sample(fake):

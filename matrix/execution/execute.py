@@ -6,7 +6,6 @@ import threading
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
@@ -15,12 +14,12 @@ from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError
 from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.execution import store
-from narrowbench.matrix.execution.batches import batches
 from narrowbench.matrix.execution.fit import require_fit
 from narrowbench.matrix.execution.gpus import claim, find_gpus
 from narrowbench.matrix.execution.progress import RunProgress
-from narrowbench.matrix.execution.standby import Sleepers, wave_size
+from narrowbench.matrix.execution.standby import Sleepers
 from narrowbench.matrix.execution.supervisor import Context, Setup, Supervisor
+from narrowbench.matrix.execution.waves import Waves
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
 from narrowbench.matrix.planning.rounds import Times, extra_round, still_to_do
@@ -156,7 +155,7 @@ def _install(name: str, runner: Runner, context: Context) -> Installation | str:
 def _run_share(
     context: Context, setups: dict[str, Setup], gpu: HostGpu | None, share: list[Cell], order: Order
 ) -> None:
-    sleepers, size = Sleepers(context.stage, gpu), wave_size(context.compile_jobs, context.workers)
+    sleepers = Sleepers(context.stage, gpu)
     supervisors = {name: Supervisor(context, own, gpu, sleepers) for name, own in setups.items()}
     rounds, cap, times = order.plan[-1].round, order.max_rounds, context.store.times
     why = ("cell that may yet win", "cells that may yet win") if order.is_race else ("noisy cell",)
@@ -178,24 +177,11 @@ def _run_share(
         if failure := supervisors[name].run(cells):
             terminal.say(f"{name} could not run: {failure}")
 
-    def run(cells: list[Cell]) -> None:
-        turns = [list(own) for _, own in itertools.groupby(cells, attrgetter("round", "env"))]
-        for wave in (turns[start : start + size] for start in range(0, len(turns), size)):
-            firsts = [batch[0] for own in wave for batch in batches(own, context.matrix)]
-            users = list(filter(context.matrix.is_users, firsts))[: size - len(wave)]
-            with closing(sleepers):
-                if (count := len(wave) + len(users)) > 1:
-                    context.progress.echo(f"starting {count} workers side by side")
-                    for own in wave:
-                        supervisors[own[0].env].start_ahead(own)
-                    for cell in users:
-                        supervisors[cell.env].start_ahead_for_user()
-                    sleepers.await_quiet(context.stop)
-                for own in wave:
-                    take_turn(own)
-
-    with claim(gpu, terminal.say, context.stop):
-        run([cell for cell in share if cell.key not in times])
+    waves = Waves(context, supervisors, sleepers, cap)
+    with claim(gpu, terminal.say, context.stop), closing(sleepers):
+        for turn in waves.turns([cell for cell in share if cell.key not in times]):
+            take_turn(turn)
         while extra := further():
             context.progress.extend(len(extra))
-            run(extra)
+            for turn in waves.turns(extra):
+                take_turn(turn)

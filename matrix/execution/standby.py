@@ -5,7 +5,7 @@ Each is still a fresh process. None is timed until all have gone to sleep.
 
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -66,6 +66,9 @@ class Sleepers:
             lock.enter_context(holding(launch.exchange / STANDBY_FILE))
             worker = runner.start(launch)
             self._by_env[env].append(Sleeper(launch, worker, lock.pop_all(), lease.pop_all()))
+
+    def counts(self) -> Counter[str]:
+        return Counter({env: len(own) for env, own in self._by_env.items()})
 
     def await_quiet(self, stop: threading.Event) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S

@@ -105,20 +105,35 @@ def _pairs(words: tl.tensor, factors: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load(
-    codes: tl.tensor, scales: tl.tensor, row: tl.tensor, first: tl.tensor, words: tl.constexpr
-) -> tl.tuple:
-    """Decode 16 words of each row, from `first` on. A thread takes four, and their two scales.
+def _places(rows: tl.constexpr, warps: tl.constexpr) -> tl.tuple:
+    """The row and the first word of each run of 16 words, by (groups of 8 rows, warps, 8 rows).
 
-    Threads are dealt out along the contiguous dimension, and then along the others in order. So
-    (8 rows, warps, groups of rows) gives each thread what the tensor cores will ask of it.
+    Dealt out in that order, each thread gets what the tensor cores will ask of it. They are one
+    dimension, since Triton's releases deal several out in opposite orders.
     """
-    word = first[:, :, :, None] + tl.arange(0, 16)
-    packed = tl.load(codes + row[:, :, :, None] * words + word, word < words, other=0)
-    start = first[None] + 4 * tl.arange(0, 4)[:, None, None, None]
-    offset = swizzled_offset(row[None], start // 2, 8 * words)
+    index = tl.arange(0, rows * warps)[:, None]
+    return index // (8 * warps) * 8 + index % 8, index // 8 % warps * 16
+
+
+@triton.jit
+def _load(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    words: tl.constexpr,
+    warps: tl.constexpr,
+) -> tl.tuple:
+    """Decode 16 words of each row, from `first` on. A thread takes four, and their two scales."""
+    groups: tl.constexpr = row.shape[0] // (8 * warps)
+    word = first + tl.arange(0, 16)
+    packed = tl.load(codes + row * words + word, word < words, other=0)
+    packed = tl.permute(tl.reshape(packed, groups, warps, 8, 16), 2, 1, 0, 3)
+    start = first + 4 * tl.arange(0, 4)
+    offset, start = tl.ravel(swizzled_offset(row, start // 2, 8 * words)), tl.ravel(start)
     two = tl.load((scales + offset).to(tl.pointer_type(tl.uint16)), start < words, other=0)
-    both = _factors(two.to(tl.int32) & tl.where(start + 2 < words, 0xFFFF, 0xFF))
+    two = two.to(tl.int32) & tl.where(start + 2 < words, 0xFFFF, 0xFF)
+    both = _factors(tl.permute(tl.reshape(two, groups, warps, 8, 4), 3, 2, 1, 0))
     low, high = pick_bytes(both, both, 0x1010), pick_bytes(both, both, 0x3232)
     factors = tl.permute(tl.join(tl.join(low, high), tl.join(low, high)), 1, 2, 3, 0, 4, 5)
     return _pairs(packed, tl.reshape(factors, packed.shape))
@@ -171,16 +186,15 @@ def _multiply(
     """
     down = tl.cdiv(m, rows)
     top, tile = tl.program_id(0) % down * rows, tl.program_id(0) // down
-    in_group = tl.arange(0, 8)[:, None, None]
-    a_row = top + 8 * tl.arange(0, rows // 8)[None, None, :] + in_group
-    b_row = _b_rows(tile, 8 * tl.arange(0, _COLUMNS // 8)[None, None, :] + in_group)
-    a_row, b_row = tl.minimum(a_row, m - 1), tl.minimum(b_row, n - 1).to(tl.int64)
-    first = 16 * tl.arange(0, warps)[None, :, None]
+    a_row, a_first = _places(rows, warps)
+    b_row, b_first = _places(_COLUMNS, warps)
+    a_row = tl.minimum(top + a_row, m - 1)
+    b_row = tl.minimum(_b_rows(tile, b_row), n - 1).to(tl.int64)
     total = tl.zeros((warps, _COLUMNS, rows), tl.float32)
     # Pipelining would send the codes through shared memory, which is slower.
     for step in tl.range(0, words, 16 * warps, num_stages=1):
-        b_pairs = _load(b, b_scales, b_row, first + step, words)
-        a_pairs = _load(a, a_scales, a_row, first + step, words)
+        b_pairs = _load(b, b_scales, b_row, b_first + step, words, warps)
+        a_pairs = _load(a, a_scales, a_row, a_first + step, words, warps)
         for place in tl.static_range(4):
             left, right = _operand(b_pairs[place]), _operand(a_pairs[place])
             total = tl.dot(left, tl.trans(right, 0, 2, 1), total)

@@ -1,5 +1,6 @@
 """Our own Triton kernels: on a GPU if there is one, else in the interpreter and the compiler."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,8 +8,11 @@ import sys
 
 import pytest
 import torch
+from uv import find_uv_bin
 
 import narrowbench as api
+from narrowbench.matrix.catalog.locks import read_lock
+from narrowbench.matrix.catalog.vendors import load_matrix
 from tests.support import ROOT, copy_checkout, edit, narrowbench
 
 
@@ -50,6 +54,22 @@ def test_the_kernels_compile(tmp_path, capability):
     own = [line for line in result.stdout.splitlines() if "narrowbench/triton" in line]
     assert len(own) == 5
     assert all(" ok " in line and "(Triton, compiled)" in line for line in own)
+
+
+@pytest.mark.slow
+def test_the_gemms_operands_stay_in_registers_under_the_default_pins_triton(tmp_path):
+    """A release that dealt out threads in another order made the kernel four times as slow."""
+    (env,) = load_matrix().select(["torch"])
+    (pin,) = (entry for entry in read_lock(env).entries if entry.startswith("triton=="))
+    (tmp_path / "pin.txt").write_text(pin)
+    install = ["pip", "install", "--no-deps", "--python", sys.executable, "-r", "pin.txt"]
+    subprocess.run([find_uv_bin(), *install, "--target", "site"], cwd=tmp_path, check=True)
+    variables = {"PYTHONPATH": str(tmp_path / "site"), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    command = [sys.executable, "-m", "tests.harness.kernels.compile_gemm"]
+    found = json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | variables))
+
+    assert pin.startswith(f"triton=={found['triton']} ")
+    assert [(x["mma."] > 0, x[".shared"], x["shfl."]) for x in found["loops"]] == [(True, 0, 0)] * 4
 
 
 def test_a_tensor_on_the_cpu_is_refused():

@@ -19,12 +19,12 @@ _LIST_MARK = re.compile(r"^(\d*)([-+.)=])")
 PAGES = "pages"
 
 
-def render_markdown(title: str, parts: list[Part], *, links_plots: bool = False) -> str:
+def render_markdown(title: str, parts: list[Part]) -> str:
     """Every page in one text."""
-    return _page(f"# {escape(title)}", parts, None, "" if links_plots else None)
+    return _page(f"# {escape(title)}", parts, None)
 
 
-def markdown_files(title: str, parts: list[Part], *, links_plots: bool) -> dict[str, str]:
+def markdown_files(title: str, parts: list[Part]) -> dict[str, str]:
     """The summary, and then the pages that it links to."""
     files, first = {}, Format.MARKDOWN.file
     for page, own in by_page(parts).items():
@@ -32,30 +32,30 @@ def markdown_files(title: str, parts: list[Part], *, links_plots: bool) -> dict[
         if page != SUMMARY:
             name, root = f"{PAGES}/{page}.md", "../"
             heading += f", {page}\n\n[Back to the summary]({root}{first})"
-        files[name] = _page(heading, own, root, root if links_plots else None)
+        files[name] = _page(heading, own, root)
     return files
 
 
-def _page(heading: str, parts: list[Part], pages_at: str | None, plots_at: str | None) -> str:
+def _page(heading: str, parts: list[Part], root: str | None) -> str:
     """Pages and plots are linked only if the way to the report's folder is given."""
     blocks = [heading]
     for part in parts:
         folds = part.page != SUMMARY
-        body = [text for block in part.blocks for text in _block(block, folds, pages_at, plots_at)]
+        body = [text for block in part.blocks for text in _block(block, folds, root)]
         blocks += [f"## {escape(part.title)}", *body] if body else []
     return "\n\n".join(blocks) + "\n"
 
 
-def _block(block: Block, folds: bool, pages_at: str | None, plots_at: str | None) -> list[str]:
+def _block(block: Block, folds: bool, root: str | None) -> list[str]:
     match block:
         case Table():
-            return _table(block, block.is_folded and folds, pages_at)
+            return _table(block, block.is_folded and folds, root)
         case Plot():
-            image = f"![{escape(block.title)}]({plots_at}{FOLDER}/{block.file})"
-            return [] if plots_at is None else [image]
+            image = f"![{escape(block.title)}]({root}{FOLDER}/{block.file})"
+            return [] if root is None else [image]
         case Links():
-            links = ", ".join(_link(text, page, pages_at) for page, text in block.pages.items())
-            return [] if pages_at is None else [f"{_sentence(block.lead)} {links}."]
+            links = ", ".join(_link(text, page, root) for page, text in block.pages.items())
+            return [] if root is None else [f"{_sentence(block.lead)} {links}."]
         case Command():
             return [f"```sh\n{block.text}\n```"]
         case list():
@@ -95,11 +95,11 @@ def _pipes(table: Table) -> TableFormat:
     return TableFormat(None, lambda widths, aligns: rule, None, None, row, row, 0, None)
 
 
-def _table(table: Table, is_folded: bool, pages_at: str | None = None) -> list[str]:
+def _table(table: Table, is_folded: bool, root: str | None = None) -> list[str]:
     # Text is not padded, since one long reason would widen every line of its table.
     grid = tabulate(
         [
-            [_link(first, table.links.get(first), pages_at), *map(escape, rest)]
+            [_link(first, table.links.get(first), root), *map(escape, rest)]
             for first, *rest in table.rows
         ],
         list(map(escape, table.headers)),

@@ -8,7 +8,7 @@ from narrowbench.reports.output.front import CONDITIONS, MODELS, MOST_ALARMS, VE
 from narrowbench.reports.output.parts import Block, Command, Part, file_names, with_content
 from narrowbench.reports.plots import Plot, leading_plot, plots_of, version_plots
 from narrowbench.reports.tables import across, findings, outcomes, stakes, summary, upgrades
-from narrowbench.reports.tables.later_faults import later_faults
+from narrowbench.reports.tables.known_faults import later_faults
 from narrowbench.reports.tables.models import model_tables
 from narrowbench.reports.tables.provenance import lock_warnings, provenance_tables
 from narrowbench.reports.tables.speed import comparison_tables

@@ -21,21 +21,19 @@ def render(report: Report, format: str) -> str:
     return next(rendered_files(report, [format]))[1]
 
 
-def rendered_files(
-    report: Report, formats: list[str], *, links_plots: bool = True
-) -> Iterator[tuple[str, str]]:
+def rendered_files(report: Report, formats: list[str]) -> Iterator[tuple[str, str]]:
     """Give names and texts: the reports with their pages, and then the Markdown's plots."""
     parts = outline(report) if {"md", "html"} & set(formats) else []
     for name in formats:
         if name == "md":
-            yield from markdown_files(report.title, parts, links_plots=links_plots).items()
+            yield from markdown_files(report.title, parts).items()
         elif name == "html":
             from narrowbench.reports.output.page import html_files
 
             yield from html_files(report, parts)
         else:
             yield Format(name).file, _EXPORTS[name](report)
-    if links_plots and "md" in formats:
+    if "md" in formats:
         plots = (block for part in parts for block in part.blocks if isinstance(block, Plot))
         yield from ((f"{FOLDER}/{plot.file}", plot.svg) for plot in dict.fromkeys(plots))
 

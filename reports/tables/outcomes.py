@@ -9,6 +9,7 @@ import pandas as pd
 from narrowbench.reports.analysis.collate import Row, as_ranked, records
 from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.tables import figures
+from narrowbench.reports.tables.known_faults import shown_reason
 from narrowbench.reports.tables.table import Table
 
 # Processes differ by up to 4%, so a wider spread points at the GPU's state.
@@ -57,7 +58,9 @@ def notes(frame: pd.DataFrame) -> Table:
 
 def _without_time(frame: pd.DataFrame) -> list[Row]:
     frame = as_ranked(frame)
-    return records(frame.loc[frame["status"] != "ok", [*_KERNEL, "shape", "status", "reason"]])
+    columns = [*_KERNEL, "shape", "status", "reason", "library", "probe"]
+    rows = records(frame.loc[frame["status"] != "ok", columns])
+    return [row | {"reason": shown_reason(row)} for row in rows]
 
 
 def _fault(reason: str | None) -> str:

@@ -8,12 +8,13 @@ import pandas as pd
 from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.baselines import choose_baselines
+from narrowbench.reports.analysis.collate import records
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.results.load import NOT_REACHED, Results
 from narrowbench.reports.tables import outcomes
 from narrowbench.reports.tables.findings import fastest
-from narrowbench.reports.tables.later_faults import later_faults
+from narrowbench.reports.tables.known_faults import later_faults, shown_reason
 from narrowbench.reports.tables.provenance import lock_warnings, moving_warnings
 from narrowbench.reports.tables.speed import overview
 from narrowbench.reports.tables.table import Table
@@ -50,17 +51,29 @@ def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
     found = []
     if any(run.device == "cpu" for run in results.runs.values()):
         found.append("CPU run: times taken on a CPU say nothing about GPU kernels.")
-    for _, rows in frame[frame["status"] == "wrong"].groupby(["impl", "env"], sort=False):
-        first = rows.iloc[0]
+    for _, rows in frame[frame["status"] == "wrong"].groupby(["op", "impl", "env"], sort=False):
+        (first,) = records(rows.head(1))
         found.append(
-            f"{first['impl']} in {first['env']} gave wrong results in {len(rows)} of its cases, "
-            f"which have no time. At {first['shape']}, {first['reason']}"
+            f"{first['impl']} in {first['env']} gave wrong results in {len(rows)} of its "
+            f"{first['op']} cases{_formats(rows, frame)}, which have no time. "
+            f"At {first['shape']}, {shown_reason(first)}"
         )
     found += later_faults(results.measurements)
     if unreached := sum(row.reason == NOT_REACHED for row in results.measurements):
         missing = counted(unreached, "planned measurement was", "planned measurements were")
         found.append(f"The run stopped early: {missing} not made.")
     return [*found, *condition_warnings(frame), *moving_warnings(results), *results.warnings]
+
+
+def _formats(wrong: pd.DataFrame, frame: pd.DataFrame) -> str:
+    """One name can stand for a right kernel in one format and a wrong one in another."""
+
+    def names(rows: pd.DataFrame) -> list[str]:
+        fields = [dict(own) for own in rows["fields"].unique()]
+        return [*dict.fromkeys(str(own.get("format", own.get("dtype"))) for own in fields)]
+
+    has_several = len(names(frame[frame["op"] == wrong["op"].iloc[0]])) > 1
+    return f" ({', '.join(names(wrong))})" if has_several else ""
 
 
 def cautions(frame: pd.DataFrame) -> list[str]:

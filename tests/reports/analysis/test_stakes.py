@@ -135,7 +135,7 @@ def test_the_summary_stays_under_200_lines_with_every_list_full(tmp_path):
     rows += [row("v/x", 9, 9, env=f"lib-{version}", suite="conditions") for version in range(9)]
     workers = [replace(PROCESS, process=str(n), env=f"lib-{n}") for n in range(9)]
     report = open_report([write(tmp_path, rows, workers, models=[MODEL])], [])
-    files = markdown_files(report.title, outline(report), links_plots=True)
+    files = markdown_files(report.title, outline(report))
 
     summary = files.pop("report.md")
     assert 170 < len(summary.splitlines()) < 200

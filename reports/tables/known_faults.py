@@ -1,0 +1,58 @@
+"""Faults that a script has shown in a library itself. docs/check.md has the evidence."""
+
+import re
+from collections.abc import Iterable
+
+from narrowbench.harness.records.results import Measurement
+from narrowbench.reports.analysis.collate import Row
+
+_BLOCKSCALE = "fp8-gemm", "flashinfer/blockscale"
+# By operation, implementation, library and probe.
+SCRIPTS = {
+    ("fp8-gemm", "vllm/cutlass", "vllm 0.26.0", "strided-rows"): "strided_rows.py",
+    ("fp8-gemm", "sglang/cutlass", "sgl_kernel 0.4.4", "strided-rows"): "strided_rows.py",
+    (*_BLOCKSCALE, "flashinfer 0.6.12", "strided-rows"): "strided_rows.py",
+    (*_BLOCKSCALE, "flashinfer 0.7.2", "strided-rows"): "strided_rows.py",
+    (*_BLOCKSCALE, "flashinfer 0.7.8", "strided-rows"): "strided_rows.py",
+    ("w8a8-gemm", "sglang/cutlass", "sglang 0.5.23", "strided-rows"): "strided_w8a8.py",
+    ("silu-quant", "vllm/triton", "vllm 0.36.0", "strided-rows"): "strided_silu.py",
+    ("silu-quant", "vllm/unfused", "vllm 0.36.0", "strided-rows"): "strided_silu.py",
+    ("int4-gemm", "vllm/humming", "vllm 0.36.0", "long-sums"): "split_sums.py",
+    ("moe", "sglang/marlin", "sglang 0.5.23", "cancelling-sums"): "split_sums.py",
+    ("moe", "sglang/default", "sglang 0.5.23", "cancelling-sums"): "split_sums.py",
+    ("nvfp4-w4a16-gemm", "sglang/marlin", "sglang 0.5.23", "wide-scales"): "small_sums.py",
+}
+SCRIPT_FOLDER = "examples/vendor_faults"
+_DOUBT = re.compile(r" This adapter is not yet proven .*? the fault may be narrowbench's\.")
+# Those that a check with no probes passes, by implementation, library and arithmetic.
+_MISREAD_A_SLICE = [
+    ("vllm/cutlass", "vllm 0.26.0", "fp8"),
+    ("sglang/cutlass", "sgl_kernel 0.4.4", "fp8"),
+    ("flashinfer/blockscale", "flashinfer 0.6.12", "fp8"),
+]
+
+
+def shown_reason(row: Row) -> str | None:
+    """The stored reason doubts our own adapter, until a script without it fails alike."""
+    reason: str | None = row["reason"]
+    script = SCRIPTS.get((row["op"], row["impl"], row["library"], row["probe"]))
+    if not (reason and script and row["status"] == "wrong"):
+        return reason
+    fault, replay, command = _DOUBT.sub("", reason).partition(" To replay")
+    return f"{fault} {SCRIPT_FOLDER}/{script} shows it without narrowbench.{replay}{command}"
+
+
+def later_faults(rows: Iterable[Measurement]) -> list[str]:
+    """A row with no seed is from before the probes."""
+    passed = {
+        (row.impl, row.library, row.math_dtype)
+        for row in rows
+        if row.status == "ok" and row.check_seed is None
+    }
+    if not (names := [f"{key[0]} ({key[1]})" for key in _MISREAD_A_SLICE if key in passed]):
+        return []
+    return [
+        f"Today's check is stricter than this run's, and calls these wrong: {', '.join(names)}. "
+        "They were right on the timed inputs, but misread activations that are a slice of a "
+        "wider matrix."
+    ]

@@ -20,7 +20,7 @@ from benchmarks.common import publish
 from narrowbench.matrix.base.paths import ROOT
 from narrowbench.reports.results.files import matching
 
-_SOURCE = ROOT / "reports/published/h100"
+_SOURCE = ROOT / "reports/published/h100/fp8"
 _PLANNED = ["env", "suite", "op", "case", "impl", "role", "round"]
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 

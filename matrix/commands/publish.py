@@ -11,39 +11,35 @@ from narrowbench.matrix.catalog.evidence import published_proofs, read_evidence,
 from narrowbench.matrix.catalog.vendors import load_matrix
 from narrowbench.matrix.commands.advice_files import advice_files
 from narrowbench.matrix.commands.report import open_report
-from narrowbench.reports.compare import as_reproduction, compare
-from narrowbench.reports.compare.sides import open_side
-from narrowbench.reports.output.comparison import as_markdown
 from narrowbench.reports.output.markdown import PAGES
 from narrowbench.reports.output.render import rendered_files
 from narrowbench.reports.plots import FOLDER
 from narrowbench.reports.results.files import GZIP, run_folders
+from narrowbench.reports.results.load import load_results
+from narrowbench.reports.results.run_sets import SET_FILE
 
 PUBLISHED = paths.ROOT / "reports/published"
 # With the source and the locks, this keeps a checkout under 15 MB.
 MOST_BYTES = 9_000_000
-_VIEWS = {"across-gpus": ["h100", "h200"]}
-REPRODUCTION = PUBLISHED / "h200/reproduction.md"
 
 
-def publications() -> dict[Path, list[Path]]:
-    """For each report's folder, its results."""
-    views = {PUBLISHED / name: [PUBLISHED / run for run in runs] for name, runs in _VIEWS.items()}
-    return {run: [run] for run in run_folders(PUBLISHED)} | views
+def publications() -> list[Path]:
+    """The folders that get a report. A run that is whole in a set's report needs none."""
+    sets = [file.parent for file in PUBLISHED.rglob(SET_FILE)]
+    return sorted({*run_folders(PUBLISHED), *sets} - {run for own in sets for run in _whole(own)})
 
 
-def published_files(sources: list[Path]) -> dict[str, str]:
-    """A view of several runs has no plots, since each run's own report has the same ones."""
-    is_one_run = len(sources) == 1
-    files = dict(rendered_files(open_report(sources, []), ["md"], links_plots=is_one_run))
-    return files | (advice_files(sources[0]) if is_one_run else {})
+def _whole(run_set: Path) -> list[Path]:
+    shown = load_results([run_set])
+    return [
+        shown.folders[name]
+        for name, run in shown.runs.items()
+        if run == load_results([shown.folders[name]]).runs[name]
+    ]
 
 
-def reproduction() -> str:
-    """What `narrowbench reproduce --format md` wrote when it repeated the H100's run."""
-    old, new = (open_side(str(PUBLISHED / name)) for name in ("h100", "h200"))
-    comparison = compare(old, new, threshold=0.05)
-    return as_markdown(comparison, as_reproduction(comparison))
+def published_files(folder: Path) -> dict[str, str]:
+    return dict(rendered_files(open_report([folder], []), ["md"])) | advice_files(folder)
 
 
 def pack(folder: Path) -> None:
@@ -60,17 +56,16 @@ def published_bytes() -> int:
 
 
 def publish() -> None:
-    for folder, sources in publications().items():
-        files = published_files(sources)
+    reports = {folder: published_files(folder) for folder in publications()}
+    for folder in dict.fromkeys([*run_folders(PUBLISHED), *reports]):
         pack(folder)
         for made in (FOLDER, PAGES):
             shutil.rmtree(folder / made, ignore_errors=True)
         for old in folder.glob("report.*"):
             old.unlink()
-        for name, text in files.items():
+        for name, text in reports.get(folder, {}).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
-    REPRODUCTION.write_text(reproduction(), encoding="utf-8")
     proven = published_proofs(PUBLISHED)
     for env in load_matrix().environments():
         known = read_evidence(env)

@@ -25,7 +25,7 @@ def write_table(
     every = duels(Report(results, rivals), impls)
     asked = {"--impl": impls, "--suite": suites, "--baseline": rivals}
     options = [(option, value) for option, values in asked.items() for value in values]
-    commands = repeat_commands(every, whole, _homes(folders, list(whole.runs)), [*options])
+    commands = repeat_commands(every, whole, whole.folders, [*options])
     text = render_pull_request(every, results, commands).encode(errors="replace")
     for warning in results.warnings:
         terminal.warn(warning)
@@ -37,10 +37,3 @@ def write_table(
     out.mkdir(parents=True, exist_ok=True)
     (out / FILE).write_bytes(text)
     terminal.say(f"Report: {out / FILE}")
-
-
-def _homes(folders: list[Path], runs: list[str]) -> dict[str, Path]:
-    """The folder of each run."""
-    if len(folders) == 1:
-        return dict.fromkeys(runs, folders[0])
-    return {run: folder for folder in folders for run in load_results([folder]).runs}

@@ -28,6 +28,7 @@ from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.compare import as_reproduction, compare
 from narrowbench.reports.compare.sides import Side, find_environment, side_of
 from narrowbench.reports.results.load import load_results
+from narrowbench.reports.results.run_sets import members
 
 # An original of one round has no interval, so the repeat must supply the noise.
 _ROUNDS_FOR_AN_INTERVAL = 3
@@ -42,7 +43,11 @@ class Repeat:
     @property
     def code(self) -> list[Path]:
         """The stored files that a worker would run."""
-        return [self.folder / USER_FOLDER / name for name in kernel_sources(self.order.user_files)]
+        results, names = self.original.results, kernel_sources(self.order.user_files)
+        homes = {
+            n: results.folders[own.run] for own in results.runs.values() for n in own.user_files
+        }
+        return [homes[name] / USER_FOLDER / name for name in names]
 
 
 def open_repeat(
@@ -51,7 +56,8 @@ def open_repeat(
     """Read and validate a results folder. Nothing in it is run or installed."""
     original = side_of(Report(load_results([folder])))
     run = original.run
-    files = foreign.stored_files(run, folder)
+    homes = [(own, original.results.folders[own.run]) for own in original.results.runs.values()]
+    files = {k: v for own, home in homes for k, v in foreign.stored_files(own, home).items()}
     matrix = with_kernels(load_matrix(), find_kernels(files))
     first_round = [cell for cell in run.plan if cell.round == 1]
     _require_known(run, first_round, matrix)
@@ -65,8 +71,9 @@ def open_repeat(
         matrix=matrix,
         envs=_environments(run),
         locks={
-            env.name: stored_lock(folder / "locks" / f"{env.name}.txt", env.name, env.lock_digest)
-            for env in run.environments
+            env.name: stored_lock(home / "locks" / f"{env.name}.txt", env.name, env.lock_digest)
+            for own, home in homes
+            for env in own.environments
         },
         resolve=lambda name: find_environment(run, name).name,
         plan=in_rounds(first_round, rounds),
@@ -94,7 +101,8 @@ def announce(repeat: Repeat, where: Where) -> bool:
 
 def reproduce(repeat: Repeat, where: Where, threshold: float, form: str) -> int:
     """Give the exit status."""
-    if where.resume and (where.out is None or where.out.resolve() == repeat.folder.resolve()):
+    originals = {folder.resolve() for folder in (repeat.folder, *members(repeat.folder))}
+    if where.resume and (where.out is None or where.out.resolve() in originals):
         raise UsageError("--resume needs --out, with the folder of the repeat")
     outcome = execute(repeat.order, where)
     again = side_of(write_report(outcome.folder, []))

@@ -17,6 +17,7 @@ from narrowbench.matrix.base.privacy import scrub
 from narrowbench.matrix.execution import resuming
 from narrowbench.matrix.planning.order import Order
 from narrowbench.reports.results.files import RUN_FILE, either_form, matching, run_file
+from narrowbench.reports.results.run_sets import SET_FILE
 
 USER_FOLDER = "user"
 _DEFAULT_PARENT = Path("results")
@@ -52,7 +53,7 @@ def _require_unused(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"--out {folder} is a file, not a folder")
     own_files = f"{USER_FOLDER}/*.py", f"{USER_FOLDER}/*/*", f"{USER_FOLDER}/matrix.toml"
-    for pattern in (RUN_FILE, "*.jsonl", "report.*", "locks/*.txt", *own_files):
+    for pattern in (RUN_FILE, SET_FILE, "*.jsonl", "report.*", "locks/*.txt", *own_files):
         if found := next(iter(matching(folder, pattern)), None):
             hint = ", or add --resume" if pattern == RUN_FILE else ""
             raise UsageError(

@@ -12,6 +12,7 @@ from narrowbench.reports.analysis.collate import Row, as_ranked, records
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.load import NOT_REACHED, Results, load_results
+from narrowbench.reports.results.run_sets import as_one_run
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,7 @@ def open_side(text: str, defaults: Container[str] = ()) -> Side:
 
 def side_of(report: Report, wanted: str = "", defaults: Container[str] = ()) -> Side:
     results = report.results
-    if len(results.runs) > 1:
-        raise ReportError(f"a folder to compare must hold one run, not {', '.join(results.runs)}")
-    run = next(iter(results.runs.values()))
+    run = as_one_run([*results.runs.values()])
     envs = [find_environment(run, wanted, defaults)] if wanted else run.environments
     frame = as_ranked(report.frame)
     return Side(results, run, envs, frame[frame["env"].isin([e.name for e in envs])], bool(wanted))

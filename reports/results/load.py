@@ -5,8 +5,8 @@ import json
 import math
 import operator
 import statistics
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -25,6 +25,7 @@ from narrowbench.harness.records.results import (
 )
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.files import RUN_FILE, matching, open_bytes, plain_name
+from narrowbench.reports.results.run_sets import members, read_set, shown_by
 from narrowbench.reports.results.schema import RECORD
 
 NOT_REACHED = "no result: the run stopped before this cell"
@@ -53,6 +54,26 @@ class Results:
     processes: list[Process]
     measurements: list[Measurement]  # One for each planned cell in order, then the extra rounds.
     warnings: list[str]
+    folders: dict[str, Path] = field(default_factory=dict, compare=False)  # By run.
+
+    def narrowed(self, is_kept: Callable[[str, Cell], bool]) -> "Results":
+        """`is_kept` gets a run's ID and a cell. What has no cell left is dropped."""
+        rows = [row for row in self.measurements if is_kept(row.run, row)]
+        places = {(row.run, row.env) for row in rows}
+        runs = {
+            name: replace(
+                run,
+                plan=[cell for cell in run.plan if is_kept(name, cell)],
+                environments=[env for env in run.environments if (name, env.name) in places],
+            )
+            for name, run in self.runs.items()
+        }
+        return replace(
+            self,
+            runs={name: run for name, run in runs.items() if run.plan},
+            processes=[item for item in self.processes if (item.run, item.env) in places],
+            measurements=rows,
+        )
 
 
 def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
@@ -60,7 +81,9 @@ def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
     stored: dict[Hashable, Stored] = {}
     warnings: list[str] = []
     sizes: dict[str, int] = {}
-    for file in [file for folder in folders for file in _files(folder)]:
+    runs_in: dict[Path, list[Run]] = {folder: [] for folder in folders}
+    files = [(top, file) for top in folders for own in members(top) for file in _files(own)]
+    for folder, file in files:
         for place, record in _read(file, warnings):
             if isinstance(record, Measurement):
                 _require_room(len(stored) // 2, place)
@@ -71,6 +94,7 @@ def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
                 if may_abridge and sizes.get(record.run, 0) >= _ABRIDGED_FROM:
                     _abridge(record, samples)
             elif isinstance(record, Run):
+                runs_in[folder].append(record)
                 sizes[record.run] = len(record.plan)
                 _require_room(sum(sizes.values()), place)
             # A folder that is given twice, or copied, adds nothing.
@@ -81,6 +105,7 @@ def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
     for place, record in stored.values():
         if record.run not in sizes:
             raise ReportError(f"{place} belongs to a run whose run.jsonl is missing")
+    homes = {name: stored[name, None][0].file.parent for name in sizes}
     found: list[Any] = [stored.pop((name, None))[1] for name in sizes]
     runs: dict[str, Run] = {r.run: r for r in sorted(found, key=lambda run: (run.started, run.run))}
     measurements = [_take(stored, run, cell) for run in runs.values() for cell in run.plan]
@@ -89,7 +114,11 @@ def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
         raise ReportError(f"{', '.join(map(str, folders))}: the results files hold no run")
     processes = [record for _, record in stored.values() if isinstance(record, Process)]
     processes.sort(key=lambda process: list(runs).index(process.run))
-    return Results(runs, processes, measurements, warnings)
+    results = Results(runs, processes, measurements, warnings, homes)
+    if not any(map(read_set, folders)):
+        return results
+    shown = {place for folder, own in runs_in.items() for place in shown_by(folder, own)}
+    return results.narrowed(lambda run, cell: (run, cell.env) in shown)
 
 
 def _take(stored: dict[Hashable, Stored], run: Run, cell: Cell) -> Measurement:

@@ -1,7 +1,6 @@
 """`report --suite` and `--impl`: the results that a run with those options would have stored."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from narrowbench.harness.records.cells import Cell
@@ -52,21 +51,6 @@ def _keeping(results: Results, is_wanted: Callable[[Cell], bool]) -> Results:
     """An environment that is kept keeps its ceilings, since its roofline comes from them."""
     rows = results.measurements
     places = {(row.run, row.env) for row in rows if row.role != "ceiling" and is_wanted(row)}
-
-    def is_kept(run: str, cell: Cell) -> bool:
-        return (run, cell.env) in places and (cell.role == "ceiling" or is_wanted(cell))
-
-    runs = {
-        name: replace(
-            run,
-            plan=[cell for cell in run.plan if is_kept(name, cell)],
-            environments=[env for env in run.environments if (name, env.name) in places],
-        )
-        for name, run in results.runs.items()
-    }
-    return replace(
-        results,
-        runs={name: run for name, run in runs.items() if run.plan},
-        processes=[item for item in results.processes if (item.run, item.env) in places],
-        measurements=[row for row in rows if is_kept(row.run, row)],
+    return results.narrowed(
+        lambda run, cell: (run, cell.env) in places and (cell.role == "ceiling" or is_wanted(cell))
     )

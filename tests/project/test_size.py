@@ -32,9 +32,7 @@ def test_published_results_are_packed():
 def test_nox_publish_packs_a_new_run_and_fails_past_the_budget(tmp_path):
     root, run = copy_checkout(tmp_path), ROOT / "tests/project/first_release/results"
     published = root / "reports/published"
-    # The views need runs under these names, and the smallest will do.
-    for name in ("h100", "h200"):
-        shutil.copytree(run, published / name)
+    shutil.copytree(run, published / "h100")
     (published / "h100/report.html").write_text("made by the run")
 
     def nox():

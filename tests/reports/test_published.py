@@ -11,18 +11,18 @@ import torch
 from narrowbench.harness.base.inputs import digest
 from narrowbench.harness.operations import OPERATIONS
 from narrowbench.matrix.catalog.evidence import published_proofs, read_evidence
+from narrowbench.matrix.catalog.locks import read_lock
 from narrowbench.matrix.catalog.vendors import load_matrix
-from narrowbench.matrix.commands.publish import (
-    REPRODUCTION,
-    publications,
-    published_files,
-    reproduction,
-)
+from narrowbench.matrix.commands.publish import publications, published_files
 from narrowbench.matrix.commands.report import open_report
+from narrowbench.reports.compare import compare
+from narrowbench.reports.compare.sides import open_side
+from narrowbench.reports.compare.verdicts import WORSE
 from narrowbench.reports.output.render import render
 from narrowbench.reports.results.files import run_folders
+from narrowbench.reports.results.load import load_results
 from tests.reports import all_pages
-from tests.support import ROOT, contenders, records, strict_json, text_of
+from tests.support import ROOT, records, strict_json, text_of
 from tests.support.stored import tables
 
 PUBLISHED = ROOT / "reports/published"
@@ -36,7 +36,7 @@ every_folder = pytest.mark.parametrize(
 @pytest.mark.parametrize("folder", publications(), ids=lambda f: str(f.relative_to(PUBLISHED)))
 def test_each_report_is_what_the_code_gives(folder):
     """Images aside, since they change with matplotlib's version."""
-    made = published_files(publications()[folder])
+    made = published_files(folder)
     stored = [
         file
         for name in ("report.*", "advice.*", "plots/*", "pages/*")
@@ -61,27 +61,30 @@ def test_each_record_fits_the_schema_and_names_no_path(folder):
         assert not re.search(r"/(home|root|tmp)/", text_of(file))
 
 
-def test_all_fp8_kernels_were_right_on_the_same_bits():
-    rows = [row for row in contenders(PUBLISHED / "h100") if row["op"] == "fp8-gemm"]
+def test_the_right_fp8_kernels_agree_on_the_same_bits():
     by_case = defaultdict(list)
-    for row in rows:
-        if row["impl"] not in ("torch/emulated", "flashinfer/groupwise"):
+    for row in records(PUBLISHED / "h100/fp8", "measurement", op="fp8-gemm", status="ok"):
+        # The shapes of vLLM's own benchmark, which gives the figure below.
+        if row["case"]["m"] >= 64 and row["impl"] != "torch/emulated":
             by_case[str(row["case"])].append(row)
-    assert [len(rivals) for rivals in by_case.values()] == [9 * 3] * 15  # FlashInfer runs twice.
+    assert [len(rivals) for rivals in by_case.values()] == [10 * 3] * 15  # Four run in two pins.
     for rivals in by_case.values():
-        assert len({(row["status"], row["input_digest"]) for row in rivals}) == 1
-        assert rivals[0]["status"] == "ok"
+        assert len({row["input_digest"] for row in rivals}) == 1
         assert all(row["calc_diff"] == pytest.approx(0.000684, rel=0.015) for row in rivals)
 
 
 @pytest.mark.parametrize(
     ("folder", "op", "shape"),
     [
-        ("h100", "fp8-gemm", (64, 7168, 2048)),
-        ("h100", "fp8-linear", (64, 7168, 2048)),
-        ("h100", "fp8-quant", (128, None, 2048)),
-        ("h100", "nvfp4-quant", (128, None, 2048)),
-        ("h100", "nvfp4-rht", (512, None, 8192)),
+        ("h100/fp8", "fp8-gemm", (64, 7168, 2048)),
+        ("h100/fp8", "fp8-linear", (64, 7168, 2048)),
+        ("h100/fp8", "fp8-quant", (128, None, 2048)),
+        ("h100/casts", "nvfp4-quant", (128, None, 2048)),
+        ("h100/serving", "w8a8-gemm", (1, 6144, 4096)),
+        ("h100/serving", "int4-gemm", (1, 6144, 4096)),
+        ("h100/serving", "silu-quant", (128, None, 2048)),
+        ("h100/serving", "rms-norm-quant", (128, None, 2048)),
+        ("h200", "nvfp4-rht", (512, None, 8192)),
         ("h200", "nvfp4-w4a16-gemm", (1, 4096, 4096)),
     ],
 )
@@ -118,21 +121,51 @@ def test_marlin_stands_beside_w4a4_but_wins_only_among_its_own():
     assert {line["Winner"] for line in w4a16} == {"vllm/marlin", "sglang/marlin"}
 
 
-def test_the_h100s_summary_names_every_suite_and_the_shape_that_slows_sglang():
+def test_the_h100s_runs_are_of_the_default_pins_for_every_suite_on_one_card():
+    results, matrix = load_results([PUBLISHED / "h100"]), load_matrix()
+    defaults = {env.name: read_lock(env).digest for env in matrix.environments() if env.is_default}
+    assert {(item.env, item.lock_digest) for item in results.processes} <= defaults.items()
+    assert len({item.gpu.card for item in results.processes}) == 1
+    rounds = Counter(row.round for row in results.measurements)
+    assert rounds == dict.fromkeys((1, 2, 3), rounds[1])
+    assert {row.status for row in results.measurements} == {"ok", "wrong", "unsupported"}
     text = (PUBLISHED / "h100/report.md").read_text()
-    for suite in {row["suite"] for row in contenders(PUBLISHED / "h100")}:
-        assert f"[{suite}](pages/{suite}.md)" in text
-    assert "sglang/deepgemm takes 40.5 µs at 128x24576x1536, where vllm/deepgemm takes 16.9" in text
-    assert "template arguments are 0u, 0u where the rival's are 24576u, 1536u" in text
+    assert len(suites := {row.suite for row in results.measurements} - {"ceilings"}) == 11
+    assert all(f"[{suite}](pages/{suite}.md)" in text for suite in suites)
     assert not re.search("narrowbench/|emulated", text.partition("## What the libraries could")[0])
 
 
-def test_the_h200_reproduced_the_whole_matrix_of_the_h100():
-    h100, h200 = (records(PUBLISHED / gpu, "measurement") for gpu in ("h100", "h200"))
-    assert Counter(row["status"] for row in h100) == {"ok": 3 * 626, "unsupported": 3 * 830}
-    assert Counter(row["status"] for row in h200) == {"ok": 626, "unsupported": 830}
-    assert REPRODUCTION.read_text() == reproduction()
-    assert reproduction().startswith("## Reproduced on another GPU model")
+def test_a_script_shows_each_wrong_result_on_the_h100():
+    for folder in ("h100", "h100/fp8"):
+        alarms = re.findall(
+            ".* gave wrong results .*", (PUBLISHED / folder / "report.md").read_text()
+        )
+        assert alarms
+        assert all("shows it without narrowbench" in line for line in alarms)
+
+
+def test_the_upgrade_report_names_the_shape_that_slowed_sglang_and_its_spills():
+    text = (PUBLISHED / "h100/fp8/report.md").read_text()
+    (line,) = re.findall(
+        "sglang/deepgemm@sglang-0.5.15.post1 takes 40.0 µs at 128x24576x1536.*", text
+    )
+    assert "template arguments are 0u, 0u where the rival's are 24576u, 1536u" in line
+    assert "440 bytes of spills" in line
+    for upgrade in ("sglang-0.5.15.post1 to sglang-0.5.23", "vllm-0.26.0 to vllm-0.36.0"):
+        assert f"- {upgrade}: " in text
+
+
+def test_the_h200_had_the_h100s_inputs_and_only_probes_changed_a_verdict():
+    assert Counter(row["status"] for row in records(PUBLISHED / "h200", "measurement")) == {
+        "ok": 626,
+        "unsupported": 830,
+    }
+    old, new = (open_side(f"{PUBLISHED / name}@vllm-0.26.0") for name in ("h200", "h100/fp8"))
+    comparison = compare(old, new, 0.05)
+    both = [cell for cell in comparison.gating if cell.old.get("status") == "ok"]
+    failed = [cell.new for cell in both if cell.verdict in WORSE]
+    assert {(row["impl"], row["probe"]) for row in failed} == {("vllm/cutlass", "strided-rows")}
+    assert sum(cell.shares_inputs for cell in both) == len(both) - len(failed) > 0
 
 
 def test_no_adapter_is_said_to_have_run_without_a_published_row():
@@ -142,15 +175,15 @@ def test_no_adapter_is_said_to_have_run_without_a_published_row():
         assert known.run_on_hardware == proofs.get(known.lock_digest, {}), env.name
 
 
-@pytest.mark.parametrize("gpu", ["H100", "H200"])
-def test_the_readme_quotes_the_published_table(gpu):
-    report = (PUBLISHED / gpu.lower() / "pages/fp8-gemm.md").read_text()
-    report = report.replace("blockscale@flashinfer-0.6.12", "blockscale")
+@pytest.mark.parametrize(("index", "page"), [(0, "moe"), (1, "fp8-gemm")])
+def test_the_readme_quotes_the_published_tables(index, page):
+    report = (PUBLISHED / f"h100/pages/{page}.md").read_text()
     published = {line["Shape"]: line for line in tables(report, plain=False)["Time (µs)"][0]}
-    (quoted,) = tables((ROOT / "README.md").read_text(), plain=False)["Results"]
-    lines = [line for line in quoted if line.pop("GPU") == gpu]
-    assert len(lines) == 3
-    for line in lines:
+    quoted = tables((ROOT / "README.md").read_text(), plain=False)["Results"][index]
+    assert len(quoted) == 3
+    for line in quoted:
+        if "Tokens" in line:
+            line["Shape"] = f"m={line.pop('Tokens')},n=768,k=2048,experts=128,top_k=8"
         assert line.items() <= published[line["Shape"]].items()
 
 
@@ -166,7 +199,7 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 @pytest.mark.parametrize("page", ["report.md", "pages/fp8-gemm.md"])
 def test_kernels_that_passed_only_the_older_check_are_named_before_any_table(page):
-    opening = (PUBLISHED / "h100" / page).read_text().partition("\n|")[0]
+    opening = (PUBLISHED / "h200" / page).read_text().partition("\n|")[0]
     assert "calls these wrong: vllm/cutlass (vllm 0.26.0), sglang/cutlass" in opening
     assert "flashinfer/blockscale (flashinfer 0.6.12)" in opening
-    assert "calls these wrong" not in (PUBLISHED / "h100/pages/fp8-quant.md").read_text()
+    assert "calls these wrong" not in (PUBLISHED / "h200/pages/fp8-quant.md").read_text()

@@ -203,24 +203,20 @@ def test_a_report_does_not_take_the_rounds_of_a_race_for_noise_or_for_a_lack(tmp
 
 
 def test_the_h100s_own_rows_give_deepgemm_no_step_once_its_launching_counts(tmp_path):
-    """That run has one round and no default, which is Triton there."""
-    rows = load_results([ROOT / "reports/published/h100/experts"]).measurements
+    rows = load_results([ROOT / "reports/published/h100/serving"]).measurements
+    qwen = [r for r in rows if (r.case.get("n"), r.case.get("format")) == (768, "fp8-block")]
 
     def as_published(impl):
-        own = {
-            r.case["m"]: r for r in rows if (r.op, r.impl, r.case.get("n")) == ("moe", impl, 768)
-        }
+        own = {(r.case["m"], r.round): r for r in qwen if r.impl == impl}
         names = "samples_us", "host_us", "kernels", "kernel_error"
-        return lambda cell: {name: getattr(own[cell.case["m"]], name) for name in names}
+        return lambda cell: {name: getattr(own[cell.case["m"], cell.round], name) for name in names}
 
-    outcomes = {
-        ("moe", "vllm/default"): as_published("vllm/triton"),
-        **{impl: as_published(impl) for impl in ("vllm/triton", "vllm/deepgemm")},
-    }
+    impls = "vllm/default", "vllm/triton", "vllm/deepgemm"
+    outcomes = {("moe", impl): as_published(impl) for impl in impls}
     found = race(tmp_path, outcomes, plan(quick=True, impls=["vllm/triton", "vllm/deepgemm"]))
     assert [launch["command"] for launch in found.engine["launches"]] == [SERVE]
     assert "The default already runs triton. Slower: deep_gemm." in found.text
-    assert "deep_gemm is 1.21x as fast as the default on the device, but 0.90x" in found.text
+    assert "deep_gemm is 1.19x as fast as the default on the device, but 0.72x" in found.text
     assert "Not tried, by --impl: --moe-backend cutlass, marlin" in found.text
 
 

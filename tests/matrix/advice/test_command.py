@@ -51,7 +51,7 @@ def test_a_dry_run_lists_the_backends_and_needs_no_gpu(tmp_path, private_cache):
 
 def test_publishing_makes_the_advice_again(finished):
     out = finished[0] / "out"
-    assert published_files([out])["advice.md"] == (out / "advice.md").read_text()
+    assert published_files(out)["advice.md"] == (out / "advice.md").read_text()
 
 
 @pytest.mark.slow

@@ -192,9 +192,11 @@ def test_the_verdict_is_first_then_the_worst_cells_and_the_provenance_last(tmp_p
     assert out.index("a/n2") < out.index("a/n1") < out.index("a/n0") < out.index("cafe")
 
 
-def test_the_published_run_passes_against_itself():
-    side = open_side(str(ROOT / "reports/published/h100"))
-    assert as_gate(compare(side, side, 0.03, strict=True)).status == 0
+@pytest.mark.parametrize(("name", "status"), [("fp8", 0), ("casts", 0), ("serving", 3)])
+def test_a_published_run_passes_against_itself_unless_it_lacks_the_rounds(name, status):
+    """These runs had no extra rounds, and over a tenth of the serving cells need them."""
+    side = open_side(str(ROOT / "reports/published/h100" / name))
+    assert as_gate(compare(side, side, 0.03, strict=True)).status == status
 
 
 def test_the_cards_benchmark_measures_the_spread_and_plants_slowdowns(tmp_path):

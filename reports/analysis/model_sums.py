@@ -10,7 +10,7 @@ import pandas as pd
 
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import PlannedModel, Weight
-from narrowbench.reports.analysis.collate import Row, records
+from narrowbench.reports.analysis.collate import Row, as_ranked, records
 from narrowbench.reports.analysis.model_parts import (
     Part,
     Sides,
@@ -19,7 +19,7 @@ from narrowbench.reports.analysis.model_parts import (
     parts_of,
     weight_sides,
 )
-from narrowbench.reports.analysis.sections import OWN, SETTING, Section
+from narrowbench.reports.analysis.sections import JUDGED, OWN, SETTING, Section
 
 Quantisers = dict[Hashable, float]
 # How often a layer runs, and its rows by column.
@@ -78,9 +78,11 @@ def model_sums(
 def _fastest_quantisers(frame: pd.DataFrame) -> Quantisers:
     fastest: Quantisers = {}
     ops = {describe(op).quantiser for op in frame["op"].unique()}
-    casts = frame[frame["op"].isin(ops) & frame["time_us"].notna()]
-    # Of a cast that several runs measured, the latest counts, and not the luckiest.
-    for row in records(casts.drop_duplicates([*SETTING, "op", "case", "env", "impl"], keep="last")):
+    casts = as_ranked(frame[frame["op"].isin(ops)])
+    casts = casts[casts["status"].isin(JUDGED)]
+    # Of a cast that several runs judged, the latest counts, and not the luckiest.
+    casts = casts.drop_duplicates([*SETTING, "op", "case", "env", "impl"], keep="last")
+    for row in records(casts[casts["status"] == "ok"]):
         key, time_us = _activations(row, row["op"]), float(row["time_us"])
         fastest[key] = min(time_us, fastest.get(key, time_us))
     return fastest

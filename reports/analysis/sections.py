@@ -11,10 +11,11 @@ from narrowbench.harness.records.cases import fields_text
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.operations.description import Description
 from narrowbench.reports.analysis import noise
-from narrowbench.reports.analysis.collate import Row, as_ranked, records
+from narrowbench.reports.analysis.collate import UNRANKED, Row, as_ranked, records
 
 SETTING = ["gpu", "timer", "cache", "power"]
 OWN = "narrowbench/"
+JUDGED = ["ok", "wrong", UNRANKED]
 EMULATION = "/emulated"
 _MOST_DETAILED_CELLS = 5000
 _WORK = ["suite", "op", "variant"]
@@ -159,7 +160,7 @@ class Section:
         """The same, less those that a later run judged again. No kernel competes with itself."""
         if self.cells["run"].nunique() < 2:
             return self.measured
-        judged = self.cells[self.cells["status"].isin(["ok", "wrong"])]
+        judged = self.cells[self.cells["status"].isin(JUDGED)]
         earlier = judged[judged.duplicated(["line", "op", "env", "impl"], keep="last")]
         gone = set(zip(earlier["line"], earlier["column"], strict=True))
         return {

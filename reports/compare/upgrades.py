@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from narrowbench.harness.records.results import PlannedEnvironment, Run
-from narrowbench.reports.analysis.collate import Row
+from narrowbench.reports.analysis.collate import Row, as_ranked
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.analysis.sections import geometric_mean
 from narrowbench.reports.analysis.versions import version_key
@@ -99,7 +99,7 @@ def _sides(report: Report, run: Run, envs: list[PlannedEnvironment]) -> list[Sid
         processes=[item for item in report.results.processes if item.run == run.run],
         measurements=own,
     )
-    rows = report.frame[report.frame["run"] == run.run]
+    rows = as_ranked(report.frame[report.frame["run"] == run.run])
     return [Side(results, run, [e], rows[rows["env"] == e.name], names_its_env=True) for e in envs]
 
 

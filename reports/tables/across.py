@@ -4,6 +4,7 @@ import pandas as pd
 
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.across import OnGpu, across_gpus, upgrades
+from narrowbench.reports.analysis.collate import as_ranked
 from narrowbench.reports.analysis.sections import SETTING, Section, geometric_mean
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
@@ -28,6 +29,7 @@ def versions(sections: list[Section]) -> Table:
 def gpus(frame: pd.DataFrame) -> Table:
     if frame["gpu"].nunique() < 2:
         return Table("", [], [])
+    frame = as_ranked(frame)
     timed = frame[(frame["role"] != "ceiling") & frame["time_us"].notna()]
     models = list(timed["gpu"].unique())
     has_methods = len(timed[SETTING[1:]].drop_duplicates()) > 1

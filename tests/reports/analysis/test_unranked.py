@@ -66,3 +66,41 @@ def test_a_cell_that_stops_being_ranked_fails_the_gate(tmp_path):
 def test_a_row_that_the_host_holds_back_is_marked(tmp_path):
     text = markdown_of(stored(tmp_path, row("lib/a", 10, host_bound=True), row("lib/b", 20)))
     assert ("10.0⌛" in text.replace(" ", "").replace("*", ""), text.count("⌛")) == (True, 2)
+
+
+def test_a_release_whose_time_is_not_ranked_is_no_upgrade(tmp_path):
+    rows = rounds("lib/a", [20] * 3, env="lib-1")
+    rows += rounds("lib/a", [7.77] * 3, env="lib-2", unranked="widens the weights")
+    text = markdown_of(write(tmp_path, rows))
+    assert "lib-1 to lib-2: worse for lib/a. Of 1 cell, 1 now failing." in text
+    assert "7.77" not in text
+
+
+def test_a_time_that_is_not_ranked_is_not_set_against_another_gpus(tmp_path):
+    one = write(tmp_path / "a", [row("lib/a", 20), row("lib/b", 30)], run="a")
+    rows = [row("lib/a", 7.77, unranked="widens the weights"), row("lib/b", 15)]
+    text = markdown_of(one, write(tmp_path / "b", rows, run="b", gpu="Another GPU"))
+    assert "15.0 µs (2.00x)" in text
+    assert "7.77" not in text
+
+
+def test_a_later_run_that_does_not_rank_a_cell_retires_its_earlier_time(tmp_path):
+    first = write(tmp_path / "a", [row("lib/a", 5), row("lib/b", 30)], run="a")
+    later = write(tmp_path / "b", [row("lib/a", 5, unranked="widens the weights")], run="b")
+    (use,) = tables(markdown_of(first, later))["Use"][0]
+    assert use["Use"] == "lib/b (no rival)"
+
+
+@pytest.mark.parametrize("fault", [{"unranked": "computed ahead"}, {"status": "wrong"}])
+def test_a_models_sum_takes_no_cast_that_lost_its_time(tmp_path, fault):
+    def cast(impl, time_us, k, **changes):
+        case = {"m": 64, "k": k}
+        return row(impl, time_us, suite="fp8-quant", op="fp8-quant", case=case, **changes)
+
+    sides = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+    rows = [row("lib/a", 100, case={"m": 64, "n": n, "k": k}) for n, k in sides]
+    rows += [cast(*pair, k) for pair in (("lib/fair", 25), ("lib/cheat", 1)) for k in (4096, 14336)]
+    later = [cast("lib/cheat", 1, k, **fault) for k in (4096, 14336)]
+    found = tables(markdown_of(write(tmp_path / "a", rows, run="a"), write(tmp_path / "b", later)))
+    # 32 blocks of four products, each with the fair cast.
+    assert found["meta-llama/Llama-3.1-8B-Instruct, TP 1: fp8-gemm"][0][0]["lib/a"] == "16.0"

@@ -1,5 +1,6 @@
 """`--models`: find a model by a built-in name, a path or its name on Hugging Face."""
 
+import contextlib
 import difflib
 import functools
 import itertools
@@ -11,6 +12,7 @@ from typing import Annotated, Any
 
 from pydantic import StringConstraints
 
+from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.results import PlannedModel, Weight
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import UsageError
@@ -140,6 +142,19 @@ def built_in_among(sizes: set[int | str], tp_sizes: list[int]) -> list[PlannedMo
         for tp_size in tp_sizes
         if any(map(sizes.issuperset, model.swept_weights(tp_size)))
     )
+
+
+def built_in_with_experts(cases: list[Case], tp_sizes: list[int]) -> list[PlannedModel]:
+    """Those beyond the sweep whose expert layers are among these cases."""
+    known, shares = load_models(), []
+    sides = {tuple(map(case.get, ("n", "k", "experts", "top_k"))) for case in cases}
+    for name in (name for name in known.configs if sides and name not in known.models):
+        for tp_size in tp_sizes:
+            with contextlib.suppress(SplitError):
+                share = _built_in(name).checkpoint.on_one_gpu(tp_size, 1)
+                if any((x.served_n, x.k, x.experts, x.top_k) in sides for x in share.layers):
+                    shares.append(share)
+    return _as_planned(shares)
 
 
 def _as_planned(shares: Iterable[Share | None]) -> list[PlannedModel]:

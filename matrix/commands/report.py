@@ -14,7 +14,7 @@ from narrowbench.reports.analysis.baselines import require_baselines
 from narrowbench.reports.analysis.model_parts import lacking
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.output.render import render, write_reports
-from narrowbench.reports.results.load import load_results
+from narrowbench.reports.results.load import Results, load_results
 from narrowbench.reports.results.subset import of_impls, of_suites
 
 _USUAL_TP_SIZES = [1, 2, 4, 8]
@@ -34,9 +34,17 @@ def open_report(
     results = of_impls(of_suites(results, suites or []), impls or [])
     require_baselines(baselines, results.measurements)
     stored = [model for run in results.runs.values() for model in run.models]
-    sizes = {size for row in results.measurements for size in row.case.values()}
-    chosen = asked or stored or models.built_in_among(sizes, _USUAL_TP_SIZES)
+    chosen = asked or stored or _built_in_models(results)
     return Report(results, baselines, [m for i, m in enumerate(chosen) if m not in chosen[:i]])
+
+
+def _built_in_models(results: Results) -> list[PlannedModel]:
+    sizes = {size for row in results.measurements for size in row.case.values()}
+    experts = [row.case for row in results.measurements if row.op == "moe"]
+    return [
+        *models.built_in_among(sizes, _USUAL_TP_SIZES),
+        *models.built_in_with_experts(experts, _USUAL_TP_SIZES),
+    ]
 
 
 @contextmanager

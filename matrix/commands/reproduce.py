@@ -7,6 +7,7 @@ from typing import get_args
 
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import METHODS, TIMERS, Cache, Power, Run
+from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base import paths, terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import tensor_files
@@ -93,6 +94,11 @@ def announce(repeat: Repeat, where: Where) -> bool:
     """Say what would be installed and run. Give whether any package is foreign."""
     order = repeat.order
     given = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
+    cells = counted(sum(cell.round == 1 for cell in order.plan), "cell")
+    rounds = counted(order.plan[-1].round, "round")
+    terminal.say(
+        f"This repeats {cells} in {rounds}, on {'a CPU' if order.device == 'cpu' else 'a GPU'}."
+    )
     for name in given:
         terminal.say(f"{name} uses your interpreter, and installs nothing.")
     locks = {name: lock for name, lock in order.locks.items() if name not in given}

@@ -124,7 +124,7 @@ def _whole(model: PlannedModel, parts: list[Part], quantisers: Quantisers) -> Wh
 
 def _columns_by_choice(section: Section) -> dict[Choice, list[str]]:
     """The yardstick, and each environment. Sections share no more than that."""
-    found = {Choice("yardstick", ()): [section.yardstick.column]} if section.yardstick else {}
+    found = {Choice("yardstick", ()): [*section.yardstick.columns]} if section.yardstick else {}
     rows = {name: row for line in section.measured.values() for name, row in line.items()}
     runs = {(row["env"], row["run"]) for row in rows.values()}
     for name, row in rows.items():
@@ -152,9 +152,10 @@ def _layers(model: PlannedModel, part: Part) -> dict[int, list[Counted]]:
 
 
 def _choices(section: Section) -> Iterator[Choice]:
-    first = [section.yardstick.column] if section.yardstick else []
-    yield from (Choice("yardstick", (name,)) for name in first)
-    yield from (Choice("kernel", (name,)) for name in section.columns if name not in first)
+    if yardstick := section.yardstick:
+        yield Choice("yardstick", yardstick.columns)
+    named = yardstick.column if yardstick else None
+    yield from (Choice("kernel", (name,)) for name in section.columns if name != named)
     by_env: dict[tuple[str, str], set[str]] = defaultdict(set)
     for line in section.measured.values():
         for name, row in line.items():

@@ -42,8 +42,13 @@ _SHOWN += ["sketch", "host_bound"]
 
 @dataclass(frozen=True)
 class Yardstick:
-    column: str
     name: str  # Such as BF16.
+    columns: tuple[str, ...]  # Each engine may have its own. On each line, the fastest counts.
+
+    @property
+    def column(self) -> str:
+        """Its key in a line of `Section.latest`."""
+        return self.name if self.columns[1:] else self.columns[0]
 
 
 @dataclass(frozen=True)
@@ -79,12 +84,14 @@ class Section:
     def yardstick(self) -> Yardstick | None:
         """The work that findings and sums are set against."""
         pairs = self.cells[["column", "op"]].drop_duplicates().itertuples(index=False)
-        found = (
-            Yardstick(column, name)
+        names = {
+            column: name
             for column, op in pairs
             if column in self.yardsticks and (name := describe(op).yardstick)
-        )
-        return next(found, None)
+        }
+        if not (first := next(iter(names.values()), None)):
+            return None
+        return Yardstick(first, tuple(column for column in names if names[column] == first))
 
     @property
     def columns(self) -> list[str]:
@@ -93,7 +100,8 @@ class Section:
     @cached_property
     def impls(self) -> dict[str, str]:
         """Of each column."""
-        return dict(zip(self.cells["column"].tolist(), self.cells["impl"].tolist(), strict=True))
+        impls = dict(zip(self.cells["column"].tolist(), self.cells["impl"].tolist(), strict=True))
+        return {self.yardstick.column: self.yardstick.name} | impls if self.yardstick else impls
 
     @cached_property
     def choices(self) -> list[str]:
@@ -157,7 +165,19 @@ class Section:
 
     @cached_property
     def latest(self) -> dict[str, dict[str, Row]]:
-        """The same, less those that a later run judged again. No kernel competes with itself."""
+        """The same, as findings take them. Of several yardsticks, each line names its fastest."""
+        lines, yardstick = self._not_judged_again(), self.yardstick
+        if not yardstick or yardstick.column in self.yardsticks:
+            return lines
+        fastest = {line: ranking(rows, yardstick.columns)[:1] for line, rows in lines.items()}
+        return lines | {
+            line: lines[line] | {yardstick.column: lines[line][names[0]]}
+            for line, names in fastest.items()
+            if names
+        }
+
+    def _not_judged_again(self) -> dict[str, dict[str, Row]]:
+        """By a later run. No kernel competes with itself."""
         if self.cells["run"].nunique() < 2:
             return self.measured
         judged = self.cells[self.cells["status"].isin(JUDGED)]
@@ -201,7 +221,7 @@ def ran_apart(first: Row, other: Row) -> bool:
     return bool(first["run"] != other["run"] or first["card"] != other["card"])
 
 
-def ranking(rows: dict[str, Row], names: list[str]) -> list[str]:
+def ranking(rows: dict[str, Row], names: Sequence[str]) -> list[str]:
     times = {name: rows[name]["time_us"] for name in names if name in rows}
     return sorted(times, key=times.__getitem__)
 

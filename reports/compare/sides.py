@@ -34,7 +34,7 @@ def open_side(text: str, defaults: Container[str] = ()) -> Side:
 
 def side_of(report: Report, wanted: str = "", defaults: Container[str] = ()) -> Side:
     results = report.results
-    run = as_one_run([*results.runs.values()])
+    run = as_one_run([*results.runs.values()], results.folders)
     envs = [find_environment(run, wanted, defaults)] if wanted else run.environments
     frame = as_ranked(report.frame)
     return Side(results, run, envs, frame[frame["env"].isin([e.name for e in envs])], bool(wanted))

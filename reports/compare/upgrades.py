@@ -54,6 +54,7 @@ class Step:
     only_old: list[Row]  # Planned for one version alone.
     only_new: list[Row]
     cautions: list[str]
+    withdrawn: list[str]  # Implementations that were wrong, and are now unsupported.
 
     @property
     def names(self) -> tuple[str, str]:
@@ -107,7 +108,12 @@ def _step(old: Side, new: Side) -> Step:
     pairing = pair_cells(old, new)
     pairs = [pair for pair in pairing.pairs if is_contender(pair[1])]
     judged = judge_pairs(pairs, THRESHOLD) + judge_newcomers(pairing.only_new)
-    cells = {effect: own for effect in Effect if (own := [c for c in judged if _of(c) is effect])}
+    by_effect = defaultdict(list)
+    for cell in judged:
+        by_effect[_of(cell)].append(cell)
+    cells = {effect: by_effect[effect] for effect in Effect if effect in by_effect}
+    statuses = ((c.old["status"], c.new["status"], c.new["impl"]) for c in by_effect[None])
+    withdrawn = (impl for was, now, impl in statuses if (was, now) == ("wrong", "unsupported"))
     shown = {f"package {name}" for side in (old, new) for name in side.envs[0].libraries}
     return Step(
         old,
@@ -118,6 +124,7 @@ def _step(old: Side, new: Side) -> Step:
         pairing.only_old,
         pairing.only_new,
         ceiling_moves(old, new, THRESHOLD),
+        [*dict.fromkeys(withdrawn)],
     )
 
 

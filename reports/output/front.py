@@ -36,6 +36,11 @@ def front_page(
     state = [summary.tally(frame), *summary.about_rounds(results, frame), *summary.cautions(frame)]
     if provenance.lock_warnings(results):
         state.append("Some packages differed from the locks: see the provenance.")
+    not_measured = outcomes.by_reason(frame)
+    if len(not_measured.rows) > _MOST_ROWS:
+        # The page opens with the wrong results, so the room goes to what it has not said.
+        rest = [row for row in not_measured.rows if row[0] != "wrong"]
+        not_measured = replace(not_measured, rows=rest)
     return [
         Part(
             "What to use and what to avoid",
@@ -65,7 +70,7 @@ def front_page(
             "About these results",
             [
                 " ".join(state),
-                head(outcomes.by_reason(frame), _MOST_ROWS),
+                head(not_measured, _MOST_ROWS),
                 head(provenance.environments(results), _MOST_ROWS),
                 link(CONDITIONS, "In full:", "what did not run, the conditions and the provenance"),
             ],

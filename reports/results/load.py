@@ -25,7 +25,7 @@ from narrowbench.harness.records.results import (
 )
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.files import RUN_FILE, matching, open_bytes, plain_name
-from narrowbench.reports.results.run_sets import members, read_set, shown_by
+from narrowbench.reports.results.run_sets import SET_FILE, members, read_set, shown_by
 from narrowbench.reports.results.schema import RECORD
 
 NOT_REACHED = "no result: the run stopped before this cell"
@@ -166,6 +166,7 @@ def _files(folder: Path) -> list[Path]:
     if not files:
         inner = [file.parent for file in matching(folder, f"*/{RUN_FILE}")]
         hint = f"; did you mean {inner[-1]}?" if inner else ""
+        hint += f" To join its {len(inner)} runs, list them in {SET_FILE}." * (len(inner) > 1)
         raise ReportError(f"{folder} holds no *.jsonl results{hint}")
     for file in files:
         if not file.is_file() or file.stat().st_size > MOST_FILE_BYTES:

@@ -1,37 +1,49 @@
 """A set of runs, such as one for each suite, that `runs.json` lets a folder give as one."""
 
-from dataclasses import replace
-from pathlib import Path
+import itertools
+from dataclasses import asdict, replace
+from pathlib import Path, PurePosixPath
 from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from narrowbench.harness.records.results import Run
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.files import matching
+from narrowbench.reports.results.names import is_in
 
 SET_FILE = "runs.json"
 
 
+def _inside(text: str) -> str:
+    """The folder may be anyone's, so it can name only folders inside it."""
+    path = PurePosixPath(text)
+    if len(path.parts) != 1 or path.is_absolute() or path.name == ".." or "\0" in text:
+        raise ValueError(f"{text!r} is not the name of a folder beside it")
+    return path.name
+
+
 class RunSet(BaseModel, extra="forbid"):
-    # The folder may be anyone's, so it can name only folders inside it.
-    runs: Annotated[
-        list[Annotated[str, Field(pattern=r"^[^./\x00][^/\x00]*$")]], Field(min_length=1)
-    ]
-    envs: list[str] = []  # If it leaves some out.
+    runs: Annotated[list[Annotated[str, AfterValidator(_inside)]], Field(min_length=1)]
+    envs: Annotated[list[str], Field(min_length=1)] | None = None  # If it leaves some out.
 
 
 def read_set(folder: Path) -> RunSet | None:
     if not (file := folder / SET_FILE).is_file() or matching(folder, "*.jsonl"):
         return None
     try:
-        return RunSet.model_validate_json(file.read_text("utf-8-sig", "replace"))
+        listed = RunSet.model_validate_json(file.read_text("utf-8-sig", "replace"))
     except ValidationError as error:
         first = error.errors()[0]
-        problem = f"{first['loc'][0]}: {first['msg']}" if first["loc"] else first["msg"]
-        if first["type"] == "string_pattern_mismatch":
-            problem = f"{first['input']!r} is not the name of a folder beside it"
+        problem = ": ".join(
+            [*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")]
+        )
+        if first["type"] == "extra_forbidden":
+            problem = f'the keys are "runs" and "envs", not "{first["loc"][0]}"'
         raise ReportError(f"{file}: {problem}") from error
+    if absent := [name for name in listed.runs if not (folder / name).is_dir()]:
+        raise ReportError(f"{file} lists {absent[0]!r}, but there is no such folder beside it")
+    return listed
 
 
 def members(folder: Path) -> list[Path]:
@@ -46,19 +58,23 @@ def shown_by(folder: Path, runs: list[Run]) -> set[tuple[str, str]]:
     if not ((listed := read_set(folder)) and listed.envs):
         return places
     known = sorted({env for _, env in places})
-    if unknown := [env for env in listed.envs if env not in known]:
-        raise ReportError(f"{folder / SET_FILE}: {unknown[0]!r} is none of {', '.join(known)}")
-    return {(run, env) for run, env in places if env in listed.envs}
+    if unknown := [name for name in listed.envs if not any(is_in(name, env) for env in known)]:
+        raise ReportError(
+            f"{folder / SET_FILE} lists the environment {unknown[0]!r}, but its runs have only "
+            f"{', '.join(known)}"
+        )
+    return {(run, env) for run, env in places if any(is_in(name, env) for name in listed.envs)}
 
 
-def as_one_run(runs: list[Run]) -> Run:
+def as_one_run(runs: list[Run], folders: dict[str, Path]) -> Run:
     """What one run of all their cells would have planned. The provenance is the last one's."""
     last = runs[-1]
     if len(runs) == 1:
         return last
-    if obstacle := _obstacle(runs):
-        names = ", ".join(run.run for run in runs)
-        raise ReportError(f"the runs {names} cannot stand for one run: {obstacle}")
+    for first, second in itertools.combinations(runs, 2):
+        if obstacle := _obstacle(first, second):
+            names = (f"{folders[run.run]} (run {run.run})" for run in (first, second))
+            raise ReportError(f"{' and '.join(names)} cannot stand for one run: {obstacle}")
     models = [model for run in runs for model in run.models]
     return replace(
         last,
@@ -72,17 +88,20 @@ def as_one_run(runs: list[Run]) -> Run:
     )
 
 
-def _obstacle(runs: list[Run]) -> str | None:
-    if len({(run.gpu, run.method) for run in runs}) > 1:
-        return "their GPUs or methods differ"
-    digests: dict[str, str] = {}
-    homes: dict[tuple[object, ...], str] = {}
-    for run in runs:
-        locks = {f"the lock of {env.name}": env.lock_digest for env in run.environments}
-        for name, digest in (locks | run.user_files).items():
-            if digests.setdefault(name, digest) != digest:
-                return f"they differ in {name}"
-        for cell in run.plan:
-            if cell.role != "ceiling" and homes.setdefault(cell.key, run.run) != run.run:
-                return f"two have the same {cell.suite} cell of {cell.impl} in {cell.env}"
+def _obstacle(first: Run, second: Run) -> str | None:
+    ours, theirs = _facts(first), _facts(second)
+    for name in (name for name in ours if ours[name] != theirs.get(name, ours[name])):
+        return f"{name} is {ours[name]} in one and {theirs[name]} in the other"
+    keys = {cell.key for cell in first.plan if cell.role != "ceiling"}
+    for cell in (cell for cell in second.plan if cell.key in keys):
+        return f"both have {cell.impl} at {cell.parts.label} in {cell.env}"
     return None
+
+
+def _facts(run: Run) -> dict[str, str]:
+    return {
+        "the GPU": run.gpu or "none",
+        **{f"the {name}": value for name, value in asdict(run.method).items()},
+        **{f"the lock of {env.name}": env.lock_digest[:12] for env in run.environments},
+        **{f"the digest of {name}": digest[:12] for name, digest in run.user_files.items()},
+    }

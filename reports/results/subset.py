@@ -6,19 +6,15 @@ from fnmatch import fnmatchcase
 from narrowbench.harness.records.cells import Cell
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.load import Results
+from narrowbench.reports.results.names import is_in
 
 
 def is_named(globs: list[str], impl: str, env: str) -> bool:
     """A glob may end in @ENV, with the version or without, as in vllm/cutlass@vllm+mine."""
     return any(
-        fnmatchcase(impl, wanted) and (not place or _is_in(place, env))
+        fnmatchcase(impl, wanted) and (not place or is_in(place, env))
         for wanted, _, place in (glob.partition("@") for glob in globs)
     )
-
-
-def _is_in(place: str, env: str) -> bool:
-    (wanted, _, wanted_label), (pin, _, label) = place.partition("+"), env.partition("+")
-    return (pin == wanted or pin.startswith(f"{wanted}-")) and label == wanted_label
 
 
 def of_suites(results: Results, suites: list[str]) -> Results:

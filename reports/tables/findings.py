@@ -30,6 +30,7 @@ def fastest(findings: list[Findings]) -> Table:
         "Roofline",
     ]
     caption = _caption([standing for _, _, standing, _ in found], [lead for *_, lead in found])
+    caption += about_yardsticks(findings)
     return without_empty_columns(Table("Fastest kernels", headers, rows, (3, 4, 6, 7), caption))
 
 
@@ -46,6 +47,13 @@ def versus(findings: list[Findings]) -> str:
     """The heading of the speedups over the yardstick."""
     names = (own.section.yardstick.name for own in findings if own.section.yardstick)
     return f"vs {' or '.join(dict.fromkeys(names))}"
+
+
+def about_yardsticks(findings: list[Findings]) -> str:
+    """For a caption, if there is a choice."""
+    every = filter(None, (own.section.yardstick for own in findings))
+    names = dict.fromkeys(yardstick.name for yardstick in every if yardstick.columns[1:])
+    return "".join(f" {name} is the fastest {name} kernel on each shape." for name in names)
 
 
 def span(places: list[Place], section: Section) -> str:

@@ -22,6 +22,14 @@ SCRIPTS = {
     ("moe", "sglang/default", "sglang 0.5.23", "cancelling-sums"): "split_sums.py",
     ("nvfp4-w4a16-gemm", "sglang/marlin", "sglang 0.5.23", "wide-scales"): "small_sums.py",
 }
+_SLICES = "It is right on contiguous activations, but misreads a slice of a wider matrix."
+_MEANINGS = {
+    "strided_rows.py": _SLICES,
+    "strided_w8a8.py": _SLICES,
+    "strided_silu.py": _SLICES,
+    "split_sums.py": "It is right on the timed inputs, but adds partial sums in BF16.",
+    "small_sums.py": "It is right on the timed inputs, but rounds very small sums to zero.",
+}
 SCRIPT_FOLDER = "examples/vendor_faults"
 _DOUBT = re.compile(r" This adapter is not yet proven .*? the fault may be narrowbench's\.")
 # Those that a check with no probes passes, by implementation, library and arithmetic.
@@ -35,11 +43,20 @@ _MISREAD_A_SLICE = [
 def shown_reason(row: Row) -> str | None:
     """The stored reason doubts our own adapter, until a script without it fails alike."""
     reason: str | None = row["reason"]
-    script = SCRIPTS.get((row["op"], row["impl"], row["library"], row["probe"]))
-    if not (reason and script and row["status"] == "wrong"):
+    if not (reason and (script := _script(row))):
         return reason
     fault, replay, command = _DOUBT.sub("", reason).partition(" To replay")
     return f"{fault} {SCRIPT_FOLDER}/{script} shows it without narrowbench.{replay}{command}"
+
+
+def meaning(row: Row) -> str | None:
+    """Whom a known fault affects, in one sentence."""
+    return _MEANINGS[script] if (script := _script(row)) else None
+
+
+def _script(row: Row) -> str | None:
+    key = row["op"], row["impl"], row["library"], row["probe"]
+    return SCRIPTS.get(key) if row["status"] == "wrong" else None
 
 
 def later_faults(rows: Iterable[Measurement]) -> list[str]:

@@ -95,7 +95,7 @@ def _caption(
     yardstick = section.yardstick
     kinds = dict.fromkeys("expert" if "experts" in w.case else "linear" for w in weights)
     parts = [
-        f"Milliseconds on one GPU for the {' and '.join(kinds)} layers of all {model.layers} blocks"
+        f"Milliseconds on one GPU for all {' and '.join(kinds)} layers in its {model.layers} blocks"
         f"{f', and the speedup over {yardstick.name}' if yardstick else ''}. A sum includes "
         "quantising the activations where the product needs that, by the fastest cast measured in "
         "the same environment."

@@ -17,6 +17,8 @@ CEILING_SPREAD = 0.05
 _MOST_NAMED = 3
 # What sets apart the cells that share a fault.
 _PARTICULARS = re.compile(r"\. To replay.*|; it is \d+$")
+# The GPU could run these, so a reader may have a faster kernel than any in the report.
+_OF_THE_HOST = re.compile("needs a newer driver|has not prebuilt")
 _KERNEL = ["env", "op", "impl"]
 _kernel = operator.itemgetter(*_KERNEL)
 
@@ -39,7 +41,7 @@ def by_reason(frame: pd.DataFrame) -> Table:
         groups[row["status"], _fault(row["reason"]), *kernel].append(row)
     lines = []
     for (status, fault, *_), rows in sorted(
-        groups.items(), key=lambda item: (item[0][0] == "unsupported", -len(item[1]))
+        groups.items(), key=lambda item: (_place(*item[0][:2]), -len(item[1]))
     ):
         is_general = status == "unsupported" and len({row["reason"] for row in rows}) > 1
         reason = fault if is_general else figures.text(rows[0]["reason"])
@@ -47,6 +49,10 @@ def by_reason(frame: pd.DataFrame) -> Table:
         lines.append([status, str(len(rows)), reason, *named])
     headers = ["Status", "Cells", "Reason", "Implementation", "Operation", "Environment"]
     return Table("Not measured", headers, lines, numeric=[1])
+
+
+def _place(status: str, fault: str) -> int:
+    return (status == "unsupported") * (1 if _OF_THE_HOST.search(fault) else 2)
 
 
 def notes(frame: pd.DataFrame) -> Table:
@@ -110,13 +116,16 @@ def ceilings(frame: pd.DataFrame) -> Table:
 def ceiling_warnings(frame: pd.DataFrame) -> list[str]:
     warnings = []
     for _, rows in _measured_ceilings(frame).groupby([*SETTING, "op", "case"], sort=False):
-        slow, fast = (rows.sort_values("rate").iloc[index] for index in (0, -1))
+        # Several runs of one environment each have their own.
+        envs, with_run = rows["env"], rows["env"] + " (run " + rows["run"] + ")"
+        named = rows.assign(env=envs.mask(envs.duplicated(keep=False), with_run))
+        slow, fast = (named.sort_values("rate").iloc[index] for index in (0, -1))
         if (spread := fast["rate"] / slow["rate"] - 1) > CEILING_SPREAD:
             warnings.append(
                 f"The {fast['op']} ceiling was {spread:.0%} higher in {fast['env']} than in "
                 f"{slow['env']}: they may not have seen the {fast['gpu']} in the same state."
             )
-        for env, times in zip(rows["env"], rows["round_times"], strict=True):
+        for env, times in zip(named["env"], rows["round_times"], strict=True):
             if (drift := max(times) / min(times) - 1) > CEILING_SPREAD:
                 warnings.append(
                     f"The {fast['op']} ceiling drifted by {drift:.0%} between the rounds of {env}."

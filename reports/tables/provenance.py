@@ -128,10 +128,11 @@ def _gpus(results: Results) -> Table:
 
 
 def environments(results: Results) -> Table:
-    rows = [
-        [
+    """Runs that had the same installation share a line."""
+    runs: dict[tuple[str, ...], list[str]] = {}
+    for env, process in _first_processes(results):
+        facts = (
             env.name,
-            process.run,
             process.runner,
             process.lock_digest[:12],
             figures.text(process.image_id and process.image_id.removeprefix("sha256:")[:12]),
@@ -139,18 +140,19 @@ def environments(results: Results) -> Table:
             figures.text(process.cuda),
             figures.text(process.nvcc),
             ", ".join(f"{name} {process.packages.get(name, 'absent')}" for name in env.libraries),
-        ]
-        for env, process in _first_processes(results)
-    ]
+        )
+        runs.setdefault(facts, []).append(process.run)
+    rows = [[name, ", ".join(own), *rest] for (name, *rest), own in runs.items()]
     headers = ["Environment", "Run", "Runner", "Lock", "Image", "Python", "CUDA", "nvcc"]
     return Table("Environments", [*headers, "Libraries"], rows)
 
 
 def _libraries(frame: pd.DataFrame) -> Table:
     rows = [
-        [*map(str, names), figures.text(_last(group["library"])), _evidence(group["evidence"])]
+        [*map(str, names), figures.text(_last(group["library"])), _evidence(group)]
         for names, group in frame.loc[
-            frame["role"] != "ceiling", ["op", "impl", "env", "library", "evidence"]
+            frame["role"] != "ceiling",
+            ["op", "impl", "env", "library", "evidence", "status", "gpu"],
         ].groupby(["op", "impl", "env"], sort=False)
     ]
     headers = ["Operation", "Implementation", "Environment", "Loaded from", "Evidence"]
@@ -161,8 +163,11 @@ def _last(values: "pd.Series[str]") -> str | None:
     return next(iter(values.dropna()[::-1]), None)
 
 
-def _evidence(levels: "pd.Series[str]") -> str:
-    found = set(levels.dropna())
+def _evidence(rows: pd.DataFrame) -> str:
+    found = set(rows["evidence"].dropna())
+    on_gpu = rows[rows["gpu"] != "CPU"]
+    if "hardware" not in found and (on_gpu["status"] == "wrong").any():
+        return "run on this hardware, but never right"
     return next((text for level, text in _EVIDENCE.items() if level in found), figures.ABSENT)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from narrowbench.reports.analysis.sections import Section
 from narrowbench.reports.analysis.stakes import SLOW, Findings, Gap, Pick
 from narrowbench.reports.tables import figures
-from narrowbench.reports.tables.findings import span, versus
+from narrowbench.reports.tables.findings import about_yardsticks, span, versus
 from narrowbench.reports.tables.table import Table, without_empty_columns
 from narrowbench.reports.tables.traces import contrast
 
@@ -29,6 +29,12 @@ def use(findings: list[Findings], most_rows: int) -> Table:
     caption = "The right kernel with the lowest geometric mean time. Names joined by = are tied."
     if any(row[4] != "-" for row in rows):
         caption += " At stake is what the worst choice adds to a call, as a mean over the shapes."
+    caption += about_yardsticks(ordered)
+    if any("experts" in own.section.operation.axes for own in ordered):
+        caption += (
+            " These are times on the device, over every model that ran. For one model's flags, "
+            "with the cost of launching, run narrowbench advise."
+        )
     if merged:
         caption += f" To fit, {merged} operations have one row, though their leader changes."
     headers = ["Operation", "Cases", "Use", versus(findings), "At stake (µs)", "Worst choice"]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
@@ -14,10 +15,12 @@ from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.results.load import NOT_REACHED, Results
 from narrowbench.reports.tables import outcomes
 from narrowbench.reports.tables.findings import fastest
-from narrowbench.reports.tables.known_faults import later_faults, shown_reason
+from narrowbench.reports.tables.known_faults import later_faults, meaning, shown_reason
 from narrowbench.reports.tables.provenance import lock_warnings, moving_warnings
 from narrowbench.reports.tables.speed import overview
 from narrowbench.reports.tables.table import Table
+
+_OF_A_FAULT = ["op", "impl", "env", "shape", "fields", "status", "reason", "library", "probe"]
 
 
 def summary_tables(report: Report) -> list[Table]:
@@ -51,13 +54,19 @@ def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
     found = []
     if any(run.device == "cpu" for run in results.runs.values()):
         found.append("CPU run: times taken on a CPU say nothing about GPU kernels.")
-    for _, rows in frame[frame["status"] == "wrong"].groupby(["op", "impl", "env"], sort=False):
+    wrong = frame.loc[frame["status"] == "wrong", _OF_A_FAULT]
+    mixed = [op for op in wrong["op"].unique() if _formats(frame["fields"][frame["op"] == op])[1:]]
+    for _, rows in wrong.groupby(["op", "impl", "env"], sort=False):
         (first,) = records(rows.head(1))
-        found.append(
+        # One name can stand for a right kernel in one format and a wrong one in another.
+        formats = f" ({', '.join(_formats(rows['fields']))})" * (first["op"] in mixed)
+        sentences = [
             f"{first['impl']} in {first['env']} gave wrong results in {len(rows)} of its "
-            f"{first['op']} cases{_formats(rows, frame)}, which have no time. "
-            f"At {first['shape']}, {shown_reason(first)}"
-        )
+            f"{first['op']} cases{formats}, which have no time.",
+            meaning(first) if rows["probe"].nunique(dropna=False) == 1 else None,
+            f"At {first['shape']}, {shown_reason(first)}",
+        ]
+        found.append(" ".join(filter(None, sentences)))
     found += later_faults(results.measurements)
     if unreached := sum(row.reason == NOT_REACHED for row in results.measurements):
         missing = counted(unreached, "planned measurement was", "planned measurements were")
@@ -65,15 +74,9 @@ def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
     return [*found, *condition_warnings(frame), *moving_warnings(results), *results.warnings]
 
 
-def _formats(wrong: pd.DataFrame, frame: pd.DataFrame) -> str:
-    """One name can stand for a right kernel in one format and a wrong one in another."""
-
-    def names(rows: pd.DataFrame) -> list[str]:
-        fields = [dict(own) for own in rows["fields"].unique()]
-        return [*dict.fromkeys(str(own.get("format", own.get("dtype"))) for own in fields)]
-
-    has_several = len(names(frame[frame["op"] == wrong["op"].iloc[0]])) > 1
-    return f" ({', '.join(names(wrong))})" if has_several else ""
+def _formats(fields: "pd.Series[Any]") -> list[str]:
+    variants = map(dict, fields.unique())
+    return [*dict.fromkeys(str(own.get("format", own.get("dtype"))) for own in variants)]
 
 
 def cautions(frame: pd.DataFrame) -> list[str]:

@@ -75,6 +75,8 @@ def remarks(step: Step) -> list[str]:
             for c in step.libraries
         )
         found.append(f"Libraries: {', '.join(moves)}.")
+    if step.withdrawn:
+        found.append(f"Wrong before, and no longer supported: {', '.join(step.withdrawn)}.")
     if unjudged := step.cells.get(Effect.UNJUDGED):
         reason, _ = Counter(cell.reason for cell in unjudged).most_common(1)[0]
         count = counted(len(unjudged), "cell was", "cells were")

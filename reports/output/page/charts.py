@@ -72,9 +72,10 @@ def _remark(view: View, section: Section) -> str:
     if not view.leaders:
         return "No library's kernel has a time here."
     yardstick = section.yardstick
-    if not yardstick or yardstick.column not in view.times_us:
+    times = [view.times_us.get(name) for name in yardstick.columns] if yardstick else []
+    if not (yardstick and any(times)):
         return ""
-    ratio = view.times_us[yardstick.column] / view.times_us[view.leaders[0]]
+    ratio = min(filter(None, times)) / view.times_us[view.leaders[0]]
     if ratio > 1:
         return f"That is {figures.ratio(ratio)} as fast as {yardstick.name}."
     return f"But {yardstick.name} is {figures.ratio(1 / ratio)} as fast."
@@ -90,7 +91,7 @@ def _bars(view: View, section: Section) -> list[dict[str, Any]]:
     bars = []
     for name in sorted(times, key=lambda name: (name not in section.choices, times[name])):
         impl, is_choice = section.impls[name], name in section.choices
-        is_scale = section.yardstick and name == section.yardstick.column
+        is_scale = section.yardstick and name in section.yardstick.columns
         kind = " (ours)" if impl.startswith(OWN) else " (emulation)"
         text = f"{figures.figure(times[name] / per_unit)} {unit}"
         bars.append(

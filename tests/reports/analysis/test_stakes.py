@@ -132,6 +132,7 @@ def test_the_summary_stays_under_200_lines_with_every_list_full(tmp_path):
         rows.append(
             row(f"w/{index}", None, 1, suite=suites[0], status="wrong", reason=f"no {index}")
         )
+        rows.append(replace(rows[-1], impl=f"u/{index}", status="unsupported"))
     rows += [row("v/x", 9, 9, env=f"lib-{version}", suite="conditions") for version in range(9)]
     workers = [replace(PROCESS, process=str(n), env=f"lib-{n}") for n in range(9)]
     report = open_report([write(tmp_path, rows, workers, models=[MODEL])], [])

@@ -109,3 +109,9 @@ def test_versions_are_in_the_order_of_their_release():
 
 def test_a_cutlass_kernel_is_named_by_its_first_argument():
     assert kernel_family("void cutlass::device_kernel<vllm::sm90<A, B>>(P)") == "vllm::sm90"
+
+
+def test_a_wrong_kernel_that_the_new_release_dropped_is_named(tmp_path):
+    rows = timed(OLD, "lib/a", 100) + timed(NEW, "lib/a", 100)
+    rows += failing(OLD, "lib/b", "wrong") + failing(NEW, "lib/b", "unsupported")
+    assert "Wrong before, and no longer supported: lib/b." in markdown_of(write(tmp_path, rows))

@@ -12,7 +12,7 @@ from narrowbench.matrix import cli
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.load import load_results
 from tests.support import ON_STUB, STUB, contenders, records
-from tests.support.stored import rounds, write
+from tests.support.stored import markdown_of, rounds, write
 
 COPY = {"suite": "ceilings", "op": "copy", "case": {"m": 8, "k": 8}, "role": "ceiling"}
 
@@ -48,6 +48,21 @@ def test_a_set_gives_its_listed_runs_and_environments(two_runs, encoding):
     assert [env.name for env in load_results([two_runs]).runs["a"].environments] == ["env-1"]
 
 
+def test_names_may_be_written_as_on_a_command_line(two_runs):
+    assert times_in(joined(two_runs, runs=["a/", "./b"], envs=["env"])) == [10, 20, 30]
+
+
+def test_a_folder_of_runs_with_no_list_says_how_to_join_them(two_runs):
+    with pytest.raises(ReportError, match=r"To join its 3 runs, list them in runs\.json"):
+        load_results([two_runs])
+
+
+def test_a_warning_tells_apart_two_runs_of_one_environment(tmp_path):
+    for name, time_us in (("a", 1), ("b", 2)):
+        write(tmp_path / name, steady("torch/copy", time_us, flops=0, **COPY), run=name)
+    assert "100% higher in env-1 (run a) than in env-1 (run b)" in markdown_of(joined(tmp_path))
+
+
 def test_a_set_hides_nothing_of_another_folder_that_is_given(two_runs):
     joined(two_runs, envs=["env-0"])
     assert times_in(two_runs) == [30]
@@ -62,9 +77,11 @@ def test_a_set_hides_nothing_of_another_folder_that_is_given(two_runs):
         ({"runs": ["/etc"]}, "'/etc' is not the name of a folder beside it"),
         ({"runs": ["a\0"]}, "'a\\x00' is not the name of a folder beside it"),
         ({"runs": []}, "runs: List should have at least 1 item"),
-        ({"runs": ["a", "gone"]}, "gone does not exist"),
-        ({"env": ["env-1"]}, "runs.json: env: Extra inputs"),
-        ({"envs": ["env-2"]}, "runs.json: 'env-2' is none of env-0, env-1"),
+        ({"runs": ["a", "gone"]}, "runs.json lists 'gone', but there is no such folder"),
+        ({"env": ["env-1"]}, 'the keys are "runs" and "envs", not "env"'),
+        ({"envs": ["env-2"]}, "environment 'env-2', but its runs have only env-0, env-1"),
+        ({"envs": []}, "envs: List should have at least 1 item"),
+        ({"runs": [".."]}, "'..' is not the name of a folder beside it"),
     ],
 )
 def test_a_bad_list_is_refused_with_its_cause(two_runs, listed, message):
@@ -98,11 +115,23 @@ def locked(digest):
 @pytest.mark.parametrize(
     ("suite", "changes", "cause"),
     [
-        ("fp8-gemm", {}, "two have the same fp8-gemm cell of a/x in env-1"),
-        ("other", {"gpu": "Another GPU"}, "their GPUs or methods differ"),
-        ("other", {"method": replace(METHODS["cuda"], cache="warm")}, "GPUs or methods differ"),
-        ("other", {"environments": locked("2")}, "they differ in the lock of env-1"),
-        ("other", {"user_files": {"mine.py": "2"}}, "they differ in mine.py"),
+        ("fp8-gemm", {}, "both have a/x at 64x4096x4096 scales=float32 in env-1"),
+        (
+            "other",
+            {"gpu": "Another GPU"},
+            "the GPU is Test GPU in one and Another GPU in the other",
+        ),
+        (
+            "other",
+            {"method": replace(METHODS["cuda"], cache="warm")},
+            "the cache is cold in one and warm",
+        ),
+        (
+            "other",
+            {"environments": locked("2")},
+            "the lock of env-1 is 1 in one and 2 in the other",
+        ),
+        ("other", {"user_files": {"mine.py": "2"}}, "the digest of mine.py is 1 in one"),
     ],
 )
 def test_runs_that_could_not_have_been_one_are_not_compared(
@@ -111,7 +140,8 @@ def test_runs_that_could_not_have_been_one_are_not_compared(
     write(tmp_path / "a", steady("a/x", 10), run="a", user_files={"mine.py": "1"})
     write(tmp_path / "b", steady("a/x", 10, suite=suite), run="b", **changes)
     assert cli.main(["compare", str(joined(tmp_path)), str(tmp_path / "a")]) == 2
-    assert cause in capsys.readouterr().err
+    said = " ".join(capsys.readouterr().err.split())
+    assert f"{tmp_path / 'b'} (run b) cannot stand for one run: {cause}" in said
 
 
 def test_no_run_is_written_over_a_set(two_runs, capsys):

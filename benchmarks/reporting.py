@@ -22,6 +22,8 @@ from narrowbench.reports.results.files import matching
 
 _SOURCE = ROOT / "reports/published/h100/fp8"
 _PLANNED = ["env", "suite", "op", "case", "impl", "role", "round"]
+_FIGURES = ["host_us", "kernel_error", "worst_row_error", "worst_element_error", "format_error"]
+_FIGURES += ["calc_diff"]
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -53,7 +55,7 @@ def _write_results(folder: Path, count: int, rounds: int) -> None:
     rows = [record for record in first if record["suite"] == "fp8-gemm"]
     ceilings = [record for record in first if record["role"] == "ceiling"]
     copies = (
-        row | {"round": turn + 1, "case": row["case"] | {"m": row["case"]["m"] + 5000 * copy}}
+        _copied(row, copy, turn + 1)
         for copy in itertools.count()
         for turn in range(rounds)
         for row in rows
@@ -65,6 +67,17 @@ def _write_results(folder: Path, count: int, rounds: int) -> None:
             file.write(_encode(row) + "\n")
             plan.append({name: row[name] for name in _PLANNED})
     (folder / "run.jsonl").write_text(_encode(run | {"plan": plan}) + "\n")
+
+
+def _copied(row: dict[str, Any], copy: int, round_: int) -> dict[str, Any]:
+    """With figures of its own, since repeated ones are quicker to write."""
+    factor = 1 + copy / 1000
+    return row | {
+        "round": round_,
+        "case": row["case"] | {"m": row["case"]["m"] + 5000 * copy},
+        "samples_us": [round(sample * factor, 3) for sample in row["samples_us"]],
+        **{name: row[name] * factor for name in _FIGURES if row[name]},
+    }
 
 
 def _cost(repeats: int, *arguments: str) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Derive one row of figures for each identity. Every report is made from this frame."""
 
+import functools
 import itertools
 import operator
 from collections import defaultdict
@@ -46,6 +47,7 @@ _PRIVATE = [
     "above_peak",
     "host_bound",
     "card",
+    "cards",
     "trace",
     "each_note",
 ]
@@ -157,18 +159,24 @@ def _origins(cells: list[list[Measurement]], results: Results) -> Columns:
         (r.run, env.name): env.vendor for r in results.runs.values() for env in r.environments
     }
 
-    def origin(rounds: list[Measurement]) -> tuple[Any, ...]:
-        first, notes = rounds[0], tuple({note: None for row in rounds for note in row.notes})
-        return (
-            results.runs[first.run].gpu or "CPU",
-            cards.get((first.run, first.process or "")),
-            vendors.get((first.run, first.env)),
-            len(rounds),
-            "; ".join(notes) if notes else None,
-            notes,
-        )
+    # Few cells differ in these, and a large report has very many.
+    @functools.cache
+    def origin(run: str, env: str, processes: tuple[str | None, ...]) -> tuple[Any, ...]:
+        used = [cards.get((run, process or "")) for process in processes]
+        gpu, vendor = results.runs[run].gpu or "CPU", vendors.get((run, env))
+        return gpu, used[0], frozenset(filter(None, used)), vendor, len(processes)
 
-    return _columns(map(origin, cells), ["gpu", "card", "vendor", "rounds", "notes", "each_note"])
+    @functools.cache
+    def noted(notes: tuple[str, ...]) -> tuple[Any, ...]:
+        each = tuple(dict.fromkeys(notes))
+        return "; ".join(each) or None, each
+
+    rows = (
+        origin(rounds[0].run, rounds[0].env, tuple([row.process for row in rounds]))
+        + noted(tuple([note for row in rounds for note in row.notes]))
+        for rounds in cells
+    )
+    return _columns(rows, ["gpu", "card", "cards", "vendor", "rounds", "notes", "each_note"])
 
 
 def _timings(cells: list[list[Measurement]], is_ok: np.ndarray, gpus: dict[str, Gpu]) -> Columns:

@@ -9,7 +9,6 @@ from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import Row, as_ranked, records
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.analysis.sections import OWN, SETTING
-from narrowbench.reports.results.load import Results
 from narrowbench.reports.results.subset import is_named, require_named
 
 _case = operator.itemgetter(*SETTING, "suite", "op", "case")
@@ -52,7 +51,7 @@ def duels(report: Report, globs: list[str]) -> list[list[Duel]]:
     for row in rows:
         if (row["impl"], row["env"]) not in named and _competes(row, report.baselines):
             fields[_case(row)].append(row)
-    cards, found = _cards(results), defaultdict(list)
+    found = defaultdict(list)
     for row in (row for row in rows if (row["impl"], row["env"]) in named):
         field = [] if row["status"] == "unsupported" else fields[_case(row)]
         right = [rival for rival in _nearest(field, row) if rival["status"] == "ok"]
@@ -60,7 +59,7 @@ def duels(report: Report, globs: list[str]) -> list[list[Duel]]:
         rivals = [x for x in right if _inputs(x) == _inputs(row) or not row["input_digest"]]
         rivals.sort(key=operator.itemgetter("time_us"))
         is_apart = any(
-            best["run"] != row["run"] or len(cards[_cell(best)] | cards[_cell(row)]) > 1
+            best["run"] != row["run"] or len(best["cards"] | row["cards"]) > 1
             for best in rivals[:1]
         )
         found[_kernel(row)].append(Duel(row, rivals, is_apart, len(rivals) < len(right)))
@@ -78,12 +77,3 @@ def _nearest(field: list[Row], own: Row) -> list[Row]:
     """Each rival's row from the same run, or else from its latest, and never its luckiest."""
     in_order = sorted(field, key=lambda row: row["run"] == own["run"])
     return list({(row["impl"], row["env"]): row for row in in_order}.values())
-
-
-def _cards(results: Results) -> dict[Hashable, set[str]]:
-    of_process = {item.process: item.gpu.card for item in results.processes if item.gpu}
-    cards: dict[Hashable, set[str]] = defaultdict(set)
-    for row in results.measurements:
-        if row.process in of_process:
-            cards[row.run, *row.key[:-1]].add(of_process[row.process])
-    return cards

@@ -1,5 +1,6 @@
 """Group rows that may be compared: the same GPU model, method, operation and inputs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -298,18 +299,25 @@ def _section(contenders: pd.DataFrame, yardsticks: pd.DataFrame) -> Section:
 
 def _line_labels(rows: pd.DataFrame) -> "pd.Series[str]":
     """A shape whose rows saw different inputs gets a line for each set of inputs."""
+    shapes, names = rows["shape"].astype("string"), ["input_digest", "op_revision"]
+    if rows[["shape", *names]].dropna().drop_duplicates()["shape"].is_unique:
+        return shapes
     inputs = rows["input_digest"].astype("string") + " r" + rows["op_revision"].astype("string")
     by_shape = inputs.groupby(rows["shape"])
     # A row that never got its inputs has no time either, so any line will do for it.
     inputs = inputs.fillna(by_shape.transform("first"))
-    shapes = rows["shape"].astype("string")
     return shapes.where(by_shape.transform("nunique") <= 1, shapes + " (inputs " + inputs + ")")
 
 
 def _column_labels(rows: pd.DataFrame) -> "pd.Series[str]":
     """Name the environment and the run only where the implementation alone is ambiguous."""
-    impls, envs, runs = (rows[name].astype("string") for name in ("impl", "env", "run"))
-    labels = impls.where(envs.groupby(impls).transform("nunique") <= 1, impls + "@" + envs)
+    kernels = list(zip(rows["impl"].tolist(), rows["env"].tolist(), strict=True))
+    homes = Counter(impl for impl, _ in set(kernels))
+    names = {(impl, env): impl + f"@{env}" * (homes[impl] > 1) for impl, env in set(kernels)}
+    labels = pd.Series([names[kernel] for kernel in kernels], rows.index, dtype="string")
+    if rows["run"].nunique() < 2:
+        return labels
+    runs = rows["run"].astype("string")
     repeats = runs.groupby([labels, rows["shape"]]).transform("nunique")
     is_single = repeats.groupby(labels).transform("max") <= 1
     return labels.where(is_single, labels + " (run " + runs + ")")

@@ -71,8 +71,8 @@ def ceiling_moves(old: Side, new: Side, threshold: float) -> list[str]:
     times = [
         {
             (row["env"], row["op"], row["case"]): row["time_us"]
-            for row in records(side.rows)
-            if row["role"] == "ceiling" and row["status"] == "ok"
+            for row in records(side.rows[side.rows["role"] == "ceiling"])
+            if row["status"] == "ok"
         }
         for side in (old, new)
     ]

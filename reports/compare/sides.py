@@ -1,6 +1,5 @@
 """The two sides of a comparison, and which cell of one answers to which of the other."""
 
-from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,14 +101,7 @@ def is_unreached(row: Row) -> bool:
 
 
 def _cells(side: Side) -> list[Row]:
-    """Each with its `cards`: a run may use several, or have been resumed on another."""
-    card_of = {item.process: item.gpu.card for item in side.results.processes if item.gpu}
-    cards: dict[tuple[str | None, ...], set[str]] = defaultdict(set)
-    for item in side.results.measurements:
-        if item.process in card_of:
-            cards[item.key[:-1]].add(card_of[item.process])
-    rows = (row for row in records(side.rows) if row["role"] != "ceiling")
-    return [row | {"cards": cards[_key(row, row["env"])]} for row in rows]
+    return records(side.rows[side.rows["role"] != "ceiling"])
 
 
 def _key(row: Row, env: str | None) -> tuple[str | None, ...]:

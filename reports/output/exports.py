@@ -3,13 +3,13 @@
 import csv
 import io
 import json
-import operator
 import os
 import re
 import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from narrowbench.harness.records.jsonl import plain
@@ -44,26 +44,32 @@ def load_frame(*folders: str | os.PathLike[str]) -> pd.DataFrame:
 
 
 def render_csv(report: Report) -> str:
-    text, names = io.StringIO(), public_columns(report.frame)
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(names)
+    names = public_columns(report.frame)
+    lines = [",".join(map(_csv_field, names))]
     for start in range(0, len(report.frame), _ROWS_AT_ONCE):
         part = report.frame[start : start + _ROWS_AT_ONCE]
-        writer.writerows(zip(*(_csv_column(part[name]) for name in names), strict=True))
-    return text.getvalue()
+        rows = zip(*(_csv_column(part[name]) for name in names), strict=True)
+        lines.append("\n".join(map(",".join, rows)))
+    return "\n".join([*lines, ""])
 
 
-def _csv_column(column: "pd.Series[Any]") -> list[Any]:
-    values = column_values(column)
-    if column.dtype != object:
-        return values
-    # Most columns repeat a few texts, so each is made safe once.
-    safe = {value: _inert(value) for value in set(values) if isinstance(value, str)}
-    return (
-        values
-        if all(map(operator.eq, safe, safe.values()))
-        else list(map(safe.get, values, values))
-    )
+def _csv_column(column: "pd.Series[Any]") -> list[str]:
+    """Most columns repeat a few values, so each is written once."""
+    if column.dtype == object:
+        values = column_values(column)
+        fields = {value: "" if value is None else _csv_field(value) for value in set(values)}
+        return list(map(fields.__getitem__, values))
+    places, numbers = pd.factorize(column)
+    # A missing number has the place -1.
+    texts: list[str] = np.array([*map(str, numbers.tolist()), ""], dtype=object)[places].tolist()
+    return texts
+
+
+def _csv_field(value: object) -> str:
+    text = io.StringIO()
+    # Alone on its line, an empty field would be quoted.
+    csv.writer(text, lineterminator="\n").writerow([_inert(str(value)), ""])
+    return text.getvalue().removesuffix(",\n")
 
 
 def render_json(report: Report) -> str:

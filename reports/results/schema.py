@@ -3,11 +3,13 @@
 import json
 from typing import Annotated
 
-from pydantic import Field, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 
 from narrowbench.harness.records.results import FORMAT_VERSION, Record
 
-RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
+_ANY_KIND = Annotated[Record, Field(discriminator="kind")]
+RECORD: TypeAdapter[Record] = TypeAdapter(_ANY_KIND)
+FINITE_RECORD: TypeAdapter[Record] = TypeAdapter(_ANY_KIND, config=ConfigDict(allow_inf_nan=False))
 
 
 def schema_text() -> str:

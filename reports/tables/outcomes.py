@@ -1,5 +1,6 @@
 """The tables that span a whole report: what did not run, notes and ceilings."""
 
+import functools
 import operator
 import re
 from collections import defaultdict
@@ -66,9 +67,13 @@ def _without_time(frame: pd.DataFrame) -> list[Row]:
     frame = as_ranked(frame)
     columns = [*_KERNEL, "shape", "status", "reason", "library", "probe"]
     rows = records(frame.loc[frame["status"] != "ok", columns])
-    return [row | {"reason": shown_reason(row)} for row in rows]
+    for row in rows:
+        if row["probe"]:
+            row["reason"] = shown_reason(row)
+    return rows
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def _fault(reason: str | None) -> str:
     return _PARTICULARS.sub("", reason or "")
 

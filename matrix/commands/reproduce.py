@@ -44,11 +44,12 @@ class Repeat:
     @property
     def code(self) -> list[Path]:
         """The stored files that a worker would run."""
-        results, names = self.original.results, kernel_sources(self.order.user_files)
-        homes = {
-            n: results.folders[own.run] for own in results.runs.values() for n in own.user_files
-        }
-        return [homes[name] / USER_FOLDER / name for name in names]
+        results = self.original.results
+        return [
+            results.folders[run.run] / USER_FOLDER / name
+            for run in results.runs.values()
+            for name in kernel_sources(run.user_files)
+        ]
 
 
 def open_repeat(

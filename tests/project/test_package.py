@@ -18,6 +18,12 @@ from narrowbench.reports.results.schema import schema_text
 from tests.support import ON_CPU, ROOT, contenders, copy_checkout, narrowbench, records
 from tests.support.engines import BASE
 
+ONLY_FOR_HOPPER = {
+    ("fp8-gemm", "flashinfer/blockscale"),
+    ("fp8-gemm", "torch/cublas"),
+    ("grouped-gemm", "torch/cutlass"),
+    ("int4-gemm", "vllm/machete"),
+}
 LEFT_OUT = r"/(published|__pycache__|tests)/"
 USERS_PROGRAM = """
 import harness, matrix, narrowbench, reports
@@ -137,7 +143,7 @@ def test_list_names_every_kernel_and_labels_unproven_hardware():
         for impl in load_matrix().implementations[op]:
             own = [line for line in lines if line.split()[:2] == [impl, op]]
             assert own, (impl, op)
-            is_for_hopper = op == "fp8-gemm" and impl in ("flashinfer/blockscale", "torch/cublas")
+            is_for_hopper = (op, impl) in ONLY_FOR_HOPPER
             assert is_for_hopper or all(
                 re.search("not yet run on hardware|absent: ", x) for x in own
             ), own

@@ -16,15 +16,17 @@ INK = "#767d85"
 # A name's place gives its style. They are so ordered that rivals look unlike. Add only to the end.
 _KNOWN = """
     vllm/deepgemm flashinfer/groupwise flashinfer/cute-dsl sglang/flashinfer-cutlass
-    sgl-kernel/cuda flashinfer/groupwise-trtllm sglang/cutlass sglang/fused torch/cublas
+    vllm/humming flashinfer/groupwise-trtllm sglang/cutlass sglang/fused torch/cublas
     vllm/cutlass flashinfer/blockscale flashinfer/cudnn transformer-engine/cuda
-    narrowbench/triton vllm/triton vllm/b12x sgl-kernel/cutlass vllm/humming torchao/triton
-    sglang/humming sglang/default sglang/marlin sglang/triton-kernels vllm/default
+    narrowbench/triton vllm/triton vllm/b12x sgl-kernel/cutlass sgl-kernel/cuda torchao/triton
+    sglang/default sglang/humming sglang/marlin sglang/triton-kernels vllm/default
     torch/tinygemm sglang/flashinfer-mxfp4 torch/cutlass vllm/marlin vllm/flashinfer-cutedsl
     flashinfer/cutlass vllm/machete torch/eager flashinfer/cuda torchao/compiled vllm/cuda
     sglang/deepgemm flashinfer/trtllm vllm/flashinfer-cutlass sglang/flashinfer-cutedsl
     torch/compiled sglang/triton torchao/cuda sglang/unfused flashinfer/b12x vllm/fused
     vllm/unfused vllm/flashinfer-trtllm sglang/jit sglang/flashinfer-trtllm
+    vllm/linear-deepgemm vllm/linear-cutlass vllm/linear-triton sglang/linear-triton
+    sglang/linear-flashinfer-deepgemm sglang/deepgemm-compact
 """
 _PLACES = {name: place for place, name in enumerate(_KNOWN.split())}
 

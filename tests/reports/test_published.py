@@ -19,6 +19,7 @@ from narrowbench.reports.compare import compare
 from narrowbench.reports.compare.sides import open_side
 from narrowbench.reports.compare.verdicts import WORSE
 from narrowbench.reports.output.render import render
+from narrowbench.reports.plots.styles import style_of
 from narrowbench.reports.results.files import run_folders
 from narrowbench.reports.results.load import load_results
 from tests.reports import all_pages
@@ -133,6 +134,12 @@ def test_the_h100s_runs_are_of_the_default_pins_for_every_suite_on_one_card():
     assert len(suites := {row.suite for row in results.measurements} - {"ceilings"}) == 11
     assert all(f"[{suite}](pages/{suite}.md)" in text for suite in suites)
     assert not re.search("narrowbench/|emulated", text.partition("## What the libraries could")[0])
+
+
+def test_rivals_on_the_h100_differ_in_colour():
+    for section in open_report([PUBLISHED / "h100"], []).sections:
+        impls = {section.impls[n] for n in section.choices if section.times[n].count()}
+        assert len({style_of(impl).colour for impl in impls}) == len(impls), section.name
 
 
 def test_a_script_shows_each_wrong_result_on_the_h100():

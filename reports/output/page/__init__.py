@@ -37,11 +37,13 @@ def _report(report: Report, parts: list[Part], index: str = "") -> str:
     pages = by_page(parts)
     summary = pages.pop(SUMMARY)
     blocks = (block for own in pages.values() for part in own for block in part.blocks)
+    found = alarms(report.results, report.frame)
     data = every_cell(report) | {"works": works(report)}
     return _template().render(
         title=report.title,
         index=index,
-        alarms=alarms(report.results, report.frame)[:_MOST_ALARMS],
+        alarms=found[:_MOST_ALARMS],
+        more_alarms=len(found[_MOST_ALARMS:]),
         summary=summary,
         pages=pages,
         plots=[item for item in blocks if isinstance(item, Plot) and item.section is not None],

@@ -1,5 +1,9 @@
 """How a report words a wrong result."""
 
+from dataclasses import replace
+
+from narrowbench.matrix.commands.report import open_report
+from narrowbench.reports.output.render import render
 from narrowbench.reports.tables.known_faults import SCRIPT_FOLDER, SCRIPTS, meaning
 from tests.support import ROOT
 from tests.support.stored import markdown_of, row, tables, write
@@ -63,3 +67,9 @@ def test_a_crowded_summary_lists_first_what_only_the_host_kept_from_running(tmp_
         "a/marlin",
         *(f"a/{n}" for n in range(7)),
     ]
+
+
+def test_the_page_says_how_many_warnings_are_not_under_its_chart(tmp_path):
+    rows = [replace(wrong(), impl=f"a/{n}") for n in range(5)]
+    page = render(open_report([write(tmp_path, rows)], []), "html")
+    assert (page.count("Warning.</strong>"), "The summary below has 2 more." in page) == (3, True)

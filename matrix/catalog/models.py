@@ -146,9 +146,11 @@ def built_in_among(sizes: set[int | str], tp_sizes: list[int]) -> list[PlannedMo
 
 def built_in_with_experts(cases: list[Case], tp_sizes: list[int]) -> list[PlannedModel]:
     """Those beyond the sweep whose expert layers are among these cases."""
+    if not cases:
+        return []
     known, shares = load_models(), []
     sides = {tuple(map(case.get, ("n", "k", "experts", "top_k"))) for case in cases}
-    for name in (name for name in known.configs if sides and name not in known.models):
+    for name in (name for name in known.configs if name not in known.models):
         for tp_size in tp_sizes:
             with contextlib.suppress(SplitError):
                 share = _built_in(name).checkpoint.on_one_gpu(tp_size, 1)

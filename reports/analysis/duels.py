@@ -13,7 +13,6 @@ from narrowbench.reports.results.subset import is_named, require_named
 
 _case = operator.itemgetter(*SETTING, "suite", "op", "case")
 _inputs = operator.itemgetter("input_digest", "op_revision")
-_cell = operator.itemgetter("run", "env", "suite", "op", "case", "impl")
 _kernel = operator.itemgetter("impl", "env", "suite", "op", "run")
 
 

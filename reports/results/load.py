@@ -4,6 +4,7 @@ import io
 import json
 import math
 import operator
+import re
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -26,7 +27,7 @@ from narrowbench.harness.records.results import (
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.files import RUN_FILE, matching, open_bytes, plain_name
 from narrowbench.reports.results.run_sets import SET_FILE, members, read_set, shown_by
-from narrowbench.reports.results.schema import FINITE_RECORD, RECORD
+from narrowbench.reports.results.schema import RECORD
 
 NOT_REACHED = "no result: the run stopped before this cell"
 # A run's whole plan is one line. The nesting is also what pydantic's own parser allows.
@@ -34,6 +35,7 @@ MOST_FILE_BYTES, MOST_LINE_BYTES, MOST_NESTING = 8 << 30, 256 << 20, 200
 _EVIDENCE = ("input_digest", "kernel_error", "flops", "bytes_moved")
 _evidence_of = operator.attrgetter(*_EVIDENCE)
 _VERSION_FIELD = f'"format":{FORMAT_VERSION},'
+_NOT_FINITE = re.compile(r"[:,\[]\s*-?(NaN|Infinity)")
 _ABRIDGED_FROM = 20_000
 _UNNAMED = Activity(name="", start_us=0, end_us=0)
 
@@ -88,12 +90,12 @@ def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
         for place, record in _read(file, warnings):
             if isinstance(record, Measurement):
                 _require_room(len(stored) // 2, place)
+                _require_sketch(record.residual_sketch, place)
                 # Sorting gives both ends and the median at once.
                 samples = sorted(record.samples_us)
                 _require_evidence(record, samples, place)
                 if may_abridge and sizes.get(record.run, 0) >= _ABRIDGED_FROM:
                     _abridge(record, samples)
-                _require_sketch(record.residual_sketch, place)
             elif isinstance(record, Run):
                 runs_in[folder].append(record)
                 sizes[record.run] = len(record.plan)
@@ -200,11 +202,14 @@ def _read(file: Path, warnings: list[str]) -> Iterator[Stored]:
 
 
 def _current_record(line: str) -> Record | None:
-    """The quick way, for a sound line. It would take a missing format version for today's."""
+    """The quick way, for a sound line. It would take NaN, and a missing format version."""
     if _VERSION_FIELD not in line:
         return None
+    # Reasons and sketches often hold these letters, but seldom where a value would stand.
+    if ("NaN" in line or "Infinity" in line) and _NOT_FINITE.search(line):
+        return None
     try:
-        record = FINITE_RECORD.validate_json(line)
+        record = RECORD.validate_json(line)
     except ValidationError:
         return None
     return record if record.format == FORMAT_VERSION else None

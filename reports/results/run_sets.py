@@ -90,11 +90,13 @@ def as_one_run(runs: list[Run], folders: dict[str, Path]) -> Run:
 
 def _obstacle(first: Run, second: Run) -> str | None:
     ours, theirs = _facts(first), _facts(second)
-    for name in (name for name in ours if ours[name] != theirs.get(name, ours[name])):
-        return f"{name} is {ours[name]} in one and {theirs[name]} in the other"
+    for name, value in ours.items():
+        if theirs.get(name, value) != value:
+            return f"{name} is {value} in one and {theirs[name]} in the other"
     keys = {cell.key for cell in first.plan if cell.role != "ceiling"}
-    for cell in (cell for cell in second.plan if cell.key in keys):
-        return f"both have {cell.impl} at {cell.parts.label} in {cell.env}"
+    for cell in second.plan:
+        if cell.key in keys:
+            return f"both have {cell.impl} at {cell.parts.label} in {cell.env}"
     return None
 
 
@@ -102,6 +104,6 @@ def _facts(run: Run) -> dict[str, str]:
     return {
         "the GPU": run.gpu or "none",
         **{f"the {name}": value for name, value in asdict(run.method).items()},
-        **{f"the lock of {env.name}": env.lock_digest[:12] for env in run.environments},
-        **{f"the digest of {name}": digest[:12] for name, digest in run.user_files.items()},
+        **{f"the lock of {env.name}": env.lock_digest for env in run.environments},
+        **{f"the digest of {name}": digest for name, digest in run.user_files.items()},
     }

@@ -3,13 +3,11 @@
 import json
 from typing import Annotated
 
-from pydantic import ConfigDict, Field, TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from narrowbench.harness.records.results import FORMAT_VERSION, Record
 
-_ANY_KIND = Annotated[Record, Field(discriminator="kind")]
-RECORD: TypeAdapter[Record] = TypeAdapter(_ANY_KIND)
-FINITE_RECORD: TypeAdapter[Record] = TypeAdapter(_ANY_KIND, config=ConfigDict(allow_inf_nan=False))
+RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
 
 
 def schema_text() -> str:

@@ -53,7 +53,9 @@ def by_reason(frame: pd.DataFrame) -> Table:
 
 
 def _place(status: str, fault: str) -> int:
-    return (status == "unsupported") * (1 if _OF_THE_HOST.search(fault) else 2)
+    if status != "unsupported":
+        return 0
+    return 1 if _OF_THE_HOST.search(fault) else 2
 
 
 def notes(frame: pd.DataFrame) -> Table:

@@ -49,6 +49,7 @@ def test_a_cut_off_last_line_is_reported_and_its_cell_does_not_vanish(rows_file)
         ("[5.0,10,100]", "[]", "line 1: an ok row needs samples_us"),
         ("[5.0,10,100]", "[1e999]", "line 1: an ok row needs samples_us"),
         ("[5.0,10,100]", "[NaN]", "line 1 is not one JSON record: NaN"),
+        ('"status":"ok"', '"later": -Infinity,"status":"ok"', "not one JSON record: -Infinity"),
         ("[5.0,10,100]", "[" * 100_000, "line 1 is not one JSON record"),
         ('"kernel_error":0.00166', '"kernel_error":null', "an ok row needs kernel_error"),
         ('"residual_sketch":null', '"residual_sketch":"AAAA"', "line 1: residual_sketch"),
@@ -62,6 +63,13 @@ def test_a_damaged_file_is_refused_with_its_line_and_cause(rows_file, old, new, 
     rows_file.write_text(rows_file.read_text().replace(old, new, 1))
     with pytest.raises(ReportError, match=message):
         load_results([rows_file.parent])
+
+
+def test_a_damaged_sketch_is_refused_even_where_sketches_are_dropped(rows_file, monkeypatch):
+    monkeypatch.setattr("narrowbench.reports.results.load._ABRIDGED_FROM", 1)
+    rows_file.write_text(rows_file.read_text().replace('sketch":null', 'sketch":"AAAA"', 1))
+    with pytest.raises(ReportError, match="line 1: residual_sketch"):
+        load_results([rows_file.parent], may_abridge=True)
 
 
 def test_a_wrong_path_gets_a_hint(rows_file, tmp_path):

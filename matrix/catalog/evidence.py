@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from narrowbench.harness.records.job import adapter_key
-from narrowbench.harness.records.results import EvidenceLevel
+from narrowbench.harness.records.results import EvidenceLevel, Status
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.locks import Lock, read_lock
 from narrowbench.matrix.catalog.vendors import Environment
@@ -28,6 +28,7 @@ class Evidence:
     run_on_hardware: Proofs = field(default_factory=dict)
     # Why the contract check found no such kernel in this version, by adapter key.
     absent: dict[str, str] = field(default_factory=dict)
+    wrong_on_hardware: Proofs = field(default_factory=dict)
 
     def level(self, op: str, impl: str, capability: str | None) -> EvidenceLevel:
         key = adapter_key(op, impl)
@@ -40,12 +41,19 @@ class Evidence:
         if key in self.absent:
             return f"absent: {self.absent[key]}"
         ran, checked = self.run_on_hardware.get(key, []), self.contract_checked.get(key, [])
-        if not ran:
+        # A kernel that failed with its gate lifted has not had its trial.
+        wrong = [x for x in self.wrong_on_hardware.get(key, []) if x in checked and x not in ran]
+        outcomes = {"run": ran, "run, and never right,": wrong}
+        proven = "; ".join(
+            f"{outcome} on compute capability {', '.join(capabilities)}"
+            for outcome, capabilities in outcomes.items()
+            if capabilities
+        )
+        if not proven:
             return f"{'contract checked' if checked else 'unchecked'}; not yet run on hardware"
-        proven = f"run on compute capability {', '.join(ran)}"
         # Only the contract check can show that a kernel is not meant for Blackwell.
         may_run_on_blackwell = not checked or any(map(_is_blackwell, checked))
-        if may_run_on_blackwell and not any(map(_is_blackwell, ran)):
+        if may_run_on_blackwell and not any(map(_is_blackwell, ran + wrong)):
             return f"{proven}; Blackwell: not yet run on hardware"
         return proven
 
@@ -76,8 +84,8 @@ def write_evidence(env: Environment, evidence: Evidence) -> None:
     )
 
 
-def published_proofs(published: Path) -> dict[str, Proofs]:
-    """By lock digest, the adapters that have an `ok` row from a GPU."""
+def published_proofs(published: Path, status: Status = "ok") -> dict[str, Proofs]:
+    """By lock digest, the adapters that have such a row from a GPU."""
     from narrowbench.reports.results.load import load_results
 
     results = load_results(run_folders(published))
@@ -85,7 +93,7 @@ def published_proofs(published: Path) -> dict[str, Proofs]:
     found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for row in results.measurements:
         process = processes.get(row.process or "")
-        if row.status == "ok" and process and process.gpu:
+        if row.status == status and process and process.gpu:
             found[process.lock_digest][adapter_key(row.op, row.impl)].add(process.gpu.capability)
     return {
         digest: {key: sorted(capabilities, key=float) for key, capabilities in proofs.items()}

@@ -1,6 +1,8 @@
 """`nox -s publish`: pack the published results, and derive their reports and the evidence."""
 
 import gzip
+import hashlib
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +23,7 @@ from narrowbench.reports.results.run_sets import SET_FILE
 PUBLISHED = paths.ROOT / "reports/published"
 # With the source and the locks, this keeps a checkout under 15 MB.
 MOST_BYTES = 9_000_000
+_SHARED_LOCKS = "shared-locks"
 
 
 def publications() -> list[Path]:
@@ -51,8 +54,24 @@ def pack(folder: Path) -> None:
         file.unlink()
 
 
+def share_locks(published: Path) -> None:
+    """Most runs have the same locks, so each is stored once, and a run has a link to it."""
+    store, used = published / _SHARED_LOCKS, set()
+    store.mkdir(exist_ok=True)
+    for lock in (file for run in run_folders(published) for file in run.glob("locks/*.txt.gz")):
+        packed = lock.read_bytes()
+        digest = hashlib.sha256(gzip.decompress(packed)).hexdigest()[:12]
+        used.add(shared := store / f"{digest}-{lock.name}")
+        if not shared.exists():
+            shared.write_bytes(packed)
+        lock.unlink()
+        lock.symlink_to(os.path.relpath(shared, lock.parent))
+    for unused in set(store.iterdir()) - used:
+        unused.unlink()
+
+
 def published_bytes() -> int:
-    return sum(file.stat().st_size for file in PUBLISHED.rglob("*") if file.is_file())
+    return sum(file.lstat().st_size for file in PUBLISHED.rglob("*") if file.is_file())
 
 
 def publish() -> None:
@@ -66,10 +85,12 @@ def publish() -> None:
         for name, text in reports.get(folder, {}).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
-    proven = published_proofs(PUBLISHED)
+    share_locks(PUBLISHED)
+    proven, refuted = published_proofs(PUBLISHED), published_proofs(PUBLISHED, "wrong")
     for env in load_matrix().environments():
         known = read_evidence(env)
-        write_evidence(env, replace(known, run_on_hardware=proven.get(known.lock_digest, {})))
+        ran, wrong = proven.get(known.lock_digest, {}), refuted.get(known.lock_digest, {})
+        write_evidence(env, replace(known, run_on_hardware=ran, wrong_on_hardware=wrong))
     if (size := published_bytes()) > MOST_BYTES:
         raise NarrowbenchError(
             f"the published results take {size / 1e6:.1f} MB, and the limit is "

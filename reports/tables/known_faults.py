@@ -32,12 +32,6 @@ _MEANINGS = {
 }
 SCRIPT_FOLDER = "examples/vendor_faults"
 _DOUBT = re.compile(r" This adapter is not yet proven .*? the fault may be narrowbench's\.")
-# Those that a check with no probes passes, by implementation, library and arithmetic.
-_MISREAD_A_SLICE = [
-    ("vllm/cutlass", "vllm 0.26.0", "fp8"),
-    ("sglang/cutlass", "sgl_kernel 0.4.4", "fp8"),
-    ("flashinfer/blockscale", "flashinfer 0.6.12", "fp8"),
-]
 
 
 def shown_reason(row: Row) -> str | None:
@@ -62,11 +56,11 @@ def _script(row: Row) -> str | None:
 def later_faults(rows: Iterable[Measurement]) -> list[str]:
     """A row with no seed is from before the probes."""
     passed = {
-        (row.impl, row.library, row.math_dtype)
+        (row.op, row.impl, row.library, "strided-rows")
         for row in rows
         if row.status == "ok" and row.check_seed is None
     }
-    if not (names := [f"{key[0]} ({key[1]})" for key in _MISREAD_A_SLICE if key in passed]):
+    if not (names := [f"{key[1]} ({key[2]})" for key in SCRIPTS if key in passed]):
         return []
     return [
         f"Today's check is stricter than this run's, and calls these wrong: {', '.join(names)}. "

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from narrowbench.matrix.commands import publish
-from tests.support import ROOT, cells_of, copy_checkout
+from tests.support import ROOT, cells_of, copy_checkout, text_of
 
 
 def tracked_bytes(*paths):
@@ -22,6 +22,26 @@ def tracked_bytes(*paths):
 def test_the_checkout_is_under_15_mb_even_when_the_published_results_use_their_budget():
     assert tracked_bytes("reports/published") <= publish.MOST_BYTES
     assert 0 < tracked_bytes(":!reports/published") < 15_000_000 - publish.MOST_BYTES
+
+
+def test_runs_share_a_lock_and_it_goes_with_the_last_of_them(tmp_path):
+    for run, text in {"a": b"same", "a/b": b"same", "c": b"other"}.items():
+        (tmp_path / run / "locks").mkdir(parents=True)
+        (tmp_path / run / "run.jsonl").write_text("{}")
+        (tmp_path / run / "locks/torch.txt").write_bytes(text)
+        publish.pack(tmp_path / run)
+
+    def stored():
+        publish.share_locks(tmp_path)
+        return sorted(text_of(file) for file in (tmp_path / "shared-locks").iterdir())
+
+    assert stored() == stored() == ["other", "same"]
+    locks = [tmp_path / run / "locks/torch.txt.gz" for run in ("a", "a/b", "c")]
+    assert [text_of(lock) for lock in locks] == ["same", "same", "other"]
+    assert not any(lock.readlink().is_absolute() for lock in locks)
+    shutil.rmtree(tmp_path / "c")
+    shutil.rmtree(tmp_path / "a/b")
+    assert stored() == ["same"]
 
 
 def test_published_results_are_packed():

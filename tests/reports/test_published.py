@@ -176,10 +176,22 @@ def test_the_h200_had_the_h100s_inputs_and_only_probes_changed_a_verdict():
 
 
 def test_no_adapter_is_said_to_have_run_without_a_published_row():
-    proofs = published_proofs(PUBLISHED)
+    proofs, faults = published_proofs(PUBLISHED), published_proofs(PUBLISHED, "wrong")
     for env in load_matrix().environments():
         known = read_evidence(env)
         assert known.run_on_hardware == proofs.get(known.lock_digest, {}), env.name
+        assert known.wrong_on_hardware == faults.get(known.lock_digest, {}), env.name
+
+
+def test_a_kernel_that_was_only_wrong_has_run_unless_its_gate_was_lifted():
+    known = {env.name: read_evidence(env) for env in load_matrix().environments()}
+    assert known["sglang-0.5.23"].describe("w8a8-gemm", "sglang/cutlass") == (
+        "run, and never right, on compute capability 9.0; Blackwell: not yet run on hardware"
+    )
+    assert "never right" not in known["sglang-0.5.23"].describe("moe", "sglang/marlin")
+    assert known["sglang-0.5.15.post1"].describe("nvfp4-quant", "flashinfer/cuda") == (
+        "contract checked; not yet run on hardware"
+    )
 
 
 @pytest.mark.parametrize(("index", "page"), [(0, "moe"), (1, "fp8-gemm")])

@@ -140,7 +140,7 @@ def _column(values: Iterable[Any]) -> np.ndarray:
 
 def _columns(rows: Iterable[tuple[Any, ...]], names: Sequence[str]) -> Columns:
     grid = _column(itertools.chain.from_iterable(rows)).reshape(-1, len(names))
-    return {_RENAMED.get(name, name): own for name, own in zip(names, grid.T.copy(), strict=True)}
+    return {_RENAMED.get(name, name): own for name, own in zip(names, grid.T, strict=True)}
 
 
 def _attributes(items: Iterable[Any], names: list[str]) -> Columns:
@@ -149,7 +149,9 @@ def _attributes(items: Iterable[Any], names: list[str]) -> Columns:
 
 def _typed(values: np.ndarray, name: str, axes: list[str]) -> "pd.Series[Any]":
     if name in _INTEGERS or name in axes:
-        return pd.Series(values, dtype="Int64")
+        # pandas inspects each value that it converts, so it gets only the distinct ones.
+        places, distinct = pd.factorize(values)
+        return pd.Series(pd.array(distinct, dtype="Int64").take(places, allow_fill=True))
     return pd.Series(values, dtype="float64" if name in _FLOATS else object, copy=False)
 
 
@@ -199,9 +201,14 @@ def _against_ceilings(columns: Columns, gpus: dict[str, Gpu]) -> Columns:
     frame = pd.DataFrame(
         {name: columns[name] for name in [*_SETTING, *_BOUNDED, "status", "ceiling_of"]},
         dtype=object,
+        copy=False,
     ).astype(dict.fromkeys(numbers, float))
-    for (run, *_), own in frame.groupby(_SETTING, sort=False):
-        tried = own[(own["role"] == "ceiling") & (own["status"] != "unsupported")]
+    # Choosing rows copies every column, so those that are of no use here go first.
+    is_tried = (columns["role"] == "ceiling") & (columns["status"] != "unsupported")
+    for (run, *_), own in frame[is_tried | (columns["status"] == "ok")].groupby(
+        _SETTING, sort=False
+    ):
+        tried = own[own["role"] == "ceiling"]
         rates = tried["gb_s"].where(tried["ceiling_of"] == MEMORY, tried["tflops"])
         ceilings = dict(zip(tried["ceiling_of"], rates, strict=True))
         right = own.loc[own["status"] == "ok", _BOUNDED]

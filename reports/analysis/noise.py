@@ -50,10 +50,10 @@ class Estimate:
 
     def chance(self) -> float:
         """Of a ratio this far from 1, either way, if nothing had changed."""
-        from scipy import special
-
         if not self.freedom:
             return 1.0
+        from scipy import special
+
         distance = abs(math.log(self.value)) / math.sqrt(self.variance * self.weight)
         return 2 * float(special.stdtr(self.freedom, -distance))
 

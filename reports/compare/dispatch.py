@@ -1,5 +1,6 @@
 """Where a server's own choice of kernel differs between two versions."""
 
+import functools
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -32,20 +33,25 @@ def is_default(row: Row) -> bool:
 
 def switches(cells: list[Judged], results: Results) -> list[Switch]:
     choices: dict[tuple[str | None, ...], Choice] = {}
+    # Few cells differ in their choice, and a large report has very many.
+    choice_of, beyond = functools.cache(_choice), functools.cache(_beyond)
     for row in results.measurements:
         if row.impl.endswith("/default"):
-            notes = (note.removeprefix(_NOTE) for note in row.notes if note.startswith(_NOTE))
-            kernels = dict.fromkeys(
-                kernel_family(kernel.name) for kernel in row.kernels if kernel.name
-            )
-            if (choice := Choice(next(notes, None), tuple(kernels))).backend or kernels:
+            choice = choice_of(tuple(row.notes), tuple([kernel.name for kernel in row.kernels]))
+            if choice.backend or choice.kernels:
                 choices.setdefault(row.key[:-1], choice)
     found: dict[tuple[str, str, Choice, Choice], list[Judged]] = defaultdict(list)
-    for cell in cells:
-        old, new = (choices.get(_key(row)) for row in (cell.old, cell.new))
-        if old and new and (was := _beyond(old, new)) != (now := _beyond(new, old)):
+    for cell in (cell for cell in cells if is_default(cell.new)):
+        old, new = choices.get(_key(cell.old)), choices.get(_key(cell.new))
+        if old and new and (was := beyond(old, new)) != (now := beyond(new, old)):
             found[cell.new["impl"], cell.new["op"], was, now].append(cell)
     return [Switch(old, new, own) for (_, _, old, new), own in found.items()]
+
+
+def _choice(notes: tuple[str, ...], kernels: tuple[str, ...]) -> Choice:
+    backends = (note.removeprefix(_NOTE) for note in notes if note.startswith(_NOTE))
+    families = dict.fromkeys(kernel_family(name) for name in kernels if name)
+    return Choice(next(backends, None), tuple(families))
 
 
 def kernel_family(name: str) -> str:

@@ -9,7 +9,7 @@ from enum import StrEnum
 from narrowbench.harness.records.results import PlannedEnvironment, Run
 from narrowbench.reports.analysis.collate import Row, as_ranked
 from narrowbench.reports.analysis.report import Report
-from narrowbench.reports.analysis.sections import geometric_mean
+from narrowbench.reports.analysis.sections import SETTING, geometric_mean
 from narrowbench.reports.analysis.versions import version_key
 from narrowbench.reports.compare.changes import Change, ceiling_moves, provenance_changes
 from narrowbench.reports.compare.dispatch import Switch, switches
@@ -17,6 +17,9 @@ from narrowbench.reports.compare.sides import Side, is_contender, pair_cells
 from narrowbench.reports.compare.verdicts import Judged, Verdict, judge_newcomers, judge_pairs
 
 THRESHOLD = 0.03  # As for `compare`.
+# All that is read of a step's cells. Each further column is copied for every one of them.
+_READ = [*SETTING, "suite", "op", "case", "sizes", "env", "impl", "role", "status", "reason"]
+_READ += ["op_revision", "input_digest", "cards", "time_us", "round_times", "kernel_error"]
 
 
 class Effect(StrEnum):
@@ -100,8 +103,18 @@ def _sides(report: Report, run: Run, envs: list[PlannedEnvironment]) -> list[Sid
         processes=[item for item in report.results.processes if item.run == run.run],
         measurements=own,
     )
-    rows = as_ranked(report.frame[report.frame["run"] == run.run])
-    return [Side(results, run, [e], rows[rows["env"] == e.name], names_its_env=True) for e in envs]
+    frame = as_ranked(report.frame)
+    in_run = frame["run"] == run.run
+    return [
+        Side(
+            results,
+            run,
+            [e],
+            frame.loc[in_run & (frame["env"] == e.name), _READ],
+            names_its_env=True,
+        )
+        for e in envs
+    ]
 
 
 def _step(old: Side, new: Side) -> Step:

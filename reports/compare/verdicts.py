@@ -1,7 +1,7 @@
 """The verdict on one pair of cells."""
 
-from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from narrowbench.harness.records.results import FAILURES
 from narrowbench.reports.analysis import noise
@@ -41,8 +41,7 @@ class Verdict(StrEnum):
 WORSE = (Verdict.BROKEN, Verdict.NOW_FAILS, Verdict.LESS_ACCURATE, Verdict.SLOWER)
 
 
-@dataclass(frozen=True)
-class Judged:
+class Judged(NamedTuple):
     old: Row  # All None, for a cell that only the new side has.
     new: Row
     verdict: Verdict
@@ -158,7 +157,8 @@ def _judge(old: Row, new: Row, ratio: noise.Estimate | None, tested: float, limi
         return Judged(old, new, *_by_status(old, new))
     interval = ratio.interval(tested) if ratio else None
     figures = (ratio.value if ratio else None), interval
-    differing = _differences(old, new, _IDENTITY)
+    # Only cells that differ in nothing have a ratio.
+    differing = [] if ratio else _differences(old, new, _IDENTITY)
     error, earlier = new["kernel_error"], old["kernel_error"]
     if "input_digest" not in differing and error > max(_ERROR_GROWTH * earlier, _ERROR_FLOOR):
         reason = f"kernel error rose from {earlier:.3g} to {error:.3g}"

@@ -4,7 +4,6 @@ import io
 import json
 import math
 import operator
-import re
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -35,7 +34,6 @@ MOST_FILE_BYTES, MOST_LINE_BYTES, MOST_NESTING = 8 << 30, 256 << 20, 200
 _EVIDENCE = ("input_digest", "kernel_error", "flops", "bytes_moved")
 _evidence_of = operator.attrgetter(*_EVIDENCE)
 _VERSION_FIELD = f'"format":{FORMAT_VERSION},'
-_NOT_FINITE = re.compile(r"[:,\[]\s*-?(NaN|Infinity)")
 _ABRIDGED_FROM = 20_000
 _UNNAMED = Activity(name="", start_us=0, end_us=0)
 
@@ -203,16 +201,21 @@ def _read(file: Path, warnings: list[str]) -> Iterator[Stored]:
 
 def _current_record(line: str) -> Record | None:
     """The quick way, for a sound line. It would take NaN, and a missing format version."""
-    if _VERSION_FIELD not in line:
-        return None
-    # Reasons and sketches often hold these letters, but seldom where a value would stand.
-    if ("NaN" in line or "Infinity" in line) and _NOT_FINITE.search(line):
+    if _VERSION_FIELD not in line or _holds_value(line, "NaN") or _holds_value(line, "Infinity"):
         return None
     try:
         record = RECORD.validate_json(line)
     except ValidationError:
         return None
     return record if record.format == FORMAT_VERSION else None
+
+
+def _holds_value(line: str, word: str) -> bool:
+    """Reasons and sketches often hold these letters, but seldom where a value would stand."""
+    return word in line and any(
+        before.removesuffix("-").rstrip().endswith((":", ",", "["))
+        for before in line.split(word)[:-1]
+    )
 
 
 def _any_record(line: str, place: Place, warnings: list[str]) -> Record | None:

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pydantic import TypeAdapter
 
 from narrowbench.harness.records.jsonl import plain
 from narrowbench.reports.analysis.collate import (
     USUAL_AXES,
     Row,
     collate,
-    column_values,
     further_axes,
     public_columns,
     records,
@@ -29,7 +29,8 @@ from narrowbench.reports.tables import summary
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _INNER_FORMULA = re.compile(r'([;\t][ "]*)(?=[=+@-])')
-_ROWS_AT_ONCE = 20_000
+_ROWS_AT_ONCE = 4000  # Few enough to stay in the processor's cache.
+_FLOATS = TypeAdapter(list[float])
 
 
 def load_frame(*folders: str | os.PathLike[str]) -> pd.DataFrame:
@@ -43,25 +44,42 @@ def load_frame(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     return frame[[*public_columns(frame), "samples_us"]].infer_objects().astype({"rounds": "int64"})
 
 
+class _Fields(dict[Any, str]):
+    """The text of each value that a column has held so far."""
+
+    def __missing__(self, value: Any) -> str:
+        return self.setdefault(value, "" if pd.isna(value) else _csv_field(value))
+
+
 def render_csv(report: Report) -> str:
     names = public_columns(report.frame)
     lines = [",".join(map(_csv_field, names))]
+    known = {name: _Fields() for name in names}
     for start in range(0, len(report.frame), _ROWS_AT_ONCE):
         part = report.frame[start : start + _ROWS_AT_ONCE]
-        rows = zip(*(_csv_column(part[name]) for name in names), strict=True)
+        rows = zip(*(_csv_column(part[name], known[name]) for name in names), strict=True)
         lines.append("\n".join(map(",".join, rows)))
     return "\n".join([*lines, ""])
 
 
-def _csv_column(column: "pd.Series[Any]") -> list[str]:
+def _csv_column(column: "pd.Series[Any]", known: _Fields) -> list[str]:
     """Most columns repeat a few values, so each is written once."""
     if column.dtype == object:
-        values = column_values(column)
-        fields = {value: "" if value is None else _csv_field(value) for value in set(values)}
-        return list(map(fields.__getitem__, values))
+        return list(map(known.__getitem__, column.tolist()))
     places, numbers = pd.factorize(column)
+    distinct = (
+        _float_texts(numbers.to_numpy()) if column.dtype == float else map(str, numbers.tolist())
+    )
     # A missing number has the place -1.
-    texts: list[str] = np.array([*map(str, numbers.tolist()), ""], dtype=object)[places].tolist()
+    texts: list[str] = np.array([*distinct, ""], dtype=object)[places].tolist()
+    return texts
+
+
+def _float_texts(numbers: np.ndarray) -> list[str]:
+    """As `str` writes them. pydantic is many times quicker, and differs only in its exponents."""
+    texts = _FLOATS.dump_json(numbers.tolist()).decode()[1:-1].split(",") if len(numbers) else []
+    for place in np.flatnonzero((abs(numbers) < 1e-4) | (abs(numbers) >= 1e15)):
+        texts[place] = str(float(numbers[place]))
     return texts
 
 

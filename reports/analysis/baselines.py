@@ -22,6 +22,8 @@ def _names(baseline: str, impl: str, env: str) -> bool:
 
 
 def require_baselines(baselines: list[str], cells: Sequence[Cell]) -> None:
+    if not baselines:
+        return
     known = {(cell.impl, cell.env) for cell in cells if cell.role != "ceiling"}
     for baseline in baselines:
         if not any(_names(baseline, impl, env) for impl, env in known):

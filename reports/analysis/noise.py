@@ -79,15 +79,17 @@ def is_tie(first: Rounds, second: Rounds) -> bool:
 
 
 def _estimate(value: float, *sides: Rounds) -> Estimate:
-    squares = 0.0
+    squares, freedom, weight = 0.0, 0, 0.0
     for side in sides:
-        logs = [math.log(time) for time in side]
-        mean = sum(logs) / len(logs)
-        squares += sum((log - mean) ** 2 for log in logs)
-    freedom, time_us = sum(len(side) - 1 for side in sides), min(map(min, sides))
+        if len(side) > 1:
+            logs = [math.log(time) for time in side]
+            mean = sum(logs) / len(logs)
+            squares += sum((log - mean) ** 2 for log in logs)
+            freedom += len(side) - 1
+        # The median of three or more varies about 1.2 times as much as their mean.
+        weight += (1.2**2 if len(side) > 2 else 1) / len(side)
+    time_us = min(map(min, sides))
     variance = squares / max(1, freedom) + (_TICK_US / time_us) ** 2 / 12
-    # The median of three or more varies about 1.2 times as much as their mean.
-    weight = sum((1.2**2 if len(side) > 2 else 1) / len(side) for side in sides)
     return Estimate(value, variance, freedom, weight, time_us)
 
 

@@ -35,13 +35,23 @@ def roofline(cells: pd.DataFrame, ceilings: Ceilings) -> pd.DataFrame:
     binds = (of_matmul > of_copy).to_numpy()
     columns = [
         np.where(binds, of_matmul, of_copy),
-        np.where(binds, "matmul", "copy"),
-        np.where(binds, dtypes, "bf16"),
+        _either(binds, "matmul", "copy"),
+        _either(binds, dtypes, "bf16"),
         np.where(binds, matmul, copy),
-        np.where(binds, "TFLOPS", "GB/s"),
+        _either(binds, "TFLOPS", "GB/s"),
     ]
     is_known = (of_copy > 0) & (~cells["math_dtype"].astype(bool) | (of_matmul > 0))
-    return pd.DataFrame(dict(zip(ROOFLINE, columns, strict=True)), cells.index)[is_known]
+    return pd.DataFrame(
+        {
+            name: pd.Series(own, cells.index, own.dtype)
+            for name, own in zip(ROOFLINE, columns, strict=True)
+        }
+    )[is_known]
+
+
+def _either(is_first: np.ndarray, first: object, second: object) -> np.ndarray:
+    """As objects, so that the cells share their texts."""
+    return np.where(is_first, np.array(first, dtype=object), np.array(second, dtype=object))
 
 
 def beyond_physics(cells: pd.DataFrame, gpu: Gpu, ceilings: Ceilings) -> "pd.Series[str]":

@@ -143,7 +143,7 @@ class Section:
         lines, columns = pd.Index(self.lines, name="line"), pd.Index(self.columns, name="column")
         own = pd.Index(self.cells["line"]), pd.Index(self.cells["column"])
         places = lines.get_indexer(own[0]), columns.get_indexer(own[1])
-        if len(np.unique(places[0] * len(columns) + places[1])) < len(self.cells):
+        if len(pd.unique(places[0] * len(columns) + places[1])) < len(self.cells):
             raise ValueError(f"{self.title} has two cells in one place")
         return lines, columns, places
 
@@ -202,6 +202,8 @@ class Section:
     @cached_property
     def chosen(self) -> dict[str, list[str]]:
         """The same among the choices, for the lines that have one."""
+        if self.choices == self.contenders:
+            return {line: names for line, names in self.leaders.items() if names}
         return {
             line: leading(self.latest[line], own)
             for line, names in self.rankings.items()
@@ -228,13 +230,14 @@ def ranking(rows: dict[str, Row], names: Sequence[str]) -> list[str]:
 
 
 def leading(rows: dict[str, Row], ranked: list[str]) -> list[str]:
-    def is_tied(name: str) -> bool:
+    leaders = ranked[:1]
+    for name in ranked[1:]:
         first, other = rows[ranked[0]], rows[name]
-        return noise.is_tie(first["round_times"], other["round_times"]) or (
-            ran_apart(first, other) and other["time_us"] / first["time_us"] < 1 + noise.APART
-        )
-
-    return [*ranked[:1], *filter(is_tied, ranked[1:])]
+        if noise.is_tie(first["round_times"], other["round_times"]) or (
+            other["time_us"] / first["time_us"] < 1 + noise.APART and ran_apart(first, other)
+        ):
+            leaders.append(name)
+    return leaders
 
 
 def geometric_mean(values: "pd.Series[float] | Sequence[float]") -> float:

@@ -1,5 +1,6 @@
 """The verdict on one pair of cells."""
 
+import operator
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _SAME_MARGIN = 0.05
 # No noise between processes makes one round this many times as long as all of the other side's.
 _WILD_ROUND = 1.5
 _IDENTITY = [*SETTING, "op_revision", "input_digest"]
+_identity = operator.itemgetter(*_IDENTITY)
 
 
 class Verdict(StrEnum):
@@ -107,7 +109,7 @@ def _judge_together(
     timed = {
         index: noise.ratio_of(new["round_times"], old["round_times"])
         for index, (old, new) in enumerate(pairs)
-        if _both_ok(old, new) and not _differences(old, new, _IDENTITY)
+        if _both_ok(old, new) and _identity(old) == _identity(new)
     }
     ratios = dict(zip(timed, noise.pooled(list(timed.values())), strict=True))
     # A card shifts each cell by its own amount, which no number of rounds averages out. Taking

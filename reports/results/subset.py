@@ -18,10 +18,12 @@ def is_named(globs: list[str], impl: str, env: str) -> bool:
 
 
 def of_suites(results: Results, suites: list[str]) -> Results:
+    if not suites:
+        return results
     known = dict.fromkeys(row.suite for row in results.measurements if row.role != "ceiling")
     if unknown := [name for name in suites if name not in known]:
         raise ReportError(f"--suite {unknown[0]!r} is not in the results: {', '.join(known)}")
-    return _keeping(results, lambda cell: cell.suite in suites) if suites else results
+    return _keeping(results, lambda cell: cell.suite in suites)
 
 
 def of_impls(results: Results, globs: list[str]) -> Results:

@@ -1,13 +1,13 @@
 """The tables that span a whole report: what did not run, notes and ceilings."""
 
-import functools
 import operator
 import re
 from collections import defaultdict
 
+import numpy as np
 import pandas as pd
 
-from narrowbench.reports.analysis.collate import Row, as_ranked, records
+from narrowbench.reports.analysis.collate import Row, as_ranked, column_values
 from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.known_faults import shown_reason
@@ -31,7 +31,8 @@ def not_run(frame: pd.DataFrame) -> Table:
     # Each wrong cell has a command of its own. One for each fault is enough.
     for row in rows:
         row["reason"] = firsts.setdefault((*_kernel(row), _fault(row["reason"])), row["reason"])
-    return _grouped("Not measured, by kernel", rows, {"status": "Status", "reason": "Reason"})
+    shown = {"status": "Status", "reason": "Reason"}
+    return _grouped("Not measured, by kernel", frame, rows, shown)
 
 
 def by_reason(frame: pd.DataFrame) -> Table:
@@ -42,12 +43,12 @@ def by_reason(frame: pd.DataFrame) -> Table:
         groups[row["status"], _fault(row["reason"]), *kernel].append(row)
     lines = []
     for (status, fault, *_), rows in sorted(
-        groups.items(), key=lambda item: (_place(*item[0][:2]), -len(item[1]))
+        groups.items(), key=lambda item: (_place(*item[0][:2]), -_count(item[1]))
     ):
         is_general = status == "unsupported" and len({row["reason"] for row in rows}) > 1
         reason = fault if is_general else figures.text(rows[0]["reason"])
         named = (_named(rows, column) for column in ("impl", "op", "env"))
-        lines.append([status, str(len(rows)), reason, *named])
+        lines.append([status, str(_count(rows)), reason, *named])
     headers = ["Status", "Cells", "Reason", "Implementation", "Operation", "Environment"]
     return Table("Not measured", headers, lines, numeric=[1])
 
@@ -60,36 +61,55 @@ def _place(status: str, fault: str) -> int:
 
 def notes(frame: pd.DataFrame) -> Table:
     """A line for each kernel and note, however the notes combine in its cells."""
-    cells = records(frame.loc[frame["notes"].notna(), [*_KERNEL, "shape", "each_note"]])
-    rows = [cell | {"note": note} for cell in cells for note in cell["each_note"]]
-    return _grouped("Notes", rows, {"note": "Note"})
+    noted = _alike(frame, frame["notes"].notna(), [*_KERNEL, "each_note"])
+    rows = [row | {"note": note} for row in noted for note in row["each_note"]]
+    return _grouped("Notes", frame, rows, {"note": "Note"})
 
 
 def _without_time(frame: pd.DataFrame) -> list[Row]:
     frame = as_ranked(frame)
-    columns = [*_KERNEL, "shape", "status", "reason", "library", "probe"]
-    rows = records(frame.loc[frame["status"] != "ok", columns])
+    rows = _alike(
+        frame, frame["status"] != "ok", [*_KERNEL, "status", "reason", "library", "probe"]
+    )
     for row in rows:
         if row["probe"]:
             row["reason"] = shown_reason(row)
     return rows
 
 
-@functools.lru_cache(maxsize=1 << 10)
+def _alike(frame: pd.DataFrame, is_wanted: "pd.Series[bool]", columns: list[str]) -> list[Row]:
+    """One row for all the cells that agree in these columns, with their `places` in the frame."""
+    wanted = frame.loc[is_wanted, columns]
+    keys = zip(*(column_values(wanted[name]) for name in columns), strict=True)
+    places = defaultdict(list)
+    for place, key in zip(np.flatnonzero(is_wanted).tolist(), keys, strict=True):
+        places[key].append(place)
+    return [dict(zip(columns, key, strict=True), places=own) for key, own in places.items()]
+
+
+def _count(rows: list[Row]) -> int:
+    return sum(len(row["places"]) for row in rows)
+
+
 def _fault(reason: str | None) -> str:
     return _PARTICULARS.sub("", reason or "")
 
 
-def _grouped(title: str, rows: list[Row], shown: dict[str, str]) -> Table:
+def _grouped(title: str, frame: pd.DataFrame, rows: list[Row], shown: dict[str, str]) -> Table:
     groups, key_of = defaultdict(list), operator.itemgetter(*_KERNEL, *shown)
     for row in rows:
         groups[key_of(row)].append(row)
     lines = [
-        [*map(figures.text, key), str(len(own)), _named(own, "shape")]
+        [*map(figures.text, key), str(_count(own)), _shapes(frame, own)]
         for key, own in groups.items()
     ]
     headers = ["Environment", "Operation", "Implementation", *shown.values(), "Cells", "Shapes"]
     return Table(title, headers, lines, numeric=[len(headers) - 2])
+
+
+def _shapes(frame: pd.DataFrame, rows: list[Row]) -> str:
+    places = sorted(place for row in rows for place in row["places"])
+    return figures.some(list(dict.fromkeys(frame["shape"].to_numpy()[places])), _MOST_NAMED)
 
 
 def _named(rows: list[Row], column: str) -> str:

@@ -50,6 +50,7 @@ def test_a_cut_off_last_line_is_reported_and_its_cell_does_not_vanish(rows_file)
         ("[5.0,10,100]", "[1e999]", "line 1: an ok row needs samples_us"),
         ("[5.0,10,100]", "[NaN]", "line 1 is not one JSON record: NaN"),
         ('"status":"ok"', '"later": -Infinity,"status":"ok"', "not one JSON record: -Infinity"),
+        ('"status":"ok"', '"later":["NaN", \tNaN],"status":"ok"', "not one JSON record: NaN"),
         ("[5.0,10,100]", "[" * 100_000, "line 1 is not one JSON record"),
         ('"kernel_error":0.00166', '"kernel_error":null', "an ok row needs kernel_error"),
         ('"residual_sketch":null', '"residual_sketch":"AAAA"', "line 1: residual_sketch"),

@@ -1,15 +1,16 @@
 """How far cards of one model differ, and whether `compare` allows for that and no more.
 
-python -m benchmarks.cards OUT DIR DIR..., where each DIR is a run of the same code on one GPU
-model, on at least two cards in all. This needs no GPU.
+python -m benchmarks.cards OUT DIR DIR... [--impl GLOB]..., where each DIR is a run of the same
+libraries on one GPU model, on at least two cards in all. This needs no GPU.
 
 A slowdown is planted in the stored times: each round of a cell on the new side is multiplied by
 1.1. So it carries the real noise of both cards and of their processes.
 """
 
+import argparse
 import itertools
-import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,13 @@ import numpy as np
 
 from benchmarks.common import publish
 from narrowbench.reports.analysis.collate import Row
+from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.compare import PASSED, Comparison, as_gate, compare
-from narrowbench.reports.compare.sides import Side, open_side
+from narrowbench.reports.compare.sides import Side, side_of
 from narrowbench.reports.compare.verdicts import CARD_ALLOWANCE, Judged, Verdict, judge_pairs
 from narrowbench.reports.results.errors import ReportError
+from narrowbench.reports.results.load import load_results
+from narrowbench.reports.results.subset import of_impls
 
 THRESHOLD, SLOWDOWN = 0.03, 0.10
 ALLOWANCES = [step / 200 for step in range(13)]
@@ -31,8 +35,8 @@ _MOST_LONE = 120
 Pair = tuple[Row, Row]
 
 
-def measure(folders: list[str]) -> dict[str, Any]:
-    sides = [open_side(folder) for folder in folders]
+def measure(folders: list[str], impls: Sequence[str] = ()) -> dict[str, Any]:
+    sides = [side_of(Report(of_impls(load_results([Path(x)]), [*impls]))) for x in folders]
     if len(models := {side.run.gpu for side in sides}) != 1:
         raise ReportError(f"give runs on one GPU model, not {', '.join(sorted(map(str, models)))}")
     comparisons = {
@@ -44,6 +48,7 @@ def measure(folders: list[str]) -> dict[str, Any]:
         raise ReportError("no two of these runs timed a cell on different cards")
     return {
         "gpu": models.pop(),
+        "impls": list(impls),
         "threshold": THRESHOLD,
         "card_allowance": CARD_ALLOWANCE,
         "runs": list(map(_run, sides)),
@@ -67,6 +72,7 @@ def _run(side: Side) -> dict[str, Any]:
     timed = [cell for cell in itself.cells if cell.ratio]
     return {
         "run": side.run.run,
+        "commit": side.run.narrowbench_commit,
         "cards": sorted({item.gpu.card for item in side.results.processes if item.gpu}),
         "timed_cells": len(timed),
         "rounds": planned,
@@ -156,9 +162,12 @@ def _with_allowance(across: list[Comparison], allowance: float) -> dict[str, Any
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 4:
-        raise SystemExit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("folders", nargs="+")
+    parser.add_argument("--impl", action="append", default=[], help="as for `report`")
+    arguments = parser.parse_args()
     try:
-        publish(Path(sys.argv[1]), "cards", measure(sys.argv[2:]))
+        publish(arguments.out, "cards", measure(arguments.folders, arguments.impl))
     except ReportError as error:
         raise SystemExit(str(error)) from error

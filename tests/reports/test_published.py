@@ -28,6 +28,7 @@ from tests.support.stored import tables
 
 PUBLISHED = ROOT / "reports/published"
 FOLDERS = run_folders(PUBLISHED)
+GPUS = ("h100", "h200")
 every_folder = pytest.mark.parametrize(
     "folder", FOLDERS, ids=lambda f: str(f.relative_to(PUBLISHED))
 )
@@ -85,8 +86,8 @@ def test_the_right_fp8_kernels_agree_on_the_same_bits():
         ("h100/serving", "int4-gemm", (1, 6144, 4096)),
         ("h100/serving", "silu-quant", (128, None, 2048)),
         ("h100/serving", "rms-norm-quant", (128, None, 2048)),
-        ("h200", "nvfp4-rht", (512, None, 8192)),
-        ("h200", "nvfp4-w4a16-gemm", (1, 4096, 4096)),
+        ("h200/rht", "nvfp4-rht", (8192, None, 2560)),
+        ("h200/main", "nvfp4-w4a16-gemm", (1, 4096, 4096)),
     ],
 )
 @pytest.mark.slow
@@ -115,35 +116,38 @@ def test_the_empty_flashinfer_kernel_is_wrong_and_never_ranked():
 
 def test_marlin_stands_beside_w4a4_but_wins_only_among_its_own():
     times = tables((PUBLISHED / "h200/pages/nvfp4-gemm.md").read_text(), plain=False)["Time (µs)"]
-    w4a4 = next(table for table in times if "vllm/marlin (nvfp4-w4a16-gemm)" in table[0])
-    w4a16 = next(table for table in times if "vllm/marlin" in table[0])
+    # In BF16 it is wrong, so these are the FP16 tables.
+    w4a4 = [table for table in times if "sglang/marlin (nvfp4-w4a16-gemm)" in table[0]][-1]
+    w4a16 = [table for table in times if "sglang/marlin" in table[0]][-1]
     assert "torch/bf16 (yardstick)" in w4a4[0]
     assert {line["Winner"] for line in w4a4} == {"narrowbench/triton"}
-    assert {line["Winner"] for line in w4a16} == {"vllm/marlin", "sglang/marlin"}
+    assert {line["Winner"] for line in w4a16} == {"sglang/marlin"}
 
 
-def test_the_h100s_runs_are_of_the_default_pins_for_every_suite_on_one_card():
-    results, matrix = load_results([PUBLISHED / "h100"]), load_matrix()
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_gpus_runs_are_of_the_default_pins_for_every_suite_on_one_card(gpu):
+    results, matrix = load_results([PUBLISHED / gpu]), load_matrix()
     defaults = {env.name: read_lock(env).digest for env in matrix.environments() if env.is_default}
     assert {(item.env, item.lock_digest) for item in results.processes} <= defaults.items()
     assert len({item.gpu.card for item in results.processes}) == 1
     rounds = Counter(row.round for row in results.measurements)
-    assert rounds == dict.fromkeys((1, 2, 3), rounds[1])
+    assert rounds[1] == rounds[2] == rounds[3] > rounds[4]
     assert {row.status for row in results.measurements} == {"ok", "wrong", "unsupported"}
-    text = (PUBLISHED / "h100/report.md").read_text()
+    text = (PUBLISHED / gpu / "report.md").read_text()
     assert len(suites := {row.suite for row in results.measurements} - {"ceilings"}) == 11
     assert all(f"[{suite}](pages/{suite}.md)" in text for suite in suites)
     assert not re.search("narrowbench/|emulated", text.partition("## What the libraries could")[0])
 
 
-def test_rivals_on_the_h100_differ_in_colour():
-    for section in open_report([PUBLISHED / "h100"], []).sections:
+@pytest.mark.parametrize("gpu", GPUS)
+def test_rivals_differ_in_colour(gpu):
+    for section in open_report([PUBLISHED / gpu], []).sections:
         impls = {section.impls[n] for n in section.choices if section.times[n].count()}
         assert len({style_of(impl).colour for impl in impls}) == len(impls), section.name
 
 
-def test_a_script_shows_each_wrong_result_on_the_h100():
-    for folder in ("h100", "h100/fp8"):
+def test_a_script_shows_each_wrong_result():
+    for folder in (*GPUS, "h100/fp8"):
         alarms = re.findall(
             ".* gave wrong results .*", (PUBLISHED / folder / "report.md").read_text()
         )
@@ -162,17 +166,11 @@ def test_the_upgrade_report_names_the_shape_that_slowed_sglang_and_its_spills():
         assert f"- {upgrade}: " in text
 
 
-def test_the_h200_had_the_h100s_inputs_and_only_probes_changed_a_verdict():
-    assert Counter(row["status"] for row in records(PUBLISHED / "h200", "measurement")) == {
-        "ok": 626,
-        "unsupported": 830,
-    }
-    old, new = (open_side(f"{PUBLISHED / name}@vllm-0.26.0") for name in ("h200", "h100/fp8"))
-    comparison = compare(old, new, 0.05)
-    both = [cell for cell in comparison.gating if cell.old.get("status") == "ok"]
-    failed = [cell.new for cell in both if cell.verdict in WORSE]
-    assert {(row["impl"], row["probe"]) for row in failed} == {("vllm/cutlass", "strided-rows")}
-    assert sum(cell.shares_inputs for cell in both) == len(both) - len(failed) > 0
+def test_the_h200_had_the_h100s_inputs_and_verdicts():
+    cells = compare(*(open_side(str(PUBLISHED / gpu)) for gpu in GPUS), 0.05).cells
+    assert all(cell.old["status"] == cell.new["status"] for cell in cells)
+    assert sum(cell.shares_inputs for cell in cells) == 737
+    assert not any(cell.verdict in WORSE or cell.lost_inputs for cell in cells)
 
 
 def test_no_adapter_is_said_to_have_run_without_a_published_row():
@@ -218,7 +216,6 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 @pytest.mark.parametrize("page", ["report.md", "pages/fp8-gemm.md"])
 def test_kernels_that_passed_only_the_older_check_are_named_before_any_table(page):
-    opening = (PUBLISHED / "h200" / page).read_text().partition("\n|")[0]
-    assert "calls these wrong: vllm/cutlass (vllm 0.26.0), sglang/cutlass" in opening
-    assert "flashinfer/blockscale (flashinfer 0.6.12)" in opening
-    assert "calls these wrong" not in (PUBLISHED / "h200/pages/fp8-quant.md").read_text()
+    opening = (PUBLISHED / "h100/llama-8b" / page).read_text().partition("\n|")[0]
+    assert "calls these wrong: vllm/cutlass (vllm 0.26.0). " in opening
+    assert "calls these wrong" not in (PUBLISHED / "h100/llama-8b/pages/fp8-quant.md").read_text()

@@ -10,6 +10,7 @@ from narrowbench.harness.records.results import Gpu, Process
 from narrowbench.matrix import cli
 from narrowbench.reports.compare import as_gate, as_reproduction, compare
 from narrowbench.reports.compare.sides import open_side
+from narrowbench.reports.compare.verdicts import Verdict
 from narrowbench.reports.results.errors import ReportError
 from tests.support import ROOT
 from tests.support.stored import rounds, write
@@ -192,11 +193,28 @@ def test_the_verdict_is_first_then_the_worst_cells_and_the_provenance_last(tmp_p
     assert out.index("a/n2") < out.index("a/n1") < out.index("a/n0") < out.index("cafe")
 
 
+def test_the_whole_matrix_with_extra_rounds_passes_against_itself_with_few_cells_too_noisy():
+    side = open_side(str(ROOT / "reports/published/h200"))
+    comparison = compare(side, side, 0.03, strict=True)
+    assert as_gate(comparison).status == 0
+    timed = [cell for cell in comparison.cells if cell.ratio]
+    assert comparison.count(Verdict.NO_DATA) < len(timed) / 20
+
+
 @pytest.mark.parametrize(("name", "status"), [("fp8", 0), ("casts", 0), ("serving", 3)])
-def test_a_published_run_passes_against_itself_unless_it_lacks_the_rounds(name, status):
+def test_an_h100_run_passes_against_itself_unless_it_lacks_the_rounds(name, status):
     """These runs had no extra rounds, and over a tenth of the serving cells need them."""
     side = open_side(str(ROOT / "reports/published/h100" / name))
     assert as_gate(compare(side, side, 0.03, strict=True)).status == status
+
+
+def test_the_cards_benchmark_can_leave_out_a_kernel_that_one_run_calls_wrong(tmp_path):
+    wrong = cells([1], impl="b/y", status="wrong", reason="a probe")
+    one = store(tmp_path / "a", [*BASE, *cells([1], impl="b/y")])
+    two = store(tmp_path / "b", [*BASE, *wrong], "two")
+    for impls, statuses in (([], [1, 0]), (["a/*"], [0, 0])):
+        pairs = cards.measure([one, two], impls)["pairs"]
+        assert [pair["exit_status"] for pair in pairs] == statuses
 
 
 def test_the_cards_benchmark_measures_the_spread_and_plants_slowdowns(tmp_path):

@@ -7,6 +7,7 @@ from narrowbench.harness.records.text import counted
 from narrowbench.reports.compare import cautions
 from narrowbench.reports.compare.changes import Change, ceiling_moves, provenance_changes
 from narrowbench.reports.compare.coverage import Coverage, coverage_of
+from narrowbench.reports.compare.retuned import excuse_retuned
 from narrowbench.reports.compare.sides import Side, is_unreached, pair_cells
 from narrowbench.reports.compare.verdicts import (
     WORSE,
@@ -71,10 +72,12 @@ def require_threshold(percent: float) -> float:
 def compare(old: Side, new: Side, threshold: float, *, strict: bool = False) -> Comparison:
     """If `strict`, the gate wants every cell of the old side."""
     pairing = pair_cells(old, new)
-    cells = worst_first(judge_pairs(pairing.pairs, threshold) + judge_newcomers(pairing.only_new))
+    judged = excuse_retuned(judge_pairs(pairing.pairs, threshold), old, new)
+    cells = worst_first(judged + judge_newcomers(pairing.only_new))
     warnings = [
         *cautions.about_gaps(old, new, pairing, cells),
         *cautions.about_cards(cells, threshold),
+        *cautions.about_retuning(cells),
         *cautions.about_yardsticks(cells),
         *ceiling_moves(old, new, threshold),
     ]

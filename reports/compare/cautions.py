@@ -5,6 +5,7 @@ from collections import Counter
 from narrowbench.harness.records.results import FAILURES
 from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis.collate import Row, records
+from narrowbench.reports.compare.retuned import RETUNED
 from narrowbench.reports.compare.sides import Pairing, Side, is_unreached
 from narrowbench.reports.compare.verdicts import WORSE, Judged, Verdict, limit_across_cards
 from narrowbench.reports.results.load import NOT_REACHED
@@ -26,6 +27,15 @@ def about_cards(cells: list[Judged], threshold: float) -> list[str]:
             "sides on one card."
         )
     return found
+
+
+def about_retuning(cells: list[Judged]) -> list[str]:
+    if not (rows := [cell.new for cell in cells if cell.reason == RETUNED]):
+        return []
+    return [
+        f"In {counted(len(rows), 'cell')} of {_named(rows)}, {RETUNED}. Its choice varies by "
+        "chance, so those times are not judged."
+    ]
 
 
 def about_yardsticks(cells: list[Judged]) -> list[str]:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from narrowbench.reports.analysis.collate import Row
+from narrowbench.reports.compare.sides import key_of
 from narrowbench.reports.compare.verdicts import Judged
 from narrowbench.reports.results.load import Results
 
@@ -42,7 +43,7 @@ def switches(cells: list[Judged], results: Results) -> list[Switch]:
                 choices.setdefault(row.key[:-1], choice)
     found: dict[tuple[str, str, Choice, Choice], list[Judged]] = defaultdict(list)
     for cell in (cell for cell in cells if is_default(cell.new)):
-        old, new = choices.get(_key(cell.old)), choices.get(_key(cell.new))
+        old, new = choices.get(key_of(cell.old)), choices.get(key_of(cell.new))
         if old and new and (was := beyond(old, new)) != (now := beyond(new, old)):
             found[cell.new["impl"], cell.new["op"], was, now].append(cell)
     return [Switch(old, new, own) for (_, _, old, new), own in found.items()]
@@ -61,10 +62,6 @@ def kernel_family(name: str) -> str:
     # Every CUTLASS kernel has one entry point, and is named by its first argument.
     inner = re.match(r"cutlass::\w+<([\w:]+)", name)
     return inner[1] if inner else family or name
-
-
-def _key(row: Row) -> tuple[str | None, ...]:
-    return row["env"], row["suite"], row["op"], row["case"], row["impl"]
 
 
 def _beyond(choice: Choice, other: Choice) -> Choice:

@@ -81,10 +81,10 @@ class Pairing:
 
 def pair_cells(old: Side, new: Side) -> Pairing:
     renamed = {a.name: b.name for a, b in pair_environments(old, new)}
-    unpaired = {_key(row, row["env"]): row for row in _cells(new)}
+    unpaired = {key_of(row): row for row in _cells(new)}
     pairs, only_old = [], []
     for row in _cells(old):
-        if partner := unpaired.pop(_key(row, renamed.get(row["env"])), None):
+        if partner := unpaired.pop((renamed.get(row["env"]), *key_of(row)[1:]), None):
             pairs.append((row, partner))
         else:
             only_old.append(row)
@@ -104,5 +104,6 @@ def _cells(side: Side) -> list[Row]:
     return records(side.rows[side.rows["role"] != "ceiling"])
 
 
-def _key(row: Row, env: str | None) -> tuple[str | None, ...]:
-    return env, row["suite"], row["op"], row["case"], row["impl"]
+def key_of(row: Row) -> tuple[str | None, ...]:
+    """As a measurement's key, without the round."""
+    return row["env"], row["suite"], row["op"], row["case"], row["impl"]

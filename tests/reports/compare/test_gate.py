@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import cards
-from narrowbench.harness.records.results import Gpu, Process
+from narrowbench.harness.records.results import Activity, Gpu, Process
 from narrowbench.matrix import cli
 from narrowbench.reports.compare import as_gate, as_reproduction, compare
+from narrowbench.reports.compare.retuned import RETUNED, excuse_retuned
 from narrowbench.reports.compare.sides import open_side
 from narrowbench.reports.compare.verdicts import Verdict
 from narrowbench.reports.results.errors import ReportError
@@ -191,6 +192,44 @@ def test_the_verdict_is_first_then_the_worst_cells_and_the_provenance_last(tmp_p
     first = "Failed: 2 of the cells got worse. Covers 3 of OLD's 3 cells and 3 of NEW's 3"
     assert first in out.splitlines()[0]
     assert out.index("a/n2") < out.index("a/n1") < out.index("a/n0") < out.index("cafe")
+
+
+def compiled(factor, impl="torch/compiled", library="torch 2.16.0", **kernel):
+    known = {"name": "triton_per_fused_0", "threads": 64, "registers": 32, "shared_bytes": 32}
+    kernels = [Activity(start_us=0, end_us=1, **known | kernel)]
+    return odd(factor, impl=impl, library=library, kernels=kernels)
+
+
+def test_another_tile_from_one_torch_compile_is_not_judged_either_way(gate, tmp_path):
+    status, report = gate(compiled(1), compiled(1.7, registers=95, shared_bytes=128))
+    assert (status, report["cells"][0]["verdict"]) == (0, "not enough data")
+    assert "In 1 cell of torch/compiled, torch.compile chose another tile" in report["warnings"][0]
+    old, new = (open_side(str(tmp_path / name)) for name in ("old", "new"))
+    assert as_reproduction(compare(new, old, 0.05, strict=True)).status == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({}, {}),
+        ({}, {"registers": 95, "library": "torch 2.17.0"}),
+        ({}, {"registers": 95, "name": "triton_red_fused_0"}),
+        ({"registers": None}, {}),
+        ({"impl": "mine/compiled"}, {"impl": "mine/compiled", "registers": 95}),
+    ],
+)
+def test_a_compiled_kernel_that_is_slower_for_any_other_cause_fails(gate, old, new):
+    status, report = gate(compiled(1, **old), compiled(1.7, **new))
+    assert (status, report["cells"][0]["verdict"]) == (1, "slower")
+
+
+def test_the_published_runs_show_that_torch_compile_chooses_by_chance():
+    sides = [open_side(str(ROOT / "reports/published" / gpu)) for gpu in ("h100", "h200")]
+    shared = [cell for cell in compare(*sides, 0.03).cells if cell.shares_inputs]
+    slower = [cell._replace(verdict=Verdict.SLOWER) for cell in shared]
+    excused = [cell.new for cell in excuse_retuned(slower, *sides) if cell.reason == RETUNED]
+    assert {row["impl"] for row in excused} == {"torch/compiled", "torchao/compiled"}
+    assert ("silu-quant", 1) in {(row["op"], row["m"]) for row in excused}
 
 
 def test_the_whole_matrix_with_extra_rounds_passes_against_itself_with_few_cells_too_noisy():

@@ -1,4 +1,4 @@
-"""FP8 quantisation in CUDA C++. It compiles and links for sm_90a, but is not yet run on hardware.
+"""FP8 quantisation in CUDA C++.
 
 narrowbench run vllm --suite fp8-quant --kernel examples/cuda_kernel
 """

@@ -1,4 +1,4 @@
-"""FP8 quantisation in Triton. It passes in Triton's interpreter, but is not yet run on hardware.
+"""FP8 quantisation in Triton.
 
 narrowbench run torch --suite fp8-quant --kernel examples/triton_kernel
 """

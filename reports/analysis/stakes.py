@@ -3,6 +3,7 @@
 Time at stake is in microseconds for one call, as a mean over the shapes of a finding.
 """
 
+import itertools
 import math
 import statistics
 from dataclasses import dataclass, replace
@@ -45,7 +46,7 @@ class Gap:
     """Between one kernel and the fastest choice, on the shapes where that is wide."""
 
     name: str
-    places: list[Place]
+    spans: list[list[Place]]  # Sizes that are neighbours, or else all the modes.
     shapes: int
     of_shapes: int
     rival: str  # Most often the fastest choice there.
@@ -145,7 +146,16 @@ class Findings:
         lines, rivals, ratios, losses = zip(*wide, strict=True)
         places = [place for own, _ in by_place(lines) for place in own]
         rival, stake_us = statistics.mode(rivals), abs(statistics.fmean(losses))
-        return Gap(name, places, len(wide), ran, rival, geometric_mean(ratios), stake_us)
+        spans = self._spans(places)
+        return Gap(name, spans, len(wide), ran, rival, geometric_mean(ratios), stake_us)
+
+    def _spans(self, places: list[Place]) -> list[list[Place]]:
+        """A range must not take in a size at which there is no gap."""
+        if any(isinstance(place, str) for place in places):
+            return [places]
+        every = sorted({*places, *(place for own in self.standings for place in own.places)})
+        groups = itertools.groupby(every, set(places).__contains__)
+        return [list(own) for has_gap, own in groups if has_gap]
 
 
 def _agree(group: list[Standing], standing: Standing) -> bool:

@@ -47,6 +47,7 @@ def front_page(
             [
                 _first(alarms, MOST_ALARMS),
                 head(stakes.use(findings, _MOST_PICKS), _MOST_PICKS),
+                link(MODELS, "By model and number of tokens:", "the sums over a model's layers"),
                 *stakes.unserved(findings),
                 head(stakes.avoid(findings), _MOST_GAPS),
                 Links("Every shape, with plots:", {page: name for name, page in suites.items()}),
@@ -55,10 +56,6 @@ def front_page(
         ),
         Part("Where one shape drives a mean", [_first(stakes.drivers(findings), _MOST_SENTENCES)]),
         Part("What the libraries could gain", [head(stakes.headroom(findings), _MOST_ROWS)]),
-        Part(
-            "Whole models",
-            [link(MODELS, "For each number of tokens:", "the sums over a model's layers")],
-        ),
         Part(
             "Versions and GPUs",
             [

@@ -7,6 +7,10 @@ from narrowbench.reports.output import markdown
 from narrowbench.reports.results.load import Results
 from narrowbench.reports.tables import duels as tables
 
+_ABOUT_PATHS = (
+    "Each PATH is a Python that has that environment's packages. Without its `--python`, a pinned "
+    "environment is installed from its lock."
+)
 _MOST_OPEN_LINES = 12
 
 
@@ -29,6 +33,8 @@ def render_pull_request(
         blocks += ["To repeat this:", code]
     else:
         blocks += ["<details>\n<summary>To repeat this</summary>", code, "</details>"]
+    if "=PATH" in script:
+        blocks.append(_ABOUT_PATHS)
     return "\n\n".join(blocks) + "\n"
 
 

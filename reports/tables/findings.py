@@ -59,7 +59,16 @@ def about_yardsticks(findings: list[Findings]) -> str:
 def span(places: list[Place], section: Section) -> str:
     if any(isinstance(place, str) for place in places):
         return figures.some(list(map(str, places)), _MOST_MODES)
-    return f"{_axis(section)} = {places[0]}{f' to {places[-1]}' * (len(places) > 1)}"
+    return f"{_axis(section)} = {_ends(places)}"
+
+
+def spans(groups: list[list[Place]], section: Section) -> str:
+    first, *others = groups
+    return figures.some([span(first, section), *map(_ends, others)], _MOST_MODES)
+
+
+def _ends(places: list[Place]) -> str:
+    return f"{places[0]}{f' to {places[-1]}' * (len(places) > 1)}"
 
 
 def _axis(section: Section) -> str:

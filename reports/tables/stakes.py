@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from narrowbench.reports.analysis.sections import Section
 from narrowbench.reports.analysis.stakes import SLOW, Findings, Gap, Pick
 from narrowbench.reports.tables import figures
-from narrowbench.reports.tables.findings import about_yardsticks, span, versus
+from narrowbench.reports.tables.findings import about_yardsticks, span, spans, versus
 from narrowbench.reports.tables.table import Table, without_empty_columns
 from narrowbench.reports.tables.traces import contrast
 
@@ -91,7 +91,7 @@ def _gap_rows(gaps: Iterable[tuple[Section, Gap]]) -> list[list[str]]:
         [
             section.name,
             gap.name,
-            span(gap.places, section),
+            spans(gap.spans, section),
             f"{gap.shapes}/{gap.of_shapes}",
             figures.ratio(gap.ratio),
             gap.rival,

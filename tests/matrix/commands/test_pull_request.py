@@ -147,6 +147,7 @@ def test_the_command_asks_for_an_interpreter_that_was_not_the_locks(
     worker = replace(process("p", "card"), runner="existing", lock_differences=differences)
     text = report(write(tmp_path / "a", [row("a/x", 10), row("b/y", 20)], [worker]), "--impl=a/x")
     assert ("env-1=PATH" in commands_in(text)[0]) is is_asked_for
+    assert ("Each PATH is a Python" in text) is is_asked_for
 
 
 def test_a_long_table_is_folded_under_its_verdict(tmp_path, report):

@@ -142,6 +142,11 @@ def gzipped_and_cut(name):
     return spoil
 
 
+def with_broken_link(folder):
+    (folder / "locks/torch-2.16.0.txt").unlink()
+    (folder / "locks/torch-2.16.0.txt.gz").symlink_to("../../shared-locks/gone")
+
+
 def everywhere(old, new):
     def spoil(folder):
         for file in folder.glob("*.jsonl"):
@@ -154,6 +159,7 @@ def everywhere(old, new):
     ("spoil", "message"),
     [
         (lambda f: (f / "locks/torch-2.16.0.txt").unlink(), "is missing, so torch-2.16.0 cannot"),
+        (with_broken_link, "txt.gz is a broken link; copy the results again, with cp -rL"),
         (lambda f: edit(f / "locks/torch-2.16.0.txt", "2.16.0", "2.12.0"), "its digest differs"),
         (lambda f: with_lock(f, "--find-links wheels\n"), "line 1 is neither a pin nor a hash"),
         (lambda f: with_lock(f, "six==1 ; os_name == 'a' --no-index \\\n"), "line 1 is neither"),

@@ -36,6 +36,15 @@ def test_findings_go_by_time_at_stake_and_our_kernels_are_only_headroom(tmp_path
     ]
 
 
+def test_a_range_to_avoid_takes_in_no_size_at_which_the_kernel_keeps_up(tmp_path):
+    rows = [row("a/x", 100, m) for m in (1, 2, 4, 8, 16)]
+    for impl, apart in (("b/y", 200), ("narrowbench/triton", 50)):
+        rows += [row(impl, 101 if m in (2, 4) else apart, m) for m in (1, 2, 4, 8, 16)]
+    text = markdown_of(write(tmp_path, rows))
+    for title in ("Avoid", "Headroom"):
+        assert [line[2:4] for line in lines(text, title)] == [["M = 1, 8 to 16", "3/5"]]
+
+
 def test_beating_our_own_emulation_is_no_finding(tmp_path):
     text = markdown_of(write(tmp_path, [row("narrowbench/triton", 1), row("torch/emulated", 34)]))
     assert not tables(text).keys() & {"Use", "Avoid", "Headroom", "Fastest kernels"}

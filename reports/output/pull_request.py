@@ -8,7 +8,7 @@ from narrowbench.reports.results.load import Results
 from narrowbench.reports.tables import duels as tables
 
 _ABOUT_PATHS = (
-    "Each PATH is a Python that has that environment's packages. Without its `--python`, a pinned "
+    "Each PATH is a Python that has that environment's packages. Without its --python, a pinned "
     "environment is installed from its lock."
 )
 _MOST_OPEN_LINES = 12

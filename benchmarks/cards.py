@@ -19,13 +19,10 @@ import numpy as np
 
 from benchmarks.common import publish
 from narrowbench.reports.analysis.collate import Row
-from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.compare import PASSED, Comparison, as_gate, compare
-from narrowbench.reports.compare.sides import Side, side_of
+from narrowbench.reports.compare.sides import Side, open_side
 from narrowbench.reports.compare.verdicts import CARD_ALLOWANCE, Judged, Verdict, judge_pairs
 from narrowbench.reports.results.errors import ReportError
-from narrowbench.reports.results.load import load_results
-from narrowbench.reports.results.subset import of_impls
 
 THRESHOLD, SLOWDOWN = 0.03, 0.10
 ALLOWANCES = [step / 200 for step in range(13)]
@@ -36,7 +33,7 @@ Pair = tuple[Row, Row]
 
 
 def measure(folders: list[str], impls: Sequence[str] = ()) -> dict[str, Any]:
-    sides = [side_of(Report(of_impls(load_results([Path(x)]), [*impls]))) for x in folders]
+    sides = [open_side(folder, impls=impls) for folder in folders]
     if len(models := {side.run.gpu for side in sides}) != 1:
         raise ReportError(f"give runs on one GPU model, not {', '.join(sorted(map(str, models)))}")
     comparisons = {

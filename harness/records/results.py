@@ -172,6 +172,11 @@ class Activity:
     shared_bytes: int | None = None
     local_bytes: int | None = None  # Of a thread's stack, which holds the registers that spill.
 
+    @property
+    def tiling(self) -> tuple[str, int | None, int | None, int | None]:
+        """Equal for two launches of the same code, whatever their sizes."""
+        return self.name, self.threads, self.registers, self.shared_bytes
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Measurement(Cell):

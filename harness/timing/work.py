@@ -22,8 +22,7 @@ class Work:
 
     @classmethod
     def of(cls, call: list[Activity]) -> "Work":
-        kernels = ((item.name, item.threads, item.registers, item.shared_bytes) for item in call)
-        return cls(frozenset(kernels), len(call), busy_us(call))
+        return cls(frozenset(item.tiling for item in call), len(call), busy_us(call))
 
 
 def observe(device: torch.device, steps: list[Step]) -> list[Work]:

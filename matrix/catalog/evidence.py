@@ -7,14 +7,16 @@ published results, so no adapter is said to have run without a row that shows it
 import json
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from narrowbench.harness.records.job import adapter_key
 from narrowbench.harness.records.results import EvidenceLevel, Status
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.locks import Lock, read_lock
 from narrowbench.matrix.catalog.vendors import Environment
-from narrowbench.reports.results.files import run_folders
+
+if TYPE_CHECKING:
+    from narrowbench.reports.results.load import Results
 
 _FILE = "evidence.json"
 # By adapter key, the compute capabilities.
@@ -84,11 +86,8 @@ def write_evidence(env: Environment, evidence: Evidence) -> None:
     )
 
 
-def published_proofs(published: Path, status: Status = "ok") -> dict[str, Proofs]:
+def proofs_in(results: "Results", status: Status) -> dict[str, Proofs]:
     """By lock digest, the adapters that have such a row from a GPU."""
-    from narrowbench.reports.results.load import load_results
-
-    results = load_results(run_folders(published))
     processes = {process.process: process for process in results.processes}
     found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for row in results.measurements:

@@ -1,7 +1,6 @@
 """`nox -s publish`: pack the published results, and derive their reports and the evidence."""
 
 import gzip
-import hashlib
 import os
 import shutil
 from dataclasses import replace
@@ -9,7 +8,8 @@ from pathlib import Path
 
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import NarrowbenchError
-from narrowbench.matrix.catalog.evidence import published_proofs, read_evidence, write_evidence
+from narrowbench.matrix.catalog.evidence import proofs_in, read_evidence, write_evidence
+from narrowbench.matrix.catalog.locks import Lock
 from narrowbench.matrix.catalog.vendors import load_matrix
 from narrowbench.matrix.commands.advice_files import advice_files
 from narrowbench.matrix.commands.report import open_report
@@ -60,7 +60,7 @@ def share_locks(published: Path) -> None:
     store.mkdir(exist_ok=True)
     for lock in (file for run in run_folders(published) for file in run.glob("locks/*.txt.gz")):
         packed = lock.read_bytes()
-        digest = hashlib.sha256(gzip.decompress(packed)).hexdigest()[:12]
+        digest = Lock(gzip.decompress(packed).decode()).digest[:12]
         used.add(shared := store / f"{digest}-{lock.name}")
         if not shared.exists():
             shared.write_bytes(packed)
@@ -86,7 +86,8 @@ def publish() -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
     share_locks(PUBLISHED)
-    proven, refuted = published_proofs(PUBLISHED), published_proofs(PUBLISHED, "wrong")
+    results = load_results(run_folders(PUBLISHED))
+    proven, refuted = proofs_in(results, "ok"), proofs_in(results, "wrong")
     for env in load_matrix().environments():
         known = read_evidence(env)
         ran, wrong = proven.get(known.lock_digest, {}), refuted.get(known.lock_digest, {})

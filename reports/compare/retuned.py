@@ -47,7 +47,7 @@ def _compiled(side: Side) -> dict[Hashable, _Compiled]:
                 row.library,
                 tuple(kernel.name for kernel in row.kernels),
             ),
-            tiles=tuple((k.threads, k.registers, k.shared_bytes) for k in row.kernels),
+            tiles=tuple(kernel.tiling for kernel in row.kernels),
         )
         for row in side.results.measurements
         if row.impl in _IMPLS and any(kernel.registers for kernel in row.kernels)

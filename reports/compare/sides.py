@@ -1,6 +1,6 @@
 """The two sides of a comparison, and which cell of one answers to which of the other."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.load import NOT_REACHED, Results, load_results
 from narrowbench.reports.results.run_sets import as_one_run
+from narrowbench.reports.results.subset import of_impls
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,13 @@ class Side:
     names_its_env: bool = False
 
 
-def open_side(text: str, defaults: Container[str] = ()) -> Side:
+def open_side(text: str, defaults: Container[str] = (), impls: Sequence[str] = ()) -> Side:
     """Read DIR or DIR@ENV. A folder whose own name holds an @ is taken as it is."""
     folder, at, wanted = text.rpartition("@")
     if not at or Path(text).expanduser().exists():
         folder, wanted = text, ""
-    return side_of(Report(load_results([Path(folder).expanduser()])), wanted, defaults)
+    results = of_impls(load_results([Path(folder).expanduser()]), [*impls])
+    return side_of(Report(results), wanted, defaults)
 
 
 def side_of(report: Report, wanted: str = "", defaults: Container[str] = ()) -> Side:

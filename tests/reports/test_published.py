@@ -10,7 +10,7 @@ import torch
 
 from narrowbench.harness.base.inputs import digest
 from narrowbench.harness.operations import OPERATIONS
-from narrowbench.matrix.catalog.evidence import published_proofs, read_evidence
+from narrowbench.matrix.catalog.evidence import proofs_in, read_evidence
 from narrowbench.matrix.catalog.locks import read_lock
 from narrowbench.matrix.catalog.vendors import load_matrix
 from narrowbench.matrix.commands.publish import publications, published_files
@@ -124,14 +124,14 @@ def test_marlin_stands_beside_w4a4_but_wins_only_among_its_own():
     assert {line["Winner"] for line in w4a16} == {"sglang/marlin"}
 
 
-@pytest.mark.parametrize("gpu", GPUS)
-def test_a_gpus_runs_are_of_the_default_pins_for_every_suite_on_one_card(gpu):
+@pytest.mark.parametrize(("gpu", "extra"), [("h100", {}), ("h200", {4: 114, 5: 42, 6: 31})])
+def test_a_gpus_runs_are_of_the_default_pins_for_every_suite_on_one_card(gpu, extra):
     results, matrix = load_results([PUBLISHED / gpu]), load_matrix()
     defaults = {env.name: read_lock(env).digest for env in matrix.environments() if env.is_default}
     assert {(item.env, item.lock_digest) for item in results.processes} <= defaults.items()
     assert len({item.gpu.card for item in results.processes}) == 1
     rounds = Counter(row.round for row in results.measurements)
-    assert rounds[1] == rounds[2] == rounds[3] > rounds[4]
+    assert rounds == dict.fromkeys((1, 2, 3), rounds[1]) | extra
     assert {row.status for row in results.measurements} == {"ok", "wrong", "unsupported"}
     text = (PUBLISHED / gpu / "report.md").read_text()
     assert len(suites := {row.suite for row in results.measurements} - {"ceilings"}) == 11
@@ -167,6 +167,12 @@ def test_the_upgrade_report_names_the_shape_that_slowed_sglang_and_its_spills():
 
 
 def test_the_h200_had_the_h100s_inputs_and_verdicts():
+    firsts = records(PUBLISHED / "h200/main", "measurement", round=1)
+    assert Counter(row["status"] for row in firsts) == {
+        "ok": 748,
+        "wrong": 127,
+        "unsupported": 1565,
+    }
     cells = compare(*(open_side(str(PUBLISHED / gpu)) for gpu in GPUS), 0.05).cells
     assert all(cell.old["status"] == cell.new["status"] for cell in cells)
     assert sum(cell.shares_inputs for cell in cells) == 737
@@ -174,7 +180,8 @@ def test_the_h200_had_the_h100s_inputs_and_verdicts():
 
 
 def test_no_adapter_is_said_to_have_run_without_a_published_row():
-    proofs, faults = published_proofs(PUBLISHED), published_proofs(PUBLISHED, "wrong")
+    results = load_results(FOLDERS)
+    proofs, faults = proofs_in(results, "ok"), proofs_in(results, "wrong")
     for env in load_matrix().environments():
         known = read_evidence(env)
         assert known.run_on_hardware == proofs.get(known.lock_digest, {}), env.name

@@ -10,7 +10,7 @@ from typing import Literal
 
 from narrowbench.harness.records.cases import parts_of
 from narrowbench.harness.records.questions import AskedLayer, Question
-from narrowbench.harness.records.results import Activity, Measurement, Run
+from narrowbench.harness.records.results import Measurement, Run
 from narrowbench.reports.analysis.advice.engines import Backend, Engine, Flag
 from narrowbench.reports.analysis.collate import collate, records
 from narrowbench.reports.results.load import NOT_REACHED, Results
@@ -58,7 +58,9 @@ class Trial:
 
     def runs_as(self, other: "Trial") -> bool:
         """Whether both launch the same kernels, in the same tilings, on every layer."""
-        mine, theirs = ([list(map(_launch, r.kernels)) for r in t.every_row] for t in (self, other))
+        mine, theirs = (
+            [[kernel.tiling for kernel in r.kernels] for r in t.every_row] for t in (self, other)
+        )
         return any(mine) and mine == theirs
 
 
@@ -160,10 +162,6 @@ def _faults(
 
 def _total(layers: list[AskedLayer], times: Iterable[float]) -> float:
     return sum(layer.count * time for layer, time in zip(layers, times, strict=True))
-
-
-def _launch(kernel: Activity) -> Hashable:
-    return kernel.name, kernel.threads, kernel.registers, kernel.shared_bytes
 
 
 def summed(every: Iterable[Times]) -> Times:

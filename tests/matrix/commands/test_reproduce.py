@@ -144,7 +144,7 @@ def gzipped_and_cut(name):
 
 def with_broken_link(folder):
     (folder / "locks/torch-2.16.0.txt").unlink()
-    (folder / "locks/torch-2.16.0.txt.gz").symlink_to("../../shared-locks/gone")
+    (folder / "locks/torch-2.16.0.txt.gz").symlink_to("gone")
 
 
 def everywhere(old, new):

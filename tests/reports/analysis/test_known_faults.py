@@ -28,6 +28,20 @@ def test_a_script_ends_the_doubt_only_for_its_release_and_probe(tmp_path):
         assert (DOUBT in text, SCRIPT in text, "It is right" in text) == (True, False, False)
 
 
+def test_each_kernel_that_passed_only_the_older_check_is_named(tmp_path):
+    libraries = {
+        "vllm/cutlass": "vllm 0.26.0",
+        "sglang/cutlass": "sgl_kernel 0.4.4",
+        "flashinfer/blockscale": "flashinfer 0.6.12",
+        "vllm/triton": "vllm 0.26.0",
+    }
+    rows = [row(impl, 10, library=library) for impl, library in libraries.items()]
+    assert (
+        "calls these wrong: vllm/cutlass (vllm 0.26.0), sglang/cutlass (sgl_kernel 0.4.4), "
+        "flashinfer/blockscale (flashinfer 0.6.12). "
+    ) in markdown_of(write(tmp_path, rows))
+
+
 def test_each_script_exists_and_is_in_the_manual():
     manual = (ROOT / "docs/check.md").read_text()
     for key, script in SCRIPTS.items():

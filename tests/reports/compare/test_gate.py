@@ -252,7 +252,7 @@ def test_the_cards_benchmark_can_leave_out_a_kernel_that_one_run_calls_wrong(tmp
     one = store(tmp_path / "a", [*BASE, *cells([1], impl="b/y")])
     two = store(tmp_path / "b", [*BASE, *wrong], "two")
     for impls, statuses in (([], [1, 0]), (["a/*"], [0, 0])):
-        pairs = cards.measure([one, two], impls)["pairs"]
+        pairs = cards.measure([one, f"{two}@env-1"], impls)["pairs"]
         assert [pair["exit_status"] for pair in pairs] == statuses
 
 

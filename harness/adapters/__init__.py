@@ -76,6 +76,7 @@ class Adapter:
     prepare: Callable[[Any], Prepared]
     needs: Needs
     is_users: bool = False
+    slow_imports: tuple[str, ...] = ()  # Beside its module's SLOW_IMPORTS.
 
 
 def dotted(capability: Capability) -> str:
@@ -92,9 +93,10 @@ def load(address: str) -> Adapter:
 
 
 def preload(address: str) -> None:
-    """Import the vendor modules that an adapter's module lists as slow."""
+    """Import the vendor modules that an adapter or its module lists as slow."""
     module = sys.modules.get(f"narrowbench.{address.partition(':')[0]}")
-    for name in getattr(module, "SLOW_IMPORTS", ()):
+    own = getattr(getattr(module, address.partition(":")[2], None), "slow_imports", ())
+    for name in (*getattr(module, "SLOW_IMPORTS", ()), *own):
         # The adapter meets the same fault again, and its row gets the reason.
         with contextlib.suppress(Exception):
             importlib.import_module(name)

@@ -124,7 +124,7 @@ def _linear(flag: str, kernel_names: str, needs: Needs) -> Adapter:
             notes=(f"dispatched to {name}",),
         )
 
-    return needs(prepare)
+    return Adapter(prepare, needs, slow_imports=engine.LAYER_IMPORTS)
 
 
 _LAYER = partial(Needs, multiples={"k": 128})

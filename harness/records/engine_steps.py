@@ -1,7 +1,11 @@
 """What passes between the host and a worker that starts a whole engine, for `advise --verify`."""
 
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from narrowbench.harness.records.results import Activity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +30,28 @@ class EngineJob:
     def of(cls, fields: dict[str, Any]) -> "EngineJob":
         return replace(cls(**fields), steps=[WantedStep(**step) for step in fields["steps"]])
 
+    @property
+    def autotunes(self) -> bool:
+        """FlashInfer's tuning takes long, so it is on only where a flag asks for its kernels."""
+        return any(word.startswith("flashinfer") for word in self.arguments)
+
+
+@dataclass(frozen=True)
+class KernelSum:
+    launches: int = 0
+    time_us: float = 0
+
+
+def sums_by_function(kernels: Iterable[Activity]) -> dict[str, KernelSum]:
+    """A template's instances count as one."""
+    sums: dict[str, KernelSum] = {}
+    for kernel in kernels:
+        name = re.sub(r"^void |\(anonymous namespace\)::|[<(].*", "", kernel.name).strip()
+        old = sums.get(name, KernelSum())
+        time_us = round(old.time_us + kernel.end_us - kernel.start_us, 3)
+        sums[name] = KernelSum(old.launches + 1, time_us)
+    return sums
+
 
 @dataclass(frozen=True, kw_only=True)
 class TracedStep:
@@ -34,3 +60,4 @@ class TracedStep:
     device_us: float
     layers_us: float  # The part of that in the measured layers' kernels.
     missing_kernels: list[str]
+    functions: dict[str, KernelSum] = field(default_factory=dict)  # Of those kernels.

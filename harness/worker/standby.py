@@ -16,6 +16,10 @@ def stand_by(folder: Path) -> None:
     # The host then starts another worker in its turn, which meets any fault and reports it.
     if not _imports_leave_the_gpu_alone(standby):
         os._exit(0)
+    await_turn(folder)
+
+
+def await_turn(folder: Path) -> None:
     (folder / WAITING_FILE).touch()
     with (folder / STANDBY_FILE).open() as file:
         fcntl.flock(file, fcntl.LOCK_SH)

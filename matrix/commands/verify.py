@@ -1,10 +1,15 @@
 """`advise --verify`: start the real engine with each command line, on a cut-down model."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from narrowbench.harness.records.engine_steps import EngineJob, TracedStep
 from narrowbench.harness.records.jsonl import plain
+from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.base.privacy import scrub
@@ -12,8 +17,10 @@ from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.catalog.checkpoints.cutting import CutModel
 from narrowbench.matrix.commands.advice_files import read_verification, write_verification
 from narrowbench.matrix.execution.gpus import find_gpus
+from narrowbench.matrix.execution.standby import wave_size
 from narrowbench.matrix.execution.store import writing_to
-from narrowbench.matrix.execution.tasks import WorkerFailedError, run_task
+from narrowbench.matrix.execution.tasks import Answer
+from narrowbench.matrix.execution.turns import run_in_turn
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
 from narrowbench.matrix.runners import HostGpu, Runner
@@ -21,10 +28,14 @@ from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.reports.analysis.advice.advising import advise
 from narrowbench.reports.analysis.advice.checks import Start, Verification, wanted_steps
 from narrowbench.reports.analysis.advice.engines import Settings
+from narrowbench.reports.analysis.advice.findings import EngineAdvice, Launch
 from narrowbench.reports.analysis.advice.trials import Evidence
 
 # A process is one sample. A default that has no rival needs no interval.
 _STARTS = 3
+_BYTES_BESIDE_WEIGHTS = 5 << 30  # A context, the KV cache and the kernels' workspaces.
+_FUNCTION = "harness.worker.engine_steps:run_engine"
+_STEPS = TypeAdapter(list[TracedStep])
 
 
 def verify(order: Order, where: Where, evidence: Evidence, model: CutModel, folder: Path) -> None:
@@ -43,35 +54,65 @@ def verify(order: Order, where: Where, evidence: Evidence, model: CutModel, fold
             starts=[start for start in (earlier.starts if earlier else []) if not start.failure],
         )
         for engine in (engine for engine in advise(evidence).engines if engine.launches[0].steps):
-            count = _STARTS if len(engine.launches) > 1 else 1
-            for turn, launch in ((n, x) for n in range(count) for x in engine.launches):
-                own = found.of(engine.env, launch)
-                if len(own) > turn or any(start.failure for start in own):
-                    continue
-                terminal.say(f"{engine.env}: start {turn + 1} of {count}, {launch.purpose} flags")
-                job = EngineJob(
-                    vendor=vendors[engine.env],
-                    config=model.config,
-                    side_files=model.side_files,
-                    arguments=launch.settings.arguments,
-                    variables=launch.settings.variables,
-                    steps=wanted_steps(evidence, engine.env, launch),
-                )
-                start, log = _start(engine.env, job, runners[engine.env], stage, gpu, where)
-                with (folder / "logs" / f"{engine.env}.verify.log").open("a") as file:
-                    file.write(scrub(log))
-                found = replace(found, starts=[*found.starts, start])
-                write_verification(found, folder)
+            env, room = engine.env, _room(evidence, model, where)
+            while due := _due(engine, found):
+                jobs = next_wave([_job(evidence, env, vendors[env], model, x) for x in due], room)
+                terminal.say(f"{env}: starting {counted(len(jobs), 'engine')}, of {len(due)} to go")
+                for start, log in _starts(env, jobs, runners[env], stage, gpu, where):
+                    with (folder / "logs" / f"{env}.verify.log").open("a") as file:
+                        file.write(scrub(log))
+                    if start.failure and len(jobs) > 1:
+                        room = 1  # The others may have left it no memory, so it tries again alone.
+                    else:
+                        found = replace(found, starts=[*found.starts, start])
+                        write_verification(found, folder)
 
 
-def _start(
-    env: str, job: EngineJob, runner: Runner, stage: Path, gpu: HostGpu | None, where: Where
-) -> tuple[Start, str]:
-    start = Start(env=env, settings=Settings(job.variables, job.arguments), steps=[])
-    function = "harness.worker.engine_steps:run_engine"
+def next_wave(jobs: list[EngineJob], room: int) -> list[EngineJob]:
+    """Waves are of even size. An engine that tunes its kernels needs a quiet GPU."""
+    waves = len(jobs) if any(job.autotunes for job in jobs) else math.ceil(len(jobs) / room)
+    return jobs[: math.ceil(len(jobs) / waves)]
+
+
+def _room(evidence: Evidence, model: CutModel, where: Where) -> int:
+    memory = evidence.gpu.memory_bytes if evidence.gpu else None
+    on_gpu = (memory or 0) // (model.weight_bytes + _BYTES_BESIDE_WEIGHTS)
+    return max(1, min(on_gpu, wave_size(where.jobs, 1)))
+
+
+def _due(engine: EngineAdvice, found: Verification) -> list[Launch]:
+    """The launches take turns, so that a drift falls on all alike."""
+    return [
+        launch
+        for turn in range(_STARTS if len(engine.launches) > 1 else 1)
+        for launch in engine.launches
+        if len(own := found.of(engine.env, launch)) <= turn
+        if not any(start.failure for start in own)
+    ]
+
+
+def _job(evidence: Evidence, env: str, vendor: str, model: CutModel, launch: Launch) -> EngineJob:
+    return EngineJob(
+        vendor=vendor,
+        config=model.config,
+        side_files=model.side_files,
+        arguments=launch.settings.arguments,
+        variables=launch.settings.variables,
+        steps=wanted_steps(evidence, env, launch),
+    )
+
+
+def _starts(
+    env: str, jobs: list[EngineJob], runner: Runner, stage: Path, gpu: HostGpu | None, where: Where
+) -> Iterator[tuple[Start, str]]:
+    starts = [Start(env=env, settings=Settings(j.variables, j.arguments), steps=[]) for j in jobs]
+    every = list(map(plain, jobs))
     try:
-        answer = run_task(runner, stage, function, plain(job), gpu=gpu, timeout_s=where.timeout_s)
+        answers = run_in_turn(runner, stage, _FUNCTION, every, gpu=gpu, timeout_s=where.timeout_s)
+        for answer, start in zip(answers, starts, strict=True):
+            if isinstance(answer, Answer):
+                yield replace(start, steps=_STEPS.validate_python(answer.records)), answer.log
+            else:
+                yield replace(start, failure=scrub(str(answer))), answer.log
     except SetupError as error:
-        log = error.log if isinstance(error, WorkerFailedError) else ""
-        return replace(start, failure=scrub(str(error))), log
-    return replace(start, steps=[TracedStep(**record) for record in answer.records]), answer.log
+        yield replace(starts[0], failure=scrub(str(error))), ""

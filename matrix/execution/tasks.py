@@ -14,7 +14,7 @@ from narrowbench.matrix.catalog.locks import read_lock
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
 from narrowbench.matrix.execution.gpus import claim
 from narrowbench.matrix.execution.launching import last_words, open_launch, read_log
-from narrowbench.matrix.runners import HostGpu, Runner
+from narrowbench.matrix.runners import HostGpu, Launch, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 
 _TIMEOUT_S = 3600
@@ -63,8 +63,13 @@ def run_task(
             ending = worker.wait(timeout_s) or f"no result within {timeout_s:g} s"
         finally:
             worker.stop()
-        log = read_log(launch.log)
-        answer = (launch.exchange / EVENTS_FILE).read_text(encoding="utf-8")
+        return answer_of(launch, str(ending))
+
+
+def answer_of(launch: Launch, ending: str) -> Answer:
+    """Of a worker that has stopped."""
+    log = read_log(launch.log)
+    answer = (launch.exchange / EVENTS_FILE).read_text(encoding="utf-8")
     if not answer.endswith("\n"):
-        raise WorkerFailedError(str(ending), log)
+        raise WorkerFailedError(ending, log)
     return Answer(json.loads(answer), log, launch.exchange)

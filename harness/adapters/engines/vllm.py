@@ -12,6 +12,11 @@ from narrowbench.harness.records.cells import UnsupportedError
 
 # What `vllm serve` takes in one step on a large GPU.
 _BATCHED_TOKENS = 8192
+# What the first layer imports as it chooses its kernel, which takes 7 s.
+LAYER_IMPORTS = (
+    *("vllm.v1.executor", "vllm.model_executor.kernels.linear"),
+    *("vllm.model_executor.layers.quantization.quark.quark", "flashinfer"),
+)
 
 
 def require_release() -> None:

@@ -24,7 +24,7 @@ from narrowbench.harness.operations.expert_layer import MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 from narrowbench.harness.records.cells import UnsupportedError
 
-SLOW_IMPORTS = ("vllm.model_executor.layers.fused_moe.layer",)
+SLOW_IMPORTS = ("vllm.model_executor.layers.fused_moe.layer", *engine.LAYER_IMPORTS)
 _ACTIVATIONS = {"gpt-oss": "swigluoai"}
 
 

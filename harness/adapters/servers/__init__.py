@@ -47,11 +47,6 @@ def largest_step(job: EngineJob) -> int:
     return max(longest_sequence(job), most_sequences(job) * PROMPT_TOKENS)
 
 
-def uses_flashinfer(job: EngineJob) -> bool:
-    """Its autotuning takes long, so it is left on only where a flag asks for its kernels."""
-    return any(word.startswith("flashinfer") for word in job.arguments)
-
-
 def write_model(job: EngineJob, folder: Path) -> Path:
     config = job.config
     if "architectures" not in config:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowbench.harness.adapters import engines, servers
+from narrowbench.harness.adapters.servers.routing import spread_routing
 from narrowbench.harness.records.engine_steps import EngineJob
 from narrowbench.harness.timing import Step
 
@@ -33,10 +34,11 @@ def settle(job: EngineJob, model: Path) -> Any:
     arguments = [
         *("serve", "--model-path", str(model), "--load-format", "dummy", "--skip-tokenizer-init"),
         *("--max-total-tokens", str(2 * cached), "--max-running-requests", str(sequences)),
+        *("--mem-fraction-static", "0.98"),  # It would want the rest free, among other engines.
         *("--context-length", str(servers.longest_sequence(job))),
         *("--cuda-graph-bs-decode", *map(str, servers.sizes(job, decode=True) or [1])),
         *("--sampling-backend", "pytorch", "--disable-radix-cache"),
-        *["--disable-flashinfer-autotune"] * (not servers.uses_flashinfer(job)),
+        *["--disable-flashinfer-autotune"] * (not job.autotunes),
     ]
     if captured:
         arguments += ["--cuda-graph-bs-prefill", *captured]
@@ -61,6 +63,7 @@ def start(job: EngineJob, model: Path) -> servers.Server:
     # It asks for a tokenizer whatever the flags say, and the model has none.
     one_batch.get_tokenizer = lambda *args, **options: None
     runner, _ = one_batch.load_model(arguments, ports, 0, 0)
+    spread_routing(runner.torch_runner.model)
     return _Server(runner, one_batch.prepare_synthetic_inputs_for_latency_test)
 
 

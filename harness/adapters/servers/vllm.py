@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowbench.harness.adapters import servers
+from narrowbench.harness.adapters.servers.routing import spread_routing
 from narrowbench.harness.records.engine_steps import EngineJob
 from narrowbench.harness.timing import Step
 
@@ -18,7 +19,7 @@ VARIABLES = servers.OFFLINE | {
     "VLLM_DEEP_GEMM_WARMUP": "skip",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
-_CACHE_BYTES = 4 << 30
+_CACHE_BYTES = 2 << 30
 
 
 def parse(arguments: list[str]) -> Any:
@@ -50,13 +51,17 @@ def settle(job: EngineJob, model: Path) -> Any:
     arguments = [
         *("serve", str(model), "--load-format", "dummy", "--skip-tokenizer-init"),
         *("--kv-cache-memory-bytes", str(_CACHE_BYTES)),
+        *(
+            "--gpu-memory-utilization",
+            "0.01",
+        ),  # It would want that share free, among other engines.
         *("--max-model-len", str(servers.longest_sequence(job))),
         *("--max-num-seqs", str(servers.most_sequences(job))),
         *("--max-num-batched-tokens", str(servers.largest_step(job))),
         *("--compilation-config", json.dumps(graphs)),
         # With either of these, one call would not be one whole step.
         *("--no-async-scheduling", "--no-enable-prefix-caching"),
-        *["--no-enable-flashinfer-autotune"] * (not servers.uses_flashinfer(job)),
+        *["--no-enable-flashinfer-autotune"] * (not job.autotunes),
     ]
     return parse([*arguments, *job.arguments]).create_engine_config()
 
@@ -64,7 +69,9 @@ def settle(job: EngineJob, model: Path) -> Any:
 def start(job: EngineJob, model: Path) -> servers.Server:
     from vllm.v1.engine.llm_engine import LLMEngine
 
-    return _Server(LLMEngine.from_vllm_config(settle(job, model), disable_log_stats=True))
+    engine = LLMEngine.from_vllm_config(settle(job, model), disable_log_stats=True)
+    engine.apply_model(spread_routing)
+    return _Server(engine)
 
 
 class _Server:

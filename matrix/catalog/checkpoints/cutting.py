@@ -1,6 +1,7 @@
 """Cut a model down to a few blocks and to one GPU's share, so that an engine can start on it."""
 
 import copy
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from narrowbench.matrix.catalog.checkpoints.quantisation import SIDE_FILE
 
 # A hybrid model needs more than the first to have a block of each kind.
 _BLOCKS = (4, 8, 12)
+_USUAL_VOCABULARY = 150_000
 _DIVIDED_BY_TP = (
     *("num_attention_heads", "num_key_value_heads", "intermediate_size"),
     *("dense_intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"),
@@ -29,6 +31,7 @@ class CutModel:
     side_files: dict[str, Any]
     blocks: int
     counts: list[int]  # Of each layer of the whole model's share, in its order.
+    weight_bytes: int  # Roughly.
 
 
 def cut_down(checkpoint: Checkpoint, tp_size: int) -> CutModel:
@@ -38,12 +41,16 @@ def cut_down(checkpoint: Checkpoint, tp_size: int) -> CutModel:
     for blocks in dict.fromkeys(min(blocks, share.blocks) for blocks in _BLOCKS):
         config = copy.deepcopy(checkpoint.config)
         chain = nested_configs(config, checkpoint.place)
-        _cut(decoder_config(chain, checkpoint.place), share.blocks, blocks, tp_size)
+        decoder = decoder_config(chain, checkpoint.place)
+        _cut(decoder, share.blocks, blocks, tp_size)
         found = Checkpoint(checkpoint.name, checkpoint.place, config, checkpoint.side).on_one_gpu()
         counts = {_uncounted(layer): layer.count for layer in found.layers}
         if counts.keys() == set(wanted) and found.blocks == blocks:
             side_files = {SIDE_FILE: checkpoint.side} if checkpoint.side else {}
-            return CutModel(_loadable(config), side_files, blocks, [counts[x] for x in wanted])
+            size = _weight_bytes(found.layers, decoder)
+            return CutModel(
+                _loadable(config), side_files, blocks, [counts[x] for x in wanted], size
+            )
     raise UsageError(
         f"--verify cannot cut {checkpoint.name} down to a few blocks that have the same layers"
     )
@@ -51,6 +58,14 @@ def cut_down(checkpoint: Checkpoint, tp_size: int) -> CutModel:
 
 def _uncounted(layer: Layer) -> Layer:
     return replace(layer, count=1)
+
+
+def _weight_bytes(layers: list[Layer], decoder: Config) -> int:
+    """With the embedding and the output head. Four-bit weights may be padded or repacked."""
+    matrices = (x.count * x.n * x.k * (3 * x.experts if x.experts else 1) for x in layers)
+    widths = (2 if x.format in ("bf16", "fp16") else 1 for x in layers)
+    ends = 2 * 2 * decoder.size("vocab_size", _USUAL_VOCABULARY) * decoder.size("hidden_size")
+    return ends + sum(map(operator.mul, matrices, widths))
 
 
 def _cut(decoder: Config, every: int, blocks: int, tp_size: int) -> None:

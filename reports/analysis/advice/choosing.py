@@ -12,6 +12,8 @@ from narrowbench.reports.analysis.advice.trials import Contest, Times, Trial
 
 # Two cards of one model differ by about this much, so a smaller lead may not carry over.
 MARGIN = 0.03
+# No process is this far off on the device, so more rounds would not help.
+_LOST_ON_DEVICE = 1 + 3 * MARGIN
 OVERALL = "overall"
 
 # How many steps of each number of tokens are added up.
@@ -98,9 +100,14 @@ class Judge:
         default = self.contest.default
         if default.fault:
             return default.fault.kind == "wrong"
+
+        def first_ratios(new: Times, old: Times, goal: Goal) -> list[float]:
+            return [mixed(new, mix)[0] / mixed(old, mix)[0] for mix in goal.mixes]
+
         return any(
-            mixed(trial.step_us, mix)[0] <= (1 + MARGIN) * mixed(default.step_us, mix)[0]
-            for mix in self.goals[0].mixes
+            min(first_ratios(trial.step_us, default.step_us, goal)) <= 1 + MARGIN
+            and max(first_ratios(trial.device_us, default.device_us, goal)) <= _LOST_ON_DEVICE
+            for goal in self.goals
         )
 
     def close_rivals(self) -> list[Trial]:
@@ -122,7 +129,7 @@ class Judge:
 
     def _is_open(self, trial: Trial, goal: Goal) -> bool:
         ratios = self.ratios(trial, goal)
-        has_lost = any(r.low > 1 + MARGIN or r.on_device > 1 + 3 * MARGIN for r in ratios)
+        has_lost = any(r.low > 1 + MARGIN or r.on_device > _LOST_ON_DEVICE for r in ratios)
         may_lead = any(r.value < 1 and r.low < 1 - MARGIN for r in ratios)
         return trial.rounds >= self._fewest_rounds and may_lead and not has_lost
 

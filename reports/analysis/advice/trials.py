@@ -84,6 +84,7 @@ class Evidence:
         self.run = run
         self.engines = {e.name: engines[e.vendor] for e in run.environments if e.vendor in engines}
         gpu = next((p.gpu for p in results.processes if p.run == run.run and p.gpu), None)
+        self.gpu = gpu
         self.captured = {env: engine.captured_tokens(gpu) for env, engine in self.engines.items()}
         self._rows: dict[Hashable, list[Measurement]] = defaultdict(list)
         for row in sorted(results.measurements, key=lambda row: row.round):

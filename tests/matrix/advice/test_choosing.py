@@ -78,6 +78,14 @@ def test_rounds_go_where_the_decision_is(tmp_path, outcome, verdict, rounds):
     assert ("Keep the default:" in found.text) == (verdict != "advised")
 
 
+@pytest.mark.parametrize(("at_1024", "rounds"), [(105, 3), (120, 1)])
+def test_a_backend_that_clearly_loses_a_step_of_each_phase_is_dropped(tmp_path, at_1024, rounds):
+    times = {1: 150, 16: 100, 128: 100, 1024: at_1024, 4096: 80}
+    found = race(tmp_path, {"vllm/marlin": taking(times)})
+    assert found.backends("rounds")["marlin"] == rounds
+    assert found.backends("verdict")["marlin"] == "mixed"
+
+
 def test_two_winners_that_are_close_both_get_more_rounds(tmp_path):
     found = race(tmp_path, {"vllm/marlin": taking(50.1), "vllm/cutlass": taking(50)}, QUICK)
     assert found.command == f"{SERVE} --moe-backend cutlass"

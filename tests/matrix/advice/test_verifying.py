@@ -6,9 +6,17 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from narrowbench.harness.adapters import servers
-from narrowbench.harness.records.engine_steps import EngineJob, TracedStep, WantedStep
+from narrowbench.harness.adapters.servers.routing import spread_routing
+from narrowbench.harness.records.engine_steps import (
+    EngineJob,
+    KernelSum,
+    TracedStep,
+    WantedStep,
+    sums_by_function,
+)
 from narrowbench.harness.records.results import Activity
 from narrowbench.harness.worker.contract.arguments import parsed
 from narrowbench.harness.worker.engine_steps import read_traces
@@ -31,6 +39,7 @@ def test_a_cut_keeps_one_gpus_layers_and_a_block_of_each_kind():
     counts = {x.name: n for x, n in zip(checkpoint.on_one_gpu(8).layers, cut.counts, strict=True)}
     assert (cut.blocks, counts["q_b"], counts["gate and up"], counts["experts"]) == (4, 4, 1, 3)
     assert (cut.config["num_attention_heads"], cut.config["moe_intermediate_size"]) == (16, 256)
+    assert 8.5e9 < cut.weight_bytes < 9e9
     assert checkpoint.config["num_hidden_layers"] == 61
 
 
@@ -78,8 +87,45 @@ def test_a_trace_gives_the_layers_share_and_any_kernel_that_a_step_lacked():
     lacking = kernels(("attention", 0, 5), ("cast", 10, 13), ("experts", 12, 20))
     whole = [*lacking, *kernels(("dense", 30, 34))]
     assert read_traces(wanted, [whole, lacking, whole], 99) == TracedStep(
-        tokens=4, wall_us=99, device_us=19, layers_us=14, missing_kernels=["dense"]
+        tokens=4,
+        wall_us=99,
+        device_us=19,
+        layers_us=14,
+        missing_kernels=["dense"],
+        functions={"cast": KernelSum(1, 3), "experts": KernelSum(1, 8), "dense": KernelSum(1, 4)},
     )
+
+
+def test_a_templates_instances_are_summed_as_one_function():
+    names = (
+        "void a::gemm<1, b<2>>(int)",
+        "void a::(anonymous namespace)::gemm<3>()",
+        "Memset (Device)",
+    )
+    sums = sums_by_function(kernels(*((name, 1, 3) for name in names)))
+    assert sums == {"a::gemm": KernelSum(2, 4), "Memset": KernelSum(1, 2)}
+
+
+@pytest.mark.slow
+def test_a_router_on_dummy_weights_is_made_to_use_its_experts_evenly():
+    from transformers import AutoConfig, AutoModel
+
+    sizes = {"hidden_size": 128, "intermediate_size": 32, "head_dim": 16, "vocab_size": 4096}
+    counts = {"num_hidden_layers": 2, "num_local_experts": 16, "num_experts_per_tok": 2}
+    torch.manual_seed(0)
+    model = AutoModel.from_config(AutoConfig.for_model("gpt_oss", **sizes, **counts))
+    for parameter in model.parameters():
+        parameter.data.uniform_(-1e-3, 1e-3)
+    loads = []
+    model.layers[1].mlp.router.register_forward_hook(
+        lambda router, inputs, outputs: loads.append(outputs[-1].flatten().bincount(minlength=16))
+    )
+    tokens = torch.randperm(4096)[None, :512]
+    model(tokens)
+    spread_routing(model)
+    model(tokens)
+    assert loads[0].count_nonzero() <= 3
+    assert 32 < loads[1].min() <= loads[1].max() < 128
 
 
 def test_a_parsers_refusal_is_an_error_that_names_the_flag():

@@ -1,0 +1,22 @@
+"""Make a model on dummy weights spread its tokens over the experts, as a lone layer's are."""
+
+import re
+
+import torch
+
+_DRAWN = re.compile(r"(^|\.)(embed_tokens|embedding|gate|router)\.weight$")
+_ZEROED = re.compile(r"(^|\.)(gate\.bias|router\.bias|e_score_correction_bias|expert_bias)$")
+
+
+@torch.no_grad()
+def spread_routing(model: torch.nn.Module) -> None:
+    """Dummy weights are so small that a router's bias would send every token the same way.
+
+    A large embedding keeps the tokens apart in every block. This works in place, so the engine's
+    CUDA graphs see it.
+    """
+    for seed, (name, parameter) in enumerate(model.named_parameters()):
+        if _ZEROED.search(name):
+            parameter.zero_()
+        elif _DRAWN.search(name) and parameter.is_floating_point() and parameter.itemsize > 1:
+            parameter.normal_(generator=torch.Generator(parameter.device).manual_seed(seed))

@@ -176,6 +176,13 @@ def _compile_once(out):
         assert not children, "a helper is still running"
 
 
-compiles = spoiled(_compile_once)
+def _compile_one_slowly(out):
+    _compile_once(out)
+    for _ in range(200 * (len(out) == 2)):
+        if not Path(os.environ["TRITON_CACHE_DIR"], "124.cubin").exists():
+            time.sleep(0.1)
+
+
+compiles, compiles_one_slowly = spoiled(_compile_once), spoiled(_compile_one_slowly)
 # A user's own build is slower where its interpreter sets this.
 dawdles = spoiled(lambda out: time.sleep(0.25 if os.environ.get("BUILD") == "slow" else 0.025))

@@ -107,6 +107,14 @@ def test_helpers_compile_once_and_the_worker_tunes_alone(tmp_path, private_cache
 
 
 @pytest.mark.slow
+def test_helpers_compile_the_partial_tiles_while_one_is_held_up(tmp_path, private_cache):
+    root = checkout_with_kernels(tmp_path, "compiles_one_slowly")
+    shapes = [*SHAPES[1:], "--shape=128x128x128"]
+    narrowbench(*KERNELS, *shapes, "--jobs=2", "--out", tmp_path / "out", root=root)
+    assert [file.read_text() for file in private_cache.rglob("124.cubin")] == ["helper"]
+
+
+@pytest.mark.slow
 def test_a_kernel_that_kills_or_hangs_a_helper_still_gets_its_own_row(tmp_path):
     root = checkout_with_kernels(tmp_path, "correct", "segfaults", "hangs", "correct")
     out = tmp_path / "out"

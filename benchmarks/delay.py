@@ -29,17 +29,17 @@ def _delay_every_call(fraction: float, times_us: dict[str, float]) -> None:
 
     measure = Measurer.measure
 
-    def delayed(measurer: Any, row: Any, adapter: Any) -> Any:
+    def delayed(measurer: Any, row: Any, adapter: Any, **options: Any) -> Any:
         time_us = times_us.get(f"{row.op} {row.impl} {row.parts.label}")
         if time_us is None:
-            return measure(measurer, row, adapter)
+            return measure(measurer, row, adapter, **options)
         cycles = round(fraction * (time_us + _EMPTY_KERNEL_US) * measurer._bench.gpu.max_sm_mhz)
 
         def prepare(inputs: Any) -> Any:
             kernel = adapter.prepare(inputs)
             return replace(kernel, run=lambda: (kernel.run(), _delay[1,](cycles, num_warps=1))[0])
 
-        return measure(measurer, row, replace(adapter, prepare=prepare))
+        return measure(measurer, row, replace(adapter, prepare=prepare), **options)
 
     Measurer.measure = delayed
 

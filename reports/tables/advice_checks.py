@@ -1,24 +1,23 @@
 """What `advise --verify` found, in words."""
 
+import math
 import textwrap
 from collections.abc import Iterator
 
+from narrowbench.harness.records.text import counted
+from narrowbench.reports.analysis.advice.checks import LARGEST_GAP
 from narrowbench.reports.analysis.advice.findings import (
     ADVISED,
     DEFAULT,
     Change,
     Check,
+    CheckedStep,
     EngineAdvice,
 )
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
 
-_LARGEST_GAP = 0.15
 _NAME_WIDTH, _CAUSE_WIDTH = 60, 300
-_WHY_A_GAP = (
-    "A lone layer has a cold cache and even routing; dummy weights may crowd a few experts, and "
-    "the engine may fuse a cast or a shared expert"
-)
 
 
 def check_lines(engine: EngineAdvice) -> Iterator[str]:
@@ -34,15 +33,29 @@ def check_lines(engine: EngineAdvice) -> Iterator[str]:
             yield f"Not verified: the engine was slower with {name} than with the default."
         if check.holds:
             yield f"Verified: the engine starts with {name}, and runs the predicted kernels."
-    gaps = {
-        step.tokens
-        for check in engine.checks
-        for step in check.steps
-        if abs(step.predicted_us - step.traced_us) > _LARGEST_GAP * step.traced_us
-    }
-    if gaps:
-        counts = ", ".join(map(str, sorted(gaps)))
-        yield f"The prediction is over {_LARGEST_GAP:.0%} off at M = {counts}. {_WHY_A_GAP}."
+        if gaps := [step for step in check.steps if step.gap]:
+            counts = ", ".join(str(step.tokens) for step in gaps)
+            widest = max(gaps, key=lambda step: abs(math.log(_off(step))))
+            yield (
+                f"With {name}, the prediction is over {LARGEST_GAP:.0%} off at M = {counts}. "
+                f"{_cause(widest)}"
+            )
+
+
+def _off(step: CheckedStep) -> float:
+    return max(step.traced_us, 1) / step.predicted_us
+
+
+def _cause(step: CheckedStep) -> str:
+    assert step.gap is not None
+    predicted, traced = step.gap.predicted, step.gap.traced
+    kernel = step.gap.kernel[:_NAME_WIDTH]
+    if traced.launches == predicted.launches:
+        cause = f"{kernel} takes {traced.time_us:.0f} µs in the engine, not {predicted.time_us:.0f}"
+    else:
+        cause = f"the engine launches {kernel} {counted(traced.launches, 'time')}"
+        cause += f", not {predicted.launches}"
+    return f"At M = {step.tokens}, the largest part is that {cause}."
 
 
 def check_tables(engine: EngineAdvice) -> list[Table]:

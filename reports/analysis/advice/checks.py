@@ -5,7 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from narrowbench.harness.records.engine_steps import TracedStep, WantedStep
+from narrowbench.harness.records.engine_steps import (
+    KernelSum,
+    TracedStep,
+    WantedStep,
+    sums_by_function,
+)
 from narrowbench.harness.records.questions import MOST_DECODED, AskedLayer
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.advice.choosing import MARGIN, goals_of, mixed
@@ -16,10 +21,12 @@ from narrowbench.reports.analysis.advice.findings import (
     Check,
     CheckedStep,
     EngineAdvice,
+    Gap,
     Launch,
 )
 from narrowbench.reports.analysis.advice.trials import Evidence, Times, Trial, summed
 
+LARGEST_GAP = 0.15
 _DEVICE, _WALL, _LAYERS = map(attrgetter, ("device_us", "wall_us", "layers_us"))
 
 
@@ -122,6 +129,19 @@ def _check(
             predicted_change_us=_sum(trials, predicted, tokens) - _sum(defaults, predicted, tokens),
         )
 
+    def checked(tokens: int) -> CheckedStep:
+        own = (step for start in starts for step in start.steps if step.tokens == tokens)
+        steps = sorted(own, key=_LAYERS)
+        predicted_us, middle = _sum(trials, _DEVICE, tokens), steps[len(steps) // 2]
+        return CheckedStep(
+            tokens=tokens,
+            predicted_us=predicted_us,
+            traced_us=middle.layers_us,
+            gap=_gap(_counted(cut, engine.env, launch), predicted_us, middle),
+            device=change(_DEVICE, _DEVICE, tokens),
+            wall=change(_WALL, attrgetter("step_us"), tokens),
+        )
+
     missing = (name for start in starts for step in start.steps for name in step.missing_kernels)
     return Check(
         purpose=launch.purpose,
@@ -130,17 +150,27 @@ def _check(
         failure=next((start.failure for start in starts if start.failure), None),
         missing_kernels=list(dict.fromkeys(missing)),
         is_slower=_is_slower(cut, launch, starts, before),
-        steps=[
-            CheckedStep(
-                tokens=tokens,
-                predicted_us=_sum(trials, attrgetter("device_us"), tokens),
-                traced_us=statistics.median(traced),
-                device=change(_DEVICE, attrgetter("device_us"), tokens),
-                wall=change(_WALL, attrgetter("step_us"), tokens),
-            )
-            for tokens, traced in _times(starts, _LAYERS).items()
-        ],
+        steps=list(map(checked, _times(starts, _LAYERS))),
     )
+
+
+def _gap(
+    counted: list[tuple[list[AskedLayer], Trial]], predicted_us: float, step: TracedStep
+) -> Gap | None:
+    excess_us = step.layers_us - predicted_us
+    predicted = sums_by_function(
+        kernel
+        for layers, trial in counted
+        for layer, row in zip(layers, trial.rows[step.tokens], strict=True)
+        for kernel in row.kernels * layer.count
+    )
+    if abs(excess_us) <= LARGEST_GAP * step.layers_us or not predicted:
+        return None
+    gaps = (
+        Gap(kernel=name, predicted=own, traced=step.functions.get(name, KernelSum()))
+        for name, own in predicted.items()
+    )
+    return max(gaps, key=lambda gap: (gap.traced.time_us - gap.predicted.time_us) * excess_us)
 
 
 def _times(starts: list[Start], time_of: Callable[[TracedStep], float]) -> Times:

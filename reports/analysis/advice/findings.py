@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from narrowbench.harness.records.engine_steps import KernelSum
 from narrowbench.reports.analysis.advice.engines import Settings
 from narrowbench.reports.analysis.advice.trials import Fault, FaultKind
 
@@ -73,11 +74,21 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Gap:
+    """The kernel that does most to put a step's prediction off, in the direction that it is off."""
+
+    kernel: str
+    predicted: KernelSum
+    traced: KernelSum
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckedStep:
     tokens: int
     # The time of the measured layers on the device.
     predicted_us: float
     traced_us: float
+    gap: Gap | None  # None where the two are near.
     device: Change
     wall: Change
 

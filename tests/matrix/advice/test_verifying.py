@@ -204,7 +204,20 @@ def test_the_measured_change_stands_beside_the_one_predicted_for_the_cut_model(r
     assert "Verified: the engine starts with the advised flags" in found.text
     assert "Launch with:" in found.text
     assert "over 15% off" not in found.text
-    assert "over 15% off at M = 1, 4096" in verified(raced, layers_us=900).text
+
+
+@pytest.mark.parametrize(
+    ("layers_us", "marlin", "cause"),
+    [
+        (2000, KernelSum(4, 900), "marlin takes 900 µs in the engine, not 32."),
+        (900, KernelSum(3, 20), "the engine launches marlin 3 times, not 4."),
+    ],
+)
+def test_a_gap_names_the_kernel_that_does_most_to_make_it(raced, layers_us, marlin, cause):
+    functions = {"cast": KernelSum(4, 4), "fp8-linear of vllm/default": KernelSum(8, 8)}
+    text = verified(raced, layers_us=layers_us, functions=functions | {"marlin": marlin}).text
+    assert "With the advised flags, the prediction is over 15% off at M = 1, 4096." in text
+    assert f"At M = 1, the largest part is that {cause}" in text
 
 
 @pytest.mark.parametrize(

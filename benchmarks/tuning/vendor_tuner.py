@@ -1,4 +1,4 @@
-"""The other side of tuning.py: the vendors' procedure, as a task in the engine's environment.
+"""The vendors' procedure, as a task in the engine's environment.
 
 Their scripts are in no wheel, so this does the same steps on the engine's own layer. For each
 token count and tile, it draws new weights, compiles on one core, captures ten calls in a CUDA

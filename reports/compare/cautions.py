@@ -7,7 +7,13 @@ from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis.collate import Row, records
 from narrowbench.reports.compare.retuned import RETUNED
 from narrowbench.reports.compare.sides import Pairing, Side, is_unreached
-from narrowbench.reports.compare.verdicts import WORSE, Judged, Verdict, limit_across_cards
+from narrowbench.reports.compare.verdicts import (
+    CARD_ALLOWANCE_US,
+    WORSE,
+    Judged,
+    Verdict,
+    limit_across_cards,
+)
 from narrowbench.reports.results.load import NOT_REACHED
 
 
@@ -17,7 +23,8 @@ def about_cards(cells: list[Judged], threshold: float) -> list[str]:
         return []
     found = [
         f"{counted(len(moved), 'cell')} ran on different cards of one model. Cards differ, so the "
-        f"threshold for these is {limit_across_cards(threshold) - 1:.1%}, not {100 * threshold:g}%."
+        f"threshold for these is {limit_across_cards(threshold) - 1:.1%}, not {100 * threshold:g}%, "
+        f"and at least {CARD_ALLOWANCE_US:g} µs."
     ]
     excused = [c for c in moved if c.verdict is Verdict.SAME and (c.ratio or 0) > 1 + threshold]
     if excused:

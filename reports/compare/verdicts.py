@@ -14,6 +14,8 @@ from narrowbench.reports.compare.sides import is_contender, is_unreached
 # of one model. It must cover the largest difference that unchanged code shows between two cards,
 # and leave a slowdown of 10% outside. `python -m benchmarks.cards` measures both.
 CARD_ALLOWANCE = 0.035
+# The shortest kernels differ by up to three steps of the GPU's timestamps, which is a larger share.
+CARD_ALLOWANCE_US = 0.1
 # Kernel error repeats exactly, unless a kernel adds in a varying order.
 _ERROR_GROWTH, _ERROR_FLOOR = 1.25, 1e-4
 # How far past the threshold an interval may reach, and the cell still count as the same.
@@ -114,13 +116,19 @@ def _judge_together(
     ratios = dict(zip(timed, noise.pooled(list(timed.values())), strict=True))
     # A card shifts each cell by its own amount, which no number of rounds averages out. Taking
     # out the shift that the cells share would hide a slowdown that they share.
-    across = limit_across_cards(threshold, card_allowance)
-    limits = [across if _changed_card(*pair) else 1 + threshold for pair in pairs]
+    limits = [_limit(old, new, threshold, card_allowance) for old, new in pairs]
     allowances = _allowances(ratios, limits)
     return [
         _judge(old, new, ratios.get(index), allowances.get(index, 1), limits[index])
         for index, (old, new) in enumerate(pairs)
     ]
+
+
+def _limit(old: Row, new: Row, threshold: float, card_allowance: float) -> float:
+    if not (card_allowance and _changed_card(old, new) and _both_ok(old, new)):
+        return 1 + threshold
+    shortest_us: float = min(old["time_us"], new["time_us"])
+    return max(limit_across_cards(threshold, card_allowance), 1 + CARD_ALLOWANCE_US / shortest_us)
 
 
 def _allowances(ratios: dict[int, noise.Estimate], limits: list[float]) -> dict[int, float]:

@@ -174,6 +174,13 @@ def test_another_card_is_allowed_a_few_percent_and_no_more(gate, new, card, slow
     assert slower or "1 cell of a/x took over 3% longer" in report["warnings"][1]
 
 
+@pytest.mark.parametrize(
+    ("new_us", "card", "status"), [(1.344, "two", 0), (1.376, "two", 1), (1.344, "one", 1)]
+)
+def test_another_card_may_add_a_tenth_of_a_microsecond_to_the_shortest(gate, new_us, card, status):
+    assert gate(odd(1.248 / 100), odd(new_us / 100), card=card)[0] == status
+
+
 @pytest.mark.parametrize(("card", "status"), [("one", 1), ("two", 0)])
 def test_a_reproduction_allows_for_the_card_too(tmp_path, card, status):
     old, new = store(tmp_path / "old", odd()), store(tmp_path / "new", odd(0.94), card)

@@ -9,7 +9,7 @@ A slowdown is planted in the stored times: each round of a cell on the new side 
 
 import argparse
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -53,6 +53,7 @@ def measure(folders: list[str], impls: Sequence[str] = ()) -> dict[str, Any]:
             "contenders": _spread([c for item in across for c in item.cells if c.gates]),
             "yardsticks": _spread([c for item in across for c in item.cells if not c.gates]),
         },
+        "worst_pair_on_one_card": _on_one_card(list(comparisons.values())),
         "pairs": [{"old": old, "new": new} | _pair(c) for (old, new), c in comparisons.items()],
         "slowdown": {
             "planted": f"each stored round of the new side, times {1 + SLOWDOWN:g}",
@@ -90,6 +91,18 @@ def _spread(cells: list[Judged]) -> dict[str, Any] | None:
     return dict(zip(names, figures, strict=True)) | {
         "largest_in": f"{worst['impl']} {worst['op']} {worst['case']}"
     }
+
+
+def _on_one_card(comparisons: list[Comparison]) -> dict[str, dict[str, float]]:
+    """By card, as `stability` gives it: in percent, with the yardsticks."""
+    spreads = defaultdict(list)
+    for item in comparisons:
+        timed = [cell for cell in item.cells if cell.ratio]
+        if timed and not item.coverage.across_cards:
+            percents = [100 * (max(c.ratio, 1 / c.ratio) - 1) for c in timed if c.ratio]
+            spreads[str(timed[0].new["cards"])].append(np.percentile(percents, [50, 95]))
+    worst = {card: np.max(own, axis=0).round(2).tolist() for card, own in spreads.items()}
+    return {card: {"median": own[0], "95th_percentile": own[1]} for card, own in worst.items()}
 
 
 def _pair(comparison: Comparison) -> dict[str, Any]:

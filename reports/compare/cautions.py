@@ -23,8 +23,8 @@ def about_cards(cells: list[Judged], threshold: float) -> list[str]:
         return []
     found = [
         f"{counted(len(moved), 'cell')} ran on different cards of one model. Cards differ, so the "
-        f"threshold for these is {limit_across_cards(threshold) - 1:.1%}, not {100 * threshold:g}%, "
-        f"and at least {CARD_ALLOWANCE_US:g} µs."
+        f"threshold for these is {limit_across_cards(threshold) - 1:.1%}, not "
+        f"{100 * threshold:g}%, and at least {CARD_ALLOWANCE_US:g} µs."
     ]
     excused = [c for c in moved if c.verdict is Verdict.SAME and (c.ratio or 0) > 1 + threshold]
     if excused:

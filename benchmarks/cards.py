@@ -100,7 +100,9 @@ def _on_one_card(comparisons: list[Comparison]) -> dict[str, dict[str, float]]:
         timed = [cell for cell in item.cells if cell.ratio]
         if timed and not item.coverage.across_cards:
             percents = [100 * (max(c.ratio, 1 / c.ratio) - 1) for c in timed if c.ratio]
-            spreads[str(timed[0].new["cards"])].append(np.percentile(percents, [50, 95]))
+            spreads[" ".join(sorted(timed[0].new["cards"]))].append(
+                np.percentile(percents, [50, 95])
+            )
     worst = {card: np.max(own, axis=0).round(2).tolist() for card, own in spreads.items()}
     return {card: {"median": own[0], "95th_percentile": own[1]} for card, own in worst.items()}
 

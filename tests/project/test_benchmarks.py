@@ -9,8 +9,10 @@ from benchmarks.tuning import __main__ as tuning
 from narrowbench.reports.results.load import load_results
 from tests.support import ROOT
 
+_MODULES = sorted(file.stem for file in ROOT.glob("benchmarks/[a-z]*.py"))
 
-@pytest.mark.parametrize("name", sorted(file.stem for file in ROOT.glob("benchmarks/[a-z]*.py")))
+
+@pytest.mark.parametrize("name", [*_MODULES, "tuning.sweep", "tuning.vendor_tuner"])
 def test_each_benchmark_imports(name):
     assert importlib.import_module(f"benchmarks.{name}").__doc__
 

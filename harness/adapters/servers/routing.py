@@ -8,7 +8,7 @@ _DRAWN = re.compile(r"(^|\.)(embed_tokens|embedding|gate|router)\.weight$")
 _ZEROED = re.compile(r"(^|\.)(gate\.bias|router\.bias|e_score_correction_bias|expert_bias)$")
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def spread_routing(model: torch.nn.Module) -> None:
     """Dummy weights are so small that a router's bias would send every token the same way.
 

@@ -205,7 +205,7 @@ def compare(
     new: Annotated[str, Argument(metavar="NEW", help="The same.")],
     threshold: options.Threshold = 3,
     strict: Annotated[
-        bool, Option("--strict", help="Exit with 3 unless every cell of OLD was compared.")
+        bool, Option("--strict", help="Exit with 3 unless NEW has every cell of OLD.")
     ] = False,
     form: options.FormChoice = "text",
 ) -> None:

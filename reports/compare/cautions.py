@@ -51,7 +51,7 @@ def about_yardsticks(cells: list[Judged]) -> list[str]:
         return []
     return [
         f"{counted(len(worse), 'cell')} of the yardstick {_named([cell.new for cell in worse])} "
-        "got worse or changed. That points at the card or at torch, and fails nothing."
+        "got worse, or may have. That points at the card or at torch, and fails nothing."
     ]
 
 

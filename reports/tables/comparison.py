@@ -8,7 +8,12 @@ from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.analysis.noise import CONFIDENCE
 from narrowbench.reports.analysis.sections import geometric_mean
 from narrowbench.reports.compare import Comparison
-from narrowbench.reports.compare.verdicts import Judged, Verdict, limit_across_cards
+from narrowbench.reports.compare.verdicts import (
+    CARD_ALLOWANCE_US,
+    Judged,
+    Verdict,
+    limit_across_cards,
+)
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.summary import condition_warnings
 from narrowbench.reports.tables.table import Table
@@ -65,6 +70,7 @@ def _cells(title: str, cells: list[Judged], comparison: Comparison) -> Table:
     )
     if any(cell.changed_card for cell in cells):
         caption += f", or {limit_across_cards(comparison.threshold) - 1:.1%} across cards"
+        caption += f" and at least {CARD_ALLOWANCE_US:g} µs"
     has_ratios = any(cell.ratio for cell in cells)
     return Table(
         title, [*headers, "Verdict"], rows, range(3, 7), f"{caption}." if has_ratios else ""

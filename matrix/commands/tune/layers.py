@@ -67,7 +67,7 @@ def plan_tuning(model: str, env: str, selection: Selection) -> Plan:
     orders = [_order(layer, tokens, env, engine, selection) for layer in layers]
     # Whether the server fuses depends on the model and its flags, and changes the file's name.
     if engine.may_fuse_shared and share.ep_size == 1:
-        for fused in [own for layer in layers if (own := _with_shared_expert(layer, share))]:
+        for fused in list(filter(None, (_with_shared_expert(layer, share) for layer in layers))):
             layers.append(fused)
             orders.append(_order(fused, tokens, env, engine, _without_counts(selection)))
     targets = [
@@ -78,6 +78,10 @@ def plan_tuning(model: str, env: str, selection: Selection) -> Plan:
         raise UsageError("--set: tune takes one value for each field")
     for target in targets:
         _require_tunable(share.name, str(target.cells[0].case["format"]))
+    if (form := targets[0].cells[0].case["format"]) != (own := layers[0].format):
+        terminal.warn(
+            f"{share.name} has its experts in {own}; these tiles are for a copy in {form}"
+        )
     return Plan(share.name, engine, orders[0], targets)
 
 

@@ -123,10 +123,12 @@ def cases(model, env, **options):
     return [tuple(target.cells[0].case[name] for name in names) for target in plan.targets]
 
 
-def test_a_layer_is_tuned_in_its_checkpoints_format_unless_another_is_set():
+def test_a_layer_is_tuned_in_its_checkpoints_format_unless_another_is_set(capsys):
     assert cases("Qwen3-30B-A3B", "vllm") == [(768, 128, 8, "bf16", 1)]
+    assert capsys.readouterr().err == ""
     chosen = cases("Qwen3-30B-A3B", "vllm", settings=["format=fp8-channel"])
     assert chosen == [(768, 128, 8, "fp8-channel", 1)]
+    assert "experts in bf16; these tiles are for a copy in fp8-channel" in capsys.readouterr().err
 
 
 def test_sglang_also_gets_the_layer_that_a_fused_shared_expert_makes():

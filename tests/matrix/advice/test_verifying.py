@@ -39,7 +39,7 @@ def test_a_cut_keeps_one_gpus_layers_and_a_block_of_each_kind():
     counts = {x.name: n for x, n in zip(checkpoint.on_one_gpu(8).layers, cut.counts, strict=True)}
     assert (cut.blocks, counts["q_b"], counts["gate and up"], counts["experts"]) == (4, 4, 1, 3)
     assert (cut.config["num_attention_heads"], cut.config["moe_intermediate_size"]) == (16, 256)
-    assert 8.5e9 < cut.weight_bytes < 9e9
+    assert cut.weight_bytes == pytest.approx(3.71e9 + 4.44e9, rel=0.01)  # The two ends; the blocks.
     assert checkpoint.config["num_hidden_layers"] == 61
 
 

@@ -55,15 +55,19 @@ def run_task(
     """`function` is an address, and yields the records. `prefix` is a program to run it under."""
     installation = runner.install(stage, terminal.say)
     with claim(gpu, terminal.say), open_launch(stage, installation, gpu) as launch:
-        jit_cache = runner.jit_cache_seen_by_worker(launch.jit_cache)
-        task = Task(function=function, arguments=arguments, jit_cache=jit_cache)
-        jsonl.append(launch.exchange / TASK_FILE, task)
+        write_task(runner, launch, function, arguments)
         worker = runner.start(replace(launch, prefix=prefix))
         try:
             ending = worker.wait(timeout_s) or f"no result within {timeout_s:g} s"
         finally:
             worker.stop()
         return answer_of(launch, str(ending))
+
+
+def write_task(runner: Runner, launch: Launch, function: str, arguments: dict[str, Any]) -> None:
+    jit_cache = runner.jit_cache_seen_by_worker(launch.jit_cache)
+    task = Task(function=function, arguments=arguments, jit_cache=jit_cache)
+    jsonl.append(launch.exchange / TASK_FILE, task)
 
 
 def answer_of(launch: Launch, ending: str) -> Answer:

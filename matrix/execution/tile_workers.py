@@ -11,7 +11,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from narrowbench.harness.records import jsonl
-from narrowbench.harness.records.job import EVENTS_FILE, TASK_FILE, Task
+from narrowbench.harness.records.job import EVENTS_FILE
 from narrowbench.harness.records.tile_jobs import (
     REQUESTS_FILE,
     Answer,
@@ -31,6 +31,7 @@ from narrowbench.matrix.execution.launching import (
     read_log,
 )
 from narrowbench.matrix.execution.standby import wave_size
+from narrowbench.matrix.execution.tasks import write_task
 from narrowbench.matrix.runners import HostGpu, Installation, Runner
 
 _FUNCTION = "harness.worker.tuning.serving:serve"
@@ -58,9 +59,7 @@ class _Process:
             launch = stack.enter_context(open_launch(site.stage, site.installation, site.gpu))
             self._log, self._requests = launch.log, launch.exchange / REQUESTS_FILE
             self._requests.touch()
-            cache = site.runner.jit_cache_seen_by_worker(launch.jit_cache)
-            task = Task(function=_FUNCTION, arguments=asdict(site.terms), jit_cache=cache)
-            jsonl.append(launch.exchange / TASK_FILE, task)
+            write_task(site.runner, launch, _FUNCTION, asdict(site.terms))
             self._answers = stack.enter_context((launch.exchange / EVENTS_FILE).open("rb"))
             self._worker = site.runner.start(launch)
             stack.callback(lambda: site.keep_log(read_log(self._log)))

@@ -6,14 +6,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from narrowbench.harness.records import jsonl
-from narrowbench.harness.records.job import EVENTS_FILE, STANDBY_FILE, TASK_FILE, WAITING_FILE, Task
+from narrowbench.harness.records.job import EVENTS_FILE, STANDBY_FILE, WAITING_FILE
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.workspace import holding
 from narrowbench.matrix.execution.gpus import claim
 from narrowbench.matrix.execution.launching import open_launch
 from narrowbench.matrix.execution.standby import Sleeper
-from narrowbench.matrix.execution.tasks import Answer, WorkerFailedError, answer_of
+from narrowbench.matrix.execution.tasks import Answer, WorkerFailedError, answer_of, write_task
 from narrowbench.matrix.runners import HostGpu, Installation, Runner
 
 _POLL_S = 0.1
@@ -58,9 +57,7 @@ def _start(
 ) -> Sleeper:
     with ExitStack() as lease, ExitStack() as lock:
         launch = lease.enter_context(open_launch(stage, installation, gpu))
-        jit_cache = runner.jit_cache_seen_by_worker(launch.jit_cache)
-        task = Task(function=function, arguments=arguments, jit_cache=jit_cache)
-        jsonl.append(launch.exchange / TASK_FILE, task)
+        write_task(runner, launch, function, arguments)
         lock.enter_context(holding(launch.exchange / STANDBY_FILE))
         return Sleeper(launch, runner.start(launch), lock.pop_all(), lease.pop_all())
 

@@ -108,9 +108,9 @@ def _check(
     default = engine.launches[0]
     starts = verification.of(engine.env, launch)
     before = [] if launch is default else verification.of(engine.env, default)
-    trials, defaults = (
-        [trial for _, trial in _counted(cut, engine.env, side)] for side in (launch, default)
-    )
+    counted = _counted(cut, engine.env, launch)
+    trials = [trial for _, trial in counted]
+    defaults = [trial for _, trial in _counted(cut, engine.env, default)]
 
     def change(
         measured: Callable[[TracedStep], float], predicted: Callable[[Trial], Times], tokens: int
@@ -137,7 +137,7 @@ def _check(
             tokens=tokens,
             predicted_us=predicted_us,
             traced_us=middle.layers_us,
-            gap=_gap(_counted(cut, engine.env, launch), predicted_us, middle),
+            gap=_gap(counted, predicted_us, middle),
             device=change(_DEVICE, _DEVICE, tokens),
             wall=change(_WALL, attrgetter("step_us"), tokens),
         )

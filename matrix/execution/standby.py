@@ -6,7 +6,7 @@ Each is still a fresh process. None is timed until all have gone to sleep.
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +44,21 @@ class Sleeper:
             self.worker.stop()
 
 
+def start_sleeper(
+    runner: Runner,
+    stage: Path,
+    installation: Installation,
+    gpu: HostGpu | None,
+    brief: Callable[[Launch], None],
+) -> Sleeper:
+    """`brief` writes what the worker is to do before it sleeps."""
+    with ExitStack() as lease, ExitStack() as lock:
+        launch = lease.enter_context(open_launch(stage, installation, gpu))
+        brief(launch)
+        lock.enter_context(holding(launch.exchange / STANDBY_FILE))
+        return Sleeper(launch, runner.start(launch), lock.pop_all(), lease.pop_all())
+
+
 class Sleepers:
     """One GPU's workers that have no job yet."""
 
@@ -54,18 +69,18 @@ class Sleepers:
     def start(
         self, env: str, runner: Runner, installation: Installation, addresses: list[str]
     ) -> None:
-        # The worker that is started in its turn meets the same fault, and reports it.
-        with suppress(SetupError), ExitStack() as lease, ExitStack() as lock:
-            launch = lease.enter_context(open_launch(self._stage, installation, self._gpu))
+        def brief(launch: Launch) -> None:
             standby = Standby(
                 addresses=addresses,
                 capability=self._gpu.capability if self._gpu else None,
                 jit_cache=runner.jit_cache_seen_by_worker(launch.jit_cache),
             )
             jsonl.append(launch.exchange / STANDBY_FILE, standby)
-            lock.enter_context(holding(launch.exchange / STANDBY_FILE))
-            worker = runner.start(launch)
-            self._by_env[env].append(Sleeper(launch, worker, lock.pop_all(), lease.pop_all()))
+
+        # The worker that is started in its turn meets the same fault, and reports it.
+        with suppress(SetupError):
+            sleeper = start_sleeper(runner, self._stage, installation, self._gpu, brief)
+            self._by_env[env].append(sleeper)
 
     def counts(self) -> Counter[str]:
         return Counter({env: len(own) for env, own in self._by_env.items()})

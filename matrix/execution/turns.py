@@ -3,17 +3,16 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from narrowbench.harness.records.job import EVENTS_FILE, STANDBY_FILE, WAITING_FILE
+from narrowbench.harness.records.job import EVENTS_FILE, WAITING_FILE
 from narrowbench.matrix.base import terminal
-from narrowbench.matrix.base.workspace import holding
 from narrowbench.matrix.execution.gpus import claim
-from narrowbench.matrix.execution.launching import open_launch
-from narrowbench.matrix.execution.standby import Sleeper
+from narrowbench.matrix.execution.standby import Sleeper, start_sleeper
 from narrowbench.matrix.execution.tasks import Answer, WorkerFailedError, answer_of, write_task
-from narrowbench.matrix.runners import HostGpu, Installation, Runner
+from narrowbench.matrix.runners import HostGpu, Runner
 
 _POLL_S = 0.1
 
@@ -30,9 +29,10 @@ def run_in_turn(
     """One worker for each set of arguments. `function` calls `await_turn` once it is ready."""
     installation = runner.install(stage, terminal.say)
     with claim(gpu, terminal.say), ExitStack() as stack:
+        briefs = (partial(write_task, runner, function=function, arguments=own) for own in every)
         sleepers = [
-            stack.enter_context(closing(_start(runner, installation, stage, gpu, function, own)))
-            for own in every
+            stack.enter_context(closing(start_sleeper(runner, stage, installation, gpu, brief)))
+            for brief in briefs
         ]
         started = time.monotonic()
         faults = [_await(own, WAITING_FILE, started, timeout_s) for own in sleepers]
@@ -45,21 +45,6 @@ def run_in_turn(
                 yield answer_of(sleeper.launch, str(ending))
             except WorkerFailedError as error:
                 yield error
-
-
-def _start(
-    runner: Runner,
-    installation: Installation,
-    stage: Path,
-    gpu: HostGpu | None,
-    function: str,
-    arguments: dict[str, Any],
-) -> Sleeper:
-    with ExitStack() as lease, ExitStack() as lock:
-        launch = lease.enter_context(open_launch(stage, installation, gpu))
-        write_task(runner, launch, function, arguments)
-        lock.enter_context(holding(launch.exchange / STANDBY_FILE))
-        return Sleeper(launch, runner.start(launch), lock.pop_all(), lease.pop_all())
 
 
 def _await(sleeper: Sleeper, name: str, since: float, timeout_s: float) -> str | None:

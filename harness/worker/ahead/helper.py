@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -46,15 +47,18 @@ def compile_cells(job: Job, folder: Path) -> None:
 
 def _to_call(job: Job) -> Iterator[tuple[Cell, bool]]:
     """False is for a shape that a kernel does not get if it is compiled for each."""
-    # Neighbours are rivals on one case, and kernels of one library share their code. So this
-    # order sets every library's compiler going at once.
     cells, probes = untried(job), untried_probes(job)
-    yield from ((cell, True) for cell in cells)
+    yield from ((cell, True) for cell in openers_first(cells))
     yield from probes.values()
     # The check needs only some of these, so they only fill the wait for a slow compiler.
-    for ragged in filter(None, map(with_partial_tile, cells)):
-        if untried(job):
-            yield ragged, False
+    ragged = filter(None, map(with_partial_tile, cells))
+    yield from ((cell, False) for cell in takewhile(lambda _: untried(job), ragged))
+
+
+def openers_first(cells: list[Cell]) -> list[Cell]:
+    """An implementation's first cell builds its library, which can take longer than all else."""
+    openers = {cell.variant_key: cell for cell in reversed(cells)}
+    return sorted(cells, key=lambda cell: cell is not openers[cell.variant_key])
 
 
 def _claim(path: Path) -> bool:

@@ -7,6 +7,7 @@ import pytest
 
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import Method
+from narrowbench.harness.worker.ahead.helper import openers_first
 from narrowbench.matrix import cli
 from narrowbench.matrix.planning.methods import choose_method
 from narrowbench.matrix.planning.rounds import in_rounds
@@ -104,6 +105,15 @@ def test_helpers_compile_once_and_the_worker_tunes_alone(tmp_path, private_cache
         assert found == dict.fromkeys([1, 2, 3, 4, 37, 72, 1093], author)
     assert "compiling ahead" in first.stderr
     assert "compiling ahead" not in second.stderr
+
+
+def test_helpers_begin_with_one_cell_of_each_implementation():
+    cells = [
+        Cell(env="e", suite="s", op="fp8-quant", case={"m": m, "k": 128}, impl=impl)
+        for impl, m in (("a", 1), ("b", 1), ("a", 2), ("b", 2), ("late", 2), ("late", 3))
+    ]
+    order = [(cell.impl, cell.case["m"]) for cell in openers_first(cells)]
+    assert order == [("a", 1), ("b", 1), ("late", 2), ("a", 2), ("b", 2), ("late", 3)]
 
 
 @pytest.mark.slow

@@ -4,9 +4,9 @@ python -m benchmarks.reporting OUT. It needs no GPU: the results are a published
 onto made-up shapes, and are deleted afterwards.
 """
 
-import gzip
 import itertools
 import json
+import lzma
 import os
 import statistics
 import subprocess
@@ -47,7 +47,7 @@ def _write_results(folder: Path, count: int, rounds: int) -> None:
     stored = [
         json.loads(line)
         for f in matching(_SOURCE, "*.jsonl")
-        for line in gzip.decompress(f.read_bytes()).splitlines()
+        for line in lzma.decompress(f.read_bytes()).splitlines()
     ]
     (run,) = (record for record in stored if record["kind"] == "run")
     first = [record for record in stored if record.get("round") == 1]

@@ -45,7 +45,7 @@ jobs:
       - name: Compare with the baseline
         if: ${{ !cancelled() }}
         run: |
-          if [ -f baseline/run.jsonl ] || [ -f baseline/run.jsonl.gz ]; then
+          if compgen -G "baseline/run.jsonl*" > /dev/null; then
             narrowbench compare baseline "$RUNNER_TEMP/results" --strict --format md >> "$GITHUB_STEP_SUMMARY"
           else
             echo "There is no baseline yet. Commit this run's artifact as baseline/." >> "$GITHUB_STEP_SUMMARY"
@@ -63,7 +63,7 @@ jobs:
         run: |
           folders=("$RUNNER_TEMP/results")
           for folder in baseline published/*; do
-            if [ -f "$folder/run.jsonl" ] || [ -f "$folder/run.jsonl.gz" ]; then folders+=("$folder"); fi
+            if compgen -G "$folder/run.jsonl*" > /dev/null; then folders+=("$folder"); fi
           done
           site="$RUNNER_TEMP/site"
           narrowbench report "${folders[@]}" --format html --out "$site"

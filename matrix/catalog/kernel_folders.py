@@ -8,7 +8,7 @@ from pathlib import Path
 from narrowbench.matrix.base import paths, terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import read_bytes
-from narrowbench.reports.results.files import GZIP, RUN_FILE
+from narrowbench.reports.results.files import RUN_FILE, forms
 
 # Every results folder and every Slurm job gets a copy.
 MOST_FILE_BYTES, MOST_BYTES, MOST_FILES = 4 << 20, 64 << 20, 5000
@@ -19,7 +19,7 @@ _LITTER = (
     *("*.log", "nohup.out", "slurm-*.out", "*.ncu-rep", "*.nsys-rep"),
 )
 # A folder that holds one of these is a run's results, a virtual environment or a cache.
-_MARKS = (RUN_FILE, RUN_FILE + GZIP, "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+_MARKS = (*forms(RUN_FILE), "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 _BUILD_FOLDERS = ("build", "dist", "cmake-build-*")
 _BUILT_FILES = ("*.o", "*.a", "*.so", "*.so.[0-9]*", "*.cubin", "*.fatbin", "*.whl")
 

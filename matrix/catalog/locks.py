@@ -16,7 +16,7 @@ from narrowbench.matrix.base.processes import run_command
 from narrowbench.matrix.base.user_files import MOST_BYTES
 from narrowbench.matrix.base.uv_program import uv_program
 from narrowbench.matrix.catalog.vendors import Environment, SourceBuild
-from narrowbench.reports.results.files import GZIP, either_form, open_bytes
+from narrowbench.reports.results.files import any_form, forms, open_bytes
 
 REQUEST_FILE = "requirements.in"
 LOCK_FILE = "requirements.txt"
@@ -139,8 +139,8 @@ def write_lock(env: Environment, *, upgrade: bool) -> Lock:
 
 def stored_lock(stored: Path, name: str, digest: str) -> Lock:
     """Read the lock of a results folder, which may be anyone's."""
-    if not (stored := either_form(stored)).is_file():
-        links = (file for file in (stored, Path(f"{stored}{GZIP}")) if file.is_symlink())
+    if not (stored := any_form(stored)).is_file():
+        links = filter(Path.is_symlink, map(stored.with_name, forms(stored.name)))
         if link := next(links, None):
             raise UsageError(f"{link} is a broken link; copy the results again, with cp -rL")
         raise UsageError(f"{stored} is missing, so {name} cannot be rebuilt")

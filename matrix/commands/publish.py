@@ -1,6 +1,6 @@
 """`nox -s publish`: pack the published results, and derive their reports and the evidence."""
 
-import gzip
+import lzma
 import os
 import shutil
 from dataclasses import replace
@@ -16,7 +16,7 @@ from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.output.markdown import PAGES
 from narrowbench.reports.output.render import rendered_files
 from narrowbench.reports.plots import FOLDER
-from narrowbench.reports.results.files import GZIP, run_folders
+from narrowbench.reports.results.files import XZ, matching, open_bytes, plain_name, run_folders
 from narrowbench.reports.results.load import load_results
 from narrowbench.reports.results.run_sets import SET_FILE
 
@@ -42,15 +42,18 @@ def _whole(run_set: Path) -> list[Path]:
 
 
 def published_files(folder: Path) -> dict[str, str]:
-    return dict(rendered_files(open_report([folder], []), ["md"])) | advice_files(folder)
+    """Advice stands in for its run's report, which would take more room than the run."""
+    return advice_files(folder) or dict(rendered_files(open_report([folder], []), ["md"]))
 
 
 def pack(folder: Path) -> None:
-    """Gzip a run's large files. With no time stamp, the same file packs to the same bytes."""
-    for file in (*folder.glob("*.jsonl"), *folder.glob("locks/*.txt")):
-        if (packed := file.with_name(file.name + GZIP)).exists():
+    """Kernels' long names recur beyond gzip's window, so xz takes half the room."""
+    files = (*matching(folder, "*.jsonl"), *matching(folder, "locks/*.txt"))
+    for file in (file for file in files if file.suffix != XZ):
+        if (packed := file.with_name(plain_name(file) + XZ)).exists():
             raise NarrowbenchError(f"both {file} and {packed.name} exist; remove the older run")
-        packed.write_bytes(gzip.compress(file.read_bytes(), mtime=0))
+        with open_bytes(file) as stream:
+            packed.write_bytes(lzma.compress(stream.read()))
         file.unlink()
 
 
@@ -58,9 +61,9 @@ def share_locks(published: Path) -> None:
     """Most runs have the same locks, so each is stored once, and a run has a link to it."""
     store, used = published / _SHARED_LOCKS, set()
     store.mkdir(exist_ok=True)
-    for lock in (file for run in run_folders(published) for file in run.glob("locks/*.txt.gz")):
+    for lock in (file for run in run_folders(published) for file in run.glob(f"locks/*.txt{XZ}")):
         packed = lock.read_bytes()
-        digest = Lock(gzip.decompress(packed).decode()).digest[:12]
+        digest = Lock(lzma.decompress(packed).decode()).digest[:12]
         used.add(shared := store / f"{digest}-{lock.name}")
         if not shared.exists():
             shared.write_bytes(packed)

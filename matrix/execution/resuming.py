@@ -10,7 +10,7 @@ from pathlib import Path
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import Measurement, Run
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.reports.results.files import GZIP, RUN_FILE, matching, open_bytes, plain_name
+from narrowbench.reports.results.files import RUN_FILE, forms, matching, open_bytes, plain_name
 from narrowbench.reports.results.load import load_results
 
 
@@ -50,9 +50,9 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def _mend(file: Path) -> None:
-    """Drop a cut-off last line, and the rows that will now be tried. Unpack a gzipped file."""
-    packed, parts = file.with_name(file.name + GZIP), {}
-    for form in filter(Path.exists, (packed, file)):
+    """Drop a cut-off last line, and the rows that will now be tried. Unpack a packed file."""
+    packed, parts = [file.with_name(name) for name in forms(file.name)[1:]], {}
+    for form in filter(Path.exists, (*packed, file)):
         with open_bytes(form) as stream:
             parts[form] = stream.read()
         if b"\0" in parts[form][:4]:
@@ -61,7 +61,8 @@ def _mend(file: Path) -> None:
     kept = b"".join(line + b"\n" for line in lines if _stands(line))
     if kept != parts.get(file):
         write_whole(file, kept)
-    packed.unlink(missing_ok=True)
+    for form in packed:
+        form.unlink(missing_ok=True)
 
 
 def _stands(line: bytes) -> bool:

@@ -16,7 +16,7 @@ from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.privacy import scrub
 from narrowbench.matrix.execution import resuming
 from narrowbench.matrix.planning.order import Order
-from narrowbench.reports.results.files import RUN_FILE, either_form, matching, run_file
+from narrowbench.reports.results.files import RUN_FILE, any_form, matching, run_file
 from narrowbench.reports.results.run_sets import SET_FILE
 
 USER_FOLDER = "user"
@@ -112,7 +112,7 @@ def open_store(
         files = {f"locks/{env}.txt": lock.text.encode() for env, lock in order.locks.items()}
         files |= {f"{USER_FOLDER}/{name}": data for name, data in order.user_files.items()}
         for path, data in ((folder / name, data) for name, data in files.items()):
-            if not either_form(path).exists():
+            if not any_form(path).exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 resuming.write_whole(path, data)
         yield Store(folder, run, times, suffix)

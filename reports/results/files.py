@@ -1,32 +1,38 @@
-"""The files of a results folder. Any of them may be gzipped, as NAME.gz."""
+"""The files of a results folder. Any of them may be packed, as NAME.gz or NAME.xz."""
 
 import gzip
+import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
 from narrowbench.reports.results.errors import ReportError
 
 RUN_FILE = "run.jsonl"
-GZIP = ".gz"
+XZ = ".xz"
+_OPENERS: dict[str, Callable[[Path, str], Any]] = {".gz": gzip.open, XZ: lzma.open}
+
+
+def forms(name: str) -> list[str]:
+    """The plain one comes first."""
+    return [name, *(name + suffix for suffix in _OPENERS)]
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
-    """In either form. macOS leaves "._name" files in archives, which are passed over."""
-    files = [*folder.glob(pattern), *folder.glob(pattern + GZIP)]
+    """In any form. macOS leaves "._name" files in archives, which are passed over."""
+    files = (file for form in forms(pattern) for file in folder.glob(form))
     return sorted(file for file in files if not file.name.startswith("."))
 
 
-def either_form(path: Path) -> Path:
-    """The gzipped file, if only that one exists."""
-    packed = path.with_name(path.name + GZIP)
-    return packed if packed.exists() and not path.exists() else path
+def any_form(path: Path) -> Path:
+    """The plain file, unless only a packed one exists."""
+    return next(filter(Path.exists, map(path.with_name, forms(path.name))), path)
 
 
 def run_file(folder: Path) -> Path:
-    return either_form(folder / RUN_FILE)
+    return any_form(folder / RUN_FILE)
 
 
 def run_folders(parent: Path) -> list[Path]:
@@ -35,16 +41,17 @@ def run_folders(parent: Path) -> list[Path]:
 
 
 def plain_name(file: Path) -> str:
-    return file.name.removesuffix(GZIP)
+    return file.stem if file.suffix in _OPENERS else file.name
 
 
 @contextmanager
 def open_bytes(file: Path) -> Iterator[IO[bytes]]:
     try:
         # gzip would read it as an empty text, and its rows would seem never to have run.
-        if file.suffix == GZIP and not file.stat().st_size:
+        if file.suffix in _OPENERS and not file.stat().st_size:
             raise EOFError("it is empty")
-        with (gzip.open if file.suffix == GZIP else open)(file, "rb") as stream:
-            yield cast(IO[bytes], stream)
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise ReportError(f"{file} is cut off or is not a gzip file: {error}") from error
+        with _OPENERS.get(file.suffix, open)(file, "rb") as stream:
+            yield stream
+    except (gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError) as error:
+        kind = "an xz" if file.suffix == XZ else "a gzip"
+        raise ReportError(f"{file} is cut off or is not {kind} file: {error}") from error

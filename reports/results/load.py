@@ -190,7 +190,7 @@ def _read(file: Path, warnings: list[str]) -> Iterator[Stored]:
                 place = Place(file, number)
                 if len(line) > MOST_LINE_BYTES:
                     raise ReportError(f"{place} is longer than {MOST_LINE_BYTES >> 20} MiB")
-                # A gzipped file's own size says little.
+                # A packed file's own size says little.
                 if (size := size + len(line)) > MOST_FILE_BYTES:
                     raise _too_large(file)
                 if record := _current_record(line) or _any_record(line, place, warnings):

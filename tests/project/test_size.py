@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from narrowbench.matrix.commands import publish
-from tests.support import ROOT, cells_of, copy_checkout, text_of
+from tests.support import ROOT, cells_of, copy_checkout, pack_files, text_of
 
 
 def tracked_bytes(*paths):
@@ -36,7 +36,7 @@ def test_runs_share_a_lock_and_it_goes_with_the_last_of_them(tmp_path):
         return sorted(text_of(file) for file in (tmp_path / "shared-locks").iterdir())
 
     assert stored() == stored() == ["other", "same"]
-    locks = [tmp_path / run / "locks/torch.txt.gz" for run in ("a", "a/b", "c")]
+    locks = [tmp_path / run / "locks/torch.txt.xz" for run in ("a", "a/b", "c")]
     assert [text_of(lock) for lock in locks] == ["same", "same", "other"]
     assert not any(lock.readlink().is_absolute() for lock in locks)
     shutil.rmtree(tmp_path / "c")
@@ -45,7 +45,7 @@ def test_runs_share_a_lock_and_it_goes_with_the_last_of_them(tmp_path):
 
 
 def test_published_results_are_packed():
-    assert list(publish.PUBLISHED.rglob("*.jsonl")) == []
+    assert list(publish.PUBLISHED.rglob("*.jsonl")) == list(publish.PUBLISHED.rglob("*.gz")) == []
 
 
 @pytest.mark.slow
@@ -53,6 +53,7 @@ def test_nox_publish_packs_a_new_run_and_fails_past_the_budget(tmp_path):
     root, run = copy_checkout(tmp_path), ROOT / "tests/project/first_release/results"
     published = root / "reports/published"
     shutil.copytree(run, published / "h100")
+    pack_files(published / "h100", "run.jsonl", ".gz")
     (published / "h100/report.html").write_text("made by the run")
 
     def nox():
@@ -65,8 +66,8 @@ def test_nox_publish_packs_a_new_run_and_fails_past_the_budget(tmp_path):
         "locks",
         "pages",
         "report.md",
-        "run.jsonl.gz",
-        "torch-2.11.0.jsonl.gz",
+        "run.jsonl.xz",
+        "torch-2.11.0.jsonl.xz",
         "user",
     ]
     assert cells_of(published / "h100") == cells_of(run)

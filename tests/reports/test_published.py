@@ -45,7 +45,7 @@ def test_each_report_is_what_the_code_gives(folder):
         for file in folder.glob(name)
     ]
     assert made.keys() == {str(file.relative_to(folder)) for file in stored}
-    assert len(made["report.md"].splitlines()) < 200
+    assert len((made.get("advice.md") or made["report.md"]).splitlines()) < 200
     for name in (name for name in made if not name.endswith(".svg")):
         assert made[name].encode() == (folder / name).read_bytes()
 

@@ -5,6 +5,7 @@ Workers import this too, and they have only the harness, so it imports nothing o
 
 import gzip
 import json
+import lzma
 import re
 import shutil
 import subprocess
@@ -86,13 +87,16 @@ def strict_json(text):
     return json.loads(text, parse_constant=refuse)
 
 
+PACKERS = {".gz": gzip, ".xz": lzma}
+
+
 def text_of(file):
     data = file.read_bytes()
-    return (gzip.decompress(data) if file.suffix == ".gz" else data).decode()
+    return (PACKERS[file.suffix].decompress(data) if file.suffix in PACKERS else data).decode()
 
 
 def records(folder, kind, **fields):
-    files = sorted([*folder.glob("*.jsonl"), *folder.glob("*.jsonl.gz")])
+    files = sorted(file for suffix in ("", *PACKERS) for file in folder.glob(f"*.jsonl{suffix}"))
     lines = [line for file in files for line in text_of(file).splitlines()]
     wanted = {"kind": kind, **fields}.items()
     return [record for record in map(strict_json, lines) if wanted <= record.items()]
@@ -140,7 +144,7 @@ def wait_until(condition, seconds=120):
         time.sleep(0.1)
 
 
-def gzip_files(folder, pattern="*.jsonl"):
+def pack_files(folder, pattern="*.jsonl", suffix=".gz"):
     for file in list(folder.glob(pattern)):
-        file.with_name(f"{file.name}.gz").write_bytes(gzip.compress(file.read_bytes()))
+        file.with_name(file.name + suffix).write_bytes(PACKERS[suffix].compress(file.read_bytes()))
         file.unlink()

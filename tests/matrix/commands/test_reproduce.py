@@ -21,8 +21,8 @@ from tests.support import (
     cells_of,
     checkout_with_kernels,
     edit,
-    gzip_files,
     narrowbench,
+    pack_files,
     records,
     script,
 )
@@ -122,12 +122,13 @@ def test_a_person_is_asked_before_foreign_packages_are_installed(
     assert b"six==1.16.0.\r\nInstall these?" in os.read(keyboard, 4000)
 
 
-def test_a_gzipped_folder_is_repeated(tmp_path):
+@pytest.mark.parametrize("suffix", [".gz", ".xz"])
+def test_a_packed_folder_is_repeated(tmp_path, suffix):
     first, again = tmp_path / "first", tmp_path / "again"
     assert cli.main(["run", "torch", *ONE_CELL, *ON_STUB, "--rounds=3", f"--out={first}"]) == 0
     lock = (first / "locks/torch-2.16.0.txt").read_text()
-    gzip_files(first)
-    gzip_files(first, "locks/*")
+    pack_files(first, suffix=suffix)
+    pack_files(first, "locks/*", suffix)
 
     assert cli.main(["reproduce", str(first), f"--python={STUB}", f"--out={again}"]) == 0
     assert cells_of(again) == cells_of(first)
@@ -136,7 +137,7 @@ def test_a_gzipped_folder_is_repeated(tmp_path):
 
 def gzipped_and_cut(name):
     def spoil(folder):
-        gzip_files(folder, name)
+        pack_files(folder, name)
         os.truncate(folder / f"{name}.gz", 100)
 
     return spoil

@@ -17,8 +17,8 @@ from tests.support import (
     cells_of,
     contenders,
     edit,
-    gzip_files,
     narrowbench,
+    pack_files,
     records,
     script,
     start_narrowbench,
@@ -64,13 +64,14 @@ def test_a_cut_off_line_is_mended_and_only_its_cell_runs(out, unbroken, tmp_path
     assert (out / "locks/torch-2.16.0.txt").is_file()
 
 
-def test_a_gzipped_run_is_found_and_resumed(out, unbroken, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("suffix", [".gz", ".xz"])
+def test_a_packed_run_is_found_and_resumed(out, unbroken, tmp_path, monkeypatch, capsys, suffix):
     os.truncate(out / ROWS, (out / ROWS).stat().st_size - 200)
-    gzip_files(out)
-    gzip_files(out, "locks/*")
+    pack_files(out, suffix=suffix)
+    pack_files(out, "locks/*", suffix)
     monkeypatch.chdir(tmp_path)
     assert cli.main([*map(str, RUN), f"--out={out}"]) == 2
-    assert "already holds run.jsonl.gz" in capsys.readouterr().err
+    assert f"already holds run.jsonl{suffix}" in capsys.readouterr().err
 
     assert cli.main([*map(str, RUN), "--resume"]) == 0
     assert "7 of 8 cells are finished" in capsys.readouterr().err
@@ -80,7 +81,7 @@ def test_a_gzipped_run_is_found_and_resumed(out, unbroken, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("name", [f"{ROWS}.gz", "run.jsonl.gz"])
 def test_a_cut_off_gzip_file_is_refused_and_left_as_it_was(out, capsys, name):
-    gzip_files(out)
+    pack_files(out)
     os.truncate(out / name, (out / name).stat().st_size - 30)
     before = contents(out)
     assert cli.main([*map(str, RUN), f"--out={out}", "--resume"]) == 2

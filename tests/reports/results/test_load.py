@@ -5,7 +5,7 @@ import pytest
 
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.load import NOT_REACHED, load_results
-from tests.support import gzip_files
+from tests.support import PACKERS, pack_files
 from tests.support.stored import row, write
 
 
@@ -110,9 +110,10 @@ def test_deep_nesting_is_refused_even_in_a_field_that_is_not_read(rows_file):
 
 
 @pytest.mark.parametrize("pattern", ["*.jsonl", "run.jsonl", "rows.jsonl"])
-def test_gzipped_files_read_the_same(rows_file, pattern):
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_packed_files_read_the_same(rows_file, pattern, suffix):
     plain = load_results([rows_file.parent])
-    gzip_files(rows_file.parent, pattern)
+    pack_files(rows_file.parent, pattern, suffix)
     assert load_results([rows_file.parent]) == plain
     with pytest.raises(ReportError, match=r"did you mean .*run"):
         load_results([rows_file.parent.parent])
@@ -124,7 +125,10 @@ def test_a_file_that_is_kept_in_both_forms_counts_once(rows_file):
     assert load_results([rows_file.parent]) == plain
 
 
-@pytest.mark.parametrize("name", ["run.jsonl.gz", "rows.jsonl.gz"])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("run.jsonl.gz", "a gzip"), ("rows.jsonl.gz", "a gzip"), ("rows.jsonl.xz", "an xz")],
+)
 @pytest.mark.parametrize(
     "spoil",
     [
@@ -134,12 +138,12 @@ def test_a_file_that_is_kept_in_both_forms_counts_once(rows_file):
         pytest.param(lambda data: b"", id="empty"),
         pytest.param(lambda data: data[:40] + bytes(20) + data[60:], id="damaged"),
         pytest.param(lambda data: data[:-8] + bytes(4) + data[-4:], id="wrong checksum"),
-        pytest.param(gzip.decompress, id="only renamed"),
+        pytest.param(lambda data: b'{"kind": "run"}\n' * 9, id="only renamed"),
     ],
 )
-def test_a_damaged_gzip_file_is_refused_by_name(rows_file, name, spoil):
-    gzip_files(rows_file.parent)
+def test_a_damaged_packed_file_is_refused_by_name(rows_file, name, kind, spoil):
     file = rows_file.with_name(name)
+    pack_files(rows_file.parent, suffix=file.suffix)
     file.write_bytes(spoil(file.read_bytes()))
-    with pytest.raises(ReportError, match=f"{name} is cut off or is not a gzip file"):
+    with pytest.raises(ReportError, match=f"{name} is cut off or is not {kind} file"):
         load_results([rows_file.parent])

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from narrowbench.harness.records.cells import Device
 from narrowbench.harness.records.results import Cache
 from narrowbench.matrix.cli import options
 from narrowbench.matrix.cli.models import Model
@@ -18,8 +19,8 @@ def advise(
     envs: Annotated[Texts, Argument(metavar="[ENV]...", help="Default: vllm and sglang.")] = None,
     tp_sizes: options.TpSizes = None,
     ep_sizes: options.EpSizes = None,
-    ms: options.Tokens = None,
-    quick: Annotated[bool, Option("--quick", help="Only steps of 1 and 4096 tokens.")] = False,
+    ms: options.Mix = None,
+    quick: Annotated[bool, Option("--quick", help="Without --m, only 1 and 4096 tokens.")] = False,
     slow: Annotated[
         bool, Option("--slow", help="Also try the backends that take minutes to compile.")
     ] = False,
@@ -45,8 +46,10 @@ def advise(
     dry_run: options.DryRun = False,
     runner: options.RunnerChoice = "auto",
     python: options.Pythons = None,
-    device: options.DeviceChoice = "cuda",
-    gpu: options.Gpu = None,
+    device: Annotated[Device, Option(help="The engines' kernels need cuda.")] = "cuda",
+    gpu: Annotated[
+        str | None, Option(metavar="INDEX|UUID", help="Default: the first visible.")
+    ] = None,
     timeout: options.Timeout = 900,
     jobs: options.Jobs = None,
     seed: options.Seed = None,
@@ -108,6 +111,7 @@ def advise(
             options=slurm_option or None,
         )
         found, is_on_cluster = find_one(model), cluster is not None
+        command.forewarn(model, found, order, where)
         cut = command.model_to_verify(found, order, is_on_cluster=is_on_cluster) if verify else None
         if dry_run:
             from narrowbench.matrix.commands.dry_run import preview

@@ -48,6 +48,16 @@ EpSizes = Annotated[
 Tokens = Annotated[
     Sizes, Option("--m", metavar="N...", min=1, max=MAX_DIMENSION, help="Numbers of tokens.")
 ]
+Mix = Annotated[
+    Sizes,
+    Option(
+        "--m",
+        metavar="N...",
+        min=1,
+        max=MAX_DIMENSION,
+        help="Your steps' tokens. Repeats add weight.",
+    ),
+]
 Settings = Annotated[
     Texts, Option("--set", metavar="FIELD=VALUE", help="Such as scales=pow2. Repeatable.")
 ]

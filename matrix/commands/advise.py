@@ -24,6 +24,16 @@ from narrowbench.reports.tables.table import Table, printable
 _WIDEST = 100
 
 
+def forewarn(name: str, model: Model, order: Order, where: Where) -> None:
+    """Of what would otherwise show only after minutes of installing and measuring."""
+    assert order.question is not None
+    whole = order.question.model
+    if not model.path and name.lower() not in (whole.lower(), whole.lower().rpartition("/")[2]):
+        terminal.say(f"Taking {name} to mean {whole}. For another model, give its whole name.")
+    if order.device == "cpu" and not where.pythons:
+        terminal.say("The engines' kernels need a GPU, so --device cpu can give no advice.")
+
+
 def model_to_verify(model: Model, order: Order, *, is_on_cluster: bool) -> CutModel:
     """Call this before measuring, so that a refusal costs nothing."""
     question = order.question

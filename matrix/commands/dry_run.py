@@ -124,7 +124,8 @@ def _file_table(order: Order, folder: Path) -> Table:
 
 def _tally(order: Order, cells: list[Cell], folder: Path) -> str:
     count = len({cell.key[:-1] for cell in cells})
-    extra = f"A noisy cell would get up to {order.max_rounds} rounds. "
+    further = "That is round 1. A backend that may win" if order.question else "A noisy cell"
+    extra = f"{further} would get up to {order.max_rounds} rounds. "
     return (
         f"Dry run: {counted(len(cells), 'measurement')} of {counted(count, 'cell')} "
         f"would go to {folder}. "

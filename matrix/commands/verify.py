@@ -53,8 +53,11 @@ def verify(order: Order, where: Where, evidence: Evidence, model: CutModel, fold
             counts=model.counts,
             starts=[start for start in (earlier.starts if earlier else []) if not start.failure],
         )
-        for engine in (engine for engine in advise(evidence).engines if engine.launches[0].steps):
+        for engine in advise(evidence).engines:
             env, room = engine.env, _room(evidence, model, where)
+            if not engine.launches[0].steps:
+                terminal.say(f"{env}: not verified, since its default has no time to compare with")
+                continue
             while due := _due(engine, found):
                 jobs = next_wave([_job(evidence, env, vendors[env], model, x) for x in due], room)
                 terminal.say(f"{env}: starting {counted(len(jobs), 'engine')}, of {len(due)} to go")

@@ -50,6 +50,8 @@ def plan_advice(
     dry_run: bool = False,
 ) -> Order:
     """The selection has one model. Its first round is planned, and the race adds the others."""
+    if names and selection.models[0] in load_flags().engines:
+        raise UsageError(f"the model comes first: narrowbench advise MODEL {selection.models[0]}")
     pins = open_matrix(selection.matrix)
     pins = as_locked_so_far(pins, names) if dry_run else with_releases(pins, names, resumed)
     envs = pins.select(names or list(load_flags().engines), own_builds=True)
@@ -62,7 +64,7 @@ def plan_advice(
 
     every = {env: list(_cells(env, engine, question)) for env, engine in engines.items()}
     _require_a_choice(every, question, is_named=bool(names))
-    require_matches(selection.impls, {cell.impl for own in every.values() for cell in own})
+    _require_planned(selection.impls, every, engines, question)
     plan: list[Cell] = []
     for env, own in every.items():
         if own:
@@ -105,7 +107,9 @@ def _routing_only(texts: list[str]) -> Settings:
 def _question(selection: Selection, settings: Settings, effort: Effort) -> Question:
     splits = models.splits(selection.tp_sizes, selection.ep_sizes)
     if len(splits) > 1:
-        raise UsageError("a server has one size of each, so give --tp-sizes and --ep-sizes one")
+        raise UsageError(
+            "a server has one size of each, so --tp-sizes and --ep-sizes take one number"
+        )
     model, (tp_size, ep_size) = models.find_one(*selection.models), splits[0]
     share = model.checkpoint.on_one_gpu(tp_size, ep_size)
     if ep_size > 1 and not share.has_experts:
@@ -166,9 +170,23 @@ def _require_a_choice(cells: dict[str, list[Cell]], question: Question, *, is_na
     if idle and (is_named or len(idle) == len(cells)):
         formats = ", ".join(dict.fromkeys(layer.format for layer in question.layers))
         raise UsageError(
-            f"no flag of {' or '.join(idle)} is measured for the layers of {question.model}, "
-            f"which are in {formats}; `narrowbench run --models` compares their kernels"
+            f"there is no advice in {' or '.join(idle)} for the layers of {question.model}, "
+            f"which are in {formats}. It covers experts, and dense layers in fp8-block or, for "
+            "vLLM, int4. To compare their kernels, give the model to `narrowbench run --models`"
         )
+
+
+def _require_planned(
+    globs: list[str], cells: dict[str, list[Cell]], engines: dict[str, Engine], question: Question
+) -> None:
+    planned = {cell.impl for own in cells.values() for cell in own}
+    with_slow = replace(question, with_slow=True)
+    slow = {cell.impl for env in cells for cell in _cells(env, engines[env], with_slow)} - planned
+    for glob in globs:
+        is_planned = any(matches(impl, [glob]) for impl in planned)
+        if not is_planned and any(matches(impl, [glob]) for impl in slow):
+            raise UsageError(f"--impl {glob!r} is slow to compile, so add --slow")
+    require_matches(globs, planned)
 
 
 def _require_sharing(env: str, engine: Engine, question: Question) -> None:

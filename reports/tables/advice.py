@@ -52,6 +52,8 @@ def title(advice: Advice) -> str:
 
 
 def screen(advice: Advice, engine: EngineAdvice) -> list[Block]:
+    if not any(item.steps for flag in engine.flags for item in flag.backends):
+        return _without_times(engine)
     blocks: list[Block] = [_headline(engine), Typed(engine.command)]
     for launch in engine.launches[1:]:
         if launch.purpose != ADVISED:
@@ -74,11 +76,17 @@ def details(engine: EngineAdvice) -> list[Block]:
     blocks: list[Block] = []
     for flag in engine.flags:
         blocks += [_backends(flag)] if any(item.steps for item in flag.backends) else []
-        if faults := [
-            _fault(flag, item) for item in flag.backends if item.fault and item.fault.reason
-        ]:
+        if faults := list(_faults(flag, flag.backends)):
             blocks.append(faults)
     return blocks
+
+
+def _without_times(engine: EngineAdvice) -> list[Block]:
+    """A command line would pass for advice to keep the default."""
+    notes = []
+    for flag in engine.flags:
+        notes += [*_wrong(flag), _summary(flag), *_faults(flag, flag.backends[:1])]
+    return ["There is no advice, since no backend has a time.", [*notes, *_slow(engine)]]
 
 
 def _headline(engine: EngineAdvice) -> str:
@@ -88,7 +96,11 @@ def _headline(engine: EngineAdvice) -> str:
     if advised is None:
         is_sound = all(flag.backends[0].verdict == "default" for flag in engine.flags)
         is_settled = all(b.verdict != "unfinished" for flag in engine.flags for b in flag.backends)
-        return "Keep the default:" if is_sound and is_settled else "No other flag can be advised:"
+        return (
+            "Keep the default:"
+            if is_sound and is_settled
+            else "No backend can be advised over the default:"
+        )
     if advised.mix_speedup is None:
         return "Launch with:"
     speedup = _speedup(advised.mix_speedup, advised.mix_speedup_interval)
@@ -166,11 +178,12 @@ def _wrong(flag: FlagFinding) -> Iterator[str]:
             yield f"Avoid {_named(flag, item)}: its output was wrong ({place})."
 
 
-def _fault(flag: FlagFinding, item: BackendFinding) -> str:
-    assert item.fault is not None
-    place = f"{item.fault.layer}, at M = {item.fault.tokens}"
-    name = _named(flag, item)
-    return f"{name[0].upper()}{name[1:]}, {item.verdict} ({place}): {item.fault.reason}"
+def _faults(flag: FlagFinding, items: list[BackendFinding]) -> Iterator[str]:
+    for item in items:
+        if item.fault and item.fault.reason:
+            place = f"{item.fault.layer}, at M = {item.fault.tokens}"
+            name = _named(flag, item)
+            yield f"{name[0].upper()}{name[1:]}, {item.verdict} ({place}): {item.fault.reason}"
 
 
 def _in_use(engine: EngineAdvice, flag: FlagFinding) -> list[BackendFinding]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -47,6 +48,27 @@ def test_a_dry_run_lists_the_backends_and_needs_no_gpu(tmp_path, private_cache):
     assert result.returncode == 0, result.stderr
     assert all(impl in result.stdout for impl in ("vllm/deepgemm", "vllm/linear-cutlass"))
     assert [*tmp_path.iterdir(), *private_cache.iterdir()] == []
+
+
+def test_a_part_of_a_name_and_a_cpu_are_warned_of_before_anything_is_installed(tmp_path):
+    warned = narrowbench("advise", "Qwen3-32B", "vllm", "--device=cpu", "--dry-run", cwd=tmp_path)
+    assert "Taking Qwen3-32B to mean Qwen/Qwen3-32B-FP8." in warned.stderr
+    assert "--device cpu can give no advice" in warned.stderr
+    quiet = narrowbench("advise", "qwen3-32b-fp8", "vllm", "--dry-run", cwd=tmp_path)
+    assert quiet.stderr.startswith("Dry run: ")
+    assert "That is round 1. A backend that may win would get up to 6 rounds." in quiet.stderr
+
+
+@pytest.mark.slow
+def test_a_run_with_no_times_gives_no_command_line_and_says_that_it_did_not_verify(tmp_path):
+    here = ["--device=cpu", "--python", sys.executable, "--out", tmp_path]
+    result = narrowbench("advise", "gpt-oss-20b", "vllm", "--quick", "--verify", *here)
+    assert result.returncode == 1
+    assert "vllm-0.36.0: not verified, since its default has no time" in result.stderr
+    for text in (result.stdout, (tmp_path / "advice.md").read_text()):
+        assert "There is no advice, since no backend has a time." in text
+        assert "this is a CPU run" in text
+        assert "vllm serve" not in text
 
 
 def test_publishing_makes_the_advice_again(finished):

@@ -66,6 +66,8 @@ def test_a_flag_is_not_tried_if_it_would_also_change_a_layer_that_cannot_be_chec
         ({"model": "Qwen3-32B-FP8", "tp_sizes": [2], "ep_sizes": [2]}, "has none"),
         ({"model": "Qwen3-32B-FP8", "settings": ["routing=skewed"]}, "is for experts"),
         ({"settings": ["format=int4"]}, "the model decides the rest"),
+        ({"model": "vllm", "envs": [QWEN]}, "the model comes first: narrowbench advise MODEL vllm"),
+        ({"impls": ["vllm/humming"]}, "slow to compile, so add --slow"),
         ({"impls": ["narrowbench/*"]}, "matches none of"),
     ],
 )

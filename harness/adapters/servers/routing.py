@@ -4,7 +4,7 @@ import re
 
 import torch
 
-_DRAWN = re.compile(r"(^|\.)(embed_tokens|embedding|gate|router)\.weight$")
+_DRAWN = re.compile(r"(^|\.)(embed_tokens|embedding|(?P<router>gate|router))\.weight$")
 _ZEROED = re.compile(r"(^|\.)(gate\.bias|router\.bias|e_score_correction_bias|expert_bias)$")
 
 
@@ -18,5 +18,12 @@ def spread_routing(model: torch.nn.Module) -> None:
     for seed, (name, parameter) in enumerate(model.named_parameters()):
         if _ZEROED.search(name):
             parameter.zero_()
-        elif _DRAWN.search(name) and parameter.is_floating_point() and parameter.itemsize > 1:
-            parameter.normal_(generator=torch.Generator(parameter.device).manual_seed(seed))
+        elif (
+            (drawn := _DRAWN.search(name))
+            and parameter.is_floating_point()
+            and parameter.itemsize > 1
+        ):
+            # Larger logits would saturate a sigmoid, and its ties go to the same few experts.
+            spread = parameter.shape[-1] ** -0.5 if drawn["router"] else 1
+            generator = torch.Generator(parameter.device).manual_seed(seed)
+            parameter.normal_(std=spread, generator=generator)

@@ -128,6 +128,30 @@ def test_a_router_on_dummy_weights_is_made_to_use_its_experts_evenly():
     assert 32 < loads[1].min() <= loads[1].max() < 128
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("norm_weight", [1e-3, 1])
+def test_a_sigmoid_router_uses_its_experts_evenly_whatever_the_engine_puts_in_its_norms(
+    norm_weight,
+):
+    from transformers import AutoConfig, AutoModel
+
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 8, "vocab_size": 1024}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "q_lora_rank": 8}
+    counts = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 128}
+    torch.manual_seed(0)
+    model = AutoModel.from_config(AutoConfig.for_model("deepseek_v3", **sizes, **heads, **counts))
+    for name, parameter in model.named_parameters():
+        parameter.data.uniform_(-1e-3, 1e-3)
+        if "norm" in name:
+            parameter.data.fill_(norm_weight)
+    chosen = []
+    model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, given: chosen.append(given[1]))
+    spread_routing(model)
+    model(torch.randperm(1024)[None])
+    loads = chosen[0].flatten().bincount(minlength=128)
+    assert 32 < loads.min() <= loads.max() < 100  # 64 each, on average.
+
+
 def test_a_parsers_refusal_is_an_error_that_names_the_flag():
     parser = argparse.ArgumentParser()
     parser.add_argument("--backend", choices=["a"])

@@ -14,8 +14,8 @@ from narrowbench.reports.tables.table import Table, printable
 # An underscore inside a word is not emphasis. On GitHub, two colons can make an emoji, and a web
 # address becomes a link.
 _SPECIAL = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
-# At the start of a paragraph or bullet, these would begin a list or a rule.
-_LIST_MARK = re.compile(r"^(\d*)([-+.)=])")
+# At the start of a paragraph or bullet, these would begin a list or a rule. A flag would not.
+_LIST_MARK = re.compile(r"^(?!--[a-z])(\d*)([-+.)=])")
 PAGES = "pages"
 
 

@@ -13,6 +13,7 @@ from narrowbench.harness.operations import OPERATIONS
 from narrowbench.matrix.catalog.evidence import proofs_in, read_evidence
 from narrowbench.matrix.catalog.locks import read_lock
 from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.commands.advice_files import advice_of, open_evidence
 from narrowbench.matrix.commands.publish import publications, published_files
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.compare import compare
@@ -209,6 +210,36 @@ def test_the_readme_quotes_the_published_tables(index, page):
         if "Tokens" in line:
             line["Shape"] = f"m={line.pop('Tokens')},n=768,k=2048,experts=128,top_k=8"
         assert line.items() <= published[line["Shape"]].items()
+
+
+def test_the_readme_opens_with_published_advice():
+    opening = (ROOT / "README.md").read_text().partition("You need Linux")[0]
+    (link,) = re.findall(r"\((reports/published/.*/advice.md)\)", opening)
+    quoted = re.findall(r"^(?:vllm serve|\|) .*", opening, re.MULTILINE)
+    published = (ROOT / link).read_text()
+    assert len(quoted) == 5
+    assert set(quoted) <= set(published.splitlines())
+    assert re.findall(r"from \S+% to \S+%", opening)[0] in published
+
+
+@pytest.mark.parametrize(
+    ("run", "others"),
+    [
+        ("qwen3-30b-a3b-fp8/vllm", {}),
+        ("qwen3-30b-a3b-fp8/sglang", {"prefill": {"--moe-runner-backend": "cutlass"}}),
+        ("gpt-oss-20b/vllm", {"advised": {"--moe-backend": "humming"}}),
+        ("gpt-oss-20b/sglang", {}),
+        ("qwen3-32b-fp8/vllm", {}),
+        ("qwen3-32b-fp8/sglang", {}),
+    ],
+)
+def test_the_real_engine_confirmed_the_published_advice_to_within_13_percent(run, others):
+    folder = PUBLISHED / "h200/advice" / run
+    (engine,) = advice_of(open_evidence(folder), folder).engines
+    assert {launch.purpose: launch.choices for launch in engine.launches[1:]} == others
+    assert [check.holds for check in engine.checks] == [True] * len(engine.launches)
+    for step in (step for check in engine.checks for step in check.steps):
+        assert step.predicted_us == pytest.approx(step.traced_us, rel=0.13)
 
 
 def test_every_link_in_the_manual_leads_somewhere():

@@ -195,6 +195,7 @@ class _Adviser:
             if layer not in counted:
                 by_format.setdefault(layer.format, []).append(layer.name)
         layers = [
-            f"{', '.join(dict.fromkeys(names))} in {form}" for form, names in by_format.items()
+            f"the {form} layers ({', '.join(dict.fromkeys(names))})"
+            for form, names in by_format.items()
         ]
         return [*_NEVER_SUMMED, *self._question.left_out, *layers]

@@ -147,7 +147,7 @@ def test_a_default_with_no_time_leaves_its_flag_alone(tmp_path):
     found = race(tmp_path, late, QUICK)
     assert found.command == SERVE
     assert "Keep the default" not in found.text
-    assert "experts in fp8-block" in found.engine["left_out"]
+    assert "the fp8-block layers (experts)" in found.engine["left_out"]
 
 
 def test_where_decode_and_prefill_disagree_the_default_stays_and_the_crossing_is_given(tmp_path):

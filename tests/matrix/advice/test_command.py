@@ -32,6 +32,7 @@ def test_the_screen_has_the_models_path_and_the_files_do_not(finished):
     assert {row["round"] for row in contenders(folder / "out")} == {1, 2}
     stored = (folder / "out/advice.json").read_text()
     assert strict_json(stored)["engines"][0]["command"] == f"vllm serve {folder.name}"
+    assert "\n- --moe-backend: keep the default." in (folder / "out/advice.md").read_text()
     assert str(folder) not in stored + (folder / "out/advice.md").read_text()
 
 

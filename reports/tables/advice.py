@@ -260,7 +260,10 @@ def _backends(flag: FlagFinding) -> Table:
         ]
         for item in timed
     ]
-    caption = "µs in one step. Where launching takes longer, the device's time is in brackets."
+    caption = (
+        "µs in one step. Where launching takes longer, the device's time is in brackets, and a "
+        "backend must not lose by either."
+    )
     return Table(f"{flag.flag}: the {flag.layers}", headers, rows, range(2, len(headers)), caption)
 
 

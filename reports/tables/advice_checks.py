@@ -72,7 +72,10 @@ def check_tables(engine: EngineAdvice) -> list[Table]:
     ]
     headers = ["Flags", "Tokens", "Layers, predicted", "Traced"]
     headers += ["Device", "Change", "Predicted", "Wall", "Change", "Predicted"]
-    caption = "Device and Wall are the whole step. A change is from the default flags."
+    caption = (
+        "The layers' times are on the device. Device and Wall are the whole step, each followed by "
+        "its change from the default flags, and the change that was predicted."
+    )
     return [
         Table(
             f"The real engine, on {check.blocks} blocks of dummy weights, in µs",

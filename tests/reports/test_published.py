@@ -217,7 +217,7 @@ def test_the_readme_opens_with_published_advice():
     (link,) = re.findall(r"\((reports/published/.*/advice.md)\)", opening)
     quoted = re.findall(r"^(?:vllm serve|\|) .*", opening, re.MULTILINE)
     published = (ROOT / link).read_text()
-    assert len(quoted) == 5
+    assert len(quoted) == 7
     assert set(quoted) <= set(published.splitlines())
     assert re.findall(r"from \S+% to \S+%", opening)[0] in published
 

@@ -137,12 +137,20 @@ class Judge:
 def crossings(first: Times, second: Times) -> list[int]:
     """Where the lead changes hands, on a straight line in the logarithms of tokens and ratio."""
     logs = {m: math.log(statistics.median(first[m]) / statistics.median(second[m])) for m in first}
-    clear = [(m, log) for m, log in sorted(logs.items()) if abs(log) > math.log1p(MARGIN)]
+    points = sorted(logs.items())
+    clear = [place for place, (_, log) in enumerate(points) if abs(log) > math.log1p(MARGIN)]
     return [
-        round(float(f"{low * (high / low) ** (before / (before - after)):.2g}"))
-        for (low, before), (high, after) in itertools.pairwise(clear)
-        if before * after < 0
+        _zero_of(points[start : end + 1])
+        for start, end in itertools.pairwise(clear)
+        if points[start][1] * points[end][1] < 0
     ]
+
+
+def _zero_of(points: list[tuple[int, float]]) -> int:
+    """A near tie cannot show that the lead changes, but it does show where."""
+    pairs = itertools.pairwise(points)
+    (low, before), (high, after) = next(pair for pair in pairs if pair[0][1] * pair[1][1] <= 0)
+    return round(float(f"{low * (high / low) ** (before / (before - after)):.2g}"))
 
 
 def mixed(times: Times, mix: Mix) -> list[float]:

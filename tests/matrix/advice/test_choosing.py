@@ -10,6 +10,7 @@ from narrowbench.harness.records.results import Activity
 from narrowbench.matrix.catalog.models import load_models
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.matrix.planning.race import next_stage
+from narrowbench.reports.analysis.advice.choosing import crossings
 from narrowbench.reports.results.load import load_results
 from narrowbench.reports.tables import summary
 from tests.matrix.advice.races import H100, QWEN, Advised, plan, race, taking
@@ -148,6 +149,15 @@ def test_a_default_with_no_time_leaves_its_flag_alone(tmp_path):
     assert found.command == SERVE
     assert "Keep the default" not in found.text
     assert "the fp8-block layers (experts)" in found.engine["left_out"]
+
+
+@pytest.mark.parametrize(
+    ("middle", "crossing"), [([102], 1300), ([100], 1000), ([98], 830), ([100, 100], 1000)]
+)
+def test_the_lead_changes_on_the_side_of_a_near_tie_that_the_tie_shows(middle, crossing):
+    rival = {100: 125, **dict(zip((1000, 2000), middle, strict=False)), 20000: 80}
+    times = {tokens: [time] for tokens, time in rival.items()}
+    assert crossings(times, {tokens: [100] for tokens in times}) == [crossing]
 
 
 def test_where_decode_and_prefill_disagree_the_default_stays_and_the_crossing_is_given(tmp_path):

@@ -181,10 +181,9 @@ def _require_planned(
 ) -> None:
     planned = {cell.impl for own in cells.values() for cell in own}
     with_slow = replace(question, with_slow=True)
-    slow = {cell.impl for env in cells for cell in _cells(env, engines[env], with_slow)} - planned
-    for glob in globs:
-        is_planned = any(matches(impl, [glob]) for impl in planned)
-        if not is_planned and any(matches(impl, [glob]) for impl in slow):
+    for glob in (glob for glob in globs if not any(matches(impl, [glob]) for impl in planned)):
+        possible = (cell for env in cells for cell in _cells(env, engines[env], with_slow))
+        if any(matches(cell.impl, [glob]) for cell in possible):
             raise UsageError(f"--impl {glob!r} is slow to compile, so add --slow")
     require_matches(globs, planned)
 

@@ -47,9 +47,7 @@ def advise(
     runner: options.RunnerChoice = "auto",
     python: options.Pythons = None,
     device: Annotated[Device, Option(help="The engines' kernels need cuda.")] = "cuda",
-    gpu: Annotated[
-        str | None, Option(metavar="INDEX|UUID", help="Default: the first visible.")
-    ] = None,
+    gpu: options.OneGpu = None,
     timeout: options.Timeout = 900,
     jobs: options.Jobs = None,
     seed: options.Seed = None,

@@ -8,10 +8,20 @@ from typer.core import TyperCommand
 
 _NUMBER_LISTS = ("--m", "--tp-sizes", "--ep-sizes")
 _NAME_LISTS = ("--models",)
+# What the engines call them. Typer's guess by spelling would offer --gpu for --tp.
+_ENGINE_NAMES = {
+    "--tp-sizes": ("--tp", "-tp", "--tp-size", "--tensor-parallel-size"),
+    "--ep-sizes": ("--ep", "--ep-size", "--expert-parallel-size", "--enable-expert-parallel"),
+}
 
 
 class ListOptionsCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        known = {name for parameter in self.params for name in parameter.opts}
+        for typed in (argument.partition("=")[0] for argument in args):
+            for own, theirs in _ENGINE_NAMES.items():
+                if typed in theirs and own in known:
+                    ctx.fail(f"No such option: {typed}. Here it is {own} N.")
         return super().parse_args(ctx, _repeat_options(args))
 
 

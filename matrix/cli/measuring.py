@@ -285,7 +285,7 @@ def profile(
     runner: options.RunnerChoice = "auto",
     python: options.Pythons = None,
     device: options.DeviceChoice = "cuda",
-    gpu: options.Gpu = None,
+    gpu: options.OneGpu = None,
 ) -> None:
     """Check one cell, then profile one call of it."""
     from narrowbench.matrix.catalog.shape_text import parse_shape

@@ -82,6 +82,7 @@ Gpu = Annotated[
     str | None,
     Option(metavar="INDEX|UUID", help="Several with commas, or all. Default: the first visible."),
 ]
+OneGpu = Annotated[str | None, Option(metavar="INDEX|UUID", help="Default: the first visible.")]
 DryRun = Annotated[
     bool, Option("--dry-run", help="List the cells and what would be installed, and stop.")
 ]

@@ -28,7 +28,7 @@ def tune(
     runner: options.RunnerChoice = "auto",
     python: options.Pythons = None,
     device: options.DeviceChoice = "cuda",
-    gpu: options.Gpu = None,
+    gpu: options.OneGpu = None,
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="The limit for one tile to compile, or to run.")
     ] = 120,

@@ -107,7 +107,8 @@ def _row(count: Count) -> list[str]:
     if not (speedup and (interval := speedup.interval())):
         return [*known, "", "", "", "", "no: no other tile passed"]
     figures = f"{median(count.best_us):.1f}", f"{speedup.value:.2f}x"
-    written = "for {} to {}".format(*count.span) if count.span else "no: the default is as good"
+    span = " to ".join(map(str, dict.fromkeys(count.span or ())))
+    written = f"for {span}" if span else "no: the default is as good"
     return [*known, *figures, "{:.2f} to {:.2f}".format(*interval), str(count.best), written]
 
 

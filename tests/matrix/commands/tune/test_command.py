@@ -81,6 +81,7 @@ def test_the_best_right_tile_is_written_whatever_the_others_do(
     assert "does not compile" in rejected["64x128x128 g1 w4 s3"]["reason"]
 
     assert "no: the default is as good" in printed
+    assert "for 13 to 24\n" in printed
     assert "on the CPU" in printed
     assert shlex.split(printed.splitlines()[-1]) == ["export", f"TOY_TILES={out}"]
     assert "2 wrong" in said

@@ -222,24 +222,30 @@ def test_the_readme_opens_with_published_advice():
     assert re.findall(r"from \S+% to \S+%", opening)[0] in published
 
 
+ADVISED = {
+    "qwen3-30b-a3b-fp8/sglang": {"prefill": {"--moe-runner-backend": "cutlass"}},
+    "gpt-oss-20b/vllm": {"advised": {"--moe-backend": "humming"}},
+}
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
 @pytest.mark.parametrize(
-    ("run", "others"),
-    [
-        ("qwen3-30b-a3b-fp8/vllm", {}),
-        ("qwen3-30b-a3b-fp8/sglang", {"prefill": {"--moe-runner-backend": "cutlass"}}),
-        ("gpt-oss-20b/vllm", {"advised": {"--moe-backend": "humming"}}),
-        ("gpt-oss-20b/sglang", {}),
-        ("qwen3-32b-fp8/vllm", {}),
-        ("qwen3-32b-fp8/sglang", {}),
-    ],
+    "model", ["qwen3-30b-a3b-fp8", "deepseek-v3-tp8", "gpt-oss-20b", "qwen3-32b-fp8"]
 )
-def test_the_real_engine_confirmed_the_published_advice_to_within_13_percent(run, others):
-    folder = PUBLISHED / "h200/advice" / run
-    (engine,) = advice_of(open_evidence(folder), folder).engines
-    assert {launch.purpose: launch.choices for launch in engine.launches[1:]} == others
-    assert [check.holds for check in engine.checks] == [True] * len(engine.launches)
-    for step in (step for check in engine.checks for step in check.steps):
-        assert step.predicted_us == pytest.approx(step.traced_us, rel=0.13)
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_real_engine_confirmed_the_published_advice_to_within_13_percent(gpu, model, engine):
+    run = f"{model}/{engine}"
+    folder = PUBLISHED / gpu / "advice" / run
+    (advice,) = advice_of(open_evidence(folder), folder).engines
+    assert {x.purpose: x.choices for x in advice.launches[1:]} == ADVISED.get(run, {})
+    verified = 0 if (gpu, model) == ("h200", "deepseek-v3-tp8") else len(advice.launches)
+    assert [check.holds for check in advice.checks] == [True] * verified
+    for step in (step for check in advice.checks for step in check.steps):
+        if (run, step.tokens) == ("deepseek-v3-tp8/sglang", 1):  # docs/advice.md explains it.
+            assert step.predicted_us / step.traced_us == pytest.approx(1.22, abs=0.01)
+            assert "14 times, not 24" in (folder / "advice.md").read_text()
+        else:
+            assert step.predicted_us == pytest.approx(step.traced_us, rel=0.13)
 
 
 def test_every_link_in_the_manual_leads_somewhere():

@@ -15,6 +15,8 @@ from narrowbench.harness.timing import Step
 VARIABLES = servers.OFFLINE | {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    # It would ask NVIDIA's server whether attention kernels can be downloaded. This fails at once.
+    "FLASHINFER_CUBINS_REPOSITORY": "offline://",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that the profiler sees the steps.
     "VLLM_DEEP_GEMM_WARMUP": "skip",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",

@@ -8,7 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import requests
 
+from narrowbench.harness.adapters.servers import vllm
 from narrowbench.harness.records.engine_steps import EngineJob, KernelSum
 from narrowbench.matrix.base import source
 from narrowbench.matrix.catalog import models
@@ -75,3 +77,8 @@ def test_waves_are_even_and_an_engine_that_tunes_starts_alone():
     assert [len(verify.next_wave([job] * 6, room)) for room in (1, 4, 5, 6, 9)] == [1, 3, 3, 6, 6]
     tuning = replace(job, arguments=["--moe-backend", "flashinfer_cutlass"])
     assert verify.next_wave([job, tuning], 9) == [job]
+
+
+def test_vllm_is_given_no_server_to_ask_for_kernels():
+    with pytest.raises(requests.exceptions.InvalidSchema):
+        requests.Session().get_adapter(vllm.VARIABLES["FLASHINFER_CUBINS_REPOSITORY"])

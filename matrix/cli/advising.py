@@ -115,6 +115,7 @@ def advise(
             from narrowbench.matrix.commands.dry_run import preview
 
             preview(order, where, cluster)
+            command.preview_verifying(cut)
             return
         if cluster:
             from narrowbench.matrix.execution.slurm import execute_on_cluster

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from narrowbench.harness.records.text import harmless
+from narrowbench.harness.records.text import counted, harmless
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.checkpoints.cutting import CutModel, cut_down
@@ -43,6 +43,12 @@ def model_to_verify(model: Model, order: Order, *, is_on_cluster: bool) -> CutMo
     if question.ep_size > 1:
         raise UsageError("--verify contradicts --ep-sizes: one GPU alone would get every token")
     return cut_down(model.checkpoint, question.tp_size)
+
+
+def preview_verifying(model: CutModel | None) -> None:
+    if model:
+        blocks = counted(model.blocks, "block")
+        terminal.say(f"--verify would then start the real engine, on {blocks} of dummy weights.")
 
 
 def conclude(

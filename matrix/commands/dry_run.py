@@ -11,11 +11,11 @@ from narrowbench.matrix.catalog.locks import Lock
 from narrowbench.matrix.catalog.release_locks import LINUX
 from narrowbench.matrix.catalog.vendors import Environment
 from narrowbench.matrix.execution import resuming, store
+from narrowbench.matrix.execution.execute import lacking
 from narrowbench.matrix.execution.gpus import find_gpus
 from narrowbench.matrix.execution.slurm import Cluster
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
-from narrowbench.matrix.planning.rounds import still_to_do
 from narrowbench.matrix.runners.choice import builder, parse_interpreters
 from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
 from narrowbench.matrix.runners.recipe import base_image
@@ -71,7 +71,7 @@ def _unfinished(order: Order, folder: Path) -> list[Cell]:
         raise UsageError(f"cannot resume {folder}: it has no lock of {unlocked[0]}")
     # `reopen` mends the files that it is told are this command's own, but never the plan.
     _, times = resuming.reopen(folder, order.describe(None, source.identify_harness()), RUN_FILE)
-    return still_to_do(order.plan, times, order.max_rounds)
+    return lacking(order, order.plan, times, folder)
 
 
 def _runner_kinds(asked: str, *, may_use_docker: bool) -> list[str]:
@@ -124,8 +124,9 @@ def _file_table(order: Order, folder: Path) -> Table:
 
 def _tally(order: Order, cells: list[Cell], folder: Path) -> str:
     count = len({cell.key[:-1] for cell in cells})
-    further = "That is round 1. A backend that may win" if order.question else "A noisy cell"
-    extra = f"{further} would get up to {order.max_rounds} rounds. "
+    opening = "That is round 1. " * all(cell.round == 1 for cell in cells)
+    further = f"{opening}A backend that may win" if order.question else "A noisy cell"
+    extra = f"{further} would get up to {order.max_rounds} rounds. " * bool(cells)
     return (
         f"Dry run: {counted(len(cells), 'measurement')} of {counted(count, 'cell')} "
         f"would go to {folder}. "

@@ -45,7 +45,8 @@ def announce(matrix: Matrix, locks: dict[str, Lock], code: list[Path]) -> bool:
     is_foreign = False
     for name, lock in locks.items():
         unknown = [entry.split()[0] for entry in lock.entries if entry not in ours]
-        line = f"{name} installs {counted(len(lock.entries), 'package')} from your index. "
+        # Some pins are for other platforms, and this one is not known yet.
+        line = f"{name} installs up to {counted(len(lock.entries), 'package')} from your index. "
         if unknown:
             line += f"No built-in lock has these, with these hashes: {', '.join(unknown)}."
         else:

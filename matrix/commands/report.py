@@ -18,6 +18,10 @@ from narrowbench.reports.results.load import Results, load_results
 from narrowbench.reports.results.subset import of_impls, of_suites
 
 _USUAL_TP_SIZES = [1, 2, 4, 8]
+_AFTER_ADVICE = (
+    "The report below ranks the kernels of one layer by their time on the device. The advice above "
+    "sums every layer and counts launching, so where they differ, take your flags from the advice."
+)
 
 
 def open_report(
@@ -91,7 +95,8 @@ def report(
     is_advice = len(folders) == 1 and any(run.question for run in opened.results.runs.values())
     if out is None:
         if is_advice and formats == ["md"] and (files := advice_files(folders[0])):
-            sys.stdout.buffer.write(f"{files['advice.md']}\n".encode(errors="replace"))
+            opening = f"{files['advice.md']}\n{_AFTER_ADVICE}\n\n"
+            sys.stdout.buffer.write(opening.encode(errors="replace"))
         sys.stdout.buffer.write(render(opened, formats[0]).encode(errors="replace"))
         return
     for path in write_reports(opened, formats, out.expanduser()):

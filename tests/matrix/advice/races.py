@@ -51,9 +51,9 @@ def row_of(cell, run, outcomes):
     return replace(Measurement.pending(cell, run.method, run.run), **fields | outcome(cell))
 
 
-def race(folder, outcomes, order=None, *, gpu=H100, most_rows=None):
+def race(folder, outcomes, order=None, *, gpu=H100, most_rows=None, harness=None):
     order = order or plan()
-    run = order.describe(gpu.name, Harness("0" * 64, {}))
+    run = order.describe(gpu.name, harness or Harness("0" * 64, {}))
     folder.mkdir(exist_ok=True)
     jsonl.append(folder / "run.jsonl", run, durable=False)
     records = [

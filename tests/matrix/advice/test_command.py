@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
+from narrowbench.matrix.base.source import identify_harness
 from narrowbench.matrix.catalog.models import load_models
 from narrowbench.matrix.commands.publish import published_files
-from tests.matrix.advice.races import QWEN
+from tests.matrix.advice.races import QWEN, race
 from tests.support import ON_STUB, STUB, contenders, narrowbench, strict_json
 
 OPTIONS = ["vllm", "--m", "4", "--impl=vllm/marlin", "--rounds=2", "--max-rounds=2", *ON_STUB]
@@ -38,7 +39,8 @@ def test_the_screen_has_the_models_path_and_the_files_do_not(finished):
 
 def test_report_makes_the_advice_again(finished, tmp_path):
     out = finished[0] / "out"
-    assert narrowbench("report", out).stdout.startswith((out / "advice.md").read_text())
+    opening = (out / "advice.md").read_text() + "\nThe report below ranks the kernels of one layer"
+    assert narrowbench("report", out).stdout.startswith(opening)
     narrowbench("report", out, "--format=csv", "--out", tmp_path)
     for name in ("advice.md", "advice.json"):
         assert (tmp_path / name).read_text() == (out / name).read_text()
@@ -49,6 +51,16 @@ def test_a_dry_run_lists_the_backends_and_needs_no_gpu(tmp_path, private_cache):
     assert result.returncode == 0, result.stderr
     assert all(impl in result.stdout for impl in ("vllm/deepgemm", "vllm/linear-cutlass"))
     assert [*tmp_path.iterdir(), *private_cache.iterdir()] == []
+
+
+def test_a_dry_run_of_a_finished_race_has_only_the_verifying_left(tmp_path):
+    """Its losers have one round, and are owed no more."""
+    race(tmp_path, {}, harness=identify_harness())
+    again = ["--verify", "--resume", "--dry-run", "--out", tmp_path]
+    said = narrowbench("advise", QWEN, "vllm", *again).stderr
+    assert "Dry run: 0 measurements of 0 cells" in said
+    assert "round" not in said.replace(str(tmp_path), "")
+    assert "--verify would then start the real engine, on 4 blocks" in said
 
 
 def test_a_part_of_a_name_and_a_cpu_are_warned_of_before_anything_is_installed(tmp_path):
@@ -87,6 +99,10 @@ def test_a_run_that_stopped_in_a_later_round_resumes_but_not_with_another_questi
     rows.write_text(kept)
     other = narrowbench("advise", folder, *OPTIONS, "--m", "4", "--resume", "--out", out)
     assert (other.returncode, "with other options" in other.stderr) == (2, True)
+
+    dry = narrowbench("advise", folder, *OPTIONS, "--resume", "--dry-run", "--out", out)
+    assert "Dry run: 2 measurements of 2 cells" in dry.stderr
+    assert "That is round 1" not in dry.stderr
 
     assert narrowbench("advise", folder, *OPTIONS, "--resume", "--out", out).returncode == 0
     assert rows.read_text().startswith(kept)

@@ -166,7 +166,8 @@ def _files(folder: Path) -> list[Path]:
     files = matching(folder, "*.jsonl")
     if not files:
         inner = [file.parent for file in matching(folder, f"*/{RUN_FILE}")]
-        hint = f"; did you mean {inner[-1]}?" if inner else ""
+        nearest = inner or [file.parent for file in matching(folder, f"*/*/{RUN_FILE}")]
+        hint = f"; did you mean {nearest[-1]}?" if nearest else ""
         hint += f" To join its {len(inner)} runs, list them in {SET_FILE}." * (len(inner) > 1)
         raise ReportError(f"{folder} holds no *.jsonl results{hint}")
     for file in files:

@@ -14,6 +14,7 @@ from narrowbench.reports.analysis.advice.findings import (
     Launch,
     Step,
 )
+from narrowbench.reports.analysis.advice.weights import leaves_no_room
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.advice_checks import check_lines, check_tables
 from narrowbench.reports.tables.table import Table
@@ -54,7 +55,7 @@ def title(advice: Advice) -> str:
 def screen(advice: Advice, engine: EngineAdvice) -> list[Block]:
     if not any(item.steps for flag in engine.flags for item in flag.backends):
         return _without_times(engine)
-    blocks: list[Block] = [_headline(engine), Typed(engine.command)]
+    blocks: list[Block] = [*_too_large(advice), _headline(engine), Typed(engine.command)]
     for launch in engine.launches[1:]:
         if launch.purpose != ADVISED:
             blocks += [
@@ -87,6 +88,17 @@ def _without_times(engine: EngineAdvice) -> list[Block]:
     for flag in engine.flags:
         notes += [*_wrong(flag), _summary(flag), *_faults(flag, flag.backends[:1])]
     return ["There is no advice, since no backend has a time.", [*notes, *_slow(engine)]]
+
+
+def _too_large(advice: Advice) -> Iterator[str]:
+    weights, memory = advice.weight_bytes, advice.memory_bytes
+    if memory and leaves_no_room(weights, memory):
+        yield (
+            f"This model does not fit at TP {advice.tp_size}: the measured layers' weights alone "
+            f"take {weights / 2**30:.1f} GiB of each GPU, which has {memory / 2**30:.1f}. With "
+            "more GPUs in a pipeline, the layers and this advice stay the same, so add the "
+            "engine's flag for pipeline parallelism. For a larger TP, ask again with --tp-sizes."
+        )
 
 
 def _headline(engine: EngineAdvice) -> str:

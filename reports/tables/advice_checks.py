@@ -32,7 +32,10 @@ def check_lines(engine: EngineAdvice) -> Iterator[str]:
         if check.is_slower:
             yield f"Not verified: the engine was slower with {name} than with the default."
         if check.holds:
-            yield f"Verified: the engine starts with {name}, and runs the predicted kernels."
+            yield (
+                f"Verified on {counted(check.blocks, 'block')}: the engine starts with {name}, "
+                "and runs the predicted kernels."
+            )
         if gaps := [step for step in check.steps if step.gap]:
             counts = ", ".join(str(step.tokens) for step in gaps)
             widest = max(gaps, key=lambda step: abs(math.log(_off(step))))

@@ -21,6 +21,7 @@ from narrowbench.reports.compare.sides import open_side
 from narrowbench.reports.compare.verdicts import WORSE
 from narrowbench.reports.output.render import render
 from narrowbench.reports.plots.styles import style_of
+from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.files import run_folders
 from narrowbench.reports.results.load import load_results
 from tests.reports import all_pages
@@ -263,3 +264,14 @@ def test_kernels_that_passed_only_the_older_check_are_named_before_any_table(pag
     opening = (PUBLISHED / "h100/llama-8b" / page).read_text().partition("\n|")[0]
     assert "calls these wrong: vllm/cutlass (vllm 0.26.0). " in opening
     assert "calls these wrong" not in (PUBLISHED / "h100/llama-8b/pages/fp8-quant.md").read_text()
+
+
+def test_of_the_published_advice_only_deepseek_on_eight_h100s_does_not_fit():
+    files = PUBLISHED.glob("*/advice/*/*/advice.md")
+    flagged = {file.parents[1] for file in files if "does not fit" in file.read_text()}
+    assert flagged == {PUBLISHED / "h100/advice/deepseek-v3-tp8"}
+
+
+def test_a_folder_of_models_points_to_a_run_two_levels_down():
+    with pytest.raises(ReportError, match=r"did you mean .*/qwen3-32b-fp8/vllm\?$"):
+        load_results([PUBLISHED / "h100/advice"])

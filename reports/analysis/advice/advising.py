@@ -26,6 +26,7 @@ from narrowbench.reports.analysis.advice.findings import (
     Verdict,
 )
 from narrowbench.reports.analysis.advice.trials import Evidence, Trial, summed
+from narrowbench.reports.analysis.advice.weights import weight_bytes
 
 _NEVER_SUMMED = ["attention", "sampling"]
 
@@ -39,6 +40,8 @@ def advise(evidence: Evidence, path: str | None = None) -> Advice:
         tp_size=question.tp_size,
         ep_size=question.ep_size,
         gpu=evidence.run.gpu,
+        memory_bytes=evidence.gpu.memory_bytes if evidence.gpu else None,
+        weight_bytes=weight_bytes(question),
         mix=question.tokens if question.is_mix else None,
         engines=[
             _Adviser(evidence, env, path or question.model).advice() for env in evidence.engines

@@ -129,5 +129,7 @@ class Advice:
     tp_size: int
     ep_size: int
     gpu: str | None
+    memory_bytes: int | None
+    weight_bytes: int  # Of the measured layers, on one GPU.
     mix: list[int] | None
     engines: list[EngineAdvice]

@@ -225,7 +225,7 @@ def test_the_measured_change_stands_beside_the_one_predicted_for_the_cut_model(r
         for clock in ("device", "wall")
     ]
     assert changes == [(-70, -80), (-50, -80), (-70, -80), (-50, -40)]
-    assert "Verified: the engine starts with the advised flags" in found.text
+    assert "Verified on 4 blocks: the engine starts with the advised flags" in found.text
     assert "Launch with:" in found.text
     assert "over 15% off" not in found.text
 

@@ -13,7 +13,7 @@ from narrowbench.harness.operations.expert_layer import MoeInputs
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
-from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A8Inputs
+from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A8Inputs, W8A16Inputs
 from narrowbench.harness.records.job import USER_PACKAGE
 from narrowbench.harness.records.operations import descriptions
 from narrowbench.harness.records.text import reason_of
@@ -61,8 +61,9 @@ def _w8a8_gemm(inputs: W8A8Inputs | GroupedInputs) -> _Arguments:
     }
 
 
-def _int4_gemm(inputs: Int4Inputs) -> _Arguments:
-    return vars(inputs) | {"b": inputs.b.data, "b_scales": inputs.b.scales}
+def _weight_only(inputs: W8A16Inputs | Int4Inputs) -> _Arguments:
+    b = inputs.b
+    return vars(inputs) | {"b": b.data, "b_scales": b.scales, "format": b.format}
 
 
 def _moe(inputs: MoeInputs) -> _Arguments:
@@ -86,7 +87,8 @@ _INTERFACES: dict[str, tuple[Callable[[Any], _Arguments], Callable[[Any], Any]]]
     "nvfp4-gemm": (_nvfp4_gemm, _as_it_is),
     "nvfp4-w4a16-gemm": (_w4a16_gemm, _as_it_is),
     "w8a8-gemm": (_w8a8_gemm, _as_it_is),
-    "int4-gemm": (_int4_gemm, _as_it_is),
+    "w8a16-gemm": (_weight_only, _as_it_is),
+    "int4-gemm": (_weight_only, _as_it_is),
     "grouped-gemm": (lambda inputs: vars(inputs) | _w8a8_gemm(inputs), _as_it_is),
     "moe": (_moe, _as_it_is),
     "silu-quant": (lambda x: {"x": x}, lambda raw: Cast(*raw)),

@@ -102,12 +102,16 @@ class HardProducts:
     def _widened(self, pair: Pair, generator: Generator) -> Pair:
         """A row's factor scales whole sums. A column's is undone by the other operand."""
         reach = min(side.highest - side.lowest for side in (self.a, self.b)) // 4
+        if self.b.block[1] >= self.shape[2] and self.dtype != torch.float16:
+            reach = 0  # One factor for all columns would leave the range's ends to chance.
         across = by_block(
             powers(-reach, reach), (1, self.shape[2]), (1, self.b.block[1]), generator
         )
         for x, (side, size), factors in zip(pair, self._sides, (across, 1 / across), strict=True):
             highest = 0 if self.dtype == torch.float16 else side.highest - reach - 1
             rows = powers(side.lowest + reach, highest)
+            if not reach and side.block[0] >= size[0]:
+                rows = rows[-1:]  # So would one factor for all rows.
             x.mul_(by_block(rows, (size[0], 1), (side.block[0], 1), generator)).mul_(factors)
         return pair
 

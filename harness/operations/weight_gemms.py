@@ -1,4 +1,4 @@
-"""Products in the formats of most dense checkpoints: 8 bits on both sides, or INT4 weights."""
+"""Products in the formats of most dense checkpoints: 8-bit weights, or INT4 ones."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,11 +19,19 @@ from narrowbench.harness.records.cells import require_multiples
 
 # With no block scales to apply, servers leave a whole FP8 sum to the tensor cores.
 FAST_ACCUMULATION = ROUNDING[torch.bfloat16].times(4)
+# A kernel that takes BF16 activations rounds each weight to BF16 once it is scaled.
+_ROUNDED_WEIGHTS = ROUNDING[torch.bfloat16].times(2)
 
 
 @dataclass(frozen=True)
 class W8A8Inputs:
     a: Weights
+    b: Weights
+
+
+@dataclass(frozen=True)
+class W8A16Inputs:
+    a: Tensor
     b: Weights
 
 
@@ -52,10 +60,22 @@ def w8a8_gemm(case: Case, device: torch.device) -> Problem:
         )
 
     a, b = (
-        Side(FORMATS[name].block_in(rows, k), -24, 24, binades=18 if is_fp8 else 7)
-        for rows in (m, n)
+        Side(FORMATS[name].block_in(rows, k), -24, 24, binades=_binades(name)) for rows in (m, n)
     )
     hard = HardProducts((m, n, k), a, b, partial(product, pow2=True))
+    return product(*originals).problem(originals, hard.probes())
+
+
+def w8a16_gemm(case: Case, device: torch.device) -> Problem:
+    name, (m, n, k) = str(case["format"]), shape_of(case)
+    originals = matrices(case, device)
+
+    def product(left: Tensor, right: Tensor, *, pow2: bool = False) -> Product:
+        inputs = W8A16Inputs(left.bfloat16(), quantize_weights(right, name, pow2=pow2))
+        return _weight_only(inputs, 8)
+
+    b = Side(FORMATS[name].block_in(n, k), -24, 12, binades=_binades(name))
+    hard = HardProducts((m, n, k), wide_side(torch.bfloat16, k), b, partial(product, pow2=True))
     return product(*originals).problem(originals, hard.probes())
 
 
@@ -65,18 +85,25 @@ def int4_gemm(case: Case, device: torch.device) -> Problem:
     originals = matrices(case, device)
 
     def product(left: Tensor, right: Tensor, *, pow2: bool = False) -> Product:
-        a, b = left.bfloat16(), quantize_weights(right, "int4", block=(1, size), pow2=pow2)
-        return Product(
-            inputs=Int4Inputs(a, b, size),
-            operands=(a, *b.tensors),
-            draw=partial(normal_like, a),
-            decode_b=b.dequantize,
-            math_dtype="bf16",
-            # These kernels round each weight to BF16 once it is scaled.
-            tolerance=ROUNDING[a.dtype].times(2),
-            weight_bits=4,
-        )
+        b = quantize_weights(right, "int4", block=(1, size), pow2=pow2)
+        return _weight_only(Int4Inputs(left.bfloat16(), b, size), 4)
 
     sides = wide_side(torch.bfloat16, size), Side((1, size), -24, 12, binades=3)
     hard = HardProducts(shape_of(case), *sides, partial(product, pow2=True))
     return product(*originals).problem(originals, hard.probes())
+
+
+def _weight_only(inputs: W8A16Inputs | Int4Inputs, bits: int) -> Product:
+    return Product(
+        inputs=inputs,
+        operands=(inputs.a, *inputs.b.tensors),
+        draw=partial(normal_like, inputs.a),
+        decode_b=inputs.b.dequantize,
+        math_dtype="bf16",
+        tolerance=_ROUNDED_WEIGHTS,
+        weight_bits=bits,
+    )
+
+
+def _binades(name: str) -> int:
+    return 18 if name.startswith("fp8") else 7

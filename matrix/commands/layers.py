@@ -51,6 +51,7 @@ def _details(layer: Layer) -> str:
         layer.served_n > layer.n and f"padded to N = {layer.served_n}",
         layer.group_size and f"groups of {layer.group_size}",
         layer.weight_only and "16-bit activations",
+        layer.dynamic_scales and "dynamic activation scales",
     ]
     return ", ".join(map(str, filter(None, details)))
 

@@ -15,8 +15,14 @@ from narrowbench.matrix.execution.tasks import Answer, WorkerFailedError, run_ta
 from narrowbench.matrix.runners import Runner
 from narrowbench.reports.analysis.advice.engines import Engine
 
-# With their TP sizes: experts, latent attention, MXFP4, and no experts.
-_MODELS = {"Qwen3-30B-A3B-FP8": 1, "DeepSeek-V3": 8, "gpt-oss-20b": 1, "Qwen3-32B-FP8": 2}
+# With their TP sizes: experts, latent attention, MXFP4, no experts, and compressed-tensors.
+_MODELS = {
+    "Qwen3-30B-A3B-FP8": 1,
+    "DeepSeek-V3": 8,
+    "gpt-oss-20b": 1,
+    "Qwen3-32B-FP8": 2,
+    "Meta-Llama-3.1-8B-Instruct-FP8-dynamic": 1,
+}
 _STEPS = [
     WantedStep(tokens=tokens, is_decode=is_decode, is_captured=True, kernels=[], main_kernels=[])
     for tokens, is_decode in ((1, True), (16, True), (1024, False))

@@ -140,7 +140,7 @@ def _asked(layer: Layer, settings: Settings) -> AskedLayer:
     asked = AskedLayer(name=layer.name, kind=layer.kind, format=layer.format, count=layer.count)
     asked = replace(asked, may_be_folded=layer.name.startswith(_FOLDED))
     op = load_flags().operations[layer.kind].get(layer.format)
-    if op is None or layer.weight_only:
+    if op is None or layer.weight_only or layer.dynamic_scales:
         return asked
     operation = describe(op)
     has_group = "group_size" in operation.fields or layer.group_size in (None, USUAL_GROUP)
@@ -159,8 +159,8 @@ def _cells(env: str, engine: Engine, question: Question) -> Iterator[Cell]:
     for flag in engine.flags:
         rivals = [b for b in flag.rivals(question) if question.with_slow or not b.is_slow]
         for layer, tokens in itertools.product(flag.covered(question), question.steps):
-            op = layer.op or ""
             for backend in (flag.default, *rivals):
+                op = backend.op_for(layer)
                 impl = backend.impls[op]
                 yield Cell(env=env, suite=suites[op], op=op, case=layer.at(tokens), impl=impl)
 
@@ -171,8 +171,10 @@ def _require_a_choice(cells: dict[str, list[Cell]], question: Question, *, is_na
         formats = ", ".join(dict.fromkeys(layer.format for layer in question.layers))
         raise UsageError(
             f"there is no advice in {' or '.join(idle)} for the layers of {question.model}, "
-            f"which are in {formats}. It covers experts, and dense layers in fp8-block or, for "
-            "vLLM, int4. To compare their kernels, give the model to `narrowbench run --models`"
+            f"which are in {formats}. It covers experts, and dense layers in fp8-block. For vLLM "
+            "it also covers fp8-channel, int8-channel, int4, and fp8-tensor with static "
+            "activation scales. To compare their kernels, give the model to "
+            "`narrowbench run --models`"
         )
 
 

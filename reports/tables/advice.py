@@ -206,15 +206,23 @@ def _in_use(engine: EngineAdvice, flag: FlagFinding) -> list[BackendFinding]:
 
 
 def _accuracy(engine: EngineAdvice, flag: FlagFinding) -> Iterator[str]:
-    before = flag.backends[0].kernel_error
+    default = flag.backends[0]
     for item in _in_use(engine, flag):
-        after = item.kernel_error
-        if before and after and max(after / before, before / after) > _ERROR_CHANGE:
-            cause = f", since {item.rounding}" if item.rounding and after > before else ""
-            yield (
-                f"{_named(flag, item)} {'raises' if after > before else 'lowers'} the error of the "
-                f"{flag.layers} from {100 * before:.2g}% to {100 * after:.2g}%{cause}."
-            )
+        # Formats cost differently only without a cast, and then far more than any kernel does.
+        if change := _error_change(flag, default.format_error, item.format_error):
+            yield f"{_named(flag, item)} {change}, since it leaves the activations in BF16."
+        elif change := _error_change(flag, default.kernel_error, item.kernel_error):
+            cause = f", since {item.rounding}" if item.rounding and "raises" in change else ""
+            yield f"{_named(flag, item)} {change}{cause}."
+
+
+def _error_change(flag: FlagFinding, before: float | None, after: float | None) -> str | None:
+    if not (before and after) or max(after / before, before / after) <= _ERROR_CHANGE:
+        return None
+    return (
+        f"{'raises' if after > before else 'lowers'} the error of the {flag.layers} "
+        f"from {100 * before:.2g}% to {100 * after:.2g}%"
+    )
 
 
 def _launching(flag: FlagFinding) -> Iterator[str]:

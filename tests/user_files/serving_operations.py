@@ -28,6 +28,11 @@ def w8a8_gemm(a, a_scales, b, b_scales, format):
     return lambda: (decoded(format, a, a_scales) @ decoded(format, b, b_scales).T).bfloat16()
 
 
+@nb.kernel("w8a16-gemm", "mine/plain")
+def w8a16_gemm(a, b, b_scales, format):
+    return lambda: (a.float() @ decoded(format, b, b_scales).T).bfloat16()
+
+
 @nb.kernel("int4-gemm", "mine/plain")
 def int4_gemm(a, b, b_scales):
     return lambda: (a.float() @ decoded("int4", b, b_scales).T).bfloat16()

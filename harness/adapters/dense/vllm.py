@@ -1,4 +1,4 @@
-"""vLLM's W8A8 and INT4 products, and its fused casts."""
+"""vLLM's W8A8 product, and its fused casts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowbench.harness.adapters import HOPPER, Adapter, Needs, Prepared, engines, version_of
-from narrowbench.harness.adapters.engines import checkpoints
-from narrowbench.harness.adapters.engines import vllm as engine
+from narrowbench.harness.adapters import HOPPER, Needs, Prepared, version_of
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.fused_casts import NormInputs
-from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A8Inputs
-from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError
+from narrowbench.harness.operations.weight_gemms import W8A8Inputs
+from narrowbench.harness.records.cells import UnmetNeedError
 
 SLOW_IMPORTS = ("vllm._custom_ops", "vllm.model_executor.layers.linear")
 _FP8, _WRITES_FP8 = torch.float8_e4m3fn, Needs(min_capability=(8, 9))
@@ -34,39 +32,6 @@ def cutlass(inputs: W8A8Inputs) -> Prepared:
         raise UnmetNeedError("needs compute capability 9.0 or earlier for INT8")
     run = partial(ops.cutlass_scaled_mm, a.data, b.data.T, a.scales, b.scales.T, torch.bfloat16)
     return Prepared(run, library=version_of("vllm"))
-
-
-def _int4(flag: str, needs: Needs) -> Adapter:
-    def prepare(inputs: Int4Inputs) -> Prepared:
-        with engine.started(inputs.a, linear_backend=flag):
-            from vllm.model_executor.layers.linear import ReplicatedLinear
-
-            config = engine.quantization(checkpoints.quantization_config("int4", inputs.group_size))
-            sizes, prefix = (inputs.a.shape[1], len(inputs.b.data)), engines.unique_prefix()
-            with engines.refusals():
-                layer = ReplicatedLinear(*sizes, bias=False, quant_config=config, prefix=prefix)
-            kernel = type(layer.scheme.kernel).__name__
-            if flag != "auto" and not kernel.lower().startswith(flag):
-                raise UnsupportedError(
-                    f"with --linear-backend {flag}, the engine runs {kernel} here"
-                )
-            checkpoints.load_int4(layer, inputs.b)
-            layer.quant_method.process_weights_after_loading(layer)
-        return Prepared(
-            partial(layer.quant_method.apply, layer, inputs.a),
-            library=version_of("vllm"),
-            notes=(f"dispatched to {kernel}",) * (flag == "auto"),
-        )
-
-    return needs(prepare)
-
-
-int4_default = _int4("auto", Needs(min_capability=(8, 0)))
-marlin = _int4("marlin", Needs(min_capability=(8, 0), multiples={"n": 64, "k": 128}))
-humming = _int4("humming", Needs(min_capability=(8, 0), multiples={"n": 64, "k": 128}))
-machete = _int4(
-    "machete", Needs(min_capability=HOPPER, max_capability=HOPPER, multiples={"n": 128, "k": 64})
-)
 
 
 def _cast(run: Callable[[], Any], limits: dict[str, str] | None = None) -> Prepared:

@@ -15,15 +15,14 @@ from narrowbench.harness.records.cells import UnmetNeedError
 def quantization_config(name: str, group_size: int = INT4_GROUP) -> dict[str, Any] | None:
     """That of the format's most usual checkpoints."""
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    int8 = fp8 | {"type": "int"}
+    by_row, by_token = {"strategy": "channel"}, {"strategy": "token", "dynamic": True}
     int4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
     configs: dict[str, dict[str, Any]] = {
         "fp8-block": _fp8("dynamic") | {"weight_block_size": [128, 128]},
         "fp8-tensor": _fp8("static"),
-        "fp8-channel": _compressed(
-            "float-quantized",
-            fp8 | {"strategy": "channel"},
-            fp8 | {"strategy": "token", "dynamic": True},
-        ),
+        "fp8-channel": _compressed("float-quantized", fp8 | by_row, fp8 | by_token),
+        "int8-channel": _compressed("int-quantized", int8 | by_row, int8 | by_token),
         "int4": _compressed("pack-quantized", int4 | {"group_size": group_size}, None),
         "mxfp4": {"quant_method": "mxfp4"},
         "nvfp4": {
@@ -111,6 +110,17 @@ def _load_gpt_oss(layer: Any, experts: Experts) -> None:
                     torch.stack(tensor.chunk(2, 1), 2).flatten(1, 2) if stem == "w13" else tensor
                 )
                 parameter.data[tuple(map(slice, ordered.shape))] = ordered
+
+
+def load_8_bits(layer: Any, weights: Weights) -> None:
+    assert weights.scales is not None
+    layer.weight.data.copy_(weights.data)
+    if weights.format != "fp8-tensor":
+        layer.weight_scale.data.copy_(weights.scales)
+        return
+    # With a list of scales, vLLM would merge them through FP16, which the probes' values exceed.
+    layer.weight_scale.data = weights.scales.squeeze().clone()
+    layer.input_scale.data.fill_(1)  # Never read: the activations come cast, or stay in BF16.
 
 
 def load_int4(layer: Any, weights: Weights) -> None:

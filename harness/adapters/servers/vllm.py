@@ -69,8 +69,12 @@ def settle(job: EngineJob, model: Path) -> Any:
 
 
 def start(job: EngineJob, model: Path) -> servers.Server:
+    from vllm.model_executor.kernels import linear
     from vllm.v1.engine.llm_engine import LLMEngine
 
+    # Uncompiled, it would pad a step to 17 tokens, and so run other kernels than a server does.
+    for name in (name for name in vars(linear) if name.startswith("PerTensorTorch")):
+        getattr(linear, name).get_output_padding = lambda self: None
     engine = LLMEngine.from_vllm_config(settle(job, model), disable_log_stats=True)
     engine.apply_model(spread_routing)
     return _Server(engine)

@@ -21,6 +21,7 @@ _gemm = partial(
 )
 _INPUTS = {"inputs": ("gaussian", "outliers")}
 _BF16, _EITHER = {"dtype": ("bf16",)}, {"dtype": ("bf16", "fp16")}
+_EIGHT_BITS = {"format": ("fp8-channel", "fp8-tensor", "int8-channel")}
 _NVFP4_WEIGHT = ("b", "b_scales", "b_swizzled_scales", "alpha")
 
 DESCRIPTIONS = [
@@ -59,8 +60,15 @@ DESCRIPTIONS = [
         name="w8a8-gemm",
         title="8-bit product with a scale for each row, or for each matrix",
         builder="harness.operations.weight_gemms:w8a8_gemm",
-        fields={"format": ("fp8-channel", "fp8-tensor", "int8-channel"), **_BF16, **_INPUTS},
+        fields={**_EIGHT_BITS, **_BF16, **_INPUTS},
         arguments=("a", "a_scales", "b", "b_scales", "format"),
+    ),
+    _gemm(
+        name="w8a16-gemm",
+        title="Product of BF16 activations and 8-bit weights",
+        builder="harness.operations.weight_gemms:w8a16_gemm",
+        fields={**_EIGHT_BITS, **_BF16, **_INPUTS},
+        arguments=("a", "b", "b_scales", "format"),
     ),
     _gemm(
         name="int4-gemm",

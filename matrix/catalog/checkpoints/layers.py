@@ -49,6 +49,7 @@ class Layer:
     count: int = 1
     group_size: int | None = None  # Of INT4.
     weight_only: bool = False  # Whether NVFP4 leaves the activations in 16 bits.
+    dynamic_scales: bool = False  # Of a dense layer's activations, in `fp8-tensor`.
     experts: int | None = None  # On this GPU.
     top_k: int | None = None
     activation: str | None = None
@@ -182,7 +183,8 @@ class Checkpoint:
             own = " and ".join(module.partition("|")[0] for module in modules)
             name = part.name if len(by_scheme) == 1 else own
             n = sum(part.rows[module] for module in modules)
-            yield Layer(name=name, kind="dense", n=n, k=part.k, format=scheme.format), scheme
+            layer = Layer(name=name, kind="dense", n=n, k=part.k, format=scheme.format)
+            yield replace(layer, dynamic_scales=scheme.dynamic_scales), scheme
 
     def _experts(self, index: int, part: Experts, split: Split) -> Iterator[tuple[Layer, Scheme]]:
         first, second = (

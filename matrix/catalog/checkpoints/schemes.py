@@ -15,6 +15,7 @@ class Scheme:
     group_size: int | None = None  # Of INT4.
     weight_only: bool = False  # Whether NVFP4 leaves the activations in 16 bits.
     has_zero_points: bool = False
+    dynamic_scales: bool = False  # Of `fp8-tensor`: whether the activations have no stored scale.
 
 
 BF16 = Scheme("bf16")
@@ -40,7 +41,9 @@ def of_modelopt(fields: Config) -> Scheme:
 
 def of_fp8(fields: Config) -> Scheme:
     block = fields.listed("weight_block_size")
-    return _fp8_blocks(block) if block else Scheme("fp8-tensor")
+    if block:
+        return _fp8_blocks(block)
+    return Scheme("fp8-tensor", dynamic_scales=fields.get("activation_scheme") != "static")
 
 
 def of_integers(fields: Config, *, has_zero_points: bool) -> Scheme:
@@ -71,8 +74,10 @@ def of_group(group: Config) -> Scheme:
             return Scheme(f"mxfp{bits}")
         case True, 8, 8, "block":
             return _fp8_blocks(weights.get("block_structure"))
-        case True, 8, 8, "channel" | "tensor":
-            return Scheme(f"fp8-{strategy}")
+        case True, 8, 8, "channel":
+            return Scheme("fp8-channel")
+        case True, 8, 8, "tensor":
+            return Scheme("fp8-tensor", dynamic_scales=bool(inputs.get("dynamic")))
         case False, 8, 8, "channel" | "tensor":
             return Scheme(f"int8-{strategy}")
         case False, 4, 16, "channel" | "group":

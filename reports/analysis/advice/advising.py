@@ -159,6 +159,7 @@ class _Adviser:
                 needs_slow=trial.backend.is_slow and not self._question.with_slow,
                 rounds=trial.rounds,
                 kernel_error=trial.kernel_error,
+                format_error=trial.format_error,
                 rounding=trial.backend.rounding,
                 is_untuned=any(row.tuned is False for row in trial.every_row),
                 steps=self._steps([trial], [contest.default]),
@@ -191,7 +192,7 @@ class _Adviser:
         return "mixed" if leads else "slower"
 
     def _left_out(self) -> list[str]:
-        usable = (judge.contest for judge in self._judges if not judge.contest.default.fault)
+        usable = [judge.contest for judge in self._judges if not judge.contest.default.fault]
         counted = [layer for contest in usable for layer in contest.layers]
         by_format: dict[str, list[str]] = {}
         for layer in self._question.layers:
@@ -201,4 +202,10 @@ class _Adviser:
             f"the {form} layers ({', '.join(dict.fromkeys(names))})"
             for form, names in by_format.items()
         ]
-        return [*_NEVER_SUMMED, *self._question.left_out, *layers]
+        parts = [
+            part
+            for contest in usable
+            for op, part in contest.flag.leaves_out.items()
+            if any(layer.op == op for layer in contest.layers)
+        ]
+        return [*_NEVER_SUMMED, *self._question.left_out, *parts, *layers]

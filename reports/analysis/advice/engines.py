@@ -15,13 +15,19 @@ class Backend:
 
     value: str
     impls: dict[str, str]  # By operation.
+    # In place of a layer's own operation, as where it leaves the activations in BF16.
+    measured_as: dict[str, str] = field(default_factory=dict)
     formats: list[str] | None = None
     variables: dict[str, str] = field(default_factory=dict)  # That it is measured with.
     is_slow: bool = False  # To compile.
     rounding: str | None = None  # Why its error is larger than the default's.
 
+    def op_for(self, layer: AskedLayer) -> str:
+        return self.measured_as.get(layer.op or "", layer.op or "")
+
     def is_for(self, layer: AskedLayer) -> bool:
-        return layer.op in self.impls and (self.formats is None or layer.format in self.formats)
+        has_format = self.formats is None or layer.format in self.formats
+        return has_format and self.op_for(layer) in self.impls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +37,7 @@ class Flag:
     default: Backend
     backends: list[Backend]
     is_tunable: bool = False  # By `narrowbench tune`.
+    leaves_out: dict[str, str] = field(default_factory=dict)  # Of a layer's work, by operation.
 
     @property
     def layers(self) -> str:

@@ -35,6 +35,7 @@ class BackendFinding:
     needs_slow: bool  # The option, which was not given.
     rounds: int
     kernel_error: float | None
+    format_error: float | None
     rounding: str | None
     is_untuned: bool
     steps: list[Step]

@@ -56,6 +56,10 @@ class Trial:
     def kernel_error(self) -> float | None:
         return max((row.kernel_error or 0 for row in self.every_row), default=None)
 
+    @property
+    def format_error(self) -> float | None:
+        return max((row.format_error or 0 for row in self.every_row), default=None)
+
     def runs_as(self, other: "Trial") -> bool:
         """Whether both launch the same kernels, in the same tilings, on every layer."""
         mine, theirs = (
@@ -123,7 +127,7 @@ class Evidence:
         found: dict[int, list[list[Measurement]]] = defaultdict(list)
         faults: list[Fault] = []
         for tokens, layer in itertools.product(self.question.steps, layers):
-            op = layer.op or ""
+            op = backend.op_for(layer)
             key = env, op, backend.impls[op], parts_of(op, layer.at(tokens)).label
             rows = [row for row in self._rows[key] if row.round <= (last_round or row.round)]
             # An interrupted run keeps the rounds that it finished.

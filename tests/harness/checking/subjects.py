@@ -18,6 +18,7 @@ HONEST = {
     "nvfp4-w4a16-gemm": every_operation.w4a16,
     "w8a8-gemm": serving_operations.w8a8_gemm,
     "int4-gemm": serving_operations.int4_gemm,
+    "w8a16-gemm": serving_operations.w8a16_gemm,
     "fp8-quant": every_operation.fp8_quant,
     "nvfp4-quant": every_operation.nvfp4_quant,
     "mx-cast": every_operation.mx_cast,
@@ -28,12 +29,13 @@ HONEST = {
     "moe": serving_operations.moe,
 }
 EVERY = list(HONEST)
-GEMMS, CASTS, FUSED_CASTS = EVERY[:6], EVERY[6:10], EVERY[10:12]
+GEMMS, CASTS, FUSED_CASTS = EVERY[:7], EVERY[7:11], EVERY[11:13]
 _FIELDS = {
     "fp8-gemm": {"scales": "float32"},
     "mx-cast": {"mode": "dim0_mxfp8_rceil", "block_size": 32},
     "nvfp4-rht": {"rounding": "nearest"},
     "w8a8-gemm": {"format": "fp8-channel"},
+    "w8a16-gemm": {"format": "fp8-channel"},
     "int4-gemm": {"group_size": 128},
     "grouped-gemm": {"n": 128, "experts": 2, "format": "fp8-block", "layout": "contiguous"},
     "moe": {"n": 128, "experts": 4, "top_k": 2, "ep_size": 1, "routing": "uniform"}
@@ -66,8 +68,9 @@ class Given:
             return decoded("", self.live, self["a_scales"]), decoded(
                 "", self["b"], self["b_scales"]
             )
-        if self.op == "int4-gemm":
-            return self.live.float(), decoded("int4", self["b"], self["b_scales"])
+        if self.op in ("int4-gemm", "w8a16-gemm"):
+            form = self.arguments.get("format", "int4")
+            return self.live.float(), decoded(form, self["b"], self["b_scales"])
         if self.op.startswith("fp8"):
             b = every_operation.fp8(self["b"], self["b_scales"], 128)
         else:

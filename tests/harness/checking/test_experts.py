@@ -187,6 +187,7 @@ def test_a_grouped_product_with_a_neighbours_operand_is_wrong(bench, layout, nam
 
 
 @pytest.mark.parametrize("name", ["fp8-tensor", "int8-channel"])
-def test_the_other_8_bit_formats_pass(bench, name):
-    row = measure(bench, "w8a8-gemm", per_call(lambda given: given.honest()), format=name)
+@pytest.mark.parametrize("op", ["w8a8-gemm", "w8a16-gemm"])
+def test_the_other_8_bit_formats_pass(bench, op, name):
+    row = measure(bench, op, per_call(lambda given: given.honest()), format=name)
     assert (row.status, row.reason) == ("ok", None)

@@ -51,7 +51,12 @@ def test_a_flag_is_not_tried_if_it_would_also_change_a_layer_that_cannot_be_chec
         return {cell.op for cell in plan(tmp_path).plan if cell.role == "contender"}
 
     assert ops({}) == {"moe", "fp8-linear"}
-    assert ops({"strategy": "channel", "block_structure": None}) == {"moe"}
+    assert ops({"strategy": "channel", "block_structure": None}) == {
+        "moe",
+        "fp8-linear",
+        "w8a8-gemm",
+    }
+    assert ops({"block_structure": [64, 64]}) == {"moe"}
 
 
 @pytest.mark.parametrize(

@@ -29,12 +29,17 @@ def set_up(launches: Launches) -> None:
     deepgemm.set_up(launches, "vllm.third_party.deep_gemm")
     flashinfer.set_up(launches)
     launches.not_entered.add("b12x::blockscaled_serialized")
-    vars(importlib.import_module("flashinfer"))["mxfp8_quantize"] = _no_device
+    # vLLM asks for the CuTe DSL's kernel, which queries the driver as it compiles.
+    _stop_at("flashinfer", "mxfp8_quantize", "MXFP8 cast")
+    # It asserts that its tensors are on a GPU.
+    _stop_at("vllm.utils.flashinfer", "flashinfer_scaled_fp8_mm", "FP8 product")
 
 
-def _no_device(*args: Any, **options: Any) -> NoReturn:
-    """vLLM asks for the CuTe DSL's kernel, which queries the driver as it compiles."""
-    raise NoOutputError("the layer, up to FlashInfer's MXFP8 cast")
+def _stop_at(module: str, function: str, work: str) -> None:
+    def stop(*args: Any, **options: Any) -> NoReturn:
+        raise NoOutputError(f"the layer, up to FlashInfer's {work}")
+
+    vars(importlib.import_module(module))[function] = stop
 
 
 def _nvfp4_operand() -> str:

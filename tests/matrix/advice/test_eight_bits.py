@@ -1,0 +1,85 @@
+"""Dense layers whose 8-bit weights have no block scales."""
+
+import json
+
+import pytest
+
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.models import load_models
+from tests.matrix.advice.races import plan, race, taking
+
+PER_CHANNEL = "RedHatAI/Meta-Llama-3.1-8B-Instruct-FP8-dynamic"
+FP8, INT8 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}
+DEFAULT, CUTLASS, TORCH = (
+    ("w8a8-gemm", f"vllm/{name}") for name in ("default", "linear-cutlass", "linear-torch")
+)
+MARLIN, HUMMING = (("w8a16-gemm", f"vllm/linear-{name}") for name in ("marlin", "humming"))
+
+
+def compressed(weights, strategy, *, dynamic):
+    group = {
+        "weights": weights | {"strategy": strategy},
+        "input_activations": weights | {"dynamic": dynamic},
+    }
+    return {"quant_method": "compressed-tensors", "config_groups": {"all": group}}
+
+
+def llama(folder, stated):
+    config = load_models().configs[PER_CHANNEL] | {"quantization_config": stated}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("stated", "form", "rivals"),
+    [
+        (compressed(FP8, "channel", dynamic=True), "fp8-channel", {MARLIN}),
+        (compressed(INT8, "channel", dynamic=True), "int8-channel", set()),
+        (compressed(FP8, "tensor", dynamic=False), "fp8-tensor", {MARLIN, TORCH}),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8-tensor", {MARLIN, TORCH}),
+        ({"quant_algo": "FP8"}, "fp8-tensor", {MARLIN, TORCH}),
+    ],
+)
+def test_each_format_gets_the_backends_that_have_a_kernel_for_it(tmp_path, stated, form, rivals):
+    order = plan(llama(tmp_path, stated), [], with_slow=True)
+    cells = [cell for cell in order.plan if cell.role == "contender"]
+    assert {(cell.op, cell.impl) for cell in cells} == {DEFAULT, CUTLASS, HUMMING, *rivals}
+    assert {cell.case["format"] for cell in cells} == {form}
+    assert [env.vendor for env in order.envs] == ["vllm"]
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        compressed(FP8, "tensor", dynamic=True),
+        {"quant_method": "fp8", "activation_scheme": "dynamic"},
+    ],
+)
+def test_dynamic_scales_beside_one_weight_scale_run_other_kernels_and_are_refused(tmp_path, stated):
+    with pytest.raises(UsageError, match="fp8-tensor with static activation scales"):
+        plan(llama(tmp_path, stated))
+
+
+def test_a_backend_that_keeps_bf16_activations_says_what_that_does_to_the_error(tmp_path):
+    outcomes = {
+        DEFAULT: taking(100, format_error=0.037, kernel_error=0.0017),
+        MARLIN: taking({1: 80, 4096: 200}, format_error=0.026, kernel_error=0.0024),
+    }
+    found = race(tmp_path, outcomes, plan(PER_CHANNEL, quick=True))
+    assert found.command == f"vllm serve {PER_CHANNEL}"
+    assert found.launch("decode")["command"] == f"{found.command} --linear-backend marlin"
+    # 32 blocks of four layers.
+    assert [step["time_us"] for step in found.launch("decode")["steps"]] == [128 * 80, 128 * 200]
+    assert (
+        "--linear-backend marlin lowers the error of the dense layers from 3.7% to 2.6%, "
+        "since it leaves the activations in BF16."
+    ) in found.text
+    assert "raises" not in found.text
+    assert "the casts of activations to 8 bits" in found.text
+
+
+def test_a_fast_weight_only_kernel_that_is_wrong_is_never_advised(tmp_path):
+    wrong = taking(10, status="wrong", reason="a wrong sum", samples_us=[])
+    found = race(tmp_path, {MARLIN: wrong}, plan(PER_CHANNEL, quick=True))
+    assert [launch["purpose"] for launch in found.engine["launches"]] == ["default"]
+    assert "Avoid --linear-backend marlin: its output was wrong" in found.text

@@ -92,14 +92,22 @@ def report(
             )
     for warning in opened.results.warnings:
         print(f"narrowbench: {warning}", file=sys.stderr)
-    is_advice = len(folders) == 1 and any(run.question for run in opened.results.runs.values())
+    results = opened.results
+    advised = [*dict.fromkeys(results.folders[x.run] for x in results.runs.values() if x.question)]
     if out is None:
-        if is_advice and formats == ["md"] and (files := advice_files(folders[0])):
-            opening = f"{files['advice.md']}\n{_AFTER_ADVICE}\n\n"
+        found = map(advice_files, advised if formats == ["md"] else [])
+        if texts := [files["advice.md"] for files in found if files]:
+            opening = "\n".join([*texts, _AFTER_ADVICE, "\n"])
             sys.stdout.buffer.write(opening.encode(errors="replace"))
         sys.stdout.buffer.write(render(opened, formats[0]).encode(errors="replace"))
         return
     for path in write_reports(opened, formats, out.expanduser()):
         print(f"Report: {path}", file=sys.stderr)
-    for path in write_advice(folders[0], out.expanduser()) if is_advice else []:
-        print(f"Advice: {path}", file=sys.stderr)
+    if advised and len(results.runs) > 1:
+        print(
+            "Advice is written for one run at a time; without --out, all is printed.",
+            file=sys.stderr,
+        )
+    elif advised:
+        for path in write_advice(advised[0], out.expanduser()):
+            print(f"Advice: {path}", file=sys.stderr)

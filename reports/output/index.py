@@ -42,7 +42,8 @@ def _device(run: Run) -> str:
 
 def _name(report: Report) -> str:
     (run,) = report.results.runs.values()
-    return f"{_device(run)}, {run.started[:10]} ({run.run})"
+    asked = f", {run.question.model}" if run.question else ""
+    return f"{_device(run)}{asked}, {run.started[:10]} ({run.run})"
 
 
 def _run_row(report: Report) -> list[str]:

@@ -249,6 +249,26 @@ def test_the_real_engine_confirmed_the_published_advice_to_within_13_percent(gpu
             assert step.predicted_us == pytest.approx(step.traced_us, rel=0.13)
 
 
+def test_llama_with_one_scale_gains_from_torch_in_decode_and_the_real_engine_agrees():
+    folder = PUBLISHED / "h200/advice/llama-3.1-8b-fp8-static/vllm"
+    (advice,) = advice_of(open_evidence(folder), folder).engines
+    assert [(x.purpose, x.choices) for x in advice.launches[1:]] == [
+        ("decode", {"--linear-backend": "torch"})
+    ]
+    assert advice.launches[1].steps[2].speedup == pytest.approx(1.12, abs=0.005)
+    assert [check.holds for check in advice.checks] == [True, True]
+    for step in (step for check in advice.checks for step in check.steps):
+        assert step.predicted_us == pytest.approx(step.traced_us, rel=0.08)
+
+
+def test_llama_with_a_scale_for_each_row_keeps_the_default_and_avoids_humming():
+    folder = PUBLISHED / "h200/advice/llama-3.1-8b-fp8-dynamic/vllm"
+    (advice,) = advice_of(open_evidence(folder), folder).engines
+    assert advice.command == "vllm serve RedHatAI/Meta-Llama-3.1-8B-Instruct-FP8-dynamic"
+    verdicts = [item.verdict for item in advice.flags[0].backends]
+    assert verdicts == ["default", "same", "unsupported", "wrong"]
+
+
 def test_every_link_in_the_manual_leads_somewhere():
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for path, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):

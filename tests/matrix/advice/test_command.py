@@ -9,7 +9,7 @@ import pytest
 from narrowbench.matrix.base.source import identify_harness
 from narrowbench.matrix.catalog.models import load_models
 from narrowbench.matrix.commands.publish import published_files
-from tests.matrix.advice.races import QWEN, race
+from tests.matrix.advice.races import QWEN, plan, race
 from tests.support import ON_STUB, STUB, contenders, narrowbench, strict_json
 
 OPTIONS = ["vllm", "--m", "4", "--impl=vllm/marlin", "--rounds=2", "--max-rounds=2", *ON_STUB]
@@ -44,6 +44,21 @@ def test_report_makes_the_advice_again(finished, tmp_path):
     narrowbench("report", out, "--format=csv", "--out", tmp_path)
     for name in ("advice.md", "advice.json"):
         assert (tmp_path / name).read_text() == (out / name).read_text()
+
+
+@pytest.mark.parametrize("as_set", [False, True])
+def test_a_report_of_several_runs_keeps_the_advice_of_each_and_names_its_model(tmp_path, as_set):
+    models = {"experts": QWEN, "dense": "Qwen/Qwen3-32B-FP8"}
+    runs = [race(tmp_path / name, {}, plan(model, quick=True)) for name, model in models.items()]
+    (tmp_path / "runs.json").write_text(json.dumps({"runs": list(models)}))
+    folders = [tmp_path] if as_set else [run.folder for run in runs]
+    opening = narrowbench("report", *folders).stdout.partition("The report below ranks")[0]
+    assert all(f"```sh\nvllm serve {model}\n```" in opening for model in models.values())
+
+    written = narrowbench("report", *folders, "--format=html", "--out", tmp_path / "site")
+    assert "Advice is written for one run at a time" in written.stderr
+    index = (tmp_path / "site/index.html").read_text()
+    assert all(f"Test GPU, {model}, " in index for model in models.values())
 
 
 def test_a_dry_run_lists_the_backends_and_needs_no_gpu(tmp_path, private_cache):

@@ -15,6 +15,7 @@ from narrowbench.reports.analysis.model_parts import lacking
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.output.render import render, write_reports
 from narrowbench.reports.results.load import Results, load_results
+from narrowbench.reports.results.run_sets import members
 from narrowbench.reports.results.subset import of_impls, of_suites
 
 _USUAL_TP_SIZES = [1, 2, 4, 8]
@@ -93,7 +94,8 @@ def report(
     for warning in opened.results.warnings:
         print(f"narrowbench: {warning}", file=sys.stderr)
     results = opened.results
-    advised = [*dict.fromkeys(results.folders[x.run] for x in results.runs.values() if x.question)]
+    asked_in = {results.folders[run.run] for run in results.runs.values() if run.question}
+    advised = [*dict.fromkeys(own for top in folders for own in members(top) if own in asked_in)]
     if out is None:
         found = map(advice_files, advised if formats == ["md"] else [])
         if texts := [files["advice.md"] for files in found if files]:

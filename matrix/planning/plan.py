@@ -69,7 +69,9 @@ def make_plan(
     if max(selection.ep_sizes, default=1) > 1 and not any("ep_size" in c.case for c in cells):
         raise UsageError("--ep-sizes divides a layer of experts, and these options leave none")
 
-    require_matches(selection.impls, {cell.impl for cell in cells})
+    impls = {cell.impl for cell in cells}
+    _require_whole_names(matrix, suites, envs, selection.impls, impls)
+    require_matches(selection.impls, impls)
     cells = [cell for cell in cells if matches(cell.impl, selection.impls or ["*"])]
     ordered = []
     for env in envs:
@@ -163,6 +165,28 @@ def _contenders(
 def _is_wanted(matrix: Matrix, cell: Cell, selection: Selection) -> bool:
     is_requested = selection.with_those_on_request or cell.impl in selection.impls
     return is_requested or not matrix.implementations[cell.op][cell.impl].on_request
+
+
+def _require_whole_names(
+    matrix: Matrix,
+    suites: dict[str, Suite],
+    envs: list[Environment],
+    globs: list[str],
+    planned: set[str],
+) -> None:
+    on_request = {
+        impl
+        for suite in suites.values()
+        for op in suite.ops
+        for impl, entry in matrix.implementations[op].items()
+        if entry.on_request and any(impl in env.implementations for env in envs)
+    }
+    for glob in (glob for glob in globs if glob not in on_request):
+        names = sorted(impl for impl in on_request if fnmatchcase(impl, glob))
+        if names and not any(fnmatchcase(impl, glob) for impl in planned):
+            raise UsageError(
+                f"--impl {glob!r} matches only those that need their whole name: {', '.join(names)}"
+            )
 
 
 def _narrowed(case: Case, op: str, fields: Iterable[str]) -> Case:

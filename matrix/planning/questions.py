@@ -9,9 +9,10 @@ from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.questions import AskedLayer, Question
 from narrowbench.harness.records.results import Method
+from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import models
-from narrowbench.matrix.catalog.checkpoints.layers import Layer
+from narrowbench.matrix.catalog.checkpoints.layers import Layer, Share
 from narrowbench.matrix.catalog.flags import load_flags
 from narrowbench.matrix.catalog.locks import read_lock
 from narrowbench.matrix.catalog.releases import with_releases
@@ -57,13 +58,15 @@ def plan_advice(
     envs = pins.select(names or list(load_flags().engines), own_builds=True)
     engines = {env.name: _engine(env) for env in envs}
     settings = _routing_only(selection.settings)
-    question = _question(selection, settings, effort)
+    model = models.find_one(*selection.models)
+    share = _share(model, selection)
+    question = _question(model, share, selection, settings, effort)
     cap = effort.max_rounds or effort.rounds + _EXTRA_ROUNDS
     if cap < effort.rounds:
         raise UsageError(f"--max-rounds {cap} is less than --rounds {effort.rounds}")
 
     every = {env: list(_cells(env, engine, question)) for env, engine in engines.items()}
-    _require_a_choice(every, question, is_named=bool(names))
+    _require_a_choice(every, share, is_named=bool(names))
     _require_planned(selection.impls, every, engines, question)
     plan: list[Cell] = []
     for env, own in every.items():
@@ -104,13 +107,13 @@ def _routing_only(texts: list[str]) -> Settings:
     return settings
 
 
-def _question(selection: Selection, settings: Settings, effort: Effort) -> Question:
+def _share(model: models.Model, selection: Selection) -> Share:
     splits = models.splits(selection.tp_sizes, selection.ep_sizes)
     if len(splits) > 1:
         raise UsageError(
             "a server has one size of each, so --tp-sizes and --ep-sizes take one number"
         )
-    model, (tp_size, ep_size) = models.find_one(*selection.models), splits[0]
+    tp_size, ep_size = splits[0]
     share = model.checkpoint.on_one_gpu(tp_size, ep_size)
     if ep_size > 1 and not share.has_experts:
         raise UsageError(f"--ep-sizes divides a layer of experts, and {share.name} has none")
@@ -118,14 +121,20 @@ def _question(selection: Selection, settings: Settings, effort: Effort) -> Quest
         raise UsageError(f"EP takes its GPUs from TP, so add --tp-sizes {ep_size} or a multiple")
     if share.cut_blocks:
         raise UsageError(f"{share.name}: {share.cut_blocks}")
+    return share
+
+
+def _question(
+    model: models.Model, share: Share, selection: Selection, settings: Settings, effort: Effort
+) -> Question:
     layers = [_asked(layer, settings) for layer in share.layers]
     if settings.values and not any("routing" in layer.case for layer in layers):
         raise UsageError(f"--set routing is for experts, and none of {share.name}'s are measured")
     return Question(
         model=share.name,
         is_local=model.path is not None,
-        tp_size=tp_size,
-        ep_size=ep_size,
+        tp_size=share.tp_size,
+        ep_size=share.ep_size,
         layers=settings.routings.fitting(layers, lambda layer: layer.case),
         left_out=share.left_out,
         tokens=sorted(selection.ms) or (_QUICK_STEPS if selection.quick else _STEPS),
@@ -165,17 +174,30 @@ def _cells(env: str, engine: Engine, question: Question) -> Iterator[Cell]:
                 yield Cell(env=env, suite=suites[op], op=op, case=layer.at(tokens), impl=impl)
 
 
-def _require_a_choice(cells: dict[str, list[Cell]], question: Question, *, is_named: bool) -> None:
+def _require_a_choice(cells: dict[str, list[Cell]], share: Share, *, is_named: bool) -> None:
     idle = [env for env, own in cells.items() if not own]
-    if idle and (is_named or len(idle) == len(cells)):
-        formats = ", ".join(dict.fromkeys(layer.format for layer in question.layers))
-        raise UsageError(
-            f"there is no advice in {' or '.join(idle)} for the layers of {question.model}, "
-            f"which are in {formats}. It covers experts, and dense layers in fp8-block. For vLLM "
-            "it also covers fp8-channel, int8-channel, int4, and fp8-tensor with static "
-            "activation scales. To compare their kernels, give the model to "
-            "`narrowbench run --models`"
-        )
+    if not idle:
+        return
+    kinds = dict.fromkeys(
+        layer.format + " with dynamic activation scales" * layer.dynamic_scales
+        for layer in share.layers
+    )
+    lack = (
+        f"there is no advice in {' or '.join(idle)} for {share.name}, "
+        f"whose layers are in {', '.join(kinds)}"
+    )
+    if not is_named and len(idle) < len(cells):
+        terminal.warn(lack)
+        return
+    measured = {name for suite in load_suites().values() for name in suite.weight_formats}
+    can_run = all(layer.format in measured for layer in share.layers)
+    raise UsageError(
+        f"{lack}; serve it with the default flags. Advice covers experts, and dense layers in "
+        "fp8-block. For vLLM alone, it also covers fp8-channel, int8-channel, int4, and fp8-tensor "
+        "with static activation scales"
+        + ". To compare its kernels, give the model to `narrowbench run --models`"
+        * can_run
+    )
 
 
 def _require_planned(

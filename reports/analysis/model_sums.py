@@ -171,8 +171,11 @@ def _sum(
     layers: list[Counted], columns: Sequence[str], section: Section, quantisers: Quantisers
 ) -> Total | None:
     def cast_us(row: Row) -> float | None:
-        op = describe(row["op"]).quantiser
-        return quantisers.get(_activations(section.first | row, op)) if op else 0.0
+        operation = describe(row["op"])
+        if operation.quantiser:
+            return quantisers.get(_activations(section.first | row, operation.quantiser))
+        # Its activations come cast, but no suite has that cast.
+        return None if "a_scales" in operation.arguments else 0.0
 
     products, casts, is_bare = 0.0, 0.0, False
     for count, line in layers:

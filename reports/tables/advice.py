@@ -17,6 +17,7 @@ from narrowbench.reports.analysis.advice.findings import (
 from narrowbench.reports.analysis.advice.weights import leaves_no_room
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.advice_checks import check_lines, check_tables
+from narrowbench.reports.tables.known_faults import doubt_in
 from narrowbench.reports.tables.table import Table
 
 _LABELS = {
@@ -56,6 +57,7 @@ def screen(advice: Advice, engine: EngineAdvice) -> list[Block]:
     if not any(item.steps for flag in engine.flags for item in flag.backends):
         return _without_times(engine)
     blocks: list[Block] = [*_too_large(advice), _headline(engine), Typed(engine.command)]
+    blocks += ["Put the model's path in place of its name."] * advice.needs_path
     for launch in engine.launches[1:]:
         if launch.purpose != ADVISED:
             blocks += [
@@ -69,7 +71,6 @@ def screen(advice: Advice, engine: EngineAdvice) -> list[Block]:
         notes += [*_wrong(flag), _summary(flag), *_accuracy(engine, flag), *_launching(flag)]
     notes += [*_untuned(engine), *_slow(engine)]
     notes.append(f"The sums leave out: {'; '.join(engine.left_out)}.")
-    notes += ["Put the model's path in place of its name."] * advice.needs_path
     return [*blocks, notes, *check_tables(engine)]
 
 
@@ -186,8 +187,11 @@ def _summary(flag: FlagFinding) -> str:
 def _wrong(flag: FlagFinding) -> Iterator[str]:
     for item in flag.backends:
         if item.fault and item.verdict == "wrong":
-            place = f"{item.fault.layer}, at M = {item.fault.tokens}"
-            yield f"Avoid {_named(flag, item)}: its output was wrong ({place})."
+            fault = item.fault
+            place = f"({fault.layer}, at M = {fault.tokens})"
+            place = f"on the check's hard input {fault.probe}" if fault.probe else place
+            doubt = doubt_in(fault.reason)
+            yield f"Avoid {_named(flag, item)}: its output was wrong {place}.{doubt}"
 
 
 def _faults(flag: FlagFinding, items: list[BackendFinding]) -> Iterator[str]:

@@ -43,6 +43,11 @@ def shown_reason(row: Row) -> str | None:
     return f"{fault} {SCRIPT_FOLDER}/{script} shows it without narrowbench.{replay}{command}"
 
 
+def doubt_in(reason: str | None) -> str:
+    """The sentence that allows that our own adapter is at fault, if it has one."""
+    return found[0] if (found := _DOUBT.search(reason or "")) else ""
+
+
 def meaning(row: Row) -> str | None:
     """Whom a known fault affects, in one sentence."""
     return _MEANINGS[script] if (script := _script(row)) else None

@@ -30,6 +30,7 @@ class Fault:
     reason: str | None = None
     layer: str | None = None
     tokens: int | None = None
+    probe: str | None = None  # That it failed, if it was right on the timed inputs.
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,8 +134,8 @@ class Evidence:
             # An interrupted run keeps the rounds that it finished.
             rows = [row for row in rows if row.reason != NOT_REACHED] or rows[:1]
             found[tokens].append(rows)
-            for kind, reason in _faults(rows, self._unranked.get(key)):
-                faults.append(Fault(kind, reason, layer.name, tokens))
+            for fault in _faults(rows, self._unranked.get(key)):
+                faults.append(replace(fault, layer=layer.name, tokens=tokens))
         if faults:
             return Trial(backend, min(faults, key=lambda fault: _WORST_FIRST.index(fault.kind)))
 
@@ -151,18 +152,16 @@ class Evidence:
         return Trial(backend, None, dict(device), dict(step), first)
 
 
-def _faults(
-    rows: list[Measurement], unranked: str | None
-) -> Iterator[tuple[FaultKind, str | None]]:
+def _faults(rows: list[Measurement], unranked: str | None) -> Iterator[Fault]:
     if not rows:
-        yield "left out", None
+        yield Fault("left out")
     for row in rows:
         if row.reason == NOT_REACHED:
-            yield "unfinished", row.reason
+            yield Fault("unfinished", row.reason)
         elif row.status != "ok":
-            yield _KINDS.get(row.status, "failed"), row.reason
+            yield Fault(_KINDS.get(row.status, "failed"), row.reason, probe=row.probe)
         elif unranked:
-            yield "failed", f"not ranked: {unranked}"
+            yield Fault("failed", f"not ranked: {unranked}")
 
 
 def _total(layers: list[AskedLayer], times: Iterable[float]) -> float:

@@ -1,6 +1,7 @@
 """The command itself. The stub's kernels all take as long as each other."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -53,7 +54,7 @@ def test_a_report_of_several_runs_keeps_the_advice_of_each_and_names_its_model(t
     (tmp_path / "runs.json").write_text(json.dumps({"runs": list(models)}))
     folders = [tmp_path] if as_set else [run.folder for run in runs]
     opening = narrowbench("report", *folders).stdout.partition("The report below ranks")[0]
-    assert all(f"```sh\nvllm serve {model}\n```" in opening for model in models.values())
+    assert re.findall(r"^vllm serve (.*)", opening, re.MULTILINE) == list(models.values())
 
     written = narrowbench("report", *folders, "--format=html", "--out", tmp_path / "site")
     assert "Advice is written for one run at a time" in written.stderr

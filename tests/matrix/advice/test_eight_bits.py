@@ -56,7 +56,7 @@ def test_each_format_gets_the_backends_that_have_a_kernel_for_it(tmp_path, state
     ],
 )
 def test_dynamic_scales_beside_one_weight_scale_run_other_kernels_and_are_refused(tmp_path, stated):
-    with pytest.raises(UsageError, match="fp8-tensor with static activation scales"):
+    with pytest.raises(UsageError, match="are in fp8-tensor with dynamic activation scales;"):
         plan(llama(tmp_path, stated))
 
 
@@ -83,3 +83,24 @@ def test_a_fast_weight_only_kernel_that_is_wrong_is_never_advised(tmp_path):
     found = race(tmp_path, {MARLIN: wrong}, plan(PER_CHANNEL, quick=True))
     assert [launch["purpose"] for launch in found.engine["launches"]] == ["default"]
     assert "Avoid --linear-backend marlin: its output was wrong" in found.text
+
+
+def test_a_wrong_probe_is_named_and_a_doubt_about_our_adapter_is_kept(tmp_path):
+    doubt = "This adapter is not yet proven on this GPU, so the fault may be narrowbench's."
+    wrong = taking(10, status="wrong", reason=f"bad. {doubt}", probe="long-sums", samples_us=[])
+    found = race(tmp_path, {MARLIN: wrong}, plan(PER_CHANNEL, quick=True))
+    assert (
+        f"marlin: its output was wrong on the check's hard input long-sums. {doubt}" in found.text
+    )
+
+
+def test_run_is_suggested_only_where_a_suite_has_the_format(tmp_path):
+    with pytest.raises(UsageError, match=r"no advice in sglang-.*`narrowbench run --models`$"):
+        plan(PER_CHANNEL, ["sglang"])
+    with pytest.raises(UsageError, match=r"are in int8-tensor; .*static activation scales$"):
+        plan(llama(tmp_path, compressed(INT8, "tensor", dynamic=True)))
+
+
+def test_an_engine_that_was_not_named_and_has_no_flag_is_dropped_aloud(capsys):
+    plan(PER_CHANNEL, [])
+    assert "there is no advice in sglang-0.5.23 for RedHatAI/" in capsys.readouterr().err

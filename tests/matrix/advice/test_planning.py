@@ -64,7 +64,7 @@ def test_a_flag_is_not_tried_if_it_would_also_change_a_layer_that_cannot_be_chec
     [
         ({"envs": ["torch"]}, "no advice for torch-2.16.0, only for vllm 0.35 or later"),
         ({"envs": ["vllm-0.26.0"]}, "no advice for vllm-0.26.0"),
-        ({"model": "Llama-3.3"}, "which are in bf16"),
+        ({"model": "Llama-3.3"}, "whose layers are in bf16; serve it with the default flags"),
         ({"tp_sizes": [1, 2]}, "one size of each"),
         ({"ep_sizes": [2]}, "add --tp-sizes 2"),
         ({"tp_sizes": [4], "ep_sizes": [2]}, "among all 4 GPUs of TP, or not at all"),
@@ -88,6 +88,10 @@ def test_run_takes_a_backend_that_is_on_request_only_by_its_whole_name():
 
     assert "vllm/linear-cutlass" not in planned() | planned("vllm/*")
     assert planned("vllm/linear-cutlass") == {"vllm/linear-cutlass"}
+    with pytest.raises(
+        UsageError, match="need their whole name: vllm/linear-cutlass, vllm/linear-d"
+    ):
+        planned("vllm/linear-*")
 
 
 @pytest.mark.parametrize("vendor", ENGINES)

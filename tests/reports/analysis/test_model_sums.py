@@ -62,10 +62,11 @@ def test_experts_are_added_to_the_dense_layers_of_the_checkpoints_format(report)
         {
             "M": "8",
             "BF16": "12.0, 75% in experts",
-            "Best mix in env-1": "4.00 (3.00x), 75% in experts",
+            "Best mix in env-1": "4.00° (3.00x), 75% in experts",
         }
     ]
-    assert (sums[MOE][0]["a/slow"], sums[TENSOR][0]["a/x"]) == ("12.0 (0.75x)", "1.00 (3.00x)")
+    assert (sums[MOE][0]["a/slow"], sums[TENSOR][0]["a/x"]) == ("12.0 (0.75x)", "1.00° (3.00x)")
+    assert "° No such cast was measured, so this sum leaves it out." in text
     assert "Not in this sum: experts (fp8-tensor). Communication between GPUs is left out." in text
     assert "With an ep_size above 1, a time leaves out the communication between GPUs." in text
 

@@ -1,5 +1,6 @@
 """Stands in for the NVIDIA driver behind nvidia-ml-py."""
 
+import os
 import sys
 from types import SimpleNamespace
 
@@ -7,8 +8,10 @@ import pynvml
 
 from tests.support import ROOT, script
 
-UUIDS = ["GPU-aaaa1111-0000", "GPU-bbbb2222-0000"]
-MIG_UUID = "MIG-cccc3333-0000"
+# A claim on a GPU holds across the host, so each process of tests needs its own cards.
+_OWNER = os.environ.get("PYTEST_XDIST_WORKER", "0").removeprefix("gw").zfill(4)
+UUIDS = [f"GPU-aaaa1111-{_OWNER}", f"GPU-bbbb2222-{_OWNER}"]
+MIG_UUID = f"MIG-cccc3333-{_OWNER}"
 
 
 def _by_uuid(uuid):

@@ -27,6 +27,7 @@ def driver(monkeypatch):
         ("GPU-bbbb", UUIDS[1]),
         (MIG_UUID, MIG_UUID),
     ],
+    ids=["index", "spaces", "uuid", "prefix", "slice"],  # The UUIDs differ between processes.
 )
 def test_the_first_visible_device_is_chosen(monkeypatch, visible, uuid):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

@@ -34,6 +34,7 @@ from narrowbench.matrix.runners.local import ExistingRunner, VenvRunner
 from tests.support import fake_nvml, records, script
 
 HOPPER = HostGpu("GPU-1", "H100", "9.0")
+CHOSEN = fake_nvml.UUIDS[1]
 MATRIX = load_matrix()
 TORCH, VLLM = MATRIX.select(["torch", "vllm"])
 
@@ -117,9 +118,9 @@ def test_the_gpu_is_requested_by_uuid_and_the_hosts_numbering_stays_out(run_on, 
 @pytest.mark.parametrize(
     ("way", "asked"),
     [
-        ("--device nvidia.com/gpu=UUID", [None, None, ("cdi", "nvidia.com/gpu=GPU-bbbb2222-0000")]),
+        ("--device nvidia.com/gpu=UUID", [None, None, ("cdi", f"nvidia.com/gpu={CHOSEN}")]),
         ("--device nvidia.com/gpu=all", [None, None, ("cdi", "nvidia.com/gpu=all")]),
-        ("--runtime nvidia", ["nvidia", "GPU-bbbb2222-0000"]),
+        ("--runtime nvidia", ["nvidia", CHOSEN]),
     ],
 )
 @pytest.mark.slow
@@ -130,7 +131,7 @@ def test_workers_ask_for_the_gpu_in_the_way_that_passed_the_trial(run_on, monkey
     variables = settings["environment"]
     devices = [(item["Driver"], *item["DeviceIDs"]) for item in settings.get("device_requests", [])]
     assert [settings.get("runtime"), variables.get("NVIDIA_VISIBLE_DEVICES"), *devices] == asked
-    assert variables["CUDA_VISIBLE_DEVICES"] == "GPU-bbbb2222-0000"
+    assert variables["CUDA_VISIBLE_DEVICES"] == CHOSEN
 
 
 def settings_for(rootless=False):

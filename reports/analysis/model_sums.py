@@ -174,8 +174,7 @@ def _sum(
         operation = describe(row["op"])
         if operation.quantiser:
             return quantisers.get(_activations(section.first | row, operation.quantiser))
-        # Its activations come cast, but no suite has that cast.
-        return None if "a_scales" in operation.arguments else 0.0
+        return None if operation.has_unmeasured_cast else 0.0
 
     products, casts, is_bare = 0.0, 0.0, False
     for count, line in layers:

@@ -215,17 +215,19 @@ def _accuracy(engine: EngineAdvice, flag: FlagFinding) -> Iterator[str]:
         # Formats cost differently only without a cast, and then far more than any kernel does.
         if change := _error_change(flag, default.format_error, item.format_error):
             yield f"{_named(flag, item)} {change}, since it leaves the activations in BF16."
-        elif change := _error_change(flag, default.kernel_error, item.kernel_error):
-            cause = f", since {item.rounding}" if item.rounding and "raises" in change else ""
-            yield f"{_named(flag, item)} {change}{cause}."
+        elif change := _error_change(flag, default.kernel_error, item.kernel_error, item.rounding):
+            yield f"{_named(flag, item)} {change}."
 
 
-def _error_change(flag: FlagFinding, before: float | None, after: float | None) -> str | None:
+def _error_change(
+    flag: FlagFinding, before: float | None, after: float | None, why_larger: str | None = None
+) -> str | None:
     if not (before and after) or max(after / before, before / after) <= _ERROR_CHANGE:
         return None
+    cause = f", since {why_larger}" if why_larger and after > before else ""
     return (
         f"{'raises' if after > before else 'lowers'} the error of the {flag.layers} "
-        f"from {100 * before:.2g}% to {100 * after:.2g}%"
+        f"from {100 * before:.2g}% to {100 * after:.2g}%{cause}"
     )
 
 

@@ -13,6 +13,8 @@ from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A8Inputs, 
 from narrowbench.harness.records.cells import UnsupportedError
 
 SLOW_IMPORTS = ("vllm._custom_ops", "vllm.model_executor.layers.linear", *engine.LAYER_IMPORTS)
+# How the name of the promised kernel begins, where that is not the flag's value.
+_KERNEL_NAMES = {"auto": "", "torch": "pertensortorch"}
 
 
 def _layer(flag: str, b: Weights, x: torch.Tensor, group_size: int = INT4_GROUP) -> tuple[Any, Any]:
@@ -26,7 +28,7 @@ def _layer(flag: str, b: Weights, x: torch.Tensor, group_size: int = INT4_GROUP)
             layer = ColumnParallelLinear(*sizes, bias=False, quant_config=config, prefix=prefix)
         holder = layer.quant_method if b.format == "fp8-tensor" else layer.scheme
         kernel = holder.fp8_linear if b.format.startswith("fp8") else holder.kernel
-        if flag != "auto" and flag not in (name := type(kernel).__name__).lower():
+        if not (name := type(kernel).__name__).lower().startswith(_KERNEL_NAMES.get(flag, flag)):
             raise UnsupportedError(f"with --linear-backend {flag}, the engine runs {name} here")
         (checkpoints.load_int4 if b.format == "int4" else checkpoints.load_8_bits)(layer, b)
         layer.quant_method.process_weights_after_loading(layer)

@@ -56,6 +56,11 @@ class Description:
     yardstick: str | None = None
 
     @property
+    def has_unmeasured_cast(self) -> bool:
+        """Whether its activations come cast, although no suite has that cast."""
+        return "a_scales" in self.arguments and self.quantiser is None
+
+    @property
     def choices(self) -> Mapping[str, tuple[int | str, ...]]:
         """Every field, with the modes."""
         return {**self.fields, **({"mode": tuple(self.modes)} if self.modes else {})}

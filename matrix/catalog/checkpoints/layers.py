@@ -183,8 +183,15 @@ class Checkpoint:
             own = " and ".join(module.partition("|")[0] for module in modules)
             name = part.name if len(by_scheme) == 1 else own
             n = sum(part.rows[module] for module in modules)
-            layer = Layer(name=name, kind="dense", n=n, k=part.k, format=scheme.format)
-            yield replace(layer, dynamic_scales=scheme.dynamic_scales), scheme
+            layer = Layer(
+                name=name,
+                kind="dense",
+                n=n,
+                k=part.k,
+                format=scheme.format,
+                dynamic_scales=scheme.dynamic_scales,
+            )
+            yield layer, scheme
 
     def _experts(self, index: int, part: Experts, split: Split) -> Iterator[tuple[Layer, Scheme]]:
         first, second = (

@@ -3,6 +3,7 @@
 import shlex
 import statistics
 
+from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.questions import phase_of
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.advice.choosing import (
@@ -29,6 +30,7 @@ from narrowbench.reports.analysis.advice.trials import Evidence, Trial, summed
 from narrowbench.reports.analysis.advice.weights import weight_bytes
 
 _NEVER_SUMMED = ["attention", "sampling"]
+_CASTS = "the casts of activations to 8 bits, most of which a server fuses into other kernels"
 
 
 def advise(evidence: Evidence, path: str | None = None) -> Advice:
@@ -192,7 +194,7 @@ class _Adviser:
         return "mixed" if leads else "slower"
 
     def _left_out(self) -> list[str]:
-        usable = [judge.contest for judge in self._judges if not judge.contest.default.fault]
+        usable = (judge.contest for judge in self._judges if not judge.contest.default.fault)
         counted = [layer for contest in usable for layer in contest.layers]
         by_format: dict[str, list[str]] = {}
         for layer in self._question.layers:
@@ -202,10 +204,5 @@ class _Adviser:
             f"the {form} layers ({', '.join(dict.fromkeys(names))})"
             for form, names in by_format.items()
         ]
-        parts = [
-            part
-            for contest in usable
-            for op, part in contest.flag.leaves_out.items()
-            if any(layer.op == op for layer in contest.layers)
-        ]
-        return [*_NEVER_SUMMED, *self._question.left_out, *parts, *layers]
+        casts = [_CASTS] * any(describe(layer.op or "").has_unmeasured_cast for layer in counted)
+        return [*_NEVER_SUMMED, *self._question.left_out, *casts, *layers]

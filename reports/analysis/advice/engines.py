@@ -37,7 +37,6 @@ class Flag:
     default: Backend
     backends: list[Backend]
     is_tunable: bool = False  # By `narrowbench tune`.
-    leaves_out: dict[str, str] = field(default_factory=dict)  # Of a layer's work, by operation.
 
     @property
     def layers(self) -> str:

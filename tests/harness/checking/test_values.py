@@ -123,26 +123,23 @@ def test_an_output_that_is_truncated_is_wrong(bench, op):
     assert_wrong(measure(bench, op, per_call(product)))
 
 
+def through_fp16(given):
+    a, b = given.matrices()
+    return (a.half().float() @ b.T).bfloat16()
+
+
 @pytest.mark.parametrize(
     "op", ["fp8-gemm", "fp8-linear", "nvfp4-w4a16-gemm", "w8a8-gemm", "w8a16-gemm", "int4-gemm"]
 )
 def test_operands_that_pass_through_fp16_are_wrong(bench, op):
-    def product(given):
-        a, b = given.matrices()
-        return (a.half().float() @ b.T).bfloat16()
-
-    assert measure(bench, op, per_call(product)).probe == "wide-scales"
+    assert measure(bench, op, per_call(through_fp16)).probe == "wide-scales"
 
 
 @pytest.mark.parametrize("seed", range(2, 6))
 @pytest.mark.parametrize("form", ["fp8-channel", "fp8-tensor", "int8-channel"])
 @pytest.mark.parametrize("op", ["w8a8-gemm", "w8a16-gemm"])
 def test_fp16_is_caught_under_every_seed_with_no_block_scales(bench, op, form, seed):
-    def product(given):
-        a, b = given.matrices()
-        return (a.half().float() @ b.T).bfloat16()
-
-    assert measure(bench, op, per_call(product), seed, format=form).probe == "wide-scales"
+    assert measure(bench, op, per_call(through_fp16), seed, format=form).probe == "wide-scales"
 
 
 @pytest.mark.parametrize("op", [op for op in GEMMS if op != "int4-gemm"])

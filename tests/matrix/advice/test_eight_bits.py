@@ -7,9 +7,9 @@ import pytest
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models import load_models
 from tests.matrix.advice.races import plan, race, taking
+from tests.matrix.catalog.checkpoints.test_layers import FP8, INT8, tensors
 
 PER_CHANNEL = "RedHatAI/Meta-Llama-3.1-8B-Instruct-FP8-dynamic"
-FP8, INT8 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}
 DEFAULT, CUTLASS, TORCH = (
     ("w8a8-gemm", f"vllm/{name}") for name in ("default", "linear-cutlass", "linear-torch")
 )
@@ -17,11 +17,7 @@ MARLIN, HUMMING = (("w8a16-gemm", f"vllm/linear-{name}") for name in ("marlin", 
 
 
 def compressed(weights, strategy, *, dynamic):
-    group = {
-        "weights": weights | {"strategy": strategy},
-        "input_activations": weights | {"dynamic": dynamic},
-    }
-    return {"quant_method": "compressed-tensors", "config_groups": {"all": group}}
+    return tensors(weights | {"strategy": strategy}, weights | {"dynamic": dynamic})
 
 
 def llama(folder, stated):

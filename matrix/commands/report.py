@@ -21,7 +21,7 @@ from narrowbench.reports.results.subset import of_impls, of_suites
 _USUAL_TP_SIZES = [1, 2, 4, 8]
 _AFTER_ADVICE = (
     "The report below ranks the kernels of one layer by their time on the device. The advice above "
-    "sums every layer and counts launching, so where they differ, take your flags from the advice."
+    "sums every layer, so where they differ, take your flags from the advice."
 )
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from narrowbench.harness.records.text import counted
-from narrowbench.reports.analysis.advice.choosing import MARGIN
 from narrowbench.reports.analysis.advice.findings import (
     ADVISED,
     Advice,
@@ -25,6 +23,7 @@ _LABELS = {
     "faster": "Also faster, but by less:",
     "tie": "No lead beyond the noise:",
     "mixed": "Faster for some steps and slower for others:",
+    "inconclusive": "Inconclusive:",
     "slower": "Slower:",
     "unsupported": "Refused here, or replaced by another kernel:",
     "failed": "Failed:",
@@ -128,18 +127,16 @@ def _crossing(launch: Launch) -> str:
 def _steps(engine: EngineAdvice) -> Table:
     default, *others = engine.launches
     headers = ["Step", "Tokens", "Default, µs"]
-    rows = [[s.phase, f"{s.tokens}{'*' * (not s.is_captured)}", _time(s)] for s in default.steps]
+    rows = [[s.phase, str(s.tokens), _time(s)] for s in default.steps]
     for launch in others:
         headers += ["Advised, µs" if launch.purpose == ADVISED else f"For {launch.purpose}, µs"]
         headers += ["Speedup"]
         for row, step in zip(rows, launch.steps, strict=True):
             row += [figures.figure(step.time_us), _speedup(step.speedup, step.speedup_interval)]
-    caption = "± or a range gives the 95% interval."
-    if not all(step.is_captured for step in default.steps):
-        caption += (
-            f" * Past {engine.captured_tokens} tokens there is no CUDA graph, so a time is at "
-            "least that of launching the kernels."
-        )
+    caption = (
+        "Times on the device; ± or a range gives the 95% interval. A server gains less, and "
+        "nothing in a step where the GPU waits for the host."
+    )
     layers = " and ".join(flag.layers for flag in engine.flags if flag.backends[0].steps)
     return Table(f"The {layers} of one step", headers, rows, range(1, len(headers)), caption)
 
@@ -232,19 +229,11 @@ def _error_change(
 
 
 def _launching(flag: FlagFinding) -> Iterator[str]:
-    """Where a table of kernels would name another winner."""
     for item in flag.backends:
-        lost = [
-            step
-            for step in item.steps
-            if step.speedup and step.device_speedup
-            if step.speedup < 1 and step.device_speedup > 1 + MARGIN
-        ]
-        for step in lost[-1:]:
+        if item.is_slow_to_launch:
             yield (
-                f"At {counted(step.tokens, 'token')}, {_named(flag, item)} is "
-                f"{figures.ratio(step.device_speedup)} as fast as the default on the device, but "
-                f"{figures.ratio(step.speedup)} once its launching counts."
+                f"{_named(flag, item)} leads on the device in some steps, but is slow to launch. "
+                "Only a real server can show whether it gains."
             )
 
 
@@ -282,17 +271,9 @@ def _backends(flag: FlagFinding) -> Table:
             item.verdict,
             str(item.rounds),
             figures.error(item.kernel_error),
-            *map(_with_device, item.steps),
+            *(figures.figure(step.time_us) for step in item.steps),
         ]
         for item in timed
     ]
-    caption = (
-        "µs in one step. Where launching takes longer, the device's time is in brackets, and a "
-        "backend must not lose by either."
-    )
+    caption = "µs in one step, on the device."
     return Table(f"{flag.flag}: the {flag.layers}", headers, rows, range(2, len(headers)), caption)
-
-
-def _with_device(step: Step) -> str:
-    on_device = f" ({figures.figure(step.device_us)})" if step.time_us > step.device_us else ""
-    return figures.figure(step.time_us) + on_device

@@ -68,16 +68,15 @@ def check_tables(engine: EngineAdvice) -> list[Table]:
             str(step.tokens),
             *map(figures.figure, (step.predicted_us, step.traced_us)),
             *_change(step.device),
-            *_change(step.wall),
         ]
         for check in engine.checks
         for step in check.steps
     ]
     headers = ["Flags", "Tokens", "Layers, predicted", "Traced"]
-    headers += ["Device", "Change", "Predicted", "Wall", "Change", "Predicted"]
+    headers += ["Whole step", "Change", "Predicted"]
     caption = (
-        "The layers' times are on the device. Device and Wall are the whole step, each followed by "
-        "its change from the default flags, and the change that was predicted."
+        "All times are on the device, and the engine is not compiled as a server's is. The whole "
+        "step is followed by its change from the default flags, and the change that was predicted."
     )
     return [
         Table(

@@ -33,7 +33,7 @@ def use(findings: list[Findings], most_rows: int) -> Table:
     if any("experts" in own.section.operation.axes for own in ordered):
         caption += (
             " These are times on the device, over every model that ran. For one model's flags, "
-            "with the cost of launching, run narrowbench advise."
+            "run narrowbench advise."
         )
     if merged:
         caption += f" To fit, {merged} operations have one row, though their leader changes."

@@ -1,7 +1,6 @@
 """Put the choice for each flag together, into command lines and their times."""
 
 import shlex
-import statistics
 
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.questions import phase_of
@@ -110,7 +109,7 @@ class _Adviser:
         if self._question.is_mix and own != defaults:
             (weights,) = goals_of(self._question)[0].mixes
             mix = noise.ratio_of(
-                *(mixed(summed(t.step_us for t in side), weights) for side in (defaults, own))
+                *(mixed(summed(t.device_us for t in side), weights) for side in (defaults, own))
             )
         return Launch(
             purpose=purpose,
@@ -119,34 +118,30 @@ class _Adviser:
             choices={flag.name: item.value for flag, item in pairs if item is not flag.default},
             steps=self._steps(own, defaults),
             crossings=crossings(
-                summed(new.step_us for new, _ in changed), summed(old.step_us for _, old in changed)
+                summed(new.device_us for new, _ in changed),
+                summed(old.device_us for _, old in changed),
             ),
             mix_speedup=mix.value if mix else None,
             mix_speedup_interval=mix.interval() if mix else None,
         )
 
     def _steps(self, own: list[Trial], defaults: list[Trial]) -> list[Step]:
-        times, device = summed(t.step_us for t in own), summed(t.device_us for t in own)
+        times = summed(t.device_us for t in own)
         has_rival = own != defaults and not any(trial.fault for trial in defaults)
         steps = []
         for tokens, rounds in times.items():
-            time, device_us = noise.time_of(rounds), statistics.median(device[tokens])
-            speedup = device_speedup = None
+            time, speedup = noise.time_of(rounds), None
             if has_rival:
-                speedup = noise.ratio_of(summed(t.step_us for t in defaults)[tokens], rounds)
-                before = statistics.median(summed(t.device_us for t in defaults)[tokens])
-                device_speedup = before / device_us
+                speedup = noise.ratio_of(summed(t.device_us for t in defaults)[tokens], rounds)
             steps.append(
                 Step(
                     phase=phase_of(tokens),
                     tokens=tokens,
-                    is_captured=tokens <= self._captured,
                     time_us=time.value,
                     time_interval=time.interval(),
-                    device_us=device_us,
+                    device_us=time.value,
                     speedup=speedup.value if speedup else None,
                     speedup_interval=speedup.interval() if speedup else None,
-                    device_speedup=device_speedup,
                 )
             )
         return steps
@@ -159,6 +154,10 @@ class _Adviser:
                 verdict=self._verdict(judge, trial, advised),
                 fault=trial.fault,
                 needs_slow=trial.backend.is_slow and not self._question.with_slow,
+                is_slow_to_launch=any(
+                    judge.is_slow_to_launch(trial, goal) and judge.leads_on_device(trial, goal)
+                    for goal in judge.goals
+                ),
                 rounds=trial.rounds,
                 kernel_error=trial.kernel_error,
                 format_error=trial.format_error,
@@ -187,6 +186,8 @@ class _Adviser:
             return "slower" if advised is not default else "unfinished"
         if trial in judge.winners(overall):
             return "faster"
+        if judge.leads_on_device(trial, overall):
+            return "inconclusive"
         ratios = judge.ratios(trial, overall)
         if not any(ratio.is_behind for ratio in ratios):
             return "tie"

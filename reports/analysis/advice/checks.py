@@ -112,10 +112,8 @@ def _check(
     trials = [trial for _, trial in counted]
     defaults = [trial for _, trial in _counted(cut, engine.env, default)]
 
-    def change(
-        measured: Callable[[TracedStep], float], predicted: Callable[[Trial], Times], tokens: int
-    ) -> Change:
-        new, old = _times(starts, measured)[tokens], _times(before, measured).get(tokens)
+    def change(tokens: int) -> Change:
+        new, old = _times(starts, _DEVICE)[tokens], _times(before, _DEVICE).get(tokens)
         time_us = statistics.median(new)
         if not old:
             return Change(
@@ -126,20 +124,19 @@ def _check(
             time_us=time_us,
             change_us=time_us - old_us,
             change_interval=ends and ((ends[0] - 1) * old_us, (ends[1] - 1) * old_us),
-            predicted_change_us=_sum(trials, predicted, tokens) - _sum(defaults, predicted, tokens),
+            predicted_change_us=_sum(trials, tokens) - _sum(defaults, tokens),
         )
 
     def checked(tokens: int) -> CheckedStep:
         own = (step for start in starts for step in start.steps if step.tokens == tokens)
         steps = sorted(own, key=_LAYERS)
-        predicted_us, middle = _sum(trials, _DEVICE, tokens), steps[len(steps) // 2]
+        predicted_us, middle = _sum(trials, tokens), steps[len(steps) // 2]
         return CheckedStep(
             tokens=tokens,
             predicted_us=predicted_us,
             traced_us=middle.layers_us,
             gap=_gap(counted, predicted_us, middle),
-            device=change(_DEVICE, _DEVICE, tokens),
-            wall=change(_WALL, attrgetter("step_us"), tokens),
+            device=change(tokens),
         )
 
     missing = (name for start in starts for step in start.steps for name in step.missing_kernels)
@@ -180,8 +177,8 @@ def _times(starts: list[Start], time_of: Callable[[TracedStep], float]) -> Times
     return times
 
 
-def _sum(trials: list[Trial], times_of: Callable[[Trial], Times], tokens: int) -> float:
-    return statistics.median(summed(map(times_of, trials)).get(tokens, [0]))
+def _sum(trials: list[Trial], tokens: int) -> float:
+    return statistics.median(summed(trial.device_us for trial in trials).get(tokens, [0]))
 
 
 def _is_slower(cut: Evidence, launch: Launch, starts: list[Start], before: list[Start]) -> bool:

@@ -30,12 +30,11 @@ class Goal:
 
 @dataclass(frozen=True)
 class Ratio:
-    """A rival's time over the default's."""
+    """A rival's time on the device over the default's."""
 
     value: float
     low: float
     high: float
-    on_device: float  # With no launch cost.
 
     @property
     def is_faster(self) -> bool:
@@ -43,8 +42,7 @@ class Ratio:
 
     @property
     def is_behind(self) -> bool:
-        """Where the rest of a step keeps the GPU busy, only the device's time counts."""
-        return max(self.value, self.on_device) > 1 + MARGIN
+        return self.value > 1 + MARGIN
 
 
 def goals_of(question: Question) -> list[Goal]:
@@ -69,11 +67,21 @@ class Judge:
     def ratios(self, trial: Trial, goal: Goal) -> list[Ratio]:
         default, found = self.contest.default, []
         for mix in goal.mixes:
-            step = noise.ratio_of(mixed(trial.step_us, mix), mixed(default.step_us, mix))
-            device = noise.ratio_of(mixed(trial.device_us, mix), mixed(default.device_us, mix))
+            step = noise.ratio_of(mixed(trial.device_us, mix), mixed(default.device_us, mix))
             low, high = step.interval(self._tested) or (0, math.inf)
-            found.append(Ratio(step.value, low, high, device.value))
+            found.append(Ratio(step.value, low, high))
         return found
+
+    def is_slow_to_launch(self, trial: Trial, goal: Goal) -> bool:
+        """Whether the GPU might wait for the host in some step, and so lose the trial's lead."""
+        default = self.contest.default
+        return any(
+            statistics.median(trial.host_us[tokens])
+            > (1 + MARGIN)
+            * max(statistics.median(own[tokens]) for own in (default.device_us, default.host_us))
+            for mix in goal.mixes
+            for tokens in mix.keys() & default.host_us.keys() & trial.host_us.keys()
+        )
 
     def winners(self, goal: Goal) -> list[Trial]:
         """The best first. Where the default is wrong, any that is right beats it."""
@@ -101,14 +109,13 @@ class Judge:
         if default.fault:
             return default.fault.kind == "wrong"
 
-        def first_ratios(new: Times, old: Times, goal: Goal) -> list[float]:
-            return [mixed(new, mix)[0] / mixed(old, mix)[0] for mix in goal.mixes]
+        def may_win(goal: Goal) -> bool:
+            new, old = trial.device_us, default.device_us
+            ratios = [mixed(new, mix)[0] / mixed(old, mix)[0] for mix in goal.mixes]
+            is_near = min(ratios) <= 1 + MARGIN and max(ratios) <= _LOST_ON_DEVICE
+            return is_near and not self.is_slow_to_launch(trial, goal)
 
-        return any(
-            min(first_ratios(trial.step_us, default.step_us, goal)) <= 1 + MARGIN
-            and max(first_ratios(trial.device_us, default.device_us, goal)) <= _LOST_ON_DEVICE
-            for goal in self.goals
-        )
+        return any(map(may_win, self.goals))
 
     def close_rivals(self) -> list[Trial]:
         """Those for which more rounds could change the advice."""
@@ -124,12 +131,15 @@ class Judge:
         return list(dict.fromkeys(close))
 
     def _wins(self, trial: Trial, goal: Goal) -> bool:
+        return self.leads_on_device(trial, goal) and not self.is_slow_to_launch(trial, goal)
+
+    def leads_on_device(self, trial: Trial, goal: Goal) -> bool:
         ratios = self.ratios(trial, goal)
         return any(r.is_faster for r in ratios) and not any(r.is_behind for r in ratios)
 
     def _is_open(self, trial: Trial, goal: Goal) -> bool:
         ratios = self.ratios(trial, goal)
-        has_lost = any(r.low > 1 + MARGIN or r.on_device > _LOST_ON_DEVICE for r in ratios)
+        has_lost = any(r.low > 1 + MARGIN or r.value > _LOST_ON_DEVICE for r in ratios)
         may_lead = any(r.value < 1 and r.low < 1 - MARGIN for r in ratios)
         return trial.rounds >= self._fewest_rounds and may_lead and not has_lost
 
@@ -160,7 +170,7 @@ def mixed(times: Times, mix: Mix) -> list[float]:
 
 def _scores(trial: Trial, goal: Goal) -> list[float]:
     """For each round. Every mix counts alike, however long its steps are."""
-    by_mix = (mixed(trial.step_us, mix) for mix in goal.mixes)
+    by_mix = (mixed(trial.device_us, mix) for mix in goal.mixes)
     return list(map(statistics.geometric_mean, zip(*by_mix, strict=False)))
 
 

@@ -7,24 +7,25 @@ from narrowbench.harness.records.engine_steps import KernelSum
 from narrowbench.reports.analysis.advice.engines import Settings
 from narrowbench.reports.analysis.advice.trials import Fault, FaultKind
 
-Verdict = Literal["default", "advised", "same", "faster", "mixed", "tie", "slower"] | FaultKind
+Verdict = (
+    Literal["default", "advised", "same", "faster", "mixed", "tie", "inconclusive", "slower"]
+    | FaultKind
+)
 DEFAULT, ADVISED = "default", "advised"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """The time of some layers in one step of the engine."""
+    """The time of some layers in one step of the engine, on the device."""
 
     phase: str
     tokens: int
-    is_captured: bool  # In a CUDA graph, so that launching costs nothing.
     time_us: float
     time_interval: tuple[float, float] | None
     device_us: float
     # Over the default.
     speedup: float | None
     speedup_interval: tuple[float, float] | None
-    device_speedup: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,7 @@ class BackendFinding:
     verdict: Verdict
     fault: Fault | None
     needs_slow: bool  # The option, which was not given.
+    is_slow_to_launch: bool  # So that a lead on the device is not advised.
     rounds: int
     kernel_error: float | None
     format_error: float | None
@@ -91,7 +93,6 @@ class CheckedStep:
     traced_us: float
     gap: Gap | None  # None where the two are near.
     device: Change
-    wall: Change
 
 
 @dataclass(frozen=True, kw_only=True)

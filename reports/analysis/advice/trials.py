@@ -40,14 +40,14 @@ class Trial:
     backend: Backend
     fault: Fault | None = None
     device_us: Times = field(default_factory=dict)
-    # As `device_us`, but outside a CUDA graph it is never less than the time to launch.
-    step_us: Times = field(default_factory=dict)
+    # The host's time to launch the kernels, for the steps that may run outside a CUDA graph.
+    host_us: Times = field(default_factory=dict)
     # By the number of tokens, then in the order of the layers.
     rows: dict[int, list[Measurement]] = field(default_factory=dict)
 
     @property
     def rounds(self) -> int:
-        return min(map(len, self.step_us.values()), default=0)
+        return min(map(len, self.device_us.values()), default=0)
 
     @property
     def every_row(self) -> list[Measurement]:
@@ -140,16 +140,15 @@ class Evidence:
             return Trial(backend, min(faults, key=lambda fault: _WORST_FIRST.index(fault.kind)))
 
         device: Times = defaultdict(list)
-        step: Times = defaultdict(list)
+        host: Times = defaultdict(list)
         for tokens, by_layer in found.items():
             for one_round in zip(*by_layer, strict=False):
                 device_us = _total(layers, (statistics.median(r.samples_us) for r in one_round))
-                host_us = _total(layers, (row.host_us or 0 for row in one_round))
                 device[tokens].append(device_us)
-                is_captured = tokens <= self.captured[env]
-                step[tokens].append(device_us if is_captured else max(device_us, host_us))
+                if tokens > self.captured[env]:
+                    host[tokens].append(_total(layers, (row.host_us or 0 for row in one_round)))
         first = {tokens: [rows[0] for rows in by_layer] for tokens, by_layer in found.items()}
-        return Trial(backend, None, dict(device), dict(step), first)
+        return Trial(backend, None, dict(device), dict(host), first)
 
 
 def _faults(rows: list[Measurement], unranked: str | None) -> Iterator[Fault]:

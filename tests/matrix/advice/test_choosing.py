@@ -189,15 +189,20 @@ def test_a_mix_trades_one_step_for_another(tmp_path, decodes, flags):
 
 
 @pytest.mark.parametrize(("capability", "is_advised"), [("9.0", False), ("10.0", True)])
-def test_launching_counts_only_outside_a_cuda_graph(tmp_path, capability, is_advised):
+def test_slow_launching_withholds_advice_only_outside_a_cuda_graph(
+    tmp_path, capability, is_advised
+):
     gpu = replace(H100, capability=capability)
     found = race(tmp_path, {"vllm/marlin": taking(80, host_us=125)}, QUICK, gpu=gpu)
-    assert (found.command != SERVE) == is_advised
-    assert [step["time_us"] / 48 for step in found.backends("steps")["marlin"]] == [
-        80,
-        80 if is_advised else 125,
-    ]
-    assert ("1.25x as fast as the default on the device, but 0.80x" in found.text) != is_advised
+    assert found.backends("verdict")["marlin"] == ("advised" if is_advised else "inconclusive")
+    assert [step["time_us"] / 48 for step in found.backends("steps")["marlin"]] == [80, 80]
+    assert found.backends("is_slow_to_launch")["marlin"] != is_advised
+
+
+def test_no_speedup_rests_on_launch_cost(tmp_path):
+    outcomes = {("moe", "vllm/default"): taking(100, host_us=300), "vllm/marlin": taking(80)}
+    found = race(tmp_path, outcomes, plan(ms=[4096]))
+    assert [step["speedup"] for step in found.backends("steps")["marlin"]] == [1.25]
 
 
 def test_cheap_launching_does_not_make_up_for_a_slower_kernel(tmp_path):
@@ -220,7 +225,7 @@ def test_a_report_does_not_take_the_rounds_of_a_race_for_noise_or_for_a_lack(tmp
     ]
 
 
-def test_the_h100s_own_rows_give_deepgemm_no_step_once_its_launching_counts(tmp_path):
+def test_the_h100s_own_rows_leave_deepgemm_to_a_real_server(tmp_path):
     rows = load_results([ROOT / "reports/published/h100/serving"]).measurements
     qwen = [r for r in rows if (r.case.get("n"), r.case.get("format")) == (768, "fp8-block")]
 
@@ -233,8 +238,8 @@ def test_the_h100s_own_rows_give_deepgemm_no_step_once_its_launching_counts(tmp_
     outcomes = {("moe", impl): as_published(impl) for impl in impls}
     found = race(tmp_path, outcomes, plan(quick=True, impls=["vllm/triton", "vllm/deepgemm"]))
     assert [launch["command"] for launch in found.engine["launches"]] == [SERVE]
-    assert "The default already runs triton. Slower: deep_gemm." in found.text
-    assert "deep_gemm is 1.19x as fast as the default on the device, but 0.72x" in found.text
+    assert found.backends("verdict")["deep_gemm"] == "mixed"
+    assert "deep_gemm leads on the device in some steps, but is slow to launch." in found.text
     assert "Not tried, by --impl: --moe-backend cutlass, marlin" in found.text
 
 

@@ -220,11 +220,10 @@ def test_the_measured_change_stands_beside_the_one_predicted_for_the_cut_model(r
     decode, prefill = found.engine["checks"][1]["steps"]
     assert (decode["predicted_us"], decode["traced_us"]) == (4 * 280, 1130)
     changes = [
-        (step[clock]["change_us"], step[clock]["predicted_change_us"])
+        (step["device"]["change_us"], step["device"]["predicted_change_us"])
         for step in (decode, prefill)
-        for clock in ("device", "wall")
     ]
-    assert changes == [(-70, -80), (-50, -80), (-70, -80), (-50, -40)]
+    assert changes == [(-70, -80), (-70, -80)]
     assert "Verified on 4 blocks: the engine starts with the advised flags" in found.text
     assert "Launch with:" in found.text
     assert "over 15% off" not in found.text

@@ -19,6 +19,7 @@
 #     "tabulate>=0.9",
 #     "typer>=0.19",
 #     "uv>=0.10",
+#     "zstandard>=0.22",
 # ]
 # ///
 """Benchmark sessions. Options after `--` go to `narrowbench run`."""

@@ -1,6 +1,6 @@
 """How long vLLM's 45 FP8 cells take here, in the upstream loop, and in nvbench.
 
-python -m benchmarks.speed OUT PYTHON [--warm], where PYTHON has vLLM and cuda-bench.
+python -m benchmarks.speed OUT PYTHON [--warm], where PYTHON has vLLM, and for nvbench cuda-bench.
 With --warm, both sides use the JIT caches of earlier runs, which takes half as long.
 """
 
@@ -45,17 +45,16 @@ def figures(results: Path, cold_s: float | None, theirs: dict[str, Any]) -> dict
     rows = [row for row in loaded.measurements if row.role == "contender"]
     ours = {f"{row.impl} {row.parts.shape}": row.wall_s or 0 for row in rows}
     cells_s, serial_s = sum(ours.values()), theirs["ready_s"] + theirs["loop_s"]
-    nvbench_s = statistics.mean(theirs["nvbench_s"].values())
-    same_cells_s = statistics.mean(ours[cell] for cell in theirs["nvbench_s"])
+    nvbench = theirs.get("nvbench_s", {})
+    both = [(ours[cell], seconds) for cell, seconds in nvbench.items()]
+    means = [statistics.mean(side) for side in zip(*both, strict=True)]
     return {
         "gpu": next(iter(loaded.runs.values())).gpu,
         "cells_ok": sum(row.status == "ok" for row in rows),
         "check_and_time": _ratio(cells_s, theirs["loop_s"]),
         "from_cold_caches": _ratio(cold_s, serial_s) if cold_s else None,
-        "one_cell_against_nvbench": _ratio(same_cells_s, nvbench_s),
-        "nvbench_cells": {
-            cell: _ratio(ours[cell], seconds) for cell, seconds in theirs["nvbench_s"].items()
-        },
+        "one_cell_against_nvbench": _ratio(*means) if means else None,
+        "nvbench_cells": {cell: _ratio(ours[cell], seconds) for cell, seconds in nvbench.items()},
     }
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,8 @@ def main(stage: str, plan: str, cache: str, answer: str) -> None:
     loop_us = {name: _loop(call) for name, call in calls.items()}
     loop_s = time.perf_counter() - start - ready_s
     figures = {"ready_s": ready_s, "loop_s": loop_s, "loop_us": loop_us}
-    Path(answer).write_text(json.dumps(figures, indent=1))  # Kept, should nvbench fail.
-    figures["nvbench_s"] = _nvbench({name: calls[name] for name in _FOR_NVBENCH})
+    if find_spec("cuda.bench"):
+        figures["nvbench_s"] = _nvbench({name: calls[name] for name in _FOR_NVBENCH})
     Path(answer).write_text(json.dumps(figures, indent=1))
 
 

@@ -10,6 +10,8 @@ settings.load_profile("seeded")
 
 pytest_plugins = ["tests.support.engines"]
 
+# No test may reach a real download server. One that fetches starts its own.
+os.environ["NARROWBENCH_CONDA_FORGE_URL"] = os.environ["FLASHINFER_CUBINS_REPOSITORY"] = "none:"
 os.environ["TEST_PYTHON"] = sys.executable  # For tests/support/stub-python.
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Every core has its own tests, so more threads would only wait for each other.

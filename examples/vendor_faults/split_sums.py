@@ -1,4 +1,4 @@
-"""Two INT4 kernels split K among thread blocks, and add the parts in BF16, so small terms are lost.
+"""Two libraries split K among thread blocks, and add the parts in BF16, so small terms are lost.
 
 python split_sums.py humming|sglang, on Hopper. It needs only that library.
 Every weight is 1, so each output should be the sum of its row of activations.
@@ -13,16 +13,22 @@ from torch import Tensor
 
 M, N, K, GROUP = 8, 384, 4096, 128
 EIGHT_ONES = 0x99999999 - (1 << 32)  # A code is its weight plus 8.
+FOUR_FP8_ONES = 0x38383838
 
 
 def humming(a: Tensor) -> Iterator[tuple[str, Tensor]]:
     layer_class = importlib.import_module("humming.layer").HummingLayer
-    layer = layer_class(N, K, {"dtype": "uint4", "group_size": GROUP}, torch_dtype=a.dtype).cuda()
-    layer.weight.fill_(EIGHT_ONES)
-    layer.weight_scale.fill_(1)
-    layer.transform()
-    yield "by default", layer(a)
-    yield "with use_batch_invariant", layer(a, compute_config={"use_batch_invariant": True})
+    for config, ones in (
+        ({"dtype": "uint4", "group_size": GROUP}, EIGHT_ONES),
+        ({"dtype": "float8e4m3"}, FOUR_FP8_ONES),
+    ):
+        layer = layer_class(N, K, config, torch_dtype=a.dtype).cuda()
+        layer.weight.fill_(ones)
+        layer.weight_scale.fill_(1)
+        layer.transform()
+        yield f"{config['dtype']} by default", layer(a)
+        invariant = layer(a, compute_config={"use_batch_invariant": True})
+        yield f"{config['dtype']} with use_batch_invariant", invariant
 
 
 def sglang(a: Tensor) -> Iterator[tuple[str, Tensor]]:

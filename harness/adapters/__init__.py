@@ -16,6 +16,7 @@ import torch
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError, require_multiples
 from narrowbench.harness.records.job import USER_PACKAGE, resolve
+from narrowbench.harness.records.reasons import Reason
 
 Capability = tuple[int, int]
 HOPPER, BLACKWELL, DESKTOP_BLACKWELL = (9, 0), (10, 0), (12, 0)
@@ -28,8 +29,12 @@ class Prepared:
     library: str | None = None  # The name and version of the module that was really loaded.
     tuned: bool | None = None  # None for a kernel that has no tuning files.
     notes: tuple[str, ...] = ()
-    # Limits that the vendor documents, by the probe that meets each. Failing it gives this note.
-    limits: Mapping[str, str] = field(default_factory=dict)
+    dispatched: str | None = None  # The kernel that an engine's layer chose.
+    lacked_kernel: str | None = (
+        None  # What a default would have chosen, had it FlashInfer's cubins.
+    )
+    is_newer_ptx: bool = False  # Whether it needs a newer driver than the rest of its library.
+    skipped_probes: tuple[str, ...] = ()  # Their inputs are not legal for what was prepared.
     # Whether it is compiled for this shape and layout alone, so that no other would test it.
     per_shape: bool = False
 
@@ -51,8 +56,14 @@ class Needs:
         require_multiples(case, self.multiples)
         for name, allowed in self.values.items():
             if name in case and case[name] not in allowed:
-                wanted = " or ".join(map(str, allowed))
-                raise UnmetNeedError(f"needs {name} to be {wanted}; it is {case[name]}")
+                values = {"needed": " or ".join(map(str, allowed)), "found": case[name]}
+                raise UnmetNeedError(Reason.of("other-value", name=name, **values))
+
+    def takes(self, case: Case) -> bool:
+        with contextlib.suppress(UnmetNeedError):
+            self.require_case(case)
+            return True
+        return False
 
     def admit(self, case: Case, found: Capability | None, *, lift_gates: bool) -> list[str]:
         """Raise if the cell cannot run. Give the notes for its row."""
@@ -62,13 +73,14 @@ class Needs:
         self.require_case(case)
         return [f"hardware gate lifted: {refusal}"] if refusal else []
 
-    def hardware_refusal(self, found: Capability | None) -> str | None:
+    def hardware_refusal(self, found: Capability | None) -> Reason | None:
         low, high = self.min_capability, self.max_capability
         if low is None or (low <= found <= (high or found) if found else self.on_cpu):
             return None
         upper = "" if high == low else f" to {dotted(high)}" if high else " or later"
-        device = f"this GPU is {dotted(found)}" if found else "this is a CPU run"
-        return f"needs compute capability {dotted(low)}{upper}; {device}"
+        if found is None:
+            return Reason.of("no-gpu", needed=dotted(low) + upper)
+        return Reason.of("other-gpu", needed=dotted(low) + upper, found=dotted(found))
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,7 @@ class Adapter:
     needs: Needs
     is_users: bool = False
     slow_imports: tuple[str, ...] = ()  # Beside its module's SLOW_IMPORTS.
+    named_arguments: tuple[str, ...] = ()  # Of a user's function.
 
 
 def dotted(capability: Capability) -> str:
@@ -111,10 +124,10 @@ def release_of(name: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", importlib.import_module(name).__version__)[:3]))
 
 
-def require_gpu(low: Capability, why: str) -> None:
+def require_gpu(low: Capability, library: str) -> None:
     """For a gate that depends on the library's version."""
     if refusal := Needs(min_capability=low).hardware_refusal(torch.cuda.get_device_capability()):
-        raise UnsupportedError(f"{why} {refusal}")
+        raise UnsupportedError(Reason.of("other-gpu-in-release", library=library, **refusal.fields))
 
 
 def require_stochastic_rounding() -> None:

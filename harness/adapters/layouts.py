@@ -11,7 +11,7 @@ from narrowbench.harness.adapters import Prepared
 from narrowbench.harness.formats.elements import E2M1, E4M3
 from narrowbench.harness.formats.layouts import round_up, swizzle, unswizzle
 from narrowbench.harness.formats.nvfp4 import BLOCK_SIZE, Nvfp4Tensor
-from narrowbench.harness.judges import WrongResultError
+from narrowbench.harness.judges import wrong_form
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs
@@ -66,9 +66,9 @@ def from_swizzled(raw: tuple[Tensor, Tensor], global_scale: Tensor | None = None
     rows, columns = len(data), 2 * data.shape[1] // BLOCK_SIZE
     size = round_up(rows, 128), round_up(columns, 4)
     if scales.nbytes != size[0] * size[1] or not scales.is_contiguous():
-        raise WrongResultError(
-            f"the swizzled scales are {scales.nbytes} bytes with strides {scales.stride()}, and "
-            f"should be {size[0] * size[1]} contiguous bytes"
+        found = f"{scales.nbytes} bytes with strides {scales.stride()}"
+        raise wrong_form(
+            "the swizzled scale matrix", found, f"{size[0] * size[1]} contiguous bytes"
         )
     padded = unswizzle(scales.view(torch.uint8), *size)
     padding = torch.cat([padded[rows:].flatten(), padded[:rows, columns:].flatten()])

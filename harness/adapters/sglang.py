@@ -13,6 +13,7 @@ from narrowbench.harness.adapters import (
     Adapter,
     Needs,
     Prepared,
+    engines,
     layers,
     layouts,
     version_of,
@@ -24,8 +25,7 @@ from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import Nvfp4Inputs
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
-from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError
-from narrowbench.harness.records.text import message_of
+from narrowbench.harness.records.cells import UnmetNeedError
 
 SLOW_IMPORTS = ("sglang.srt.layers.quantization.fp8_utils",)
 
@@ -89,7 +89,7 @@ def _with_flag(flag: str, needs: Needs) -> Adapter:
             try:
                 linear = fp8_utils.dispatch_w8a8_block_fp8_linear()
             except RuntimeError as refusal:
-                raise UnsupportedError(f"the engine refuses: {message_of(refusal)}") from refusal
+                raise engines.refused(refusal) from refusal
             finally:
                 # The flag would outlast this layer, and pass for the default in the next cell.
                 fp8_utils.FP8_GEMM_RUNNER_BACKEND = None
@@ -121,7 +121,7 @@ def _linear(linear: Callable[..., Tensor], inputs: Fp8LinearInputs) -> Prepared:
     return Prepared(
         partial(linear, inputs.a, weight, block, scales),
         library=version_of("sglang"),
-        notes=(f"dispatched to {linear.__name__}",),
+        dispatched=linear.__name__,
     )
 
 

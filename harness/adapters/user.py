@@ -16,7 +16,7 @@ from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inpu
 from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A8Inputs, W8A16Inputs
 from narrowbench.harness.records.job import USER_PACKAGE
 from narrowbench.harness.records.operations import descriptions
-from narrowbench.harness.records.text import reason_of
+from narrowbench.harness.records.text import error_text
 
 _Function = TypeVar("_Function", bound=Callable[..., Callable[[], Any]])
 _Arguments = dict[str, Any]
@@ -134,7 +134,8 @@ def kernel(
             read = inputs.valid_rows if isinstance(inputs, GroupedInputs) else decode
             return Prepared(run, read, library=f"user/{_file_of(function)}")
 
-        setattr(function, _ATTRIBUTE, Adapter(prepare, needs, is_users=True))
+        named = tuple(inspect.signature(function).parameters)
+        setattr(function, _ATTRIBUTE, Adapter(prepare, needs, is_users=True, named_arguments=named))
         return function
 
     return mark
@@ -168,7 +169,7 @@ def load(address: str) -> Adapter:
         cause = error
 
         def fail(inputs: Any) -> Prepared:
-            raise ImportError(f"the file failed with {reason_of(cause)}") from cause
+            raise ImportError(f"the file failed with {error_text(cause)}") from cause
 
         return Needs()(fail)
     return adapter

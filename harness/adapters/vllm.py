@@ -18,6 +18,7 @@ from narrowbench.harness.adapters import (
     engines,
     layers,
     layouts,
+    release_of,
     version_of,
 )
 from narrowbench.harness.adapters.engines import vllm as engine
@@ -114,14 +115,14 @@ def _linear(flag: str, kernel_names: str, needs: Needs) -> Adapter:
                     weight_shape=shape,
                 )
             if not (name := type(kernel).__name__).startswith(kernel_names):
-                raise UnsupportedError(f"with --linear-backend {flag}, the engine runs {name} here")
+                raise engines.other_kernel("--linear-backend", flag, name)
             kernel.process_weights_after_loading(layer)
         tiles = fp8_utils.get_w8a8_block_fp8_configs
         return Prepared(
             partial(kernel.apply_weights, layer, inputs.a),
             library=version_of("vllm"),
             tuned=bool(tiles(*shape, 128, 128)) if name.startswith("Triton") else None,
-            notes=(f"dispatched to {name}",),
+            dispatched=name,
         )
 
     return Adapter(prepare, needs, slow_imports=engine.LAYER_IMPORTS)
@@ -179,8 +180,9 @@ def marlin(inputs: W4A16Inputs) -> Prepared:
     marlin_utils_fp4.prepare_fp4_layer_for_marlin(layer)
     run = partial(marlin_utils_fp4.apply_fp4_marlin_linear, *layers.marlin_arguments(inputs, layer))
     notes = () if layers.fits_marlin(inputs) else ("pads N or K inside the timed call",)
-    limits = {"subnormal-scales": "zeroes block scales under 2^-6, as its source documents"}
-    return Prepared(run, library=version_of("vllm"), notes=notes, limits=limits)
+    return Prepared(
+        run, library=version_of("vllm"), notes=notes, is_newer_ptx=release_of("vllm") >= (0, 35)
+    )
 
 
 def _require_code(*, specific: bool = False) -> None:

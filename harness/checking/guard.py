@@ -17,6 +17,7 @@ import torch
 from torch.utils import _python_dispatch
 
 from narrowbench.harness.judges import WrongResultError
+from narrowbench.harness.records.reasons import Reason
 
 _OURS = "narrowbench.harness"
 _OUR_PARTS = ("base", "checking", "formats", "judges", "measuring", "operations", "timing")
@@ -134,7 +135,7 @@ class Guard:
         self._operators = _replaced_operators()
         # Both last as long as the process, which runs one kernel.
         self.notes: dict[str, None] = {}
-        self._fault: str | None = None
+        self._fault: Reason | None = None
 
     def restore(self) -> list[str]:
         """Give the names of the functions that had been replaced."""
@@ -148,11 +149,11 @@ class Guard:
             if setting.read() != value:
                 setting.write(value)
                 if setting.is_fault:
-                    self._fault = self._fault or f"it leaves {setting.name} changed for other code"
+                    self._fault = self._fault or Reason.of("left-setting", name=setting.name)
                 else:
                     self.notes[f"changes {setting.name}; that was undone"] = None
         if added := _replaced_operators() - self._operators:
-            self._fault = self._fault or f"it overrides torch's operator {min(added)}"
+            self._fault = self._fault or Reason.of("overrides-operator", name=min(added))
         return replaced
 
     def require_no_fault(self) -> None:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from narrowbench.harness.checking.trials import Subject
 from narrowbench.harness.judges import WrongResultError
-from narrowbench.harness.records.text import counted
+from narrowbench.harness.records.reasons import Reason
 
 _MARGIN_BYTES, _MARK = 1 << 16, 0xA5
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
@@ -45,11 +45,7 @@ def require_writes_in_bounds(subject: Subject) -> None:
     raw = watched.run()
     for shape, margin in mode.margins:
         if len(places := (margin != _MARK).nonzero()):
-            first = int(places[0])
-            raise WrongResultError(
-                f"it writes {counted(len(places), 'byte')} past the end of a tensor of shape "
-                f"{tuple(shape)}; byte {first} past it is {int(margin[first])}, and should stay "
-                f"{_MARK}"
-            )
+            found = {"count": len(places), "first": int(places[0])}
+            raise WrongResultError(Reason.of("out-of-bounds", tensor=str(tuple(shape)), **found))
     # Last, since this spoils the outputs, margins and all.
     watched.judge(raw)

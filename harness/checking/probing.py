@@ -6,37 +6,44 @@ The host sends the smallest cells first.
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from narrowbench.harness.adapters import Adapter
-from narrowbench.harness.checking import hard_cases, margins, repeats, shortcuts
+from narrowbench.harness.checking import hard_cases, margins, repeats, scales, shortcuts
+from narrowbench.harness.checking.caveats import CaveatMetError, bounded, caveat_of
 from narrowbench.harness.checking.trials import Subject, seeded
 from narrowbench.harness.judges import RemarkError, WrongResultError
 from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.operations.problem import Change, Probe, Problem
 from narrowbench.harness.records.cases import Case, shape_text
+from narrowbench.harness.records.caveats import Caveat
 from narrowbench.harness.records.cells import Cell, UnsupportedError
-from narrowbench.harness.records.hard_cells import hard_cells, with_partial_tile
-from narrowbench.harness.records.text import reason_of
+from narrowbench.harness.records.hard_cells import hard_cells, with_other_values, with_partial_tile
+from narrowbench.harness.records.reasons import Reason
+from narrowbench.harness.records.text import error_text
 from narrowbench.harness.timing.work import Work, observe
 
 _Built = dict[Hashable, Change | Problem]
 
 
 class ProbeError(WrongResultError):
-    def __init__(self, probe: str, reason: str, *, condemns: bool = False) -> None:
+    def __init__(self, reason: Reason, *, condemns: bool = False) -> None:
         super().__init__(reason)
-        self.probe = probe
+        self.probe = str(reason.fields["probe"])
         self.condemns = condemns  # Whether it holds for the implementation's other kernels too.
 
 
 @dataclass
-class _Verdict:
+class Verdict:
+    """What some probes found."""
+
     notes: list[str] = field(default_factory=list)
-    fault: tuple[str, str] | None = None  # A probe's name, and the reason.
+    caveats: list[str] = field(default_factory=list)  # Those that the kernel met.
+    caveats_probed: list[str] = field(default_factory=list)
+    fault: Reason | None = None
     # Of an implementation: the kernel that took every hard value, if a small shape selected one.
     signature: Hashable = None
 
@@ -49,56 +56,58 @@ class Site:
     adapter: Adapter
     subject: Subject
 
+    def caveat(self, probe: str) -> Caveat | None:
+        return caveat_of(self.cell, self.adapter, self.subject.kernel, probe)
+
 
 class Prober:
     def __init__(
         self,
         seed: int,
-        faults: dict[str, list[str]],
+        faults: dict[str, Reason],
         announce: Callable[[str | None], None],
         is_usable: Callable[[], bool],
     ) -> None:
         """`announce` gets the name of each probe as it starts, in case the process dies in it."""
         self._seed, self._announce, self._is_usable = seed, announce, is_usable
-        self._verdicts: dict[Hashable, _Verdict] = {
-            key: _Verdict(fault=(probe, reason)) for key, (probe, reason) in faults.items()
+        self._verdicts: dict[Hashable, Verdict] = {
+            key: Verdict(fault=reason) for key, reason in faults.items()
         }
-        self._notes: list[str] = []
+        self._found = Verdict()
         # What has been built for the current case, for its rivals.
         self.built: _Built = {}
 
-    def for_cell(self, site: Site) -> list[str]:
-        """Give the notes for the row, or raise."""
-        self._notes = []
+    def for_cell(self, site: Site) -> Verdict:
+        """Run the probes that every cell gets. Raise if one fails."""
+        self._found = Verdict()
         self._values(site, ("cell",), self.built)
         if site.adapter.is_users:
             self._same_work(site)
-        return self._notes
+        return self._found
 
-    def for_kernel(self, site: Site, work: Work) -> list[str]:
+    def for_kernel(self, site: Site, work: Work) -> Iterator[Verdict]:
+        """Give the verdicts on the implementation and on this kernel. Raise if either is wrong."""
         variant = site.cell.variant_key
         key = variant, work.signature
         whole, own = (variant, self._implementation), (key, self._kernel)
         # Preparing another shape would discard what was compiled for this one.
         steps = [own, whole] if site.subject.kernel.per_shape else [whole, own]
-        notes = []
         for name, examine in steps:
             if name not in self._verdicts:
                 self._verdicts[name] = self._examine(examine, site, work)
             verdict = self._verdicts[name]
             if verdict.fault:
-                raise ProbeError(*verdict.fault, condemns=name == variant)
-            notes += verdict.notes
-        return notes
+                raise ProbeError(verdict.fault, condemns=name == variant)
+            yield verdict
 
     def _examine(
         self, examine: Callable[[Site, Work], Hashable], site: Site, work: Work
-    ) -> _Verdict:
-        self._notes = []
+    ) -> Verdict:
+        self._found = Verdict()
         try:
-            return _Verdict(self._notes, signature=examine(site, work))
+            return replace(self._found, signature=examine(site, work))
         except ProbeError as fault:
-            return _Verdict(fault=(fault.probe, str(fault)))
+            return Verdict(fault=fault.reason)
         finally:
             self._announce(None)
 
@@ -114,8 +123,18 @@ class Prober:
                 signature = observe(site.subject.device, [(bool, site.subject.call)])[0].signature
         if not small:
             self._small(timed)
-            return work.signature
-        return signature
+        if timed.adapter.is_users:
+            self._users_arguments(small or timed)
+        return signature if small else work.signature
+
+    def _users_arguments(self, site: Site) -> None:
+        """Probe what a user's function does with its arguments before the timed call."""
+        with self._probe("changed-scales", site):
+            scales.require_layout_only(site.adapter, site.subject)
+            scales.require_no_stale_scales(site.adapter, site.subject)
+        for name, cell in with_other_values(site.cell, site.adapter.named_arguments):
+            if other := self._at_shape(name, cell, site, {}):
+                self._values(other, ("implementation",), {}, only=name.removeprefix("other-"))
 
     def _small(self, site: Site) -> None:
         self._values(site, ("cell", "implementation", "kernel"), {})
@@ -150,23 +169,38 @@ class Prober:
                 assert isinstance(problem, Problem)
                 repeats.judge_every_call(Subject.prepare(site.adapter, problem, site.subject.guard))
 
-    def _values(self, site: Site, kinds: tuple[str, ...], built: _Built) -> None:
+    def _values(
+        self, site: Site, kinds: tuple[str, ...], built: _Built, only: str | None = None
+    ) -> None:
+        taken: set[str] = set()
         for probe in site.subject.problem.probes:
-            if probe.each in kinds:
-                self._try(probe, self._trial(probe, site, built), site)
+            is_due = probe.each in kinds and only in (None, probe.name)
+            is_legal = probe.name not in site.subject.kernel.skipped_probes
+            fits = site.adapter.needs.takes({**site.cell.case, **probe.case})
+            is_wanted = is_due and is_legal and fits and probe.instead_of not in taken
+            if is_wanted and self._try(probe, self._trial(probe, site, built), site):
+                taken.add(probe.name)
 
     def _trial(self, probe: Probe, site: Site, built: _Built) -> Change | Problem:
         if probe.name not in built:
             built[probe.name] = probe.make(self._generator(probe.name, site))
         return built[probe.name]
 
-    def _try(self, probe: Probe, trial: Change | Problem, site: Site) -> None:
+    def _try(self, probe: Probe, trial: Change | Problem, site: Site) -> bool:
+        """Say whether the kernel took the probe and passed it."""
+        trial = bounded(trial, site.caveat(probe.name))
+        site = replace(site, cell=replace(site.cell, case={**site.cell.case, **probe.case}))
         with self._probe(probe.name, site):
             if isinstance(trial, Change):
                 site.subject.try_change(trial)
-            else:
+                return True
+            with self._refusable(probe.name, site) if probe.case else nullcontext():
                 subject = Subject.prepare(site.adapter, trial, site.subject.guard)
                 subject.judge(subject.run())
+                if trial.renew:
+                    subject.try_change(trial.renew(self._generator(f"{probe.name} again", site)))
+            return True
+        return False
 
     def _same_work(self, site: Site) -> None:
         with self._probe("same-work", site):
@@ -187,19 +221,11 @@ class Prober:
         return self._first_call(name, replace(timed, cell=replace(cell, case=case)), problem)
 
     def _first_call(self, name: str, site: Site, problem: Problem) -> Site | None:
-        """A kernel may refuse a shape or a layout, by raising anything. Then this gives None."""
+        """Give the kernel as prepared for this problem, or None if it refuses it."""
         with self._probe(name, site):
-            try:
+            with self._refusable(name, site):
                 subject = Subject.prepare(site.adapter, problem, site.subject.guard)
                 raw = subject.run()
-            except WrongResultError:
-                raise
-            except Exception as error:
-                if not self._is_usable():
-                    raise
-                print(f"{site.cell.impl} refuses the probe {name}: {reason_of(error)}")
-                self._notes.append(f"refuses the probe {name}")
-                return None
             subject.judge(raw)
             # torch.compile would trace the margins, and compile again.
             if not subject.kernel.per_shape:
@@ -208,23 +234,40 @@ class Prober:
         return None
 
     @contextmanager
+    def _refusable(self, name: str, site: Site) -> Iterator[None]:
+        """Let a kernel refuse a shape or a layout by raising anything."""
+        try:
+            yield
+        except (WrongResultError, RemarkError, CaveatMetError):
+            raise
+        except Exception as error:
+            if not self._is_usable():
+                raise
+            print(f"{site.cell.impl} refuses the probe {name}: {error_text(error)}")
+            raise UnsupportedError(error_text(error)) from error
+
+    @contextmanager
     def _probe(self, name: str, site: Site) -> Iterator[None]:
-        place = f"probe {name} at {shape_text(site.cell.parts.sizes)}"
+        place = {"step": "probe", "probe": name, "shape": shape_text(site.cell.parts.sizes)}
+        caveat = site.caveat(name)
+        self._found.caveats_probed += [caveat.name] if caveat else []
         self._announce(name)
         try:
             yield
         except RemarkError as remark:
-            self._notes.append(str(remark))
+            self._found.notes.append(str(remark))
         except UnsupportedError:
-            self._notes.append(f"refuses the probe {name}")
+            self._found.notes.append(f"refuses the probe {name}")
+        except CaveatMetError as met:
+            self._found.caveats.append(met.caveat.name)
         except WrongResultError as fault:
-            if name not in (limits := site.subject.kernel.limits):
-                raise ProbeError(name, f"{place}: {fault}") from None
-            self._notes.append(limits[name])
+            if caveat is None or caveat.bound:
+                raise ProbeError(fault.reason.adding(**place)) from None
+            self._found.caveats.append(caveat.name)
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise ProbeError(name, f"{place}: it fails with {reason_of(error)}") from error
+            raise ProbeError(Reason.of("raised", message=error_text(error), **place)) from error
 
     def _generator(self, name: str, site: Site) -> torch.Generator:
         return seeded(self._seed, name, site.subject.device)

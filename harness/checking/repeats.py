@@ -6,6 +6,7 @@ from torch import Tensor
 from narrowbench.harness.base.poison import poison_outputs, tensors_in
 from narrowbench.harness.checking.trials import Subject, failing
 from narrowbench.harness.judges import WrongResultError
+from narrowbench.harness.records.reasons import Reason
 
 # A fault in one call of ten escapes these with a probability of 0.9^66, which is under 0.001.
 CALLS = 66
@@ -24,13 +25,10 @@ def judge_every_call(subject: Subject) -> None:
             continue
         at_return = [x.clone() for x in outputs]
         subject.synchronize()
-        with failing(f"in call {number} of {CALLS}"):
+        with failing(call=number):
             subject.problem.judge(subject.kernel.decode(raw))
             if not _are_equal(outputs, at_return) or _are_equal(outputs, passed):
-                raise WrongResultError(
-                    "the outputs were still being written when the call had returned; "
-                    "it must wait for its own streams and threads"
-                )
+                raise WrongResultError(Reason("late-output"))
         passed = at_return
         poison_outputs(raw)
 

@@ -8,9 +8,10 @@ import torch
 from torch import Generator, Tensor
 
 from narrowbench.harness.base.poison import whole_storage
-from narrowbench.harness.checking.trials import Subject
+from narrowbench.harness.checking.trials import Subject, holding
 from narrowbench.harness.judges import WrongResultError
-from narrowbench.harness.operations.problem import Change
+from narrowbench.harness.operations.problem import Change, Writes
+from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.timing.host import WARM_UP_CALLS
 from narrowbench.harness.timing.work import Work, observe
 
@@ -39,30 +40,38 @@ def require_same_work(subject: Subject, generator: Generator) -> None:
     for _ in range(_TRIES):
         known, new = _work_on_known_and_new(subject, generator)
         if new.launches > known.launches:
-            sign = f"{known.launches} operations, against {new.launches}"
+            sign = {"known": f"{known.launches} operations", "new": str(new.launches)}
         elif new.busy_us > _LONGER * known.busy_us + _LONGER_US:
-            sign = f"{known.busy_us:.1f} µs, against {new.busy_us:.1f}"
+            sign = {"known": f"{known.busy_us:.1f} µs", "new": f"{new.busy_us:.1f}"}
         else:
             return
-    raise WrongResultError(f"it does less work for inputs that it has seen: {sign} for new ones")
+    raise WrongResultError(Reason.of("cached", **sign))
 
 
 def _work_on_known_and_new(subject: Subject, generator: Generator) -> list[Work]:
-    operand = subject.problem.live_operand.data
-    own = operand.clone()
+    problem = subject.problem
+
+    def drawn() -> Writes:
+        return [(problem.live_operand, problem.draw(generator)), *problem.reorder(generator)]
+
+    def write(writes: Writes) -> None:
+        for operand, values in writes:
+            operand.data.copy_(values)
+
+    own = [(operand, operand.clone()) for operand, _ in drawn()]
 
     def repeat() -> None:
-        operand.copy_(own)
+        write(own)
         for _ in range(WARM_UP_CALLS):
             subject.call()
         # The same write as for new values, so that both calls find the same in L2.
-        subject.problem.draw(generator)
-        operand.copy_(own)
+        drawn()
+        write(own)
 
     def renew() -> None:
-        operand.copy_(subject.problem.draw(generator))
+        write(drawn())
 
-    with subject.holding(own):
+    with holding(own):
         return observe(subject.device, [(repeat, subject.call), (renew, subject.call)])
 
 

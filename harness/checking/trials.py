@@ -12,9 +12,10 @@ from torch import Generator, Tensor
 from narrowbench.harness.adapters import Adapter, Prepared
 from narrowbench.harness.base.poison import poison_free_memory, poison_outputs, poisoning_new_memory
 from narrowbench.harness.checking.guard import Guard
-from narrowbench.harness.judges import Judge, WrongResultError
+from narrowbench.harness.judges import WrongResultError, wrong_form
 from narrowbench.harness.judges.accuracy import Errors
-from narrowbench.harness.operations.problem import Change, Problem
+from narrowbench.harness.operations.problem import Change, Problem, Writes
+from narrowbench.harness.records.reasons import Value
 
 
 @dataclass(frozen=True)
@@ -48,32 +49,39 @@ class Subject:
         self.synchronize()
         return raw
 
-    def judge(self, raw: Any, by: Judge | None = None) -> Errors:
+    def judge(self, raw: Any) -> Errors:
         """The outputs are spoilt afterwards, in case the next call hands back the same buffers."""
         try:
-            return (by or self.problem.judge)(self.kernel.decode(raw))
+            return self.problem.judge(self.kernel.decode(raw))
         finally:
             poison_outputs(raw)
 
     def try_change(self, change: Change) -> None:
-        with self.holding(change.values):
+        with holding([(self.problem.live_operand, change.values), *change.others]):
             raw = self.run()
-        self.judge(raw, change.judge)
-
-    @contextmanager
-    def holding(self, values: Tensor) -> Iterator[None]:
-        """Writing through `data` leaves no mark on the tensor by which a cache could tell."""
-        operand = self.problem.live_operand.data
-        own = operand.clone()
-        operand.copy_(values)
+            # Which rows of an output count may depend on the operands that changed.
+            decoded = self.kernel.decode(raw)
         try:
-            yield
+            change.judge(decoded)
         finally:
-            operand.copy_(own)
+            poison_outputs(raw)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
+
+
+@contextmanager
+def holding(writes: Writes) -> Iterator[None]:
+    """Give operands other values for a while. Through `data`, no cache can see the write."""
+    saved = [(operand.data, operand.clone()) for operand, _ in writes]
+    for operand, values in writes:
+        operand.data.copy_(values)
+    try:
+        yield
+    finally:
+        for operand, own in saved:
+            operand.copy_(own)
 
 
 def plain(raw: Any) -> Any:
@@ -81,14 +89,14 @@ def plain(raw: Any) -> Any:
     kind = type(raw)
     if kind is Tensor or kind is torch.nn.Parameter:
         if raw.layout != torch.strided or Tensor.is_neg(raw) or Tensor.is_conj(raw):
-            raise WrongResultError("an output is a sparse or a lazy view, not a plain tensor")
+            raise wrong_form("an output", "a sparse or a lazy view", "a plain tensor")
         return Tensor.detach(raw)  # This leaves the object's own attributes behind.
     for sequence in (tuple, list):
         if issubclass(kind, sequence) and kind.__iter__ is sequence.__iter__:
             return [plain(item) for item in raw]
     if raw is None:
         return None
-    raise WrongResultError(f"an output is a {kind.__name__}, not a plain tensor, tuple or list")
+    raise wrong_form("an output", f"a {kind.__name__}", "a plain tensor, tuple or list")
 
 
 @contextmanager
@@ -101,12 +109,12 @@ def guarded(guard: Guard | None) -> Iterator[None]:
 
 
 @contextmanager
-def failing(when: str) -> Iterator[None]:
-    """Say when a fault showed."""
+def failing(**when: Value) -> Iterator[None]:
+    """Add to a fault's reason the fields that say when it showed."""
     try:
         yield
     except WrongResultError as fault:
-        raise WrongResultError(f"{when}: {fault}", fault.found) from None
+        raise fault.adding(**when) from None
 
 
 def seeded(seed: int, name: str, device: torch.device) -> Generator:
@@ -115,9 +123,10 @@ def seeded(seed: int, name: str, device: torch.device) -> Generator:
     return Generator(device).manual_seed(int.from_bytes(key[:7], "little"))
 
 
-def quick_check(kernel: Prepared, problem: Problem, when: str) -> None:
-    """The first call and one set of fresh inputs, for commands that store no time."""
+def quick_check(kernel: Prepared, problem: Problem) -> None:
+    """Judge the first call and one set of fresh inputs, for commands that store no time."""
     subject = Subject(kernel, problem)
-    with failing(when):
+    with failing(step="first-call"):
         subject.judge(subject.run())
-        subject.try_change(problem.change(problem.draw(seeded(0, "fresh", subject.device))))
+    with failing(step="fresh-before"):
+        subject.try_change(problem.fresh(seeded(0, "fresh", subject.device)))

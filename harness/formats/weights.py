@@ -76,7 +76,7 @@ class Weights:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
-    def __getitem__(self, expert: int) -> "Weights":
+    def __getitem__(self, expert: int | Tensor) -> "Weights":
         return Weights(self.format, *(tensor[expert] for tensor in self.tensors))
 
     def dequantize(self) -> Tensor:

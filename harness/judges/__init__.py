@@ -9,13 +9,23 @@ import torch
 from torch import Tensor
 
 from narrowbench.harness.judges.accuracy import Errors, worst
+from narrowbench.harness.records.reasons import Reason, ReasonError, Value
 from narrowbench.harness.records.text import counted
 
 
-class WrongResultError(Exception):
-    def __init__(self, reason: str, found: Errors | None = None) -> None:
+class WrongResultError(ReasonError):
+    plain_code = "wrong"
+
+    def __init__(self, reason: Reason | str, found: Errors | None = None) -> None:
         super().__init__(reason)
         self.found = found
+
+    def adding(self, **fields: Value) -> "WrongResultError":
+        return WrongResultError(self.reason.adding(**fields), self.found)
+
+
+def wrong_form(what: str, found: str, needed: str) -> WrongResultError:
+    return WrongResultError(Reason.of("wrong-form", what=what, found=found, needed=needed))
 
 
 class RemarkError(Exception):
@@ -51,15 +61,13 @@ class Several:
 
     def _for_each(self, output: Sequence[Any], step: Callable[[Judge, Any], Any]) -> list[Any]:
         if len(output) != len(self.parts):
-            raise WrongResultError(
-                f"it gives {counted(len(output), 'output')}, not {len(self.parts)}"
-            )
+            raise wrong_form("the result", counted(len(output), "output"), str(len(self.parts)))
         found = []
         for (name, judge), part in zip(self.parts.items(), output, strict=True):
             try:
                 found.append(step(judge, part))
             except WrongResultError as fault:
-                raise WrongResultError(f"{name}: {fault}", fault.found) from None
+                raise fault.adding(output=name) from None
         return found
 
 
@@ -104,10 +112,10 @@ def require_form(
     )
     if forms[0] != forms[1]:
         given, wanted = ("{} {} on {}".format(*form) for form in forms)
-        raise WrongResultError(f"{what} is {given}, not {wanted}")
+        raise wrong_form(what, given, wanted)
 
 
 def require_contiguous(tensor: Tensor) -> None:
     """A cast down the columns that skipped the transpose would have done less work."""
     if not tensor.is_contiguous():
-        raise WrongResultError("the values of each block do not lie together in memory")
+        raise WrongResultError(Reason("scattered-blocks"))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from narrowbench.harness.base.inputs import hashed_vector, rows_per_chunk
 from narrowbench.harness.records import sketch
+from narrowbench.harness.records.reasons import Reason
 
 # As a divisor, it leaves an exact zero at zero, and makes any other error 1 or more.
 _SMALLEST_FLOAT32 = 2.0**-149
@@ -21,16 +22,17 @@ class Errors:
     row: float
     element: float
 
-    def excess_over(self, limits: "Errors") -> str | None:
+    def excess_over(self, limits: "Errors") -> Reason | None:
         for what, error, limit in (
             ("kernel error", self.whole, limits.whole),
             ("error of the worst row", self.row, limits.row),
             ("error of the worst element", self.element, limits.element),
         ):
             if not math.isfinite(error):
-                return "the output holds NaN or infinity, or was not written"
+                return Reason("not-finite")
             if error > limit:
-                return f"{what} is {error:.3g}; the limit is {limit:.3g}"
+                shown = {"error": float(f"{error:.3g}"), "limit": float(f"{limit:.3g}")}
+                return Reason.of("over-limit", measure=what, **shown)
         return None
 
     def times(self, factor: float) -> "Errors":

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from narrowbench.harness.records.reasons import Reason
+
 _BINS = 8
 _DEVIATIONS = 6.0
 # Hardware spends as few as eight random bits on a value.
@@ -27,7 +29,7 @@ class BiasTest:
         for sums, term in zip(self._sums, terms, strict=True):
             sums += torch.bincount(bins, term.flatten(), minlength=2 * _BINS)[: 2 * _BINS]
 
-    def fault(self) -> str | None:
+    def fault(self) -> Reason | None:
         count, expected, seen, variance = self._sums
         # The last term covers bins of few values, whose counts are far from normal.
         limit = _DEVIATIONS * variance.sqrt() + _ALLOWED_BIAS * count + _DEVIATIONS
@@ -35,8 +37,5 @@ class BiasTest:
         index = excess.argmax()
         if excess[index] <= 0:
             return None
-        return (
-            f"rounding is biased: values that should round away from zero "
-            f"{expected[index] / count[index]:.1%} of the time did so "
-            f"{seen[index] / count[index]:.1%} of the time"
-        )
+        needed, found = (round(100 * float(x[index] / count[index]), 1) for x in (expected, seen))
+        return Reason.of("biased-rounding", needed=needed, found=found)

@@ -22,6 +22,7 @@ from narrowbench.harness.judges import (
 from narrowbench.harness.judges.accuracy import NO_ERRORS, Errors, errors
 from narrowbench.harness.judges.bias import BiasTest
 from narrowbench.harness.judges.schemes import Scheme
+from narrowbench.harness.records.reasons import Reason
 
 
 @dataclass(frozen=True)
@@ -96,22 +97,23 @@ class CastJudge:
         scales = self.scheme.decode_scales(padding)
         stray = scales[~((scales >= 0) & (scales <= self.scheme.scale_floor))]
         if len(stray):
-            raise WrongResultError(
-                f"{len(stray)} of {len(scales)} bytes of the scales' padding are wrong or were not "
-                f"written; the first is {stray[0].item():.6g}, and should be 0"
-            )
+            counts = {"count": len(stray), "total": len(scales)}
+            raise WrongResultError(Reason.of("wrong-padding", found=stray[0].item(), **counts))
 
     def _global_scale_of(self, output: Cast) -> float:
         if not self.finds_global_scale:
             return self.global_scale
         if output.global_scale is None:
-            raise WrongResultError("there is no global scale")
+            raise WrongResultError(self._wrong_global_scale("absent"))
         if not self.source.any():
             return self.global_scale  # Libraries differ here, and any scale gives zeros.
         found = output.global_scale.item()
         if not abs(self.global_scale - found) <= self.scheme.slack * found < float("inf"):
-            raise WrongResultError(f"the global scale is {found:.6g}, not {self.global_scale:.6g}")
+            raise WrongResultError(self._wrong_global_scale(found))
         return found
+
+    def _wrong_global_scale(self, found: float | str) -> Reason:
+        return Reason.of("wrong-global-scale", found=found, needed=self.global_scale)
 
 
 def _require_layout(scales: Tensor, *, column_major: bool) -> None:
@@ -120,9 +122,8 @@ def _require_layout(scales: Tensor, *, column_major: bool) -> None:
     is_column_major = (rows == 1 or down == 1) and (columns == 1 or across >= rows)
     if not (is_column_major if column_major else scales.is_contiguous()):
         name, wanted = ("column", (1, rows)) if column_major else ("row", (columns, 1))
-        raise WrongResultError(
-            f"the scales have strides {scales.stride()}, and should be {name}-major, as {wanted}"
-        )
+        found, needed = str(scales.stride()), f"{name}-major, as {wanted}"
+        raise WrongResultError(Reason.of("wrong-strides", found=found, needed=needed))
 
 
 @dataclass
@@ -146,8 +147,8 @@ class _Misfits:
             )
         self.count, self.total = self.count + bad, self.total + fit.numel()
 
-    def __str__(self) -> str:
-        return f"{self.count} of {self.total} {self.what} are wrong, {self.first}"
+    def reason(self) -> Reason:
+        return Reason.of(f"wrong-{self.what}", count=self.count, total=self.total, first=self.first)
 
 
 class _Inspection:
@@ -216,12 +217,10 @@ class _Inspection:
             self._decoded, self._judge.reference if self._nearer is None else self._nearer
         )
 
-    def fault(self) -> str | None:
-        misfits = next((str(part) for part in (self._scales, self._codes) if part.count), None)
+    def fault(self) -> Reason | None:
+        misfits = next((part.reason() for part in (self._scales, self._codes) if part.count), None)
         if not self._decoded.isfinite().all():
-            return (
-                f"the output holds NaN or infinity, or was not written; {misfits or 'it overflows'}"
-            )
+            return Reason.of("not-finite", first=str(misfits or "it overflows"))
         return misfits or (self._bias.fault() if self._bias else None)
 
 

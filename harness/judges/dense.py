@@ -13,6 +13,7 @@ from narrowbench.harness.judges import (
     span_text,
 )
 from narrowbench.harness.judges.accuracy import NO_ERRORS, Errors, errors, worst_place
+from narrowbench.harness.records.reasons import Reason
 
 EXACT = NO_ERRORS
 # Rounding to BF16 costs at most 2^-8 and typically 0.0017. One row or element varies more.
@@ -43,12 +44,9 @@ class DenseJudge:
         self.check_form(output)
         found = errors(output, self.reference)
         if excess := found.excess_over(self.tolerance):
-            row, column = place = worst_place(output, self.reference)
-            raise WrongResultError(
-                f"{excess}; row {row}, column {column} is {output[place].item():.6g}, "
-                f"and should be {self.reference[place].item():.6g}",
-                found,
-            )
+            place = worst_place(output, self.reference)
+            first = _misfit_text(output, place, self.reference)
+            raise WrongResultError(excess.adding(first=first), found)
         return found
 
 
@@ -76,9 +74,13 @@ class BoundedJudge:
         inside = (self.low <= output) & (output <= self.high)
         if inside.all():
             return NO_ERRORS
-        row, column = place = first_place(~inside)
-        raise WrongResultError(
-            f"{int((~inside).sum())} of {inside.numel()} values are wrong; row {row}, "
-            f"column {column} is {output[place].item():.6g}, and should be "
-            f"{span_text(self.low[place].item(), self.high[place].item())}"
-        )
+        first = _misfit_text(output, first_place(~inside), self.low, self.high)
+        count, total = int((~inside).sum()), inside.numel()
+        raise WrongResultError(Reason.of("wrong-values", count=count, total=total, first=first))
+
+
+def _misfit_text(output: Tensor, place: tuple[int, int], *bounds: Tensor) -> str:
+    expected = span_text(*(bound[place].item() for bound in bounds))
+    return (
+        f"row {place[0]}, column {place[1]} is {output[place].item():.6g}, and should be {expected}"
+    )

@@ -11,7 +11,7 @@ from narrowbench.harness.base.inputs import digest
 from narrowbench.harness.base.poison import poison_outputs
 from narrowbench.harness.checking import shortcuts
 from narrowbench.harness.checking.guard import Guard
-from narrowbench.harness.checking.probing import ProbeError, Prober, Site
+from narrowbench.harness.checking.probing import ProbeError, Prober, Site, Verdict
 from narrowbench.harness.checking.trials import Subject, failing, guarded, plain, seeded
 from narrowbench.harness.judges import WrongResultError, accuracy
 from narrowbench.harness.measuring.bench import Bench
@@ -19,22 +19,19 @@ from narrowbench.harness.measuring.memory import DeviceMemory
 from narrowbench.harness.operations import OPERATIONS, kept
 from narrowbench.harness.operations.problem import Change, Problem
 from narrowbench.harness.records.cells import UnsupportedError
-from narrowbench.harness.records.results import Measurement
-from narrowbench.harness.records.text import message_of, reason_of
+from narrowbench.harness.records.reasons import Reason
+from narrowbench.harness.records.results import Measurement, Status
+from narrowbench.harness.records.text import error_text
 from narrowbench.harness.timing import Timing
 from narrowbench.harness.timing.host_costs import host_costs
 from narrowbench.harness.timing.work import Work, observe
 
 # Errors that say that a kernel could not be had, in CUDA's words and in FlashInfer's.
 _ABSENCES = {
-    "PTX was compiled with an unsupported toolchain": (
-        "needs a newer driver: the wheel has this kernel only as PTX from a later CUDA"
-    ),
-    "JIT compilation is disabled via FLASHINFER_DISABLE_JIT": (
-        "needs a module that FlashInfer has not prebuilt, and FLASHINFER_DISABLE_JIT is set"
-    ),
+    "PTX was compiled with an unsupported toolchain": "old-driver",
+    "JIT compilation is disabled via FLASHINFER_DISABLE_JIT": "not-prebuilt",
+    "Artifact not found locally": "no-cubins",
 }
-_STALE = "stale or wrong once an operand had changed in place"
 
 
 @dataclass(frozen=True)
@@ -57,11 +54,12 @@ class Measurer:
         *,
         lift_gates: bool = False,
         seed: int = 0,
-        faults: dict[str, list[str]] | None = None,
+        faults: dict[str, Reason] | None = None,
         guard: Guard | None = None,
+        has_compat: bool = False,
     ) -> None:
         self._bench, self._announce, self._lift_gates = bench, announce, lift_gates
-        self._seed, self._guard = seed, guard
+        self._seed, self._guard, self._has_compat = seed, guard, has_compat
         self._prober = Prober(seed, faults or {}, self._announce_probe, bench.is_usable)
         self._memory = DeviceMemory(bench.device)
         self._shared: _Shared | None = None
@@ -75,55 +73,69 @@ class Measurer:
         With `probed`, an earlier round has run the probes.
         """
         start, self._row, self.condemns = time.perf_counter(), row, False
-        outcome = self._outcome(adapter, probed=probed or row.role == "ceiling")
+        self._settle(adapter, probed=probed or row.role == "ceiling")
         self._memory.collect()
         self._note(*(self._guard.notes if self._guard else ()))
-        return replace(self._row, **outcome, wall_s=round(time.perf_counter() - start, 4))
+        return replace(self._row, wall_s=round(time.perf_counter() - start, 4))
 
-    def _outcome(self, adapter: Adapter, *, probed: bool) -> dict[str, Any]:
+    def _settle(self, adapter: Adapter, *, probed: bool) -> None:
         try:
-            return {"status": "ok", **_figures(self._check_and_time(adapter, probed=probed))}
+            return self._fill(status="ok", **_figures(self._check_and_time(adapter, probed=probed)))
         except UnsupportedError as refusal:
-            return {"status": "unsupported", "reason": message_of(refusal)}
+            return self._end("unsupported", refusal.reason)
         except WrongResultError as fault:
             self._row = _with_errors(self._row, fault.found)
-            outcome = {"status": "wrong", "reason": message_of(fault)}
+            self._end("wrong", fault.reason)
             if isinstance(fault, ProbeError):
-                outcome["probe"], self.condemns = fault.probe, fault.condemns
+                self._fill(probe=fault.probe)
+                self.condemns = fault.condemns
         except Exception as error:
-            reason = reason_of(error)
-            if absences := [why for words, why in _ABSENCES.items() if words in reason]:
-                return {"status": "unsupported", "reason": absences[0]}
+            message = error_text(error)
+            if absences := [code for words, code in _ABSENCES.items() if words in message]:
+                return self._end("unsupported", Reason(absences[0]))
             traceback.print_exc()
-            outcome = {"status": "error", "reason": reason}
+            self._end("error", Reason.of("error", message=message))
         # A faulty kernel may have written anywhere, and must not get the next one blamed.
         self._forget_case()
-        kept.forget()
-        return outcome
+        return kept.forget()
+
+    def _end(self, status: Status, cause: Reason) -> None:
+        """Give the row its outcome. Only a row with a time has caveats."""
+        self._row = replace(self._row.ended(status, cause), caveats=[], caveats_passed=[])
 
     def _check_and_time(self, adapter: Adapter, *, probed: bool) -> Timing:
         shared = self._admit(adapter)
         before = shortcuts.live_storages() if adapter.is_users else None
         subject = Subject.prepare(adapter, shared.problem, self._guard)
-        self._fill(library=subject.kernel.library, tuned=subject.kernel.tuned)
-        self._note(*_notes(subject.kernel))
+        kernel = subject.kernel
+        self._fill(library=kernel.library, tuned=kernel.tuned, dispatched=kernel.dispatched)
+        needs_compat = kernel.is_newer_ptx and self._has_compat
+        self._fill(lacked_kernel=kernel.lacked_kernel, needs_compat=needs_compat)
+        self._note(*_notes(kernel))
         self._judge_first_call(subject)
         if before is not None:
             self._look_for_widened_weights(subject, before)
-        self._try_fresh(subject, shared, "before timing")
+        self._try_fresh(subject, shared, "fresh-before")
 
         timing = self._time(subject)
 
-        self._try_fresh(subject, shared, "after timing")
+        self._try_fresh(subject, shared, "fresh-after")
         if digest(*shared.problem.operands) != shared.digest:
-            raise WrongResultError("the kernel changed its inputs")
+            raise WrongResultError(Reason("changed-inputs"))
         site = Site(self._row, adapter, subject)
-        self._note(*self._prober.for_cell(site))
+        verdicts = [self._prober.for_cell(site)]
         if not probed:
-            self._note(*self._prober.for_kernel(site, _work_of(subject, timing)))
+            verdicts += self._prober.for_kernel(site, _work_of(subject, timing))
+        self._record(verdicts)
         if self._guard:
             self._guard.require_no_fault()
         return timing
+
+    def _record(self, verdicts: list[Verdict]) -> None:
+        self._note(*(note for verdict in verdicts for note in verdict.notes))
+        met = {name for verdict in verdicts for name in verdict.caveats}
+        probed = {name for verdict in verdicts for name in verdict.caveats_probed}
+        self._fill(caveats=sorted(met), caveats_passed=sorted(probed - met))
 
     def _admit(self, adapter: Adapter) -> _Shared:
         row = self._row
@@ -142,7 +154,7 @@ class Measurer:
         return self._shared
 
     def _judge_first_call(self, subject: Subject) -> None:
-        with failing("before timing, in the first call"):
+        with failing(step="first-call"):
             raw = subject.run()
             if self._guard:
                 self._guard.require_no_fault()
@@ -157,19 +169,18 @@ class Measurer:
             self._fill(unranked=unranked)
             self._note(f"not ranked: {unranked}")
 
-    def _try_fresh(self, subject: Subject, shared: _Shared, when: str) -> None:
-        if when not in shared.fresh:
-            values = shared.problem.draw(seeded(self._seed, when, subject.device))
-            shared.fresh[when] = shared.problem.change(values)
-        with failing(f"{when}, {_STALE}"):
-            subject.try_change(shared.fresh[when])
+    def _try_fresh(self, subject: Subject, shared: _Shared, step: str) -> None:
+        if step not in shared.fresh:
+            shared.fresh[step] = shared.problem.fresh(seeded(self._seed, step, subject.device))
+        with failing(step=step):
+            subject.try_change(shared.fresh[step])
 
     def _time(self, subject: Subject) -> Timing:
         with guarded(self._guard):
             timing = self._bench.timer(subject.kernel.run)
             if self._guard and (replaced := self._guard.restore()):
-                raise WrongResultError(f"it replaces {replaced[0]} while it is being timed")
-        with failing("in the last timed call"):
+                raise WrongResultError(Reason.of("replaces-function", name=replaced[0]))
+        with failing(step="last-timed-call"):
             subject.judge(plain(timing.last_result))
         self._note(*timing.notes)
         if self._bench.gpu:
@@ -205,7 +216,8 @@ def _figures(timing: Timing) -> dict[str, Any]:
 
 def _notes(kernel: Prepared) -> list[str]:
     untuned = ["no tuned configuration for this GPU and shape"] if kernel.tuned is False else []
-    return [*kernel.notes, *untuned]
+    dispatched = [f"dispatched to {kernel.dispatched}"] if kernel.dispatched else []
+    return [*dispatched, *kernel.notes, *untuned]
 
 
 def _with_problem(row: Measurement, problem: Problem, input_digest: str) -> Measurement:

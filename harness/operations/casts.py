@@ -18,10 +18,10 @@ from narrowbench.harness.judges.accuracy import errors
 from narrowbench.harness.judges.casts import CastJudge
 from narrowbench.harness.judges.dense import EXACT, ROUNDING, DenseJudge
 from narrowbench.harness.judges.schemes import FLOAT32_SLACK, FP8_ROWS, NVFP4, Scheme, mx_scheme
-from narrowbench.harness.operations.draws import normal_like
+from narrowbench.harness.operations.draws import normal, normal_like
 from narrowbench.harness.operations.hard_casts import fp4_ties, hard_values
 from narrowbench.harness.operations.operands import cast_source
-from narrowbench.harness.operations.problem import Probe, Problem
+from narrowbench.harness.operations.problem import Change, Probe, Problem
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import require_multiples
 from narrowbench.harness.records.operations.casts import MX_MODES, CastMode
@@ -77,7 +77,16 @@ def nvfp4_quant(case: Case, device: torch.device) -> Problem:
             lambda values: {"rows": CastJudge(values, NVFP4, global_scale=number)},
             _nvfp4_reference,
         )
-        return replace(problem, operands=(x, inputs.global_scale))
+
+        def rescale() -> Change:
+            judge = CastJudge(x.clone(), NVFP4, global_scale=number / 2)
+            return Change(x.clone(), judge, [(inputs.global_scale, inputs.global_scale / 2)])
+
+        return replace(problem, operands=(x, inputs.global_scale), rescale=rescale)
+
+    def with_gain(gain: float, generator: Generator) -> Problem:
+        values = (normal(x.shape, generator) * gain).to(x.dtype)
+        return pose(values, nvfp4.default_global_scale(values))
 
     def ties(generator: Generator) -> Problem:
         values = fp4_ties(x, nvfp4.BLOCK_SIZE, generator)
@@ -86,7 +95,10 @@ def nvfp4_quant(case: Case, device: torch.device) -> Problem:
         return replace(problem, judge=Remarking(problem.judge, exact, "rounds ties not to even"))
 
     problem = pose(x, nvfp4.default_global_scale(x))
-    return replace(problem, probes=[*problem.probes, Probe("ties", ties)])
+    # The global scale then leaves FP16's range upwards, or falls under 1.
+    gains = {"large-global-scale": 2.0**-10, "small-global-scale": 2.0**12}
+    scaled = [Probe(name, partial(with_gain, gain)) for name, gain in gains.items()]
+    return replace(problem, probes=[*problem.probes, Probe("ties", ties), *scaled])
 
 
 def mx_cast(case: Case, device: torch.device) -> Problem:

@@ -1,6 +1,6 @@
 """An expert layer's inputs, and its right answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,8 @@ from narrowbench.harness.formats.weights import Weights
 from narrowbench.harness.operations.routing import Routing
 
 GPT_OSS_LIMIT, GPT_OSS_SLOPE = 7.0, 1.702
+# Of the weights and activations that the reference holds in float64 at once.
+_BATCH_ELEMENTS = 1 << 26
 
 
 def _gpt_oss(gate: Tensor, up: Tensor) -> Tensor:
@@ -53,15 +55,23 @@ class Experts:
         biases = (bias for bias in (self.w13_bias, self.w2_bias) if bias is not None)
         return *self.w13.tensors, *self.w2.tensors, *biases
 
-    def apply(self, expert: int, x: Tensor) -> Tensor:
-        """In float64, with no rounding between the products."""
-        first, second = (
-            None if bias is None else bias[expert].double()
-            for bias in (self.w13_bias, self.w2_bias)
+    def __getitem__(self, chosen: Tensor) -> "Experts":
+        biases = (None if bias is None else bias[chosen] for bias in (self.w13_bias, self.w2_bias))
+        return Experts(
+            self.w13[chosen], self.w2[chosen], self.activation, self.input_limits, *biases
         )
-        gate_up = functional.linear(x.double(), self.w13[expert].dequantize().double(), first)
-        hidden = ACTIVATIONS[self.activation](*gate_up.chunk(2, dim=1))
-        return functional.linear(hidden, self.w2[expert].dequantize().double(), second)
+
+    def apply(self, x: Tensor) -> Tensor:
+        """Run each expert on its own matrix of tokens, in float64 with no rounding on the way."""
+
+        def product(rows: Tensor, weights: Weights, bias: Tensor | None) -> Tensor:
+            result = rows @ weights.dequantize().double().mT
+            return result if bias is None else result.add_(bias[:, None])
+
+        gate_up = product(x.double(), self.w13, self.w13_bias)
+        return product(
+            ACTIVATIONS[self.activation](*gate_up.chunk(2, dim=2)), self.w2, self.w2_bias
+        )
 
 
 @dataclass(frozen=True)
@@ -85,13 +95,29 @@ class MoeInputs:
     def answer(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The sum over each token's experts, and the sum of those terms' magnitudes."""
         order = self.routing.ids.flatten().argsort(stable=True)
-        counts = self.routing.counts().tolist()
-        tokens, weights = order // self.top_k, self.routing.weights.flatten()[order, None]
+        counts, weights = self.routing.counts()[: len(self.experts)], self.routing.weights.flatten()
+        starts = counts.cumsum(0) - counts
         total, magnitudes = (torch.zeros_like(x, dtype=torch.float32) for _ in range(2))
-        shares = zip(range(len(self.experts)), tokens.split(counts), weights.split(counts))  # noqa: B905
-        for expert, rows, factors in shares:
-            if len(rows):
-                terms = (self.experts.apply(expert, x[rows]) * factors).float()
-                total.index_add_(0, rows, terms)
-                magnitudes.index_add_(0, rows, terms.abs_())
+        for chosen, most in self._batches(counts):
+            # An expert with fewer tokens than the most gets the first slot again, with no weight.
+            places = torch.arange(most, device=x.device)
+            is_own = places < counts[chosen, None]
+            slots = order[(starts[chosen, None] + places) * is_own]
+            rows, factors = slots // self.top_k, weights[slots] * is_own
+            terms = (
+                self.experts[chosen].apply(x[rows]).mul_(factors[..., None]).float().flatten(0, 1)
+            )
+            total.index_add_(0, rows.flatten(), terms)
+            magnitudes.index_add_(0, rows.flatten(), terms.abs_())
         return total, magnitudes
+
+    def _batches(self, counts: Tensor) -> Iterator[tuple[Tensor, int]]:
+        """Give experts that have about as many tokens, with the largest of those numbers."""
+        ordered, experts = counts.sort(descending=True, stable=True)
+        sizes, start = ordered[ordered > 0].tolist(), 0
+        n, k = self.experts.width, self.x.shape[1]
+        while start < len(sizes):
+            each = 3 * n * k + sizes[start] * (3 * n + 2 * k)
+            end = min(len(sizes), start + max(1, _BATCH_ELEMENTS // each))
+            yield experts[start:end], sizes[start]
+            start = end

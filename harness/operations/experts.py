@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from narrowbench.harness.base.inputs import gaussian
 from narrowbench.harness.formats.weights import FORMATS, quantize_weights, stacked
@@ -17,7 +17,7 @@ from narrowbench.harness.operations.draws import normal_like
 from narrowbench.harness.operations.expert_layer import Experts, MoeInputs
 from narrowbench.harness.operations.hard_experts import HardExperts
 from narrowbench.harness.operations.kept import kept
-from narrowbench.harness.operations.problem import Problem
+from narrowbench.harness.operations.problem import Change, Problem
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import UnmetNeedError, require_multiples
 
@@ -49,8 +49,13 @@ def moe(case: Case, device: torch.device) -> Problem:
     chosen = routing.timed_routing(str(case["routing"]), m, top_k, whole, device)
     inputs = MoeInputs(gaussian(m, k, "a", device), chosen, experts)
 
-    def judge_of(x: Tensor) -> Judge:
-        return DenseJudge(inputs.answer(x)[0], torch.bfloat16, _LIMITS.get(name, _IN_FP8))
+    def judge_of(x: Tensor, routed: routing.Routing = chosen) -> Judge:
+        reference = replace(inputs, routing=routed).answer(x)[0]
+        return DenseJudge(reference, torch.bfloat16, _LIMITS.get(name, _IN_FP8))
+
+    def renew(generator: Generator) -> Change:
+        x, routed = normal_like(inputs.x, generator), chosen.redrawn(generator)
+        return Change(x, judge_of(x, routed), chosen.becoming(routed))
 
     counts = chosen.counts()[:local]
     weight_bytes = sum(tensor.nbytes for tensor in experts.tensors)
@@ -62,6 +67,8 @@ def moe(case: Case, device: torch.device) -> Problem:
         live_operand=inputs.x,
         draw=partial(normal_like, inputs.x),
         judge_of=judge_of,
+        renew=renew,
+        reorder=lambda generator: chosen.becoming(chosen.with_tokens_shuffled(generator)),
         probes=HardExperts(inputs).probes(),
         flops=6 * int(counts.sum()) * n * k,
         unread_bytes=weight_bytes // local * idle_experts + inputs.x[0].nbytes * idle_tokens,
@@ -95,4 +102,5 @@ def _gaussian_experts(
         return replace(plain, w13_bias=first, w2_bias=second)
 
     experts, x = layer(name, count), gaussian(_SAMPLED_TOKENS, k, "a", device)
-    return experts, errors(experts.apply(0, x), layer("bf16", 1).apply(0, x)).whole
+    first = experts[torch.zeros(1, dtype=torch.long, device=device)]
+    return experts, errors(first.apply(x[None])[0], layer("bf16", 1).apply(x[None])[0]).whole

@@ -66,6 +66,7 @@ def _gemm(a: Fp8BlockTensor, b: Fp8BlockTensor, *, pow2_scales: bool) -> Product
         operands=(a.data, a.scales, b.data, b.scales),
         draw=lambda generator: quantize_fp8_block(normal(a.data.shape, generator)).data,
         decode_a=lambda values: replace(a, data=values).dequantize(),
+        a_scales=a.scales,
         decode_b=b.dequantize,
         math_dtype="fp8",
         weight_bits=8,

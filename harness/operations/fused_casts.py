@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from narrowbench.harness.base.inputs import gaussian
 from narrowbench.harness.formats.fp8_block import quantize_fp8_block
 from narrowbench.harness.judges.accuracy import errors
 from narrowbench.harness.judges.casts import CastJudge
 from narrowbench.harness.judges.schemes import FP8_ROWS
-from narrowbench.harness.operations.draws import normal_like, powers
+from narrowbench.harness.operations.draws import by_block, choices, normal, normal_like, powers
 from narrowbench.harness.operations.hard_casts import Gains, hard_values
-from narrowbench.harness.operations.problem import Problem
+from narrowbench.harness.operations.problem import Probe, Problem
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import require_multiples
 
@@ -46,13 +46,32 @@ def silu_quant(case: Case, device: torch.device) -> Problem:
 def rms_norm_quant(case: Case, device: torch.device) -> Problem:
     require_multiples(case, {"k": _SCHEME.block_size})
     x = gaussian(int(case["m"]), int(case["k"]), "a", device)
-    inputs = NormInputs(x, gaussian(1, x.shape[1], "norm", device)[0] / 4 + 1)
+    weight = gaussian(1, x.shape[1], "norm", device)[0] / 4 + 1
 
+    def with_epsilon(epsilon: float, generator: Generator) -> Problem:
+        """The rows' mean squares lie around epsilon, where it matters most."""
+        sizes = by_block(powers(-2, 2), x.shape, (1, x.shape[1]), generator) * epsilon**0.5
+        return _norm(NormInputs((normal(x.shape, generator) * sizes).bfloat16(), weight, epsilon))
+
+    def with_wide_weights(generator: Generator) -> Problem:
+        sizes = choices([0.0, *powers(-8, 8)], weight.shape, generator)
+        return _norm(NormInputs(x, (normal(weight.shape, generator) * sizes).bfloat16()))
+
+    problem = _norm(NormInputs(x, weight))
+    probes = [
+        Probe("small-epsilon", partial(with_epsilon, 1e-12)),
+        Probe("large-epsilon", partial(with_epsilon, 1e-5)),
+        Probe("wide-weights", with_wide_weights),
+    ]
+    return replace(problem, probes=[*problem.probes, *probes])
+
+
+def _norm(inputs: NormInputs) -> Problem:
     def normalized(values: Tensor) -> Tensor:
         wide = values.double()
         return wide.mul_((wide.square().mean(1, True) + inputs.epsilon).rsqrt()).mul_(inputs.weight)
 
-    return _problem(inputs, (x, inputs.weight), normalized)
+    return _problem(inputs, (inputs.x, inputs.weight), normalized)
 
 
 def _problem(

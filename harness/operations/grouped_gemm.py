@@ -14,7 +14,7 @@ from narrowbench.harness.operations import routing
 from narrowbench.harness.operations.draws import normal
 from narrowbench.harness.operations.gemm import shape_of
 from narrowbench.harness.operations.hard_products import HardProducts, Side
-from narrowbench.harness.operations.problem import Problem
+from narrowbench.harness.operations.problem import Change, Problem
 from narrowbench.harness.operations.product import Product
 from narrowbench.harness.operations.weight_gemms import FAST_ACCUMULATION
 from narrowbench.harness.records.cases import Case
@@ -29,10 +29,17 @@ class GroupedInputs:
 
     a: Weights  # With the padding between groups.
     b: Weights  # Groups x N x K.
+    layout: str
+    # These all say the same, and the check changes them all in place.
     starts: Tensor
     counts: Tensor
+    row_groups: Tensor  # For each row of A, its group, or -1 for padding.
+    ends: Tensor  # Where each group's padding ends.
     rows: Tensor  # Those of A that are not padding.
-    layout: str
+
+    @property
+    def grouping(self) -> tuple[Tensor, ...]:
+        return self.starts, self.counts, self.row_groups, self.ends, self.rows
 
     @property
     def output_shape(self) -> tuple[int, int]:
@@ -46,17 +53,27 @@ class GroupedInputs:
         return output[self.rows]
 
 
+def _grouping(counts: list[int], layout: str, device: torch.device) -> tuple[Tensor, ...]:
+    rooms = [max(counts)] * len(counts) if layout == "masked" else counts
+    *starts, total = itertools.accumulate((round_up(x, ALIGNMENT) for x in rooms), initial=0)
+    row_groups = torch.full((total,), -1, dtype=torch.int32)
+    for group, (start, count) in enumerate(zip(starts, counts, strict=True)):
+        row_groups[start : start + count] = group
+    first, sizes, ends = (
+        torch.tensor(x, dtype=torch.int32) for x in (starts, counts, [*starts[1:], total])
+    )
+    rows = (row_groups >= 0).nonzero()[:, 0]
+    return tuple(x.to(device) for x in (first, sizes, row_groups, ends, rows))
+
+
 def grouped_gemm(case: Case, device: torch.device) -> Problem:
     require_multiples(case, {"n": ALIGNMENT, "k": ALIGNMENT})
     (m, n, k), groups, name = shape_of(case), int(case["experts"]), str(case["format"])
     chosen = routing.choose("uniform", m, 1, groups, device)
     counts = chosen.flatten().bincount(minlength=groups).tolist()
-    rooms = [max(counts)] * groups if case["layout"] == "masked" else counts
-    *starts, total = itertools.accumulate((round_up(x, ALIGNMENT) for x in rooms), initial=0)
-    spans = (
-        torch.arange(start, start + count) for start, count in zip(starts, counts, strict=True)
-    )
-    rows = torch.cat(list(spans)).to(device)
+    layout = str(case["layout"])
+    grouping = _grouping(counts, layout, device)
+    total, rows = len(grouping[2]), grouping[-1]
     b_block = FORMATS[name].block_in(n, k)
     a_block = (1, b_block[1])
 
@@ -71,13 +88,13 @@ def grouped_gemm(case: Case, device: torch.device) -> Problem:
         a = quantized(left.new_zeros(total, k).index_copy_(0, rows, left), a_block)
         b = quantized(right, b_block)
         by_group = Weights(name, *(x.unflatten(0, (groups, -1)) for x in b.tensors))
-        places = (torch.tensor(x, dtype=torch.int32, device=device) for x in (starts, counts))
-        inputs = GroupedInputs(a, by_group, next(places), next(places), rows, str(case["layout"]))
+        inputs = GroupedInputs(a, by_group, layout, *(x.clone() for x in grouping))
         return Product(
             inputs=inputs,
             operands=(*a.tensors, *b.tensors, inputs.starts, inputs.counts),
             draw=draw,
             decode_a=lambda values: replace(a, data=values).dequantize()[rows],
+            a_scales=a.scales,
             decode_b=b.dequantize,
             math_dtype="fp8",
             tolerance=None if name == "fp8-block" else FAST_ACCUMULATION,
@@ -87,6 +104,20 @@ def grouped_gemm(case: Case, device: torch.device) -> Problem:
 
     hard = HardProducts((m, groups * n, k), Side(a_block, -24, 24), Side(b_block, -12, 24), product)
     originals = gaussian(m, k, "a", device), gaussian(groups * n, k, "b", device)
-    problem = product(*originals).problem(originals, hard.probes())
+    timed = product(*originals)
+    problem = timed.problem(originals, hard.probes())
+
+    def renew(generator: Generator) -> Change:
+        """Hand each group's number of rows to another group, as a new routing would."""
+        turn = int(torch.randint(1, max(2, groups), (), generator=generator, device=device))
+        moved = counts[turn:] + counts[:turn]
+        new, a, values = _grouping(moved, layout, device), timed.inputs.a, draw(generator)
+        regrouped = replace(
+            timed, groups=moved, decode_a=lambda data: replace(a, data=data).dequantize()[new[-1]]
+        )
+        writes = list(zip(timed.inputs.grouping, new, strict=True))
+        return Change(values, regrouped.judge_of(values), writes)
+
     padding = problem.inputs.a.nbytes * (total - m) // total
-    return replace(problem, unread_bytes=padding + counts.count(0) * problem.inputs.b[0].nbytes)
+    unread_bytes = padding + counts.count(0) * problem.inputs.b[0].nbytes
+    return replace(problem, renew=renew, unread_bytes=unread_bytes)

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Generator, Tensor
 
 from narrowbench.harness.judges import Judge, Remarking, Several
 from narrowbench.harness.judges.casts import CastJudge
+from narrowbench.harness.judges.schemes import FLOAT32_SLACK
 from narrowbench.harness.operations.draws import Size, by_block, choices, normal, powers
 from narrowbench.harness.operations.problem import Change, Probe
+from narrowbench.harness.records.caveats import Bound
 
 # A GPU may flush values that are subnormal in float32, as scales or products of these are.
 _NEGLIGIBLE = 2.0**-100
@@ -43,9 +46,13 @@ def hard_values(
         def make(generator: Generator) -> Change:
             values = normal(x.shape, generator).clamp_(-_WIDEST, _WIDEST)
             values = values.mul_(by_block(factors, x.shape, tile, generator)).to(x.dtype)
-            return Change(values, judge(values))
+            return Change(values, judge(values), within=partial(within, values))
 
         return make
+
+    def within(values: Tensor, bound: Bound) -> Judge:
+        floor = bound.least_scale * (1 + FLOAT32_SLACK)
+        return _altered(judge_of(values), partial(_with_floor, floor))
 
     def flushing(values: Tensor) -> Judge:
         judge = judge_of(values)
@@ -83,7 +90,11 @@ def _without_floor(judge: CastJudge) -> CastJudge:
     """Every float32 scale has some floor, so only that of a narrow scale is worth a note."""
     if judge.scheme.scale_dtype == torch.float32:
         return judge
-    return replace(judge, scheme=replace(judge.scheme, scale_floor=0.0))
+    return _with_floor(0.0, judge)
+
+
+def _with_floor(floor: float, judge: CastJudge) -> CastJudge:
+    return replace(judge, scheme=replace(judge.scheme, scale_floor=floor))
 
 
 def _altered(judge: Judge, alter: Callable[[CastJudge], CastJudge]) -> Judge:

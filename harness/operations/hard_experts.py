@@ -21,8 +21,14 @@ from narrowbench.harness.operations.draws import by_block, choices
 from narrowbench.harness.operations.expert_layer import Experts, MoeInputs
 from narrowbench.harness.operations.hard_products import FLOAT32_LOSS
 from narrowbench.harness.operations.kept import kept
-from narrowbench.harness.operations.problem import Probe, Problem
-from narrowbench.harness.operations.routing import Routing, halved_weights, with_exact_weights
+from narrowbench.harness.operations.problem import Change, Probe, Problem
+from narrowbench.harness.operations.routing import (
+    Routing,
+    at_random,
+    halved_weights,
+    with_exact_weights,
+)
+from narrowbench.harness.records.caveats import Bound
 
 _TOKEN = 8.0  # The least magnitude in a token.
 _GATE, _UP = 32.0, 1.0  # The least of the first product's two outputs.
@@ -35,7 +41,10 @@ _LARGE_TOKEN, _LARGE_WEIGHT = 16, 4
 _BEND, _BEND_SLACK = -2.0, 2.0**-3
 _BF16_STEPS, _NEGLIGIBLE = 256, 2.0**-14
 # A scale of amax / 448 is rounded, so float32 leaves a little of the 2^11 terms that cancel.
-_LEFT_BY_CANCELLING = 2**11 * FLOAT32_LOSS
+_CANCELLING_TERMS = 2**11
+_LEFT_BY_CANCELLING = _CANCELLING_TERMS * FLOAT32_LOSS
+# Kimi K2's experts, more than a byte can number, and Qwen3-Next's top k.
+_MANY_EXPERTS, _LARGE_TOP_K = 384, 10
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class _Recipe:
     total: float = 1.0  # Of a token's routing weights.
     cancels: bool = False
     bends: bool = False
+    has_least_codes: bool = False  # Of INT4: -8, which our symmetric quantiser never gives.
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,8 @@ class HardExperts:
         # Everything from the tokens to the output passes FP16's range, unless a clamp stops it.
         up = _UP if self.timed.experts.activation == "gpt-oss" else 2.0**10
         wide = _Recipe(gain=2.0**20, output=2.0**4, up=up)
+        integers = replace(uniform, has_least_codes=True)
+        many = {"experts": _MANY_EXPERTS}
         return [
             Probe(
                 "exact-layer",
@@ -80,7 +92,52 @@ class HardExperts:
             Probe(
                 "cancelling-sums", partial(self._make, replace(uniform, cancels=True), lambda: own)
             ),
+            Probe("small-routing", partial(self._make, _Recipe(total=2.0**-12), lambda: own)),
+            Probe("new-routing", partial(self._rerouted, own.experts)),
+            Probe(
+                "foreign-slots",
+                partial(self._rerouted, max(own.experts, 2 * local)),
+                case={"ep_size": max(2, self.timed.ep_size)},
+            ),
+            Probe(
+                "large-top-k",
+                partial(self._with_many_experts, _LARGE_TOP_K),
+                case=many | {"top_k": _LARGE_TOP_K},
+            ),
+            Probe(
+                "many-experts",
+                partial(self._with_many_experts, self.timed.top_k),
+                case=many,
+                instead_of="large-top-k",
+            ),
+            *(
+                [Probe("least-codes", partial(self._make, integers, lambda: own))]
+                if self.timed.experts.format == "int4"
+                else []
+            ),
         ]
+
+    def _rerouted(self, experts: int, generator: Generator) -> Problem:
+        """Make a layer whose first call fills every slot, and whose second has a new routing."""
+        recipe, local = _Recipe(), len(self.timed.experts)
+        problem = self._make(recipe, lambda: self._among(range(local), 1), generator)
+        first: MoeInputs = problem.inputs
+
+        def renew(generator: Generator) -> Change:
+            drawn = at_random(len(first.x), first.top_k, experts, generator)
+            routing = with_exact_weights(drawn, generator, recipe.total)
+            inputs = MoeInputs(self._tokens(recipe, generator), routing, first.experts)
+            return Change(inputs.x, _judge(inputs, recipe), first.routing.becoming(routing))
+
+        return replace(problem, renew=renew)
+
+    def _with_many_experts(self, top_k: int, generator: Generator) -> Problem:
+        """Make a layer whose experts are drawn from a few, which is quicker than making each."""
+        recipe, tokens = _Recipe(), len(self.timed.x)
+        few = self._experts(recipe, generator)
+        chosen = choices(range(len(few)), (_MANY_EXPERTS,), generator).long()
+        routing = at_random(tokens, top_k, _MANY_EXPERTS * self.timed.ep_size, generator)
+        return self._problem(recipe, few[chosen], routing, generator)
 
     def _among(self, preferred: range, turn: int) -> Routing:
         """Route only to these experts, as far as they go round. With no `turn`, to the first k."""
@@ -96,7 +153,12 @@ class HardExperts:
         # The weights have their own stream, so that the tokens are the same if they were kept.
         own = Generator(generator.device).manual_seed(seed + 1)
         experts = kept(key, like.w2.data.numel(), lambda: self._experts(recipe, own))
-        routing = with_exact_weights(route(), generator, recipe.total)
+        return self._problem(recipe, experts, route(), generator)
+
+    def _problem(
+        self, recipe: _Recipe, experts: Experts, routing: Routing, generator: Generator
+    ) -> Problem:
+        routing = with_exact_weights(routing, generator, recipe.total)
         inputs = MoeInputs(self._tokens(recipe, generator), routing, experts)
         judge = _judge(inputs, recipe)
         return Problem(
@@ -106,6 +168,7 @@ class HardExperts:
             live_operand=inputs.x,
             draw=lambda generator: inputs.x,
             judge_of=lambda values: judge,
+            within=partial(_judge, inputs, recipe),
         )
 
     def _tokens(self, recipe: _Recipe, generator: Generator) -> Tensor:
@@ -168,11 +231,19 @@ class HardExperts:
         down, across = form.block_in(rows, columns)
         # As in a checkpoint, the large picks get the largest code that is a power of two.
         unit = 2.0 ** math.floor(math.log2(form.largest)) / _LARGE_WEIGHT
+        if recipe.has_least_codes:
+            unit, picks = unit * _LARGE_WEIGHT, picks.where(picks >= 0, 2 * picks)
         by_row = picks.new_ones(rows, 1) * sizes
         by_scale = by_row.view(-1, down).amax(dim=1, keepdim=True)
         codes = picks * (unit * by_row / by_scale.repeat_interleave(down, dim=0))
         factors = choices(recipe.factors, (rows // down, columns // across), generator)
-        return from_codes(name, codes, factors * by_scale / unit)
+        weights = from_codes(name, codes, factors * by_scale / unit)
+        if weights.scales is None or weights.global_scales is None:
+            return weights
+        # The values stay, but the experts' global scales now differ.
+        shift = choices(recipe.factors, (1,), generator)[0]
+        scales = (weights.scales.float() / shift).to(weights.scales.dtype)
+        return replace(weights, scales=scales, global_scales=weights.global_scales * shift)
 
 
 def _large_columns(size: int, recipe: _Recipe) -> list[tuple[slice, int]]:
@@ -192,7 +263,7 @@ def _picks(rows: int, columns: int, recipe: _Recipe, generator: Generator) -> Te
     return picks
 
 
-def _judge(inputs: MoeInputs, recipe: _Recipe) -> Judge:
+def _judge(inputs: MoeInputs, recipe: _Recipe, bound: Bound | None = None) -> Judge:
     """Where a sum's terms fit BF16 in any order, the answer is exact. Elsewhere each rounds."""
     reference, magnitudes = inputs.answer(inputs.x)
     gate = 1.0 if inputs.experts.activation == "gpt-oss" else _GATE
@@ -201,4 +272,6 @@ def _judge(inputs: MoeInputs, recipe: _Recipe) -> Judge:
     rounding = (magnitudes > _BF16_STEPS * unit) * (inputs.top_k / _BF16_STEPS)
     share = _BEND_SLACK if recipe.bends else rounding + _NEGLIGIBLE
     slack = magnitudes * share + unit * _NEGLIGIBLE + term * _LEFT_BY_CANCELLING * recipe.cancels
+    if bound:
+        slack += magnitudes * bound.of_terms * (_CANCELLING_TERMS if recipe.cancels else 1)
     return BoundedJudge.around(reference, slack, torch.bfloat16)

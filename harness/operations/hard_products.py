@@ -5,7 +5,8 @@ running sum fits 13 bits: Hopper's FP8 tensor cores keep 14, and FP16 and BF16 k
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Generator, Tensor
@@ -15,6 +16,7 @@ from narrowbench.harness.judges.dense import BoundedJudge
 from narrowbench.harness.operations.draws import Size, by_block, choices, powers
 from narrowbench.harness.operations.problem import Probe, Problem
 from narrowbench.harness.operations.product import Product, plain_product
+from narrowbench.harness.records.caveats import Bound
 
 # Of the sum of the terms' magnitudes: what float32 may lose, and what 14 bits may.
 FLOAT32_LOSS, _FAST_LOSS = 2.0**-20, 2.0**-9
@@ -68,8 +70,7 @@ class HardProducts:
 
     def _exact(self, pair: Callable[[Generator], Pair]) -> Callable[[Generator], Problem]:
         def make(generator: Generator) -> Problem:
-            product = self._encoded(pair(generator))
-            return product.judged_by(_judge(product, FLOAT32_LOSS))
+            return exactly(self._encoded(pair(generator)), self.b.unit)
 
         return make
 
@@ -139,18 +140,13 @@ class HardProducts:
         values[:, :: side.block[1]] = values[:, :: side.block[1]].sign()
         return values * by_block(powers(-2, 4), size, side.block, generator)
 
-    def _one_in_each_row(self, size: Size, generator: Generator) -> Tensor:
-        """Each output is then a single term, and no error can hide behind a larger one."""
-        columns = torch.randint(size[1], (size[0], 1), generator=generator, device=generator.device)
-        return torch.zeros(*size, device=generator.device).scatter_(1, columns, 1.0)
-
     def _every_code_of_a(self, generator: Generator) -> Pair:
         a, (_, b_size) = self._sides
-        return self._every_code(*a, generator), self._one_in_each_row(b_size, generator)
+        return self._every_code(*a, generator), one_in_each_row(b_size, generator)
 
     def _every_code_of_b(self, generator: Generator) -> Pair:
         (_, a_size), b = self._sides
-        return self._one_in_each_row(a_size, generator), self._every_code(*b, generator)
+        return one_in_each_row(a_size, generator), self._every_code(*b, generator)
 
     def _cancelling_sums(self, generator: Generator) -> Pair:
         """The sum climbs to 2^12 small terms, which is past FP16's range, and comes back."""
@@ -175,9 +171,29 @@ class HardProducts:
         return product.judged_by(Remarking(next(judges), next(judges), _FAST))
 
 
-def _judge(product: Product, loss: float) -> Judge:
+def one_in_each_row(size: Size, generator: Generator) -> Tensor:
+    """Make each output a single term, so that no error can hide behind a larger one."""
+    columns = torch.randint(size[1], (size[0], 1), generator=generator, device=generator.device)
+    return torch.zeros(*size, device=generator.device).scatter_(1, columns, 1.0)
+
+
+def exactly(product: Product, unit: float = 1.0) -> Problem:
+    """Give a product whose answer must be exact. `unit` is a block's amax under a scale of 1."""
+    problem = product.judged_by(_judge(product, FLOAT32_LOSS))
+    return replace(problem, within=partial(_judge_within, product, unit))
+
+
+def _judge_within(product: Product, unit: float, bound: Bound) -> Judge:
+    # The probe of subnormal scales has only 0 and ±1 in a block, so each value shows its scale.
+    b = product.decode_b()
+    b = b.where(b.abs() >= unit * bound.least_scale, 0)
+    loss = FLOAT32_LOSS + bound.of_terms
+    return _judge(replace(product, decode_b=lambda: b), loss, bound.absolute)
+
+
+def _judge(product: Product, loss: float, absolute: float = 0.0) -> Judge:
     a, b = product.decode_a(product.operands[0]), product.decode_b()
     # A bound needs few digits.
     narrow = torch.bfloat16 if a.is_cuda else torch.float32
     magnitudes = product.multiply(a.to(narrow).abs(), b.to(narrow).abs(), plain_product)
-    return BoundedJudge.around(product.multiply(a, b), magnitudes * loss, product.dtype)
+    return BoundedJudge.around(product.multiply(a, b), magnitudes * loss + absolute, product.dtype)

@@ -69,6 +69,7 @@ def _w4a4(a: Nvfp4Tensor, b: Nvfp4Tensor, dtype: torch.dtype) -> Product:
         # Every byte is two valid codes.
         draw=lambda generator: torch.empty_like(a.data).random_(generator=generator),
         decode_a=lambda values: replace(a, data=values).dequantize(),
+        a_scales=a.scales,
         decode_b=b.dequantize,
         math_dtype="fp4",
         dtype=dtype,

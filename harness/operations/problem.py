@@ -1,12 +1,17 @@
 """What an operation builds for one case."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import Generator, Tensor
 
 from narrowbench.harness.judges import Judge
+from narrowbench.harness.records.caveats import Bound
+
+Writes = Sequence[tuple[Tensor, Tensor]]  # Operands, each with its new values.
+# Gives the judge for a kernel that has a caveat with this bound.
+Within = Callable[[Bound], Judge]
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,8 @@ class Change:
 
     values: Tensor
     judge: Judge
+    others: Writes = ()  # Further operands that change with it, such as a routing.
+    within: Within | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,10 @@ class Probe:
     each: Literal["implementation", "kernel", "cell"] = "implementation"
     # Whether `every-call` takes it too, since the timed inputs' limits would hide a small fault.
     is_repeated: bool = False
+    # What its inputs change of the case. A kernel that declares other needs does not get it, and
+    # any kernel may refuse it by raising.
+    case: Mapping[str, int | str] = field(default_factory=dict)
+    instead_of: str | None = None  # It runs only for a kernel that did not take this other probe.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +52,14 @@ class Problem:
     live_operand: Tensor
     draw: Callable[[Generator], Tensor]  # Gives new values for it.
     judge_of: Callable[[Tensor], Judge]  # Judges the answer, when it holds the given values.
+    # Where a server changes further operands in every step: new values for them all.
+    renew: Callable[[Generator], Change] | None = None
+    # Other values for those operands, which leave the amount of work as it is.
+    reorder: Callable[[Generator], Writes] = lambda generator: ()
+    # The activations' scales. An adapter may copy them into its own layout, ahead of the call.
+    scales: Tensor | None = None
+    rescale: Callable[[], Change] | None = None  # Gives other values for them.
+    within: Within | None = None
     probes: Sequence[Probe] = ()
     is_random: bool = False  # Whether the right answer differs from call to call.
 
@@ -56,6 +75,10 @@ class Problem:
 
     def change(self, values: Tensor) -> Change:
         return Change(values, self.judge_of(values))
+
+    def fresh(self, generator: Generator) -> Change:
+        """Draw new values for every operand that a kernel must read in each call."""
+        return self.renew(generator) if self.renew else self.change(self.draw(generator))
 
     @property
     def input_bytes(self) -> int:

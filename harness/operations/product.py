@@ -13,7 +13,7 @@ from narrowbench.harness.formats.layouts import round_up
 from narrowbench.harness.judges import Judge
 from narrowbench.harness.judges.accuracy import Errors, errors
 from narrowbench.harness.judges.dense import ROUNDING, BoundedJudge, DenseJudge
-from narrowbench.harness.operations.problem import Probe, Problem
+from narrowbench.harness.operations.problem import Change, Probe, Problem
 
 _TILE = 128
 # In a shorter row, the error relative to the row's norm varies too much from seed to seed.
@@ -34,6 +34,7 @@ class Product:
     draw: Callable[[Generator], Tensor]  # Gives new values for it.
     decode_a: Callable[[Tensor], Tensor] = lambda values: values
     decode_b: Callable[[], Tensor]
+    a_scales: Tensor | None = None
     math_dtype: str
     dtype: torch.dtype = torch.bfloat16
     tolerance: Errors | None = None
@@ -56,6 +57,8 @@ class Product:
         problem = replace(
             self.judged_by(DenseJudge(reference, self.dtype, self._limits)),
             probes=probes,
+            scales=self.a_scales,
+            rescale=None if self.a_scales is None else self._with_halved_scales,
             flops=2 * a.numel() * reference.shape[1],
             weight_bytes=math.prod(padded) * self.weight_bits // 8,
         )
@@ -64,6 +67,12 @@ class Product:
         exact = reference if originals[1] is b else self.multiply(*originals)
         loss = errors(reference, exact).whole
         return replace(problem, format_error=loss, products=(reference, exact.bfloat16()))
+
+    def _with_halved_scales(self) -> Change:
+        assert self.a_scales is not None
+        values, halves = self.operands[0], (self.a_scales.float() / 2).to(self.a_scales.dtype)
+        judge = self._judge_of_decoded(self.decode_a(values) / 2)
+        return Change(values.clone(), judge, [(self.a_scales, halves)])
 
     def judged_by(self, judge: Judge) -> Problem:
         return Problem(
@@ -82,7 +91,10 @@ class Product:
         return self.tolerance or ROUNDING[self.dtype]
 
     def judge_of(self, values: Tensor) -> Judge:
-        a, b = self.decode_a(values), self.decode_b()
+        return self._judge_of_decoded(self.decode_a(values))
+
+    def _judge_of_decoded(self, a: Tensor) -> Judge:
+        b = self.decode_b()
         reference = self.multiply(a, b)
         if reference.shape[1] >= _STEADY_COLUMNS:
             return DenseJudge(reference, self.dtype, self._limits)

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 from narrowbench.harness.records.cases import Case, Parts, fields_text, parts_of
+from narrowbench.harness.records.reasons import Reason, ReasonError
 
 Device = Literal["cuda", "cpu"]
 # Only contenders are ranked. A yardstick does different work, and a ceiling gives the roofline.
 Role = Literal["contender", "yardstick", "ceiling"]
 
 
-class UnsupportedError(Exception):
+class UnsupportedError(ReasonError):
     """This case cannot be done by this implementation, or on this device. That is not a failure."""
+
+    plain_code = "unsupported"
 
 
 class UnmetNeedError(UnsupportedError):
@@ -21,7 +24,9 @@ class UnmetNeedError(UnsupportedError):
 
 class NotAMultipleError(UnmetNeedError):
     def __init__(self, axis: str, multiple: int, size: int) -> None:
-        super().__init__(f"needs {axis.upper()} to be a multiple of {multiple}; it is {size}")
+        super().__init__(
+            Reason.of("not-a-multiple", axis=axis.upper(), needed=multiple, found=size)
+        )
         self.axis, self.multiple = axis, multiple
 
 

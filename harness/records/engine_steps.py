@@ -30,10 +30,12 @@ class EngineJob:
     def of(cls, fields: dict[str, Any]) -> "EngineJob":
         return replace(cls(**fields), steps=[WantedStep(**step) for step in fields["steps"]])
 
+    runs_flashinfer: bool = False  # For its experts, even if no flag asks for that.
+
     @property
     def autotunes(self) -> bool:
-        """FlashInfer's tuning takes long, so it is on only where a flag asks for its kernels."""
-        return any(word.startswith("flashinfer") for word in self.arguments)
+        """FlashInfer's tuning takes long, so it is on only where its kernels run."""
+        return self.runs_flashinfer or any(word.startswith("flashinfer") for word in self.arguments)
 
 
 @dataclass(frozen=True)

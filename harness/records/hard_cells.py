@@ -1,6 +1,6 @@
 """The cases at which an implementation is probed, before they are fitted to its needs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from narrowbench.harness.records.cells import Cell
@@ -16,6 +16,13 @@ def hard_cells(cell: Cell) -> dict[str, Cell]:
     operation = describe(cell.op)
     shapes = operation.hard_shapes or {"small": {}, "one-row": {operation.axes[0]: 1}}
     return {name: _resized(cell, shape) for name, shape in shapes.items()}
+
+
+def with_other_values(cell: Cell, names: Collection[str]) -> Iterator[tuple[str, Cell]]:
+    """Give the cell with other legal values of these fields, each with its probe's name."""
+    for name, values in describe(cell.op).probed_values.items():
+        for value in (value for value in values if name in names and value != cell.case[name]):
+            yield f"other-{name.replace('_', '-')}", replace(cell, case={**cell.case, name: value})
 
 
 def with_partial_tile(cell: Cell) -> Cell | None:

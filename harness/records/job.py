@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from narrowbench.harness.records.cells import Cell, Device
+from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import Gpu, Measurement, Method
 
 JOB_FILE = "job.json"
@@ -31,20 +32,23 @@ class Job:
     method: Method
     lift_gates: bool = False
     compile_jobs: int | None = None  # None for as many as the machine has room for.
+    only_compiles: bool = False
     workers: int = 1  # How many share this machine, each on its own GPU.
     timeout_s: float = 900
     harness_digest: str = ""
     seed: int = 0  # Of the check's fresh inputs and probes.
     # The places in `cells` of those that passed their probes in an earlier round.
     probed: list[int] = field(default_factory=list)
-    # What earlier workers found, by `Cell.variant_key`: a probe's name, and the reason.
-    faults: dict[str, list[str]] = field(default_factory=dict)
+    # What earlier workers' probes found, by `Cell.variant_key`.
+    faults: dict[str, Reason] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
         fields = json.loads((folder / JOB_FILE).read_text(encoding="utf-8"))
         cells = [Cell(**cell) for cell in fields["cells"]]
-        return cls(**fields | {"cells": cells, "method": Method(**fields["method"])})
+        faults = {key: Reason(**reason) for key, reason in fields["faults"].items()}
+        parsed = {"cells": cells, "method": Method(**fields["method"]), "faults": faults}
+        return cls(**fields | parsed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +99,7 @@ class Ready:
     nvcc: str | None
     packages: dict[str, str]
     markers: dict[str, str]
+    cuda_compat: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

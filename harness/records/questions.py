@@ -1,6 +1,6 @@
 """What `narrowbench advise` was asked. A run stores it, so that the advice can be made again."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from narrowbench.harness.records.cases import Case
@@ -17,6 +17,8 @@ class AskedLayer:
     format: str
     count: int  # Of its uses in one step.
     may_be_folded: bool = False  # Into another kernel by an engine, so that a trace lacks it.
+    # Where an engine may fuse the shared expert: the layer that has it, or one that this replaces.
+    fusion: Literal["fused", "apart"] | None = None
     op: str | None = None  # None if no flag is measured for it.
     case: Case = field(default_factory=dict)  # All but the number of tokens.
 
@@ -45,6 +47,20 @@ class Question:
     @property
     def steps(self) -> list[int]:
         return sorted(set(self.tokens))
+
+    def as_served(self, *, is_fused: bool) -> "Question":
+        """Give the question with only the layers that an engine runs."""
+        unused = "apart" if is_fused else "fused"
+        return replace(self, layers=[layer for layer in self.layers if layer.fusion != unused])
+
+    def recounted(self, counts: list[int]) -> "Question":
+        """Give the question for a model that has each of the checkpoint's layers this often."""
+        own = zip(self.as_served(is_fused=False).layers, counts, strict=True)
+        layers = [replace(layer, count=count) for layer, count in own]
+        experts = (x.count for x in layers if x.kind == "moe" and x.fusion)
+        fused = (x for x in self.layers if x.fusion == "fused")
+        layers += [replace(x, count=count) for x, count in zip(fused, experts, strict=True)]
+        return replace(self, layers=layers)
 
 
 def phase_of(tokens: int) -> str:

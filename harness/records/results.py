@@ -4,11 +4,12 @@ Stored results must open in every later release: add only fields that have a def
 raise FORMAT_VERSION, with a migration, for any other change.
 """
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal, get_args
 
 from narrowbench.harness.records.cells import Cell, Device
 from narrowbench.harness.records.questions import Question
+from narrowbench.harness.records.reasons import Reason
 
 FORMAT_VERSION = 1
 # In a plan, or in a report. The whole matrix has under a thousand cells.
@@ -99,6 +100,7 @@ class Run:
     user_files: dict[str, str] = field(default_factory=dict)
     max_rounds: int | None = None  # A noisy cell may have rounds past the plan's, up to this one.
     question: Question | None = None  # Of a run that `advise` made.
+    slow_left_out: list[str] = field(default_factory=list)  # What --slow would have added.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +146,8 @@ class Process:
     nvcc: str | None
     packages: dict[str, str]
     lock_differences: list[Difference]
+    # The version of NVIDIA's forward-compatibility libraries, if they stood in for the driver's.
+    cuda_compat: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -193,9 +197,16 @@ class Measurement(Cell):
     input_digest: str | None = None
 
     status: Status
-    reason: str | None = None
+    cause: Reason | None = None
+    reason: str | None = None  # The cause, as a sentence.
     notes: list[str] = field(default_factory=list)
+    # By name, the vendor's known limits that it has, and those whose probes it passed after all.
+    caveats: list[str] = field(default_factory=list)
+    caveats_passed: list[str] = field(default_factory=list)
     library: str | None = None
+    dispatched: str | None = None  # The kernel that an engine's layer chose.
+    lacked_kernel: str | None = None  # What it would have chosen, had it FlashInfer's cubins.
+    needs_compat: bool = False  # Whether it ran only by the forward-compatibility libraries.
     tuned: bool | None = None
     evidence: EvidenceLevel | None = None
     check_seed: int | None = None
@@ -229,6 +240,10 @@ class Measurement(Cell):
     def pending(cls, cell: Cell, method: Method, run: str) -> "Measurement":
         """The row of a cell that has no outcome yet. It counts as an error until it has one."""
         return cls(**asdict(cell), **asdict(method), run=run, status="error")
+
+    def ended(self, status: Status, cause: Reason) -> "Measurement":
+        """Give the row with this outcome, and write the sentence for its cause."""
+        return replace(self, status=status, cause=cause, reason=str(cause))
 
 
 Record = Run | Process | Measurement

@@ -4,7 +4,9 @@ from pathlib import Path
 
 from narrowbench.harness.records.job import USER_PACKAGE
 
-BUILT_IN = ("uniform", "skewed")
+# Under this one, every token takes the last expert, as where an engine fuses a shared one.
+SHARED = "shared"
+BUILT_IN = ("uniform", "skewed", SHARED)
 
 
 def counts_file(routing: str) -> str:

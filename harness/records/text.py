@@ -26,7 +26,7 @@ def message_of(error: BaseException) -> str:
     return harmless(without_middle(text, _MOST_CHARACTERS))
 
 
-def reason_of(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     return f"{harmless(type(error).__name__)}: {message_of(error)}"
 
 

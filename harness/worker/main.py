@@ -32,8 +32,8 @@ from narrowbench.harness.records.job import (
     resolve,
 )
 from narrowbench.harness.records.results import Measurement
-from narrowbench.harness.records.text import reason_of
-from narrowbench.harness.worker import installed, toolchain
+from narrowbench.harness.records.text import error_text
+from narrowbench.harness.worker import cuda_compat, installed, toolchain
 from narrowbench.harness.worker.ahead import HELPER_FLAG, Compilers, mark_tried
 from narrowbench.harness.worker.standby import stand_by
 
@@ -42,6 +42,7 @@ def main() -> None:
     if sys.argv[1] == "--fingerprint":
         print(f"fingerprint {installed.fingerprint()}")
         return
+    cuda_compat.enable()
     folder = Path(sys.argv[1])
     faulthandler.enable()
     if HELPER_FLAG in sys.argv:
@@ -91,7 +92,14 @@ def work(job: Job, folder: Path) -> None:
     def emit(event: Event) -> None:
         jsonl.append(folder / EVENTS_FILE, event, durable=False)
 
+    def report_compiling(done: int, total: int) -> None:
+        emit(Compiling(done=done, total=total))
+
     compilers = Compilers(job, folder)
+    if job.only_compiles:
+        compilers.begin()
+        compilers.finish(report_compiling)
+        return
     try:
         # Imported late: the toolchain comes first, and a broken torch needs a reason too.
         import torch
@@ -109,7 +117,7 @@ def work(job: Job, folder: Path) -> None:
             guard.restore()
     except Exception as error:
         traceback.print_exc()
-        emit(StartFailed(reason=reason_of(error)))
+        emit(StartFailed(reason=error_text(error)))
         return
 
     compilers.begin()
@@ -124,9 +132,10 @@ def work(job: Job, folder: Path) -> None:
             nvcc=toolchain.nvcc_version(),
             packages=installed.packages(),
             markers=installed.markers(),
+            cuda_compat=cuda_compat.version_in_use(),
         )
     )
-    compilers.finish(lambda done, total: emit(Compiling(done=done, total=total)))
+    compilers.finish(report_compiling)
     hashing.join()
     # A full collection would walk every object of the vendors' modules, in the middle of a cell.
     gc.freeze()
@@ -139,6 +148,7 @@ def work(job: Job, folder: Path) -> None:
         seed=job.seed,
         faults=job.faults,
         guard=guard,
+        has_compat=cuda_compat.version_in_use() is not None,
     )
     probed = set(job.probed)
     for place, cell in enumerate(job.cells):

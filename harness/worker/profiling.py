@@ -35,7 +35,7 @@ def profile_cells(
             continue
         faults = []
         try:
-            quick_check(kernel, problem, "before profiling")
+            quick_check(kernel, problem)
         except WrongResultError as fault:
             # Its author may still want to look at it.
             faults.append(str(fault))

@@ -3,9 +3,11 @@
 import shutil
 import sys
 import textwrap
+from collections.abc import Iterator
+from dataclasses import replace
 
 from narrowbench.harness.records.text import harmless
-from narrowbench.reports.tables.table import Table, printable
+from narrowbench.reports.tables.table import Table, printable, with_columns
 
 _GAP, _NARROWEST = 2, 12
 _MOST_NAMED = 12
@@ -25,15 +27,48 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
 
 
+def show_text(text: str | list[str]) -> None:
+    """Print a paragraph, or a list of bullets."""
+    if isinstance(text, str):
+        _show([*textwrap.wrap(printable(text), _width()), ""])
+    else:
+        wrapper = textwrap.TextWrapper(_width(), initial_indent="- ", subsequent_indent="  ")
+        _show([*(wrapper.fill(printable(line)) for line in text), ""])
+
+
 def show_tables(tables: list[Table]) -> None:
-    is_terminal = sys.stdout.isatty()
-    width = shutil.get_terminal_size().columns if is_terminal else sys.maxsize
     for table in tables:
         title = printable(table.title)
-        lines = [f"\033[1m{title}\033[0m" if is_terminal else title, "", *_lines(table, width), ""]
-        lines += [*textwrap.wrap(printable(table.caption), width), ""] if table.caption else []
-        encoding = sys.stdout.encoding or "utf-8"
-        print("\n".join(lines).encode(encoding, errors="replace").decode(encoding))
+        lines = [f"\033[1m{title}\033[0m" if sys.stdout.isatty() else title, ""]
+        for part in _side_by_side(table, _width()):
+            lines += [*_lines(part, _width()), ""]
+        _show(lines)
+        if table.caption:
+            show_text(table.caption)
+
+
+def _width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
+def _show(lines: list[str]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, errors="replace").decode(encoding), flush=True)
+
+
+def _side_by_side(table: Table, room: int) -> Iterator[Table]:
+    """Split a table that has key columns and is too wide, and repeat those in each part."""
+    widths = [_GAP + max(map(len, own)) for own in zip(table.headers, *table.rows, strict=True)]
+    parts, keys = [list[int]()], list(range(table.keys))
+    for column in range(table.keys, len(widths)):
+        if keys and parts[-1] and sum(widths[at] for at in (*keys, *parts[-1], column)) > room:
+            parts.append([])
+        parts[-1].append(column)
+    for part in parts:
+        shown = with_columns(table, [*keys, *part])
+        is_split = len(parts) > 1
+        rows = [row for row in shown.rows if not is_split or {*row[table.keys :]} != {"-"}]
+        yield replace(shown, rows=rows)
 
 
 def _lines(table: Table, room: int) -> list[str]:

@@ -38,6 +38,15 @@ class Evidence:
             return "hardware"
         return "contract" if key in self.contract_checked else "none"
 
+    def may_run(self, op: str, impl: str, capability: str | None) -> bool:
+        key = adapter_key(op, impl)
+        # The check pretends to be only a few GPUs, and says nothing of the others.
+        is_checked = any(capability in own for own in self.contract_checked.values())
+        is_for_others = is_checked and capability not in self.contract_checked.get(
+            key, [capability]
+        )
+        return key not in self.absent and not is_for_others
+
     def describe(self, op: str, impl: str) -> str:
         key = adapter_key(op, impl)
         if key in self.absent:

@@ -28,6 +28,7 @@ class Preset(TomlTable):
     shapes: list[WrittenShape]
     fields: dict[str, list[int | str]]
     m: list[int]  # Each shape runs at each of these.
+    impls: str | None = None  # A glob, where only one engine has such a layer.
 
 
 class Alias(TomlTable):

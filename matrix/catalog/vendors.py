@@ -30,6 +30,7 @@ BUILT_IN = paths.MATRIX / "matrix.toml"
 _Word = Annotated[str, StringConstraints(pattern=r"^[\w.+-]+$")]
 # A vendor and a version become a folder's name and an image's.
 _Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]+([._-][a-z0-9]+)*$", max_length=60)]
+_Version = Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")]
 # An option, such as --index-url, would put a host or a token in the results.
 _Requirement = Annotated[str, StringConstraints(pattern=r"^\w[^\n\r:@]*$")]
 
@@ -44,6 +45,7 @@ class SourceBuild(TomlTable):
 class Pin(TomlTable):
     requires: list[_Requirement]
     toolchain: str | None = None
+    ptx_cuda: _Version | None = None  # The CUDA that a driver needs, for kernels that are only PTX.
     without: list[_Word] = []  # Declared dependencies to leave out, since no kernel needs them.
 
 
@@ -52,7 +54,7 @@ class Vendor(TomlTable):
     libraries: list[str]
     implementations: list[str]
     versions: dict[_Name, Pin]
-    oldest: Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")] | None = None
+    oldest: _Version | None = None
     source_build: SourceBuild | None = None
 
 
@@ -60,6 +62,7 @@ class Implementation(TomlTable):
     adapter: str
     modes: str = "*"
     on_request: bool = False
+    is_slow: bool = False  # To compile, and no engine's default on the suites' cases.
 
     @property
     def is_users(self) -> bool:
@@ -96,6 +99,7 @@ class Environment:
     label: str = ""  # Names a user's own build, which runs beside the pin.
     matrix_file: Path | None = None  # The user's own, if the pin is from there.
     without: tuple[str, ...] = ()
+    ptx_cuda: str | None = None
 
     @property
     def name(self) -> str:
@@ -176,6 +180,7 @@ class Matrix(TomlTable):
                 folder=paths.RECIPES / f"{name}-{version}",
                 source_build=vendor.source_build,
                 without=tuple(pin.without),
+                ptx_cuda=pin.ptx_cuda,
             )
             for name, vendor in self.vendors.items()
             for version, pin in vendor.versions.items()

@@ -21,9 +21,7 @@ def advise(
     ep_sizes: options.EpSizes = None,
     ms: options.Mix = None,
     quick: Annotated[bool, Option("--quick", help="Without --m, only 1 and 4096 tokens.")] = False,
-    slow: Annotated[
-        bool, Option("--slow", help="Also try the backends that take minutes to compile.")
-    ] = False,
+    slow: options.Slow = False,
     verify: Annotated[
         bool, Option("--verify", help="Confirm it in the real engine, on dummy weights.")
     ] = False,

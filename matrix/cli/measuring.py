@@ -29,6 +29,7 @@ def run(
     envs: options.Envs = None,
     suites: options.Suites = None,
     quick: Annotated[bool, Option("--quick", help="Only each suite's quick shapes.")] = False,
+    slow: options.Slow = False,
     impls: options.Impls = None,
     shapes: options.Shapes = None,
     shape_files: Annotated[
@@ -115,6 +116,7 @@ def run(
             kernels=kernels or [],
             matrix=matrix,
             quick=quick,
+            with_slow=slow,
         )
         method = choose_method(device, timer, cache, power)
         order = make_order(

@@ -86,6 +86,7 @@ OneGpu = Annotated[str | None, Option(metavar="INDEX|UUID", help="Default: the f
 DryRun = Annotated[
     bool, Option("--dry-run", help="List the cells and what would be installed, and stop.")
 ]
+Slow = Annotated[bool, Option("--slow", help="Also the backends that compile for many minutes.")]
 Resume = Annotated[bool, Option("--resume", help="Run only the cells that --out still lacks.")]
 BuilderChoice = Annotated[BuilderKind, Option(help="What to make.")]
 Timeout = Annotated[

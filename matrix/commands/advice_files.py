@@ -55,7 +55,8 @@ def read_verification(evidence: Evidence, folder: Path) -> Verification | None:
         raise UsageError(f"{file} is damaged: {error.errors()[0]['msg']}") from error
     traced = [start.steps for start in found.starts if not start.failure]
     is_its_own = (
-        (found.run, len(found.counts)) == (evidence.run.run, len(question.layers))
+        (found.run, len(found.counts))
+        == (evidence.run.run, len(question.as_served(is_fused=False).layers))
         and min(found.counts) > 0
         and all([step.tokens for step in steps] == question.steps for steps in traced)
         and all(min(step.wall_us, step.device_us) > 0 for steps in traced for step in steps)

@@ -15,12 +15,15 @@ from narrowbench.matrix.base.workspace import signals_interrupt
 from narrowbench.matrix.catalog.locks import read_lock, stored_lock
 from narrowbench.matrix.catalog.releases import adopt, named_releases
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.commands.build import fetch_downloads
+from narrowbench.matrix.downloads.files import download_root, store
 from narrowbench.matrix.runners.choice import builder
 from narrowbench.matrix.runners.kinds import BuilderKind
 
 MANIFEST = "manifest.json"
 # The lock of a release that is not built in, which the other host could not make.
 _LOCK = "lock.txt"
+_DOWNLOADS = "downloads"  # As the cache has them.
 
 
 class Manifest(BaseModel):
@@ -38,13 +41,18 @@ def export_environments(envs: list[Environment], kind: str, out: Path) -> None:
         raise UsageError(f"{taken[0]} exists; choose another folder with --out")
     builders = {name: builder(kind, name, lock) for name, lock in locks.items()}
     releases = {env.name for env in envs if env.modelled_on}
-    for name, lock in locks.items():
+    for env in envs:
+        name, lock = env.name, locks[env.name]
         draft = out.absolute() / f".{name}.draft"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         try:
             with signals_interrupt():
                 builders[name].export_to(draft, terminal.say)
+                for file in fetch_downloads(env, lock, builders[name]).files():
+                    copy = draft / _DOWNLOADS / file.relative_to(download_root())
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(file, copy)
             if name in releases:
                 (draft / _LOCK).write_text(lock.text, encoding="utf-8")
             facts = {"env": name, "runner": kind, "lock_digest": lock.digest}
@@ -83,6 +91,9 @@ def import_environments(matrix: Matrix, folders: list[Path]) -> None:
         adopt(env, lock)
     for (folder, manifest), runner in zip(found, builders, strict=True):
         runner.import_from(folder, terminal.say)
+        for name, sha256 in manifest.files.items():
+            if (inner := name.removeprefix(f"{_DOWNLOADS}/")) != name:
+                store((folder / name).read_bytes(), sha256, download_root() / inner)
         print(manifest.env, _fingerprint(manifest))
         terminal.say(f"Run it with: narrowbench run {manifest.env} --runner {manifest.runner}")
 

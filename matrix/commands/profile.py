@@ -11,6 +11,7 @@ from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError, UsageError
 from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.execution.gpus import find_gpus
+from narrowbench.matrix.execution.installing import install
 from narrowbench.matrix.execution.tasks import run_task
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
@@ -70,7 +71,11 @@ def capture(
         order.stage(stage, cells)
         function = "harness.worker.profiling:profile_cells"
         prefix += [str(stage.parent / name)] if prefix else []
-        answer = run_task(runners[env.name], stage, function, arguments, gpu=gpu, prefix=prefix)
+        runner = runners[env.name]
+        installation = install(env, order.locks[env.name], runner, stage, gpu, terminal.say)
+        answer = run_task(
+            runner, stage, function, arguments, gpu=gpu, prefix=prefix, installation=installation
+        )
         written = (stage.parent if prefix else answer.folder) / name
         outcomes = [Clause(**record) for record in answer.records]
         if written.exists():

@@ -2,42 +2,55 @@
 
 from pathlib import Path
 
+from narrowbench.harness.records.reasons import NOT_REACHED
 from narrowbench.harness.records.results import FAILURES, Measurement
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.matrix.execution.execute import INTERRUPTED, Outcome
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.compare.upgrades import histories
+from narrowbench.reports.output.formats import Format
 from narrowbench.reports.output.render import write_reports
-from narrowbench.reports.results.load import NOT_REACHED
+from narrowbench.reports.output.summary import summary_parts
 from narrowbench.reports.tables import summary, upgrades
-from narrowbench.reports.tables.table import printable
+from narrowbench.reports.tables.provenance import lock_warnings
+from narrowbench.reports.tables.table import Table, printable
 
 
 def conclude(outcome: Outcome, baselines: list[str]) -> int:
     """Write and show the report. Give the exit status."""
     report = write_report(outcome.folder, baselines)
     results, frame = report.results, report.frame
-    terminal.show_tables(summary.summary_tables(report))
-    for line in (*summary.warnings(results, frame), summary.tally(frame)):
+    show_summary(report)
+    for line in (*lock_warnings(results), *summary.alarms(results, frame), summary.tally(frame)):
         terminal.say(line)
     for step in (step for history in histories(report) for step in history.steps):
         terminal.say(printable(upgrades.verdict(step)))
-    reached = (row for row in results.measurements if row.reason != NOT_REACHED)
+    reached = (row for row in results.measurements if row.cause != NOT_REACHED)
     if any(row.status in ("error", "timeout") for row in reached):
         terminal.say(f"The workers' output, with any traceback: {outcome.folder / 'logs'}")
-    terminal.say(f"Report: {outcome.folder / 'report.md'}")
+    terminal.say(f"To paste: {outcome.folder / Format.SUMMARY.file}")
+    terminal.say(f"Report: {outcome.folder / Format.MARKDOWN.file}")
     return INTERRUPTED if outcome.interrupted else exit_status(results.measurements)
+
+
+def show_summary(report: Report) -> None:
+    for block in (block for part in summary_parts(report) for block in part.blocks):
+        if isinstance(block, Table):
+            terminal.show_tables([block])
+        elif isinstance(block, str | list):
+            terminal.show_text(block)
 
 
 def write_report(folder: Path, baselines: list[str]) -> Report:
     report = open_report([folder], baselines)
-    write_reports(report, ["md", "html", "csv", "json"], folder)
+    write_reports(report, ["md", "summary", "html", "csv", "json"], folder)
     return report
 
 
 def exit_status(rows: list[Measurement]) -> int:
-    if any(row.status in FAILURES for row in rows):
+    """Give 1 for news: a failure that no known limit explains, or a run with no time at all."""
+    if any(row.status in FAILURES and not row.caveats for row in rows):
         return 1
     asked_for = [row for row in rows if row.role == "contender"] or rows
     if not any(row.status == "ok" for row in asked_for):

@@ -17,16 +17,22 @@ from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.catalog.checkpoints.cutting import CutModel
 from narrowbench.matrix.commands.advice_files import read_verification, write_verification
 from narrowbench.matrix.execution.gpus import find_gpus
+from narrowbench.matrix.execution.installing import install
 from narrowbench.matrix.execution.standby import wave_size
 from narrowbench.matrix.execution.store import writing_to
 from narrowbench.matrix.execution.tasks import Answer
 from narrowbench.matrix.execution.turns import run_in_turn
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
-from narrowbench.matrix.runners import HostGpu, Runner
+from narrowbench.matrix.runners import HostGpu, Installation, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.reports.analysis.advice.advising import advise
-from narrowbench.reports.analysis.advice.checks import Start, Verification, wanted_steps
+from narrowbench.reports.analysis.advice.checks import (
+    Start,
+    Verification,
+    runs_flashinfer,
+    wanted_steps,
+)
 from narrowbench.reports.analysis.advice.engines import Settings
 from narrowbench.reports.analysis.advice.findings import EngineAdvice, Launch
 from narrowbench.reports.analysis.advice.trials import Evidence
@@ -43,7 +49,7 @@ def verify(order: Order, where: Where, evidence: Evidence, model: CutModel, fold
     gpu = next(iter(find_gpus(order.device, where.gpu)), None)
     interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
     runners = choose_runners(where.runner, order.locks, interpreters, gpu, terminal.say)
-    vendors = {env.name: env.vendor for env in order.envs}
+    envs = {env.name: env for env in order.envs}
     with writing_to(folder), workspace() as stage:
         source.stage_harness(stage)
         earlier = read_verification(evidence, folder)
@@ -58,10 +64,14 @@ def verify(order: Order, where: Where, evidence: Evidence, model: CutModel, fold
             if not engine.launches[0].steps:
                 terminal.say(f"{env}: not verified, since its default has no time to compare with")
                 continue
+            runner, lock = runners[env], order.locks[env]
+            installation = install(envs[env], lock, runner, stage, gpu, terminal.say)
             while due := _due(engine, found):
-                jobs = next_wave([_job(evidence, env, vendors[env], model, x) for x in due], room)
+                jobs = next_wave(
+                    [_job(evidence, env, envs[env].vendor, model, x) for x in due], room
+                )
                 terminal.say(f"{env}: starting {counted(len(jobs), 'engine')}, of {len(due)} to go")
-                for start, log in _starts(env, jobs, runners[env], stage, gpu, where):
+                for start, log in _starts(env, jobs, runner, installation, stage, gpu, where):
                     with (folder / "logs" / f"{env}.verify.log").open("a") as file:
                         file.write(scrub(log))
                     if start.failure and len(jobs) > 1:
@@ -102,16 +112,25 @@ def _job(evidence: Evidence, env: str, vendor: str, model: CutModel, launch: Lau
         arguments=launch.settings.arguments,
         variables=launch.settings.variables,
         steps=wanted_steps(evidence, env, launch),
+        runs_flashinfer=runs_flashinfer(evidence, env, launch),
     )
 
 
 def _starts(
-    env: str, jobs: list[EngineJob], runner: Runner, stage: Path, gpu: HostGpu | None, where: Where
+    env: str,
+    jobs: list[EngineJob],
+    runner: Runner,
+    installation: Installation,
+    stage: Path,
+    gpu: HostGpu | None,
+    where: Where,
 ) -> Iterator[tuple[Start, str]]:
     starts = [Start(env=env, settings=Settings(j.variables, j.arguments), steps=[]) for j in jobs]
     every = list(map(plain, jobs))
     try:
-        answers = run_in_turn(runner, stage, _FUNCTION, every, gpu=gpu, timeout_s=where.timeout_s)
+        answers = run_in_turn(
+            runner, installation, stage, _FUNCTION, every, gpu=gpu, timeout_s=where.timeout_s
+        )
         for answer, start in zip(answers, starts, strict=True):
             if isinstance(answer, Answer):
                 yield replace(start, steps=_STEPS.validate_python(answer.records)), answer.log

@@ -9,13 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.room import room_for
 from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError
 from narrowbench.matrix.base.workspace import workspace
-from narrowbench.matrix.execution import store
+from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.execution import duration, store
 from narrowbench.matrix.execution.fit import require_fit
 from narrowbench.matrix.execution.gpus import claim, find_gpus
+from narrowbench.matrix.execution.installing import install
 from narrowbench.matrix.execution.progress import RunProgress
 from narrowbench.matrix.execution.standby import Sleepers
 from narrowbench.matrix.execution.supervisor import Context, Setup, Supervisor
@@ -31,6 +34,7 @@ from narrowbench.reports.results.files import run_file
 INTERRUPTED = 130
 HOW_TO_RESUME = "The finished cells are kept; add --resume --out {} to run the rest."
 _POLL_S = 0.5
+_BYTES_FOR_A_COMPILER = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -127,11 +131,17 @@ def _measure(
                 env,
                 order.locks[env.name],
                 runners[env.name],
-                _install(env.name, runners[env.name], context),
+                _install(env, order, runners[env.name], shares[0][0], context),
             )
             for env in order.envs
             if env.name in needed
         }
+        if order.slow_left_out:
+            slow = ", ".join(order.slow_left_out)
+            terminal.say(f"Left out as slow to compile, which --slow adds: {slow}.")
+        if shares and (gpu := shares[0][0]):
+            due = [cell for _, share in shares for cell in share if cell.key not in times]
+            _announce_duration(context, setups, gpu, due)
         try:
             lanes = {pool.submit(_run_share, context, setups, *share, order) for share in shares}
             while lanes:
@@ -143,13 +153,35 @@ def _measure(
             context.stop.set()
 
 
-def _install(name: str, runner: Runner, context: Context) -> Installation | str:
+def _install(
+    env: Environment, order: Order, runner: Runner, gpu: HostGpu | None, context: Context
+) -> Installation | str:
     """Give the installation, or why there is none."""
     try:
-        return runner.install(context.stage, context.progress.echo)
+        return install(
+            env, order.locks[env.name], runner, context.stage, gpu, context.progress.echo
+        )
     except SetupError as error:
-        terminal.say(f"{name} could not run: {error}")
+        terminal.say(f"{env.name} could not run: {error}")
         return str(error)
+
+
+def _announce_duration(
+    context: Context, setups: dict[str, Setup], gpu: HostGpu, cells: list[Cell]
+) -> None:
+    sleepers = Sleepers(context.stage, gpu)
+    supervisors = {name: Supervisor(context, own, gpu, sleepers) for name, own in setups.items()}
+
+    def cost_s(cell: Cell) -> float:
+        return duration.measuring_s(cell) if supervisors[cell.env].may_run(cell) else 0.0
+
+    uncompiled = [
+        cell
+        for name, supervisor in supervisors.items()
+        for cell in supervisor.uncompiled(c for c in cells if c.env == name and cost_s(c))
+    ]
+    cores = context.compile_jobs or room_for(_BYTES_FOR_A_COMPILER)
+    context.progress.expect(cells, cost_s, duration.compiling_s(uncompiled, cores), context.workers)
 
 
 def _run_share(
@@ -179,9 +211,11 @@ def _run_share(
 
     waves = Waves(context, supervisors, sleepers, cap)
     with claim(gpu, terminal.say, context.stop), closing(sleepers):
-        for turn in waves.turns([cell for cell in share if cell.key not in times]):
+        due = [cell for cell in share if cell.key not in times]
+        waves.compile_ahead(due)
+        for turn in waves.turns(due):
             take_turn(turn)
         while extra := further():
-            context.progress.extend(len(extra))
+            context.progress.extend(extra)
             for turn in waves.turns(extra):
                 take_turn(turn)

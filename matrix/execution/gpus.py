@@ -137,4 +137,6 @@ def _describe(handle: Any) -> HostGpu:
     is_slice = uuid.startswith("MIG-")
     card = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_slice else handle
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
-    return HostGpu(uuid, pynvml.nvmlDeviceGetName(handle), f"{major}.{minor}")
+    code = pynvml.nvmlSystemGetCudaDriverVersion()
+    cuda = code // 1000, code % 1000 // 10
+    return HostGpu(uuid, pynvml.nvmlDeviceGetName(handle), f"{major}.{minor}", cuda)

@@ -23,7 +23,9 @@ def open_launch(stage: Path, installation: Installation, gpu: HostGpu | None) ->
     jit_cache = installation.jit_cache(gpu)
     jit_cache.mkdir(parents=True, exist_ok=True)
     exchange = Path(tempfile.mkdtemp(prefix="job-", dir=stage.parent))
-    launch = Launch(stage, exchange, jit_cache, exchange / "log", gpu)
+    launch = Launch(
+        stage, exchange, jit_cache, exchange / "log", gpu, downloads=installation.downloads
+    )
     (exchange / EVENTS_FILE).touch()
     launch.log.touch()
     with holding(exchange / LEASE_FILE):

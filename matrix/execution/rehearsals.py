@@ -34,6 +34,7 @@ def contract_cells(matrix: Matrix, env: Environment) -> list[Cell]:
         selection = Selection(
             suites=[name],
             with_those_on_request=True,
+            with_slow=True,
             shapes=[s for s in map(parse_shape, _SHAPES) if fits(s, suite.operation)]
             or suite.cpu_shapes,
             settings=[

@@ -13,8 +13,8 @@ from narrowbench.matrix.catalog.vendors import Matrix
 _STORED = "user"
 
 
-def replay_hint(row: Measurement, run: Run, matrix: Matrix) -> str:
-    """A reason holds no path, so a user's files are named as the results folder stores them."""
+def replay_fields(row: Measurement, run: Run, matrix: Matrix) -> dict[str, str]:
+    """Give a reason's fields for it. A user's files are named as the results folder stores them."""
     words = [
         "narrowbench",
         "run",
@@ -32,8 +32,8 @@ def replay_hint(row: Measurement, run: Run, matrix: Matrix) -> str:
     words += [word for option, name in files for word in (option, f"{_STORED}/{name}")]
     words += ["--device", "cpu"] * (run.device == "cpu") + ["--lift-gates"] * run.lift_gates
     words += ["--seed", str(row.check_seed)]
-    place = ", in the results folder" if any(f"{_STORED}/" in word for word in words) else ""
-    return f"To replay{place}: {shlex.join(words)}"
+    place = {"replay_in": "results"} if any(f"{_STORED}/" in word for word in words) else {}
+    return {"replay": shlex.join(words), **place}
 
 
 def case_options(row: Measurement, run: Run, stored_in: str = _STORED) -> list[str]:

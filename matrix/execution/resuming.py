@@ -4,9 +4,10 @@ import json
 import os
 import statistics
 from collections.abc import Hashable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
+from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import Measurement, Run
 from narrowbench.matrix.base.errors import UsageError
@@ -30,6 +31,22 @@ def reopen(folder: Path, wanted: Run, own_files: str) -> tuple[Run, dict[Hashabl
     # A row with no process was never tried: the run stopped, or its environment did not start.
     tried = (row for row in results.measurements if row.process is not None)
     return stored, {row.key: time_of(row) for row in tried}
+
+
+def add_rounds(folder: Path, wanted: Run) -> None:
+    """Lengthen the stored plan, if the command differs from it only in having more rounds."""
+    runs = list(load_results([folder]).runs.values())
+    stored, planned = runs[0], len(runs[0].plan)
+    longer = replace(stored, plan=wanted.plan, max_rounds=wanted.max_rounds)
+    is_longer = wanted.plan[:planned] == stored.plan and wanted.plan[planned:]
+    if not is_longer or wanted.plan[planned].round == stored.plan[-1].round or runs[1:]:
+        return
+    if (wanted.max_rounds or 0) >= (stored.max_rounds or 0) and not any(
+        _differences(longer, wanted)
+    ):
+        write_whole(folder / RUN_FILE, f"{jsonl.encode(longer)}\n".encode())
+        for packed in forms(RUN_FILE)[1:]:
+            (folder / packed).unlink(missing_ok=True)
 
 
 def time_of(row: Measurement) -> float | None:

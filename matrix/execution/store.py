@@ -104,6 +104,9 @@ def open_store(
         raise UsageError(f"cannot start a results folder in {folder}: {error}") from error
     if not (is_new or resume):
         raise UsageError(f"another command has just started in {folder}; choose a new folder")
+    if not is_new and job is None and run.plan[-1].round > 1:
+        with writing_to(folder):  # This replaces the file that is locked, so it is locked again.
+            resuming.add_rounds(folder, run)
     suffix = "" if job is None else f".job{job + 1}"
     with writing_to(folder, shared=job is not None):
         times: dict[Hashable, float | None] = {}

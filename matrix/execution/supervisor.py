@@ -6,8 +6,8 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, BinaryIO
@@ -27,7 +27,9 @@ from narrowbench.harness.records.job import (
     Ready,
     StartFailed,
 )
-from narrowbench.harness.records.results import Measurement, Process, Status
+from narrowbench.harness.records.marks import mark_path
+from narrowbench.harness.records.reasons import Reason
+from narrowbench.harness.records.results import EvidenceLevel, Measurement, Process, Status
 from narrowbench.harness.records.text import harmless, without_middle
 from narrowbench.matrix.base.errors import SetupError, StoppedError
 from narrowbench.matrix.base.privacy import scrub
@@ -43,7 +45,7 @@ from narrowbench.matrix.execution.launching import (
 )
 from narrowbench.matrix.execution.neighbours import Neighbours
 from narrowbench.matrix.execution.progress import RunProgress
-from narrowbench.matrix.execution.replay import replay_hint
+from narrowbench.matrix.execution.replay import replay_fields
 from narrowbench.matrix.execution.standby import Sleepers
 from narrowbench.matrix.execution.store import Store
 from narrowbench.matrix.runners import Ending, HostGpu, Installation, Launch, Runner, Worker
@@ -92,8 +94,10 @@ class Supervisor:
         self._installation = found if isinstance(found, Installation) else Installation("")
         self._failure = found if isinstance(found, str) else None
         self._killed_by: Ending | None = None  # Of an earlier worker on the next cell.
-        self._probed: set[Hashable] = set()  # The cells that have passed, in any round.
-        self._faults: dict[str, list[str]] = {}
+        times = context.store.times
+        # The cells that have passed, in any round.
+        self._probed = {cell.key[:-1] for cell in context.store.run.plan if times.get(cell.key)}
+        self._faults: dict[str, Reason] = {}
         # The state of the current worker.
         self._process: str | None = None
         self._in_flight: Measurement | None = None
@@ -110,6 +114,36 @@ class Supervisor:
         """It imports only torch and the harness, and so suits any of the user's kernels."""
         if not self._failure:
             self._sleepers.start(f"{self._env} user", self._runner, self._installation, [])
+
+    def compile_ahead(self, cells: list[Cell], beside: int) -> None:
+        """Fill the JIT caches, on a share of the cores. A failure shows later, in its own cell."""
+        opened = open_launch(self._context.stage, self._installation, self._gpu)
+        with suppress(SetupError), opened as launch:
+            job = self._job(launch, batches(cells, self._context.matrix)[0])
+            jobs = job.compile_jobs and job.compile_jobs // beside
+            job = replace(job, only_compiles=True, workers=job.workers * beside, compile_jobs=jobs)
+            jsonl.append(launch.exchange / JOB_FILE, job)
+            with (launch.exchange / EVENTS_FILE).open("rb") as file:
+                worker, events = self._runner.start(launch), _EventReader(file)
+                try:
+                    # Each helper ends itself if a cell takes too long.
+                    while not worker.wait(_POLL_S):
+                        self._require_going_on()
+                        self._handle_all(events)
+                finally:
+                    worker.stop()
+
+    def may_run(self, cell: Cell) -> bool:
+        """Say whether a kernel may be for this GPU, as far as the contract check has shown."""
+        capability = self._gpu.capability if self._gpu else None
+        return self._evidence.may_run(cell.op, cell.impl, capability)
+
+    def uncompiled(self, cells: Iterable[Cell]) -> list[Cell]:
+        """Give the built-in cells whose kernels the JIT cache may lack."""
+        run, cache = self._run, self._installation.jit_cache(self._gpu)
+        own = (c for c in cells if c.role != "ceiling" and not self._context.matrix.is_users(c))
+        marks = {mark_path(cache, run.harness_digest, run.lift_gates, cell): cell for cell in own}
+        return [] if self._failure else [cell for mark, cell in marks.items() if not mark.exists()]
 
     def run(self, cells: Iterable[Cell]) -> str | None:
         """Store a row for each cell, from fresh processes. Say why if the environment fails."""
@@ -131,7 +165,7 @@ class Supervisor:
                 self._failure = failure
         self._process = self._in_flight = self._killed_by = None
         while self._pending:
-            self._fail_next("error", str(failure))
+            self._fail_next("error", Reason.of("error", message=str(failure)))
 
     def _run_worker(self) -> None:
         self._process, self._in_flight, self._retired = None, None, False
@@ -162,10 +196,9 @@ class Supervisor:
             cause = f"ended with {ending}" if ending else "did not answer"
             raise SetupError(f"the worker {cause} before it was ready{last}")
         if ending:
-            self._fail_next("error", f"the worker ended with {ending}{last}")
+            self._fail_next("error", Reason.of("worker-died", ending=str(ending), last_output=last))
         elif not late:
-            limit = self._context.timeout_s
-            self._fail_next("timeout", f"no result within {limit:g} s; --timeout sets the limit")
+            self._fail_next("timeout", Reason.of("timeout", seconds=self._context.timeout_s))
 
     def _require_going_on(self) -> None:
         if self._context.stop.is_set():
@@ -180,19 +213,19 @@ class Supervisor:
             else:
                 opened = open_launch(self._context.stage, self._installation, self._gpu)
                 launch = stack.enter_context(opened)
-            jsonl.append(launch.exchange / JOB_FILE, self._job(launch))
+            jsonl.append(launch.exchange / JOB_FILE, self._job(launch, list(self._pending)))
             events = _EventReader(stack.enter_context((launch.exchange / EVENTS_FILE).open("rb")))
             if sleeper:
                 sleeper.lock.close()
             yield launch, sleeper.worker if sleeper else self._runner.start(launch), events
 
-    def _job(self, launch: Launch) -> Job:
+    def _job(self, launch: Launch, cells: list[Cell]) -> Job:
         context = self._context
         return Job(
             run=self._run.run,
             device=self._run.device,
-            cells=list(self._pending),
-            adapters=context.matrix.adapters(self._pending),
+            cells=cells,
+            adapters=context.matrix.adapters(cells),
             jit_cache=self._runner.jit_cache_seen_by_worker(launch.jit_cache),
             method=self._run.method,
             lift_gates=self._run.lift_gates,
@@ -201,7 +234,7 @@ class Supervisor:
             timeout_s=context.timeout_s,
             harness_digest=self._run.harness_digest,
             seed=context.seed,
-            probed=[i for i, cell in enumerate(self._pending) if cell.key[:-1] in self._probed],
+            probed=[i for i, cell in enumerate(cells) if cell.key[:-1] in self._probed],
             faults=self._faults,
         )
 
@@ -229,14 +262,14 @@ class Supervisor:
                 case Ready():
                     self._store_process(event)
                 case Compiling():
-                    self._context.progress.compiling(event.done, event.total)
+                    self._context.progress.compiling(self._env, event.done, event.total)
                 case Began():
                     self._in_flight = event.row
                 case Finished():
                     self._retired = event.retiring
                     row = event.row
-                    if event.condemns and row.probe and row.reason:
-                        self._faults[row.variant_key] = [row.probe, row.reason]
+                    if event.condemns and row.cause:
+                        self._faults[row.variant_key] = row.cause
                     self._store_next(row)
             moved_on |= not isinstance(event, Began)
         return moved_on
@@ -257,14 +290,15 @@ class Supervisor:
                 nvcc=ready.nvcc,
                 packages=ready.packages,
                 lock_differences=self._lock.differences(ready.packages, ready.markers),
+                cuda_compat=ready.cuda_compat,
             )
         )
 
-    def _fail_next(self, status: Status, reason: str) -> None:
+    def _fail_next(self, status: Status, cause: Reason) -> None:
         method, run = self._run.method, self._run.run
         row = self._in_flight or Measurement.pending(self._pending[0], method, run)
-        reason = f"in the probe {row.probe}, {reason}" if row.probe else reason
-        self._store_next(replace(row, status=status, reason=reason))
+        cause = cause.adding(step="died-in-probe", probe=row.probe) if row.probe else cause
+        self._store_next(row.ended(status, cause))
 
     def _store_next(self, row: Measurement) -> None:
         if row.status == "error":
@@ -274,29 +308,31 @@ class Supervisor:
             row = replace(row, notes=[*row.notes, note])
         self._pending.popleft()
         self._in_flight = self._killed_by = None
-        row = self._with_evidence(replace(row, reason=row.reason and _presentable(row.reason)))
-        row = replace(row, process=self._process, notes=list(map(_presentable, row.notes)))
+        notes = list(map(_presentable, row.notes))
+        row = replace(row, process=self._process, notes=notes, evidence=self._evidence_of(row))
         if row.status == "ok":
             self._probed.add(row.key[:-1])
-        elif row.status == "wrong" and row.role != "ceiling" and row.check_seed is not None:
-            hint = replay_hint(row, self._run, self._context.matrix)
-            row = replace(row, reason=f"{str(row.reason).rstrip('.')}. {hint}")
+        elif row.cause:
+            row = row.ended(row.status, self._completed(row, row.cause))
         self._context.store.add(self._neighbours.noted_in(row))
         self._context.progress.advance(row)
 
-    def _with_evidence(self, row: Measurement) -> Measurement:
-        gpu = self._gpu
-        level = self._evidence.level(row.op, row.impl, gpu.capability if gpu else None)
-        if gpu and row.status == "ok":
-            level = "hardware"  # It has just passed there.
-        reason = row.reason
-        is_ours = not self._context.matrix.is_users(row)
-        if gpu and row.status == "wrong" and level != "hardware" and is_ours:
-            reason = (
-                f"{reason}. This adapter is not yet proven on compute capability "
-                f"{gpu.capability}, so the fault may be narrowbench's."
-            )
-        return replace(row, evidence=level, reason=reason)
+    def _evidence_of(self, row: Measurement) -> EvidenceLevel:
+        if self._gpu and row.status == "ok":
+            return "hardware"  # It has just passed there.
+        return self._evidence.level(row.op, row.impl, self._gpu.capability if self._gpu else None)
+
+    def _completed(self, row: Measurement, cause: Reason) -> Reason:
+        """Remove private text from a cause, and add what only the host knows."""
+        texts = {name: value for name, value in cause.fields.items() if isinstance(value, str)}
+        cause = cause.adding(**{name: _presentable(text) for name, text in texts.items()})
+        if row.status != "wrong":
+            return cause
+        if self._gpu and row.evidence != "hardware" and not self._context.matrix.is_users(row):
+            cause = cause.adding(unproven_on=self._gpu.capability)
+        if row.role != "ceiling" and row.check_seed is not None:
+            cause = cause.adding(**replay_fields(row, self._run, self._context.matrix))
+        return cause
 
 
 class _EventReader:
@@ -324,5 +360,5 @@ def _require_room(reason: str, folder: Path) -> None:
 
 
 def _presentable(text: str) -> str:
-    """The log has it all."""
+    """Make text safe to publish, and cut out the middle of a long one, which the log keeps."""
     return without_middle(scrub(harmless(text)), _REASON_LIMIT)

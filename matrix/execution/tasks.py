@@ -14,7 +14,7 @@ from narrowbench.matrix.catalog.locks import read_lock
 from narrowbench.matrix.catalog.vendors import Environment, Matrix
 from narrowbench.matrix.execution.gpus import claim
 from narrowbench.matrix.execution.launching import last_words, open_launch, read_log
-from narrowbench.matrix.runners import HostGpu, Launch, Runner
+from narrowbench.matrix.runners import HostGpu, Installation, Launch, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 
 _TIMEOUT_S = 3600
@@ -51,9 +51,10 @@ def run_task(
     gpu: HostGpu | None = None,
     prefix: Sequence[str] = (),
     timeout_s: float = _TIMEOUT_S,
+    installation: Installation | None = None,
 ) -> Answer:
     """`function` is an address, and yields the records. `prefix` is a program to run it under."""
-    installation = runner.install(stage, terminal.say)
+    installation = installation or runner.install(stage, terminal.say)
     with claim(gpu, terminal.say), open_launch(stage, installation, gpu) as launch:
         write_task(runner, launch, function, arguments)
         worker = runner.start(replace(launch, prefix=prefix))

@@ -12,13 +12,14 @@ from narrowbench.matrix.base import terminal
 from narrowbench.matrix.execution.gpus import claim
 from narrowbench.matrix.execution.standby import Sleeper, start_sleeper
 from narrowbench.matrix.execution.tasks import Answer, WorkerFailedError, answer_of, write_task
-from narrowbench.matrix.runners import HostGpu, Runner
+from narrowbench.matrix.runners import HostGpu, Installation, Runner
 
 _POLL_S = 0.1
 
 
 def run_in_turn(
     runner: Runner,
+    installation: Installation,
     stage: Path,
     function: str,
     every: list[dict[str, Any]],
@@ -27,7 +28,6 @@ def run_in_turn(
     timeout_s: float,
 ) -> Iterator[Answer | WorkerFailedError]:
     """One worker for each set of arguments. `function` calls `await_turn` once it is ready."""
-    installation = runner.install(stage, terminal.say)
     with claim(gpu, terminal.say), ExitStack() as stack:
         briefs = (partial(write_task, runner, function=function, arguments=own) for own in every)
         sleepers = [

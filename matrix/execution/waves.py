@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 
 from narrowbench.harness.records.cells import Cell
@@ -19,6 +20,27 @@ class Waves:
     ) -> None:
         self._context, self._supervisors, self._sleepers = context, supervisors, sleepers
         self._size, self._cap = wave_size(context.compile_jobs, context.workers), cap
+
+    def compile_ahead(self, cells: list[Cell]) -> None:
+        """Have several environments compile side by side, as one slow module leaves cores idle.
+
+        One alone compiles while its first worker starts.
+        """
+        by_env = {
+            name: own
+            for name, supervisor in self._supervisors.items()
+            if (own := supervisor.uncompiled(cell for cell in cells if cell.env == name))
+        }
+        # Each needs two cores, or it would start no helper.
+        if len(by_env) > 1 and self._size >= 2 * len(by_env):
+            with ThreadPoolExecutor(len(by_env)) as pool:
+                compilers = [
+                    pool.submit(self._supervisors[name].compile_ahead, own, len(by_env))
+                    for name, own in by_env.items()
+                ]
+                for compiler in compilers:
+                    compiler.result()
+            self._context.progress.compiled()
 
     def turns(self, cells: list[Cell]) -> Iterator[Turn]:
         """Give each turn once the workers of its wave are asleep."""

@@ -53,6 +53,7 @@ class Order:
     models: list[PlannedModel] = field(default_factory=list)
     user_files: Files = field(default_factory=dict)
     question: Question | None = None
+    slow_left_out: list[str] = field(default_factory=list)
 
     @property
     def is_race(self) -> bool:
@@ -93,6 +94,7 @@ class Order:
             max_rounds=self.max_rounds,
             models=self.models,
             question=self.question,
+            slow_left_out=self.slow_left_out,
         )
 
 
@@ -134,4 +136,5 @@ def make_order(
         tensors=planned.tensors,
         models=models.planned(selection.models, selection.tp_sizes, selection.ep_sizes),
         user_files=pins.user_files | files | planned.files,
+        slow_left_out=planned.slow_left_out,
     )

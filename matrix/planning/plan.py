@@ -29,6 +29,7 @@ class Plan:
     cells: list[Cell]
     tensors: list[StoredTensor]  # The user's own, which some cases name.
     files: dict[str, bytes]  # The user's counts of tokens for each expert.
+    slow_left_out: list[str]
 
 
 def make_plan(
@@ -41,6 +42,7 @@ def make_plan(
     for caution in cautions(known, selection):  # They may be why no case is left.
         terminal.warn(caution)
     cells: list[Cell] = []
+    slow: list[Cell] = []
     for name, suite in suites.items():
         cases = _cases(suite, selection, settings)
         if not cases and selection.suites:
@@ -57,6 +59,8 @@ def make_plan(
         )
         contenders = list(itertools.islice(every, MOST_MEASUREMENTS + 1))
         require_room(len(cells) + len(contenders))
+        slow += (cell for cell in contenders if _is_too_slow(matrix, cell, selection))
+        contenders = [cell for cell in contenders if not _is_too_slow(matrix, cell, selection)]
         # Every environment has torch, but one measurement of a yardstick is enough.
         hosts = [env.name for env in envs if env.vendor == "torch"] + [c.env for c in contenders]
         cells += contenders
@@ -71,6 +75,12 @@ def make_plan(
 
     impls = {cell.impl for cell in cells}
     _require_whole_names(matrix, suites, envs, selection.impls, impls)
+    slow_impls = sorted({cell.impl for cell in slow})
+    for glob in selection.impls:
+        if not any(matches(x, [glob]) for x in impls) and any(
+            matches(x, [glob]) for x in slow_impls
+        ):
+            raise UsageError(f"--impl {glob!r} is slow to compile, so add --slow")
     require_matches(selection.impls, impls)
     cells = [cell for cell in cells if matches(cell.impl, selection.impls or ["*"])]
     ordered = []
@@ -81,6 +91,7 @@ def make_plan(
         list({cell.key: cell for cell in ordered}.values()),
         settings.tensors,
         settings.routings.files,
+        [impl for impl in slow_impls if matches(impl, selection.impls or ["*"])],
     )
 
 
@@ -131,7 +142,9 @@ def _cases(suite: Suite, selection: Selection, settings: Settings) -> list[Varia
         variants = variants_of(suite, alike[0].implied | settings.values)
         require_room(len(generated) + len(alike) * len(variants))
         generated += [
-            Variant({**item.shape, **variant.fields}, variant.only_impl, item.only_ops)
+            Variant(
+                {**item.shape, **variant.fields}, variant.only_impl or item.only_impl, item.only_ops
+            )
             for variant in variants
             for item in alike
         ]
@@ -157,7 +170,7 @@ def _contenders(
         for variant in (case for case in cases if op in (case.only_ops or suite.ops)):
             case = _narrowed(variant.fields, op, operation.choices)
             for impl in env.implementations:
-                is_chosen = impl in table and variant.only_impl in (None, impl)
+                is_chosen = impl in table and fnmatchcase(impl, variant.only_impl or "*")
                 if is_chosen and table[impl].takes(str(case.get("mode", "")), operation):
                     yield Cell(env=env.name, suite=name, op=op, case=case, impl=impl)
 
@@ -165,6 +178,11 @@ def _contenders(
 def _is_wanted(matrix: Matrix, cell: Cell, selection: Selection) -> bool:
     is_requested = selection.with_those_on_request or cell.impl in selection.impls
     return is_requested or not matrix.implementations[cell.op][cell.impl].on_request
+
+
+def _is_too_slow(matrix: Matrix, cell: Cell, selection: Selection) -> bool:
+    is_requested = selection.with_slow or cell.impl in selection.impls
+    return matrix.implementations[cell.op][cell.impl].is_slow and not is_requested
 
 
 def _require_whole_names(
@@ -220,6 +238,7 @@ def _yardsticks(
         )
         for env, impl in sites
         for variant in cases
+        if not yardstick.in_each or fnmatchcase(impl, variant.only_impl or "*")
     ]
 
 

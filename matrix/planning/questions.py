@@ -9,10 +9,11 @@ from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.questions import AskedLayer, Question
 from narrowbench.harness.records.results import Method
+from narrowbench.harness.records.routing import SHARED
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import models
-from narrowbench.matrix.catalog.checkpoints.layers import Layer, Share
+from narrowbench.matrix.catalog.checkpoints.layers import SHARED_EXPERT, Layer, Share
 from narrowbench.matrix.catalog.flags import load_flags
 from narrowbench.matrix.catalog.locks import read_lock
 from narrowbench.matrix.catalog.releases import with_releases
@@ -31,7 +32,9 @@ from narrowbench.reports.analysis.advice.engines import Engine
 _STEPS, _QUICK_STEPS = [1, 16, 128, 1024, 4096], [1, 4096]
 _EXTRA_ROUNDS = 3
 # Latent attention absorbs the first in decode, and SGLang may make the second one more expert.
-_FOLDED = ("kv_b", "shared expert")
+_FOLDED = ("kv_b", SHARED_EXPERT)
+# SGLang fuses a shared expert only beside DeepSeek's 256, and in none of the four-bit formats.
+_FUSED_EXPERTS, _FUSED_FORMATS = 257, ("fp8-block", "fp8-channel", "fp8-tensor", "bf16")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,9 @@ def plan_advice(
     model = models.find_one(*selection.models)
     share = _share(model, selection)
     question = _question(model, share, selection, settings, effort)
+    model_type = model.checkpoint.config.get("model_type")
+    if not settings.values and any(model_type in own.fuses_shared for own in engines.values()):
+        question = _with_fusion(question, share, settings)
     cap = effort.max_rounds or effort.rounds + _EXTRA_ROUNDS
     if cap < effort.rounds:
         raise UsageError(f"--max-rounds {cap} is less than --rounds {effort.rounds}")
@@ -144,6 +150,23 @@ def _question(
     )
 
 
+def _with_fusion(question: Question, share: Share, settings: Settings) -> Question:
+    """Add the experts with the shared one. The engine then says which of the two it runs."""
+    experts = [layer for layer in share.layers if layer.kind == "moe"]
+    layer = share.with_shared_expert(experts[0]) if len(experts) == 1 else None
+    if not (layer and layer.format in _FUSED_FORMATS and layer.experts == _FUSED_EXPERTS):
+        return question
+    fused = _asked(layer, settings)
+    if fused.op is None:
+        return question
+    layers = [
+        replace(x, fusion="apart") if x.kind == "moe" or x.name.startswith(SHARED_EXPERT) else x
+        for x in question.layers
+    ]
+    fused = replace(fused, fusion="fused", case=fused.case | {"routing": SHARED})
+    return replace(question, layers=[*layers, fused])
+
+
 def _asked(layer: Layer, settings: Settings) -> AskedLayer:
     """Advice is only for a layer that is measured just as the checkpoint has it."""
     asked = AskedLayer(name=layer.name, kind=layer.kind, format=layer.format, count=layer.count)
@@ -165,6 +188,7 @@ def _asked(layer: Layer, settings: Settings) -> AskedLayer:
 
 def _cells(env: str, engine: Engine, question: Question) -> Iterator[Cell]:
     suites = {op: name for name, suite in load_suites().items() for op in suite.ops}
+    question = question if engine.fuses_shared else question.as_served(is_fused=False)
     for flag in engine.flags:
         rivals = [b for b in flag.rivals(question) if question.with_slow or not b.is_slow]
         for layer, tokens in itertools.product(flag.covered(question), question.steps):

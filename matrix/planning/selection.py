@@ -20,5 +20,6 @@ class Selection:
     settings: list[str] = field(default_factory=list)
     quick: bool = False
     with_those_on_request: bool = False  # Of the implementations, even if `impls` names none.
+    with_slow: bool = False
     kernels: list[Path] = field(default_factory=list)
     matrix: Path | None = None

@@ -18,6 +18,7 @@ class Shaped:
     shape: Shape
     implied: dict[str, list[int | str]] = field(default_factory=dict)
     only_ops: list[str] | None = None
+    only_impl: str | None = None  # A glob.
 
 
 def shapes_of(suite: Suite, selection: Selection) -> list[Shaped]:
@@ -30,6 +31,8 @@ def shapes_of(suite: Suite, selection: Selection) -> list[Shaped]:
         if selection.ms:
             found = [_at(item, axes[0], m) for m in selection.ms for item in found if suite.m]
     if selection.ep_sizes and "ep_size" in suite.fields:
+        # An engine's own layers, as with a fused shared expert, are not those that it has under EP.
+        found = [item for item in found if not item.only_impl]
         found = [_one_rank(item, size) for size in selection.ep_sizes for item in found]
     if from_models:
         found += _model_shapes(suite, selection)
@@ -67,8 +70,10 @@ def _built_in(suite: Suite, selection: Selection) -> list[Shaped]:
         shapes = suite.cpu_shapes if selection.device == "cpu" else suite.quick_shapes
         return list(map(Shaped, shapes)) or _model_shapes(suite, selection)
     presets = [
-        _at(Shaped(shape, preset.fields), suite.operation.axes[0], m)
+        _at(Shaped(shape, preset.fields, only_impl=preset.impls), suite.operation.axes[0], m)
         for preset in suite.presets
+        # Such a preset is one engine's own layer, which other values would no longer be.
+        if not (preset.impls and selection.settings)
         for shape in preset.shapes
         for m in preset.m
     ]

@@ -1,8 +1,8 @@
 """A runner makes an environment ready and starts workers in it."""
 
 import signal
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -25,6 +25,7 @@ class HostGpu:
     uuid: str
     name: str
     capability: str
+    cuda: tuple[int, int] | None = None  # The latest whose PTX its driver can compile.
 
     @property
     def label(self) -> str:
@@ -42,12 +43,14 @@ class Launch:
     log: Path
     gpu: HostGpu | None
     prefix: Sequence[str] = ()  # A profiler's command. Only a local runner can use one.
+    downloads: Mapping[str, Path] = field(default_factory=dict)  # Folders, by their variables.
 
 
 @dataclass(frozen=True)
 class Installation:
     identity: str  # Changes whenever the installed bits may have.
     image_id: str | None = None
+    downloads: Mapping[str, Path] = field(default_factory=dict)
 
     def jit_cache(self, gpu: HostGpu | None) -> Path:
         """Vendors key their caches by version, so they would reuse binaries of another build."""

@@ -22,7 +22,9 @@ _CLEAN_UP_S = 30
 
 def exec_command_line(image: Path, launch: Launch) -> list[str]:
     # --nv shows every card, so the variable picks one.
-    variables = inside.VARIABLES | {"CUDA_VISIBLE_DEVICES": launch.gpu.uuid if launch.gpu else ""}
+    variables = inside.variables(launch) | {
+        "CUDA_VISIBLE_DEVICES": launch.gpu.uuid if launch.gpu else ""
+    }
     return [
         *["apptainer", "exec", "--containall", "--no-home", "--no-eval", "--net", "--network=none"],
         *(["--nv"] if launch.gpu else []),

@@ -29,7 +29,7 @@ def container_settings(
     image_id: str, launch: Launch, *, rootless: bool, request: GpuRequest = by_hook
 ) -> dict[str, Any]:
     for_gpu = request(launch.gpu.uuid) if launch.gpu else {}
-    variables = inside.VARIABLES | for_gpu.get("environment", {})
+    variables = inside.variables(launch) | for_gpu.get("environment", {})
     if launch.gpu:
         # Under WSL2 a container sees every card, whichever it asked for.
         variables["CUDA_VISIBLE_DEVICES"] = launch.gpu.uuid

@@ -13,7 +13,7 @@ PYTHON = "/opt/env/bin/python"
 STAGE, EXCHANGE, JIT_CACHE = "/narrowbench/stage", "/narrowbench/job", "/narrowbench/cache"
 LABEL, LEASE_LABEL = "narrowbench.job", "narrowbench.lease"
 # No variable of the host is passed on: its GPU numbers mean nothing in here.
-VARIABLES = {
+_VARIABLES = {
     # The UID has no passwd entry, and torch wants a name and a home for its caches.
     "USER": "narrowbench",
     "HOME": JIT_CACHE,
@@ -23,12 +23,21 @@ VARIABLES = {
 }
 
 
+def variables(launch: Launch) -> dict[str, str]:
+    return _VARIABLES | {name: _target(name, path) for name, path in launch.downloads.items()}
+
+
+def _target(variable: str, folder: Path) -> str:
+    return f"/narrowbench/{variable.lower()}/{folder.name}"
+
+
 def mounts(launch: Launch) -> list[tuple[Path, str, bool]]:
     """The source, the target, and whether it is read-only."""
     return [
         (launch.stage, STAGE, True),
         (launch.exchange, EXCHANGE, False),
         (launch.jit_cache, JIT_CACHE, False),
+        *((path, _target(name, path), True) for name, path in launch.downloads.items()),
     ]
 
 

@@ -25,7 +25,7 @@ def run_command_line(image_id: str, launch: Launch) -> list[str]:
         "--security-opt=label=disable",
         *([f"--device=nvidia.com/gpu={launch.gpu.uuid}"] if launch.gpu else []),
         *(f"--label={name}={value}" for name, value in inside.labels(launch).items()),
-        *(f"--env={name}={value}" for name, value in inside.VARIABLES.items()),
+        *(f"--env={name}={value}" for name, value in inside.variables(launch).items()),
         *inside.mount_options(inside.mounts(launch)),
         *[f"--workdir={inside.EXCHANGE}", f"--entrypoint={inside.PYTHON}"],
         *[image_id, inside.STAGE, inside.EXCHANGE],

@@ -35,7 +35,7 @@ def choose_baselines(section: Section, requested: list[str]) -> list[str]:
     """Give columns. A baseline that was asked for is kept even if it has no time here."""
     cells = section.cells
     if not requested:
-        cells = cells[(cells["status"] == "ok") & cells["column"].isin(section.contenders)]
+        cells = cells[(cells["status"] == "ok") & cells["column"].isin(section.choices)]
     candidates = cells[["column", "impl", "env"]].drop_duplicates().to_numpy().tolist()
     chosen = []
     for preferences in [[name] for name in requested] or _DEFAULTS:

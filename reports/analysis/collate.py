@@ -5,19 +5,20 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from narrowbench.harness.records.cases import Parts
+from narrowbench.harness.records.caveats import BY_NAME
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.operations.description import MEMORY
+from narrowbench.harness.records.reasons import NOT_REACHED, Reason
 from narrowbench.harness.records.results import Gpu, Measurement, Status
 from narrowbench.reports.analysis import physics, timings
 from narrowbench.reports.results.errors import ReportError
-from narrowbench.reports.results.load import NOT_REACHED, Results
+from narrowbench.reports.results.load import Results
 
 # These axes always have a column. Any other gets one where an operation in the report has it.
 USUAL_AXES = ["m", "n", "k"]
@@ -31,7 +32,7 @@ COLUMNS = [
     *("sm_mhz", "throttle_reasons", "timer", "cache", "power", "op_revision", "input_digest"),
     *("rounds", "run", "evidence"),
     *("time_low_us", "time_high_us", "joules", "other_processes"),
-    *("unranked", "probe"),
+    *("unranked", "probe", "caveat"),
 ]
 _PRIVATE = [
     "shape",
@@ -50,6 +51,7 @@ _PRIVATE = [
     "cards",
     "trace",
     "each_note",
+    *("cause", "caveats", "caveats_passed", "lacked_kernel", "needs_compat"),
 ]
 _INTEGERS = [*USUAL_AXES, "kernel_count", "sm_mhz", "op_revision", "other_processes", "rounds"]
 _ERRORS = ["kernel_error", "format_error", "worst_row_error", "worst_element_error", "calc_diff"]
@@ -60,7 +62,15 @@ _WORST_FIRST: list[Status] = ["wrong", "error", "timeout", "unsupported", "ok"]
 
 _COPIED = ["suite", "op", "env", "impl", "status", "reason", "role", "library", "tuned", "run"]
 _COPIED += ["timer", "cache", "power", "op_revision", "input_digest", "math_dtype", "evidence"]
-_COPIED += ["probe", "residual_sketch", *_ERRORS, *physics.WORK]
+_COPIED += [
+    "cause",
+    "lacked_kernel",
+    "needs_compat",
+    "probe",
+    "residual_sketch",
+    *_ERRORS,
+    *physics.WORK,
+]
 _OF_PARTS = ["label", "shape", "variant", "sizes", "fields", "mode"]
 _RENAMED = {"label": "case", "residual_sketch": "sketch"}
 _SETTING = ["run", "env", "timer", "cache", "power"]
@@ -84,6 +94,7 @@ def collate(results: Results) -> pd.DataFrame:
 
     columns = _attributes(speakers, _COPIED) | _attributes(parts.values(), _OF_PARTS)
     columns |= _origins(cells, results) | _timings(cells, columns["status"] == "ok", gpus)
+    columns |= _caveats(cells, speakers)
     axes = further_axes(columns["op"])
     for axis in [*USUAL_AXES, *axes]:
         columns[axis] = _column(sizes.get(axis) for sizes in columns["sizes"])
@@ -125,12 +136,12 @@ def records(frame: pd.DataFrame) -> list[Row]:
 def _settled(rounds: list[Measurement]) -> tuple[list[Measurement], Measurement]:
     """Give the rounds that count, and the one that speaks for the cell."""
     # An interrupted run keeps the rounds that it finished.
-    rounds = [row for row in rounds if row.reason != NOT_REACHED] or rounds[:1]
+    rounds = [row for row in rounds if row.cause != NOT_REACHED] or rounds[:1]
     # One bad round spoils the cell: its other rounds give no time.
     worst = min(rounds, key=lambda row: (_WORST_FIRST.index(row.status), -(row.kernel_error or 0)))
     settings = {(r.timer, r.cache, r.power, r.op_revision, r.input_digest) for r in rounds}
     if worst.status == "ok" and len(settings) > 1:
-        worst = replace(worst, status="error", reason="its rounds differ in inputs or method")
+        worst = worst.ended("error", Reason("rounds-differ"))
     return rounds, worst
 
 
@@ -181,6 +192,23 @@ def _origins(cells: list[list[Measurement]], results: Results) -> Columns:
     return _columns(rows, ["gpu", "card", "cards", "vendor", "rounds", "notes", "each_note"])
 
 
+def caveat_text(names: Iterable[str]) -> str:
+    """Give a row's caveats as text. One that only a later release knows is just named."""
+    return " ".join(f"It {BY_NAME[name].line}" if name in BY_NAME else name for name in names)
+
+
+def _caveats(cells: list[list[Measurement]], speakers: list[Measurement]) -> Columns:
+    """Only a cell's first round has the probes, so its rounds' caveats are joined."""
+
+    def of_cell(rounds: list[Measurement], speaker: Measurement) -> tuple[Any, ...]:
+        counted = rounds if speaker.status == "ok" else [speaker]
+        met = tuple({name: None for row in counted for name in row.caveats})
+        passed = tuple({name: None for row in counted for name in row.caveats_passed})
+        return met, passed, caveat_text(met) if met and speaker.status == "ok" else None
+
+    return _columns(map(of_cell, cells, speakers), ["caveats", "caveats_passed", "caveat"])
+
+
 def _timings(cells: list[list[Measurement]], is_ok: np.ndarray, gpus: dict[str, Gpu]) -> Columns:
     names = [*timings.Speed._fields, *timings.Conditions._fields]
 
@@ -221,11 +249,16 @@ def _against_ceilings(columns: Columns, gpus: dict[str, Gpu]) -> Columns:
     return found
 
 
+def _as_cause(unranked: str) -> Any:
+    return Reason.of("error", message=unranked)
+
+
 def as_ranked(frame: pd.DataFrame) -> pd.DataFrame:
     """For tables and plots: a time that is not to be ranked gives way to the reason."""
     if not (rows := frame["unranked"].notna()).any():
         return frame
     frame = frame.copy()
+    frame.loc[rows, "cause"] = frame.loc[rows, "unranked"].map(_as_cause)
     frame.loc[rows, "status"], frame.loc[rows, "reason"] = UNRANKED, frame.loc[rows, "unranked"]
     frame.loc[rows, ["time_us", "time_low_us", "time_high_us", "tflops", "gb_s"]] = float("nan")
     frame.loc[rows, ["of_roofline", "joules"]] = float("nan")

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import Row, as_ranked, records
 from narrowbench.reports.analysis.report import Report
-from narrowbench.reports.analysis.sections import OWN, SETTING
+from narrowbench.reports.analysis.rivalry import Outcome, between, competes
+from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.results.subset import is_named, require_named
 
 _case = operator.itemgetter(*SETTING, "suite", "op", "case")
@@ -29,6 +30,12 @@ class Duel:
     def speedup(self) -> float | None:
         is_timed = self.own["status"] == "ok" and self.rivals
         return self.rivals[0]["time_us"] / self.own["time_us"] if is_timed else None
+
+    @property
+    def outcome(self) -> Outcome:
+        """Judge it against its best rival. Both must have a time."""
+        times = self.own["round_times"], self.rivals[0]["round_times"]
+        return between(*times, is_apart=self.is_apart)
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -66,10 +73,10 @@ def duels(report: Report, globs: list[str]) -> list[list[Duel]]:
 
 
 def _competes(row: Row, baselines: list[str]) -> bool:
-    """narrowbench's own kernels show the headroom, and compete only when they are asked to."""
+    """Say whether a kernel is a rival. A user may name any as the baseline."""
     if baselines:
         return is_named(baselines, row["impl"], row["env"])
-    return not row["impl"].startswith(OWN)
+    return competes(row["impl"])
 
 
 def _nearest(field: list[Row], own: Row) -> list[Row]:

@@ -4,12 +4,13 @@ Only a section's choices are ranked here. Our own kernels and the emulations are
 """
 
 import itertools
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import Row
+from narrowbench.reports.analysis.rivalry import Outcome, between
 from narrowbench.reports.analysis.sections import Section, geometric_mean, ran_apart
 
 Line = dict[str, Row]  # The ok cells of one shape, by column.
@@ -51,7 +52,7 @@ def by_place(lines: Iterable[Line]) -> list[tuple[list[Place], list[Line]]]:
 
 
 def standings(section: Section) -> list[Standing]:
-    groups = by_place(section.latest[line] for line in section.chosen)
+    groups = by_place(section.latest[line] for line in section.leaders)
     each = [stand(places, lines, section) for places, lines in groups]
     if any(isinstance(item.places[0], str) for item in each):
         return each
@@ -83,19 +84,17 @@ def stand(places: list[Place], lines: list[Line], section: Section) -> Standing:
 
 def is_close(lines: list[Line], first: str, other: str) -> bool:
     """Whether the first's lead could be noise. Both ran every line."""
-    lead = (speedup(lines, first, other) or 1) - 1
-    if lead < noise.APART and any(ran_apart(line[first], line[other]) for line in lines):
-        return True
-    if any(
-        len(line[first]["round_times"]) == len(line[other]["round_times"]) == 1 for line in lines
-    ):
-        return lead < noise.ONE_PROCESS
-    return noise.is_tie(_by_round(lines, first), _by_round(lines, other))
+    is_apart = any(ran_apart(line[first], line[other]) for line in lines)
+    times = _by_round(lines, first), _by_round(lines, other)
+    return between(*times, is_apart=is_apart) is not Outcome.FASTER
 
 
 def _by_round(lines: list[Line], name: str) -> list[float]:
+    """Give each round's mean over the lines, centred on the mean of their times."""
     times = zip(*(line[name]["round_times"] for line in lines), strict=False)
-    return [geometric_mean(one_round) for one_round in times]
+    means = [geometric_mean(one_round) for one_round in times]
+    shift = geometric_mean([line[name]["time_us"] for line in lines]) / statistics.median(means)
+    return [shift * value for value in means]
 
 
 def mean(lines: list[Line], name: str, value: str) -> float | None:
@@ -139,7 +138,7 @@ def lead_of(standing: Standing, section: Section) -> Lead:
     leads = {name: lead for name in others if (lead := speedup(lines, first, name))}
     runner_up = min(leads, key=leads.__getitem__, default=None)
     return Lead(
-        wins=sum(first in section.chosen[line[first]["line"]] for line in lines if first in line),
+        wins=sum(first in section.leaders[line[first]["line"]] for line in lines if first in line),
         runner_up=runner_up,
         over_runner_up=leads.get(runner_up or ""),
         over_yardstick=speedup(lines, first, yardstick_of(section)),

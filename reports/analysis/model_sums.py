@@ -19,7 +19,8 @@ from narrowbench.reports.analysis.model_parts import (
     parts_of,
     weight_sides,
 )
-from narrowbench.reports.analysis.sections import JUDGED, OWN, SETTING, Section
+from narrowbench.reports.analysis.rivalry import competes
+from narrowbench.reports.analysis.sections import JUDGED, SETTING, Section
 
 Quantisers = dict[Hashable, float]
 # How often a layer runs, and its rows by column.
@@ -79,7 +80,7 @@ def _fastest_quantisers(frame: pd.DataFrame) -> Quantisers:
     fastest: Quantisers = {}
     ops = {describe(op).quantiser for op in frame["op"].unique()}
     casts = as_ranked(frame[frame["op"].isin(ops)])
-    casts = casts[casts["status"].isin(JUDGED)]
+    casts = casts[casts["status"].isin(JUDGED) & casts["impl"].map(competes).astype(bool)]
     # Of a cast that several runs judged, the latest counts, and not the luckiest.
     casts = casts.drop_duplicates([*SETTING, "op", "case", "env", "impl"], keep="last")
     for row in records(casts[casts["status"] == "ok"]):
@@ -128,7 +129,7 @@ def _columns_by_choice(section: Section) -> dict[Choice, list[str]]:
     rows = {name: row for line in section.measured.values() for name, row in line.items()}
     runs = {(row["env"], row["run"]) for row in rows.values()}
     for name, row in rows.items():
-        if not describe(row["op"]).yardstick and not name.startswith(OWN):
+        if not describe(row["op"]).yardstick and competes(row["impl"]):
             is_repeated = sum(env == row["env"] for env, _ in runs) > 1
             choice = Choice("mix", (), row["env"], row["run"] if is_repeated else None)
             found.setdefault(choice, []).append(name)
@@ -159,7 +160,7 @@ def _choices(section: Section) -> Iterator[Choice]:
     by_env: dict[tuple[str, str], set[str]] = defaultdict(set)
     for line in section.measured.values():
         for name, row in line.items():
-            if name in section.contenders:
+            if name in section.choices:
                 by_env[row["env"], row["run"]].add(name)
     for (env, run), names in by_env.items():
         is_repeated = sum(other == env for other, _ in by_env) > 1

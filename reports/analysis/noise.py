@@ -73,11 +73,6 @@ def is_noisy(rounds: Rounds) -> bool:
     return interval is not None and interval[1] > estimate.value * (1 + _WIDEST_INTERVAL)
 
 
-def is_tie(first: Rounds, second: Rounds) -> bool:
-    interval = ratio_of(first, second).interval() if len(first) + len(second) > 2 else None
-    return interval is not None and interval[0] <= 1 <= interval[1]
-
-
 def _estimate(value: float, *sides: Rounds) -> Estimate:
     squares, freedom, weight = 0.0, 0, 0.0
     for side in sides:

@@ -11,19 +11,17 @@ import pandas as pd
 from narrowbench.harness.records.cases import fields_text
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.operations.description import Description
-from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import UNRANKED, Row, as_ranked, records
+from narrowbench.reports.analysis.rivalry import Outcome, between, competes
 
 SETTING = ["gpu", "timer", "cache", "power"]
-OWN = "narrowbench/"
 JUDGED = ["ok", "wrong", UNRANKED]
-EMULATION = "/emulated"
 _MOST_DETAILED_CELLS = 5000
 _WORK = ["suite", "op", "variant"]
 # The columns of `Section.measured`, and then the rest of `Section.cells`.
 _LISTED = ["op", "case", "mode", "sizes", "input_digest", "run", "env", "impl", "time_us"]
 _LISTED += ["round_times", "tflops", "gb_s", "of_roofline", "kernel_error", "format_error"]
-_LISTED += ["card", "trace"]
+_LISTED += ["card", "trace", "caveats"]
 _SHOWN = [
     *_LISTED,
     *SETTING,
@@ -107,7 +105,7 @@ class Section:
     @cached_property
     def choices(self) -> list[str]:
         """The contenders that findings are about: neither our own kernels nor emulations."""
-        return [name for name in self.contenders if not is_headroom(self.impls[name])]
+        return [name for name in self.contenders if competes(self.impls[name])]
 
     @cached_property
     def breadth(self) -> int:
@@ -118,6 +116,11 @@ class Section:
     def wrong(self) -> set[str]:
         """The columns that gave a wrong result on any line."""
         return set(self.cells["column"][self.cells["status"] == "wrong"])
+
+    @cached_property
+    def with_caveats(self) -> set[str]:
+        """The columns that have a caveat on any line."""
+        return {n for rows in self.measured.values() for n, row in rows.items() if row["caveats"]}
 
     @cached_property
     def lines(self) -> list[str]:
@@ -191,33 +194,19 @@ class Section:
 
     @cached_property
     def rankings(self) -> dict[str, list[str]]:
-        """For each line, the contenders that were right, fastest first."""
-        return {line: ranking(rows, self.contenders) for line, rows in self.latest.items()}
+        """For each line, the choices that were right, fastest first."""
+        return {line: ranking(rows, self.choices) for line, rows in self.latest.items()}
 
     @cached_property
     def leaders(self) -> dict[str, list[str]]:
-        """For each line, the fastest contender and those that it does not lead beyond the noise."""
-        return {line: leading(self.latest[line], names) for line, names in self.rankings.items()}
-
-    @cached_property
-    def chosen(self) -> dict[str, list[str]]:
-        """The same among the choices, for the lines that have one."""
-        if self.choices == self.contenders:
-            return {line: names for line, names in self.leaders.items() if names}
-        return {
-            line: leading(self.latest[line], own)
-            for line, names in self.rankings.items()
-            if (own := [name for name in names if name in self.choices])
-        }
+        """For each line that has a choice: the fastest, and those that it does not beat."""
+        rankings = self.rankings.items()
+        return {line: leading(self.latest[line], names) for line, names in rankings if names}
 
     def speedup(self, column: str, baseline: str) -> tuple[float, int]:
         """The geometric mean over the lines that both ran, and the number of those lines."""
         ratios = (self.times[baseline] / self.times[column]).dropna()
         return geometric_mean(ratios), len(ratios)
-
-
-def is_headroom(impl: str) -> bool:
-    return impl.startswith(OWN) or impl.endswith(EMULATION)
 
 
 def ran_apart(first: Row, other: Row) -> bool:
@@ -233,9 +222,8 @@ def leading(rows: dict[str, Row], ranked: list[str]) -> list[str]:
     leaders = ranked[:1]
     for name in ranked[1:]:
         first, other = rows[ranked[0]], rows[name]
-        if noise.is_tie(first["round_times"], other["round_times"]) or (
-            other["time_us"] / first["time_us"] < 1 + noise.APART and ran_apart(first, other)
-        ):
+        times = first["round_times"], other["round_times"]
+        if between(*times, is_apart=ran_apart(first, other)) is not Outcome.FASTER:
             leaders.append(name)
     return leaders
 

@@ -135,7 +135,7 @@ class Findings:
     def _gap(self, name: str, sign: int, least: float) -> Gap | None:
         """With a `sign` of 1 the kernel is the slower side, and with -1 the faster."""
         ran, wide = 0, []
-        for label, (best, *tied) in self.section.chosen.items():
+        for label, (best, *tied) in self.section.leaders.items():
             if name in (line := self.section.latest[label]):
                 ran += 1
                 ratio = (line[name]["time_us"] / line[best]["time_us"]) ** sign

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from narrowbench.harness.records.reasons import NOT_REACHED
 from narrowbench.harness.records.results import FAILURES
 from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis.collate import Row, records
@@ -14,7 +15,6 @@ from narrowbench.reports.compare.verdicts import (
     Verdict,
     limit_across_cards,
 )
-from narrowbench.reports.results.load import NOT_REACHED
 
 
 def about_cards(cells: list[Judged], threshold: float) -> list[str]:
@@ -63,7 +63,7 @@ def about_gaps(old: Side, new: Side, pairing: Pairing, cells: list[Judged]) -> l
             found.append(f"Planned only in {name}, and not judged: {which}.")
         envs = {env.name for env in side.envs}
         rows = (row for row in side.results.measurements if row.env in envs)
-        if count := sum(row.reason == NOT_REACHED for row in rows):
+        if count := sum(row.cause == NOT_REACHED for row in rows):
             missing = counted(count, "planned measurement was", "planned measurements were")
             found.append(f"{name} stopped early: {missing} not made.")
     paired = {row["env"] for row, _ in pairing.pairs}

@@ -59,7 +59,7 @@ def _of_environment(side: Side, env: PlannedEnvironment) -> dict[str, Any]:
         facts |= {"card": gpu.card, "driver": gpu.driver, "power limit (W)": gpu.power_limit_w}
     image = process.image_id and process.image_id.removeprefix("sha256:")[:12]
     facts |= {"runner": process.runner, "image": image, "Python": process.python}
-    facts |= {"CUDA": process.cuda, "nvcc": process.nvcc}
+    facts |= {"CUDA": process.cuda, "nvcc": process.nvcc, "cuda-compat": process.cuda_compat}
     names = dict.fromkeys([*env.libraries, *process.packages])
     return facts | {f"package {name}": process.packages.get(name) for name in names}
 

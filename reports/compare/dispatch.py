@@ -10,8 +10,6 @@ from narrowbench.reports.compare.sides import key_of
 from narrowbench.reports.compare.verdicts import Judged
 from narrowbench.reports.results.load import Results
 
-_NOTE = "dispatched to "
-
 
 @dataclass(frozen=True)
 class Choice:
@@ -38,7 +36,7 @@ def switches(cells: list[Judged], results: Results) -> list[Switch]:
     choice_of, beyond = functools.cache(_choice), functools.cache(_beyond)
     for row in results.measurements:
         if row.impl.endswith("/default"):
-            choice = choice_of(tuple(row.notes), tuple([kernel.name for kernel in row.kernels]))
+            choice = choice_of(row.dispatched, tuple([kernel.name for kernel in row.kernels]))
             if choice.backend or choice.kernels:
                 choices.setdefault(row.key[:-1], choice)
     found: dict[tuple[str, str, Choice, Choice], list[Judged]] = defaultdict(list)
@@ -49,10 +47,9 @@ def switches(cells: list[Judged], results: Results) -> list[Switch]:
     return [Switch(old, new, own) for (_, _, old, new), own in found.items()]
 
 
-def _choice(notes: tuple[str, ...], kernels: tuple[str, ...]) -> Choice:
-    backends = (note.removeprefix(_NOTE) for note in notes if note.startswith(_NOTE))
+def _choice(backend: str | None, kernels: tuple[str, ...]) -> Choice:
     families = dict.fromkeys(kernel_family(name) for name in kernels if name)
-    return Choice(next(backends, None), tuple(families))
+    return Choice(backend, tuple(families))
 
 
 def kernel_family(name: str) -> str:

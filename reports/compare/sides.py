@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
+from narrowbench.harness.records.reasons import NOT_REACHED
 from narrowbench.harness.records.results import PlannedEnvironment, Run
 from narrowbench.reports.analysis.collate import Row, as_ranked, records
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.results.errors import ReportError
-from narrowbench.reports.results.load import NOT_REACHED, Results, load_results
+from narrowbench.reports.results.load import Results, load_results
 from narrowbench.reports.results.run_sets import as_one_run
 from narrowbench.reports.results.subset import of_impls
 
@@ -99,7 +100,7 @@ def is_contender(row: Row) -> bool:
 
 
 def is_unreached(row: Row) -> bool:
-    return bool(row["reason"] == NOT_REACHED)
+    return bool(row["cause"] == NOT_REACHED)
 
 
 def _cells(side: Side) -> list[Row]:

@@ -20,6 +20,7 @@ THRESHOLD = 0.03  # As for `compare`.
 # All that is read of a step's cells. Each further column is copied for every one of them.
 _READ = [*SETTING, "suite", "op", "case", "sizes", "env", "impl", "role", "status", "reason"]
 _READ += ["op_revision", "input_digest", "cards", "time_us", "round_times", "kernel_error"]
+_READ += ["cause", "caveats"]
 
 
 class Effect(StrEnum):

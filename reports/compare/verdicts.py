@@ -7,6 +7,7 @@ from typing import NamedTuple
 from narrowbench.harness.records.results import FAILURES
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import Row
+from narrowbench.reports.analysis.rivalry import TIE_REACH, Outcome, outcome
 from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.compare.sides import is_contender, is_unreached
 
@@ -18,8 +19,6 @@ CARD_ALLOWANCE = 0.035
 CARD_ALLOWANCE_US = 0.1
 # Kernel error repeats exactly, unless a kernel adds in a varying order.
 _ERROR_GROWTH, _ERROR_FLOOR = 1.25, 1e-4
-# How far past the threshold an interval may reach, and the cell still count as the same.
-_SAME_MARGIN = 0.05
 # No noise between processes makes one round this many times as long as all of the other side's.
 _WILD_ROUND = 1.5
 _IDENTITY = [*SETTING, "op_revision", "input_digest"]
@@ -43,6 +42,12 @@ class Verdict(StrEnum):
 
 
 WORSE = (Verdict.BROKEN, Verdict.NOW_FAILS, Verdict.LESS_ACCURATE, Verdict.SLOWER)
+_BY_OUTCOME = {
+    Outcome.FASTER: Verdict.FASTER,
+    Outcome.SLOWER: Verdict.SLOWER,
+    Outcome.TIED: Verdict.SAME,
+    Outcome.INCONCLUSIVE: Verdict.NO_DATA,
+}
 
 
 class Judged(NamedTuple):
@@ -89,7 +94,7 @@ def judge_newcomers(rows: list[Row]) -> list[Judged]:
     return [
         Judged(dict.fromkeys(row), row, Verdict.NOW_FAILS, f"wrong: {row['reason']} (not in OLD)")
         for row in rows
-        if row["status"] == "wrong"
+        if row["status"] == "wrong" and not row["caveats"]
     ]
 
 
@@ -179,7 +184,7 @@ def _judge(old: Row, new: Row, ratio: noise.Estimate | None, tested: float, limi
         verdict, reason = Verdict.NO_DATA, "one round gives no interval; use --rounds 3"
     else:
         verdict, reason = (
-            _by_time(ratio.value, *interval, limit),
+            _BY_OUTCOME[outcome(ratio.value, interval, limit - 1)],
             "the rounds vary too much; make a new run with more --rounds",
         )
     if verdict is not Verdict.NO_DATA:
@@ -195,7 +200,7 @@ def _sign_of_slowing(
     """Slow rounds widen their own interval, and must not hide in it."""
     if min(new) > max(old) * limit:
         return "slower in every round"
-    if ratio > limit + _SAME_MARGIN:
+    if ratio > limit + TIE_REACH:
         return "far slower at the median"
     if max(new) > max(old) * limit * _WILD_ROUND:
         return f"one round took {max(new) / max(old):.1f} times OLD's slowest"
@@ -204,6 +209,8 @@ def _sign_of_slowing(
 
 def _by_status(old: Row, new: Row) -> tuple[Verdict, str]:
     was, now = "not measured" if is_unreached(old) else old["status"], new["status"]
+    if now == "wrong" and was != "wrong" and new["caveats"]:
+        return Verdict.NOT_COMPARABLE, "NEW is from before caveats, when a known limit got no time"
     if now == "wrong" and was not in ("ok", "wrong"):
         return Verdict.NOW_FAILS, f"wrong: {new['reason']} (was {was})"
     if is_unreached(old) or is_unreached(new):
@@ -218,13 +225,3 @@ def _by_status(old: Row, new: Row) -> tuple[Verdict, str]:
     is_excused = new["status"] == "unsupported" and _differences(old, new, SETTING)
     verdict = Verdict.NOT_COMPARABLE if is_excused else Verdict.BROKEN
     return verdict, f"{new['status']}: {new['reason']}"
-
-
-def _by_time(ratio: float, low: float, high: float, limit: float) -> Verdict:
-    """A change must be real, and large enough. "Same" must rule out one that is far larger."""
-    if low > 1 and ratio > limit:
-        return Verdict.SLOWER
-    if high < 1 and ratio < 1 / limit:
-        return Verdict.FASTER
-    is_close = max(ratio, 1 / ratio) <= limit and max(high, 1 / low) <= limit + _SAME_MARGIN
-    return Verdict.SAME if is_close else Verdict.NO_DATA

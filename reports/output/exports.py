@@ -17,13 +17,14 @@ from narrowbench.harness.records.jsonl import plain
 from narrowbench.reports.analysis.collate import (
     USUAL_AXES,
     Row,
+    caveat_text,
     collate,
     further_axes,
     public_columns,
     records,
 )
 from narrowbench.reports.analysis.report import Report
-from narrowbench.reports.analysis.sections import SETTING
+from narrowbench.reports.analysis.sections import SETTING, leading, ranking
 from narrowbench.reports.results.load import load_results
 from narrowbench.reports.tables import summary
 
@@ -109,10 +110,12 @@ def render_best(report: Report) -> str:
     """The fastest right kernel for each shape: of all, and within each environment."""
     choices, axes = [], [*USUAL_AXES, *further_axes(report.frame["op"])]
     for section in report.sections:
-        for line, ranking in section.rankings.items():
-            if rows := [section.measured[line][name] for name in ranking]:
+        for line, own in section.latest.items():
+            # As in the summary, our kernels and emulations stand only where no library's ran.
+            ranked = section.rankings[line] or ranking(own, section.contenders)
+            if rows := [own[name] for name in ranked]:
                 in_env = {row["env"]: _choice(row) for row in reversed(rows)}
-                tied = [_choice(section.measured[line][name]) for name in section.leaders[line][1:]]
+                tied = [_choice(own[name]) for name in leading(own, ranked)[1:]]
                 choices.append(
                     {name: section.first[name] for name in SETTING}
                     | {"op": rows[0]["op"], "case": rows[0]["case"]}
@@ -128,7 +131,8 @@ def render_best(report: Report) -> str:
 
 
 def _choice(row: Row) -> dict[str, Any]:
-    return {name: row[name] for name in ("impl", "env", "time_us")}
+    caveat = {"caveat": caveat_text(row["caveats"])} if row["caveats"] else {}
+    return {name: row[name] for name in ("impl", "env", "time_us")} | caveat
 
 
 def _json(value: Any) -> str:

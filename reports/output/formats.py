@@ -7,6 +7,7 @@ INDEX = "index.html"  # Of an HTML report of several runs.
 
 class Format(StrEnum):
     MARKDOWN = "md"
+    SUMMARY = "summary"
     CSV = "csv"
     JSON = "json"
     HTML = "html"
@@ -14,4 +15,5 @@ class Format(StrEnum):
 
     @property
     def file(self) -> str:
-        return "report.best.json" if self is Format.BEST else f"report.{self}"
+        others = {Format.BEST: "report.best.json", Format.SUMMARY: "report.summary.md"}
+        return others.get(self, f"report.{self}")

@@ -1,15 +1,15 @@
-"""The first page. Each of its lists has a limit, so that it stays under 200 lines."""
+"""The first page: the summary, and then the findings. Each list has a limit."""
 
 from dataclasses import replace
 
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.output.parts import Links, Part
+from narrowbench.reports.output.summary import summary_parts
 from narrowbench.reports.plots import Plot
-from narrowbench.reports.tables import outcomes, provenance, stakes, summary
+from narrowbench.reports.tables import outcomes, provenance, stakes
 from narrowbench.reports.tables.table import Table
 
 MODELS, VERSIONS, CONDITIONS = "whole-models", "versions-and-gpus", "conditions"
-MOST_ALARMS = 10
 _MOST_PICKS, _MOST_GAPS, _MOST_ROWS, _MOST_SENTENCES = 60, 12, 8, 5
 
 
@@ -17,7 +17,6 @@ def front_page(
     report: Report,
     suites: dict[str, str],
     pages: set[str],
-    alarms: list[str],
     upgrades: list[str],
     plots: list[Plot],
 ) -> list[Part]:
@@ -33,19 +32,12 @@ def front_page(
     def link(page: str, lead: str, text: str) -> Links:
         return Links(lead, {page: text} if page in pages else {})
 
-    state = [summary.tally(frame), *summary.about_rounds(results, frame), *summary.cautions(frame)]
-    if provenance.lock_warnings(results):
-        state.append("Some packages differed from the locks: see the provenance.")
-    not_measured = outcomes.by_reason(frame)
-    if len(not_measured.rows) > _MOST_ROWS:
-        # The page opens with the wrong results, so the room goes to what it has not said.
-        rest = [row for row in not_measured.rows if row[0] != "wrong"]
-        not_measured = replace(not_measured, rows=rest)
+    state = "Some packages differed from the locks." if provenance.lock_warnings(results) else ""
     return [
+        *summary_parts(report),
         Part(
             "What to use and what to avoid",
             [
-                _first(alarms, MOST_ALARMS),
                 head(stakes.use(findings, _MOST_PICKS), _MOST_PICKS),
                 link(MODELS, "By model and number of tokens:", "the sums over a model's layers"),
                 *stakes.unserved(findings),
@@ -66,8 +58,8 @@ def front_page(
         Part(
             "About these results",
             [
-                " ".join(state),
-                head(not_measured, _MOST_ROWS),
+                state,
+                head(outcomes.unsupported(frame), _MOST_ROWS),
                 head(provenance.environments(results), _MOST_ROWS),
                 link(CONDITIONS, "In full:", "what did not run, the conditions and the provenance"),
             ],

@@ -42,7 +42,7 @@ def _page(heading: str, parts: list[Part], root: str | None) -> str:
     for part in parts:
         folds = part.page != SUMMARY
         body = [text for block in part.blocks for text in _block(block, folds, root)]
-        blocks += [f"## {escape(part.title)}", *body] if body else []
+        blocks += [f"## {escape(part.title)}", *body] if body and part.title else body
     return "\n\n".join(blocks) + "\n"
 
 

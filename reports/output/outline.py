@@ -4,11 +4,10 @@ from narrowbench.reports.analysis.baselines import choose_baselines
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.analysis.stakes import Findings
 from narrowbench.reports.compare.upgrades import History, histories
-from narrowbench.reports.output.front import CONDITIONS, MODELS, MOST_ALARMS, VERSIONS, front_page
+from narrowbench.reports.output.front import CONDITIONS, MODELS, VERSIONS, front_page
 from narrowbench.reports.output.parts import Block, Command, Part, file_names, with_content
 from narrowbench.reports.plots import Plot, leading_plot, plots_of, version_plots
-from narrowbench.reports.tables import across, findings, outcomes, stakes, summary, upgrades
-from narrowbench.reports.tables.known_faults import later_faults
+from narrowbench.reports.tables import across, findings, outcomes, stakes, upgrades
 from narrowbench.reports.tables.models import model_tables
 from narrowbench.reports.tables.provenance import lock_warnings, provenance_tables
 from narrowbench.reports.tables.speed import comparison_tables
@@ -19,13 +18,12 @@ _ABRIDGED = " This section is too large to show each shape; the CSV has every fi
 def outline(report: Report) -> list[Part]:
     frame, sections = report.frame, report.sections
     suites, plots = suite_pages(report), plots_of(report)
-    found, alarms = list(histories(report)), summary.alarms(report.results, frame)
+    found = list(histories(report))
     behind: list[Part] = []
     for suite, page in suites.items():
         places = [at for at, section in enumerate(sections) if section.first["suite"] == suite]
         own = [report.findings[at] for at in places]
-        faults = later_faults(row for row in report.results.measurements if row.suite == suite)
-        behind.append(Part(f"Findings for {suite}", [faults, *_suite_findings(own)], page))
+        behind.append(Part(f"Findings for {suite}", _suite_findings(own), page))
         behind += [_section_part(report, at, plots[at], page) for at in places]
     models = report.likely_models
     behind = with_content(
@@ -34,13 +32,12 @@ def outline(report: Report) -> list[Part]:
             Part("Sums over a model", [*model_tables(frame, sections, models)], MODELS),
             *_upgrade_parts(found),
             Part("Each kernel", [across.versions(sections), across.gpus(frame)], VERSIONS),
-            Part("Warnings", [alarms] * (len(alarms) > MOST_ALARMS), CONDITIONS),
             *_condition_parts(report),
         ]
     )
     verdicts = [upgrades.verdict(step) for history in found for step in history.steps]
     pages, shown = {part.page for part in behind}, leading_plot(sections, plots)
-    return with_content(front_page(report, suites, pages, alarms, verdicts, shown)) + behind
+    return with_content(front_page(report, suites, pages, verdicts, shown)) + behind
 
 
 def suite_pages(report: Report) -> dict[str, str]:
@@ -83,7 +80,7 @@ def _condition_parts(report: Report) -> list[Part]:
     frame, results = report.frame, report.results
     not_run = outcomes.not_run(frame)
     blocks: dict[str, list[Block]] = {
-        "What did not run": [not_run if not_run.rows else "Every cell ran."],
+        "What did not run": [not_run if not_run.rows else "Every cell for this device ran."],
         "Conditions": [outcomes.ceilings(frame), outcomes.notes(frame)],
         "Provenance": [lock_warnings(results), *provenance_tables(results, frame)],
         "Reproduce": [

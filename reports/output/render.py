@@ -1,6 +1,6 @@
 """The report formats."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from narrowbench.reports.analysis.report import Report
@@ -8,10 +8,16 @@ from narrowbench.reports.output import exports
 from narrowbench.reports.output.formats import INDEX, Format
 from narrowbench.reports.output.markdown import markdown_files, render_markdown
 from narrowbench.reports.output.outline import outline
+from narrowbench.reports.output.summary import summary_parts
 from narrowbench.reports.plots import FOLDER, Plot
 from narrowbench.reports.results.errors import ReportError
 
-_EXPORTS = {"csv": exports.render_csv, "json": exports.render_json, "best": exports.render_best}
+_EXPORTS: dict[str, Callable[[Report], str]] = {
+    "summary": lambda report: render_markdown(report.title, summary_parts(report)),
+    "csv": exports.render_csv,
+    "json": exports.render_json,
+    "best": exports.render_best,
+}
 
 
 def render(report: Report, format: str) -> str:

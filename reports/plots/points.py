@@ -8,7 +8,8 @@ from narrowbench.harness.records.cases import shape_text
 from narrowbench.reports.analysis.baselines import choose_baselines
 from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.analysis.findings import Line, Place, yardstick_of
-from narrowbench.reports.analysis.sections import OWN, Section, geometric_mean
+from narrowbench.reports.analysis.rivalry import OWN
+from narrowbench.reports.analysis.sections import Section, geometric_mean
 from narrowbench.reports.compare.dispatch import is_default
 from narrowbench.reports.plots.styles import YARDSTICK, Style, style_of
 
@@ -50,7 +51,7 @@ class Winner:
 def winner_map(section: Section) -> dict[str, dict[Place, Winner]]:
     """By the rest of the shape, and then by the first size."""
     found: dict[str, dict[Place, Winner]] = defaultdict(dict)
-    for label, (first, *tied) in section.chosen.items():
+    for label, (first, *tied) in section.leaders.items():
         line = section.latest[label]
         row, rivals = line[first], [name for name in section.choices if name in line]
         lead = min(

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from narrowbench.harness.records import sketch
 from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.reasons import NOT_REACHED
 from narrowbench.harness.records.results import (
     FORMAT_VERSION,
     MOST_MEASUREMENTS,
@@ -23,12 +24,12 @@ from narrowbench.harness.records.results import (
     Record,
     Run,
 )
+from narrowbench.reports.results.conversion import converted
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.files import RUN_FILE, matching, open_bytes, plain_name
 from narrowbench.reports.results.run_sets import SET_FILE, members, read_set, shown_by
 from narrowbench.reports.results.schema import RECORD
 
-NOT_REACHED = "no result: the run stopped before this cell"
 # A run's whole plan is one line. The nesting is also what pydantic's own parser allows.
 MOST_FILE_BYTES, MOST_LINE_BYTES, MOST_NESTING = 8 << 30, 256 << 20, 200
 _EVIDENCE = ("input_digest", "kernel_error", "flops", "bytes_moved")
@@ -126,7 +127,7 @@ def _take(stored: dict[Hashable, Stored], run: Run, cell: Cell) -> Measurement:
     _, row = stored.pop((run.run, cell.key), (None, None))
     if isinstance(row, Measurement):
         return row
-    return replace(Measurement.pending(cell, run.method, run.run), reason=NOT_REACHED)
+    return Measurement.pending(cell, run.method, run.run).ended("error", NOT_REACHED)
 
 
 def _extra_rounds(left: Iterable[Stored], runs: dict[str, Run]) -> list[Measurement]:
@@ -195,7 +196,7 @@ def _read(file: Path, warnings: list[str]) -> Iterator[Stored]:
                 if (size := size + len(line)) > MOST_FILE_BYTES:
                     raise _too_large(file)
                 if record := _current_record(line) or _any_record(line, place, warnings):
-                    yield place, record
+                    yield place, converted(record) if isinstance(record, Measurement) else record
         except UnicodeError as error:
             raise ReportError(f"{file} is not UTF-8 text") from error
 

@@ -13,15 +13,15 @@ from narrowbench.reports.analysis.advice.findings import (
     Step,
 )
 from narrowbench.reports.analysis.advice.weights import leaves_no_room
-from narrowbench.reports.tables import figures
+from narrowbench.reports.analysis.collate import caveat_text
+from narrowbench.reports.tables import caveats, figures
 from narrowbench.reports.tables.advice_checks import check_lines, check_tables
-from narrowbench.reports.tables.known_faults import doubt_in
 from narrowbench.reports.tables.table import Table
 
 _LABELS = {
     "same": "The default already runs",
     "faster": "Also faster, but by less:",
-    "tie": "No lead beyond the noise:",
+    "tie": "Tied:",
     "mixed": "Faster for some steps and slower for others:",
     "inconclusive": "Inconclusive:",
     "slower": "Slower:",
@@ -68,6 +68,7 @@ def screen(advice: Advice, engine: EngineAdvice) -> list[Block]:
     notes = [*check_lines(engine)]
     for flag in engine.flags:
         notes += [*_wrong(flag), _summary(flag), *_accuracy(engine, flag), *_launching(flag)]
+        notes += _caveats(engine, flag)
     notes += [*_untuned(engine), *_slow(engine)]
     notes.append(f"The sums leave out: {'; '.join(engine.left_out)}.")
     return [*blocks, notes, *check_tables(engine)]
@@ -187,8 +188,23 @@ def _wrong(flag: FlagFinding) -> Iterator[str]:
             fault = item.fault
             place = f"({fault.layer}, at M = {fault.tokens})"
             place = f"on the check's hard input {fault.probe}" if fault.probe else place
-            doubt = doubt_in(fault.reason)
-            yield f"Avoid {_named(flag, item)}: its output was wrong {place}.{doubt}"
+            if fault.caveats:
+                known = caveat_text(fault.caveats)
+                yield f"{_named(flag, item)} has no time in this run from before caveats. {known}"
+            else:
+                line = f"Avoid {_named(flag, item)}: its output was wrong {place}."
+                yield f"{line} {fault.doubt}".strip()
+
+
+def _caveats(engine: EngineAdvice, flag: FlagFinding) -> Iterator[str]:
+    for item in _in_use(engine, flag):
+        name = _named(flag, item)
+        if item.caveats:
+            yield f"{caveats.MARK} {name} has a caveat. {caveat_text(item.caveats)}"
+        if item.needs_compat:
+            yield caveats.compat_line(name)
+        if item.lacked_kernel:
+            yield caveats.cubins_line(name, item.lacked_kernel)
 
 
 def _faults(flag: FlagFinding, items: list[BackendFinding]) -> Iterator[str]:

@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 
 from narrowbench.harness.records.cases import fields_text
-from narrowbench.harness.records.results import FAILURES, Process
+from narrowbench.harness.records.results import FAILURES
 from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.analysis.duels import Duel
 from narrowbench.reports.analysis.sections import geometric_mean
 from narrowbench.reports.results.load import Results
-from narrowbench.reports.tables import figures
+from narrowbench.reports.tables import caveats, figures, provenance
 from narrowbench.reports.tables.table import Table
 
 _APART, _HOST_BOUND = "†", "⌛"
@@ -43,18 +43,13 @@ def verdict(duels: list[Duel]) -> str:
     if counts["ok"] or not any(counts[status] for status in FAILURES):
         parts.append(f"Right and timed on {counts['ok']} of {counted(len(duels), 'case')}.")
     if speedups := [duel.speedup for duel in duels if duel.speedup]:
-        tally = Counter(_outcome(duel) for duel in duels if duel.speedup)
+        tally = Counter(duel.outcome for duel in duels if duel.speedup)
         outcomes = ", ".join(f"{name} on {count}" for name, count in tally.most_common())
         mean = figures.ratio(geometric_mean(speedups))
         parts.append(f"Against the best rival: {outcomes}; geometric mean {mean}.")
     elif counts["ok"]:
         parts.append("No right rival ran on the same inputs.")
     return " ".join(parts)
-
-
-def _outcome(duel: Duel) -> str:
-    low, high = duel.interval or (duel.speedup or 1, duel.speedup or 1)
-    return "faster" if low > 1 else "slower" if high < 1 else "level"
 
 
 def table(duels: list[Duel], name: str) -> Table:
@@ -97,7 +92,11 @@ def _rival_names(duels: list[Duel]) -> dict[tuple[str, str], str]:
 def _time(row: Row) -> str:
     if row["status"] != "ok":
         return str(row["status"])
-    return figures.figure(row["time_us"]) + f" {_HOST_BOUND}" * bool(row["host_bound"])
+    return (
+        figures.figure(row["time_us"])
+        + caveats.mark(row)
+        + f" {_HOST_BOUND}" * bool(row["host_bound"])
+    )
 
 
 def _speedup(duel: Duel) -> str:
@@ -116,6 +115,7 @@ def notes(duels: list[Duel]) -> list[str]:
             f"In {counted(count, 'case')}, a rival that ran on other inputs is not compared."
         )
     sides = [[duel.own, *duel.rivals[:1]] for duel in timed]
+    found += caveats.lines([row for rows in sides for row in rows])
     for sign, text in (
         (lambda row: row["throttled"], "The GPU was throttled"),
         (lambda row: row["other_processes"], "Another process was on the GPU"),
@@ -159,24 +159,11 @@ def setting(duels: list[Duel], results: Results) -> list[str]:
     fewest, most = (choose(duel.own["rounds"] for duel in duels) for choose in (min, max))
     method = [f"timer {own['timer']}", f"cache {own['cache']}", f"power {own['power']}"]
     method.append(f"{fewest}{f' to {most}' * (most > fewest)} round{'s' * (most > 1)}")
-    commit = run.narrowbench_commit or ""
-    commit = commit and f", commit {commit[:12]}{'-dirty' * commit.endswith('-dirty')}"
     rivals, fields = _rival_names(duels).values(), fields_text(_common_fields(duels))
     return [
         *[f"Rivals: {', '.join(sorted(rivals))}."] * bool(rivals),
         *[f"Every case has {' '.join(fields)}."] * bool(fields),
         f"{device}: {', '.join(method)}.",
-        *dict.fromkeys(_versions(process, results) for process in processes),
-        f"narrowbench {run.narrowbench_version}{commit}, on {run.started[:10]}.",
+        *dict.fromkeys(provenance.versions(process, results) for process in processes),
+        provenance.made_by(run),
     ]
-
-
-def _versions(process: Process, results: Results) -> str:
-    """Those that were installed, which in a user's own interpreter need not be the pin's."""
-    envs = (env for env in results.runs[process.run].environments if env.name == process.env)
-    names = [name for env in envs for name in env.libraries if name in process.packages]
-    versions = [f"{name} {process.packages[name]}" for name in names]
-    versions += [f"CUDA {process.cuda}"] * bool(process.cuda)
-    is_locked = not any(item.locked for item in process.lock_differences)
-    place = process.env + ", not as locked" * (not is_locked)
-    return f"{place}: {', '.join(versions) or 'no version is recorded'}."

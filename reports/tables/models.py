@@ -6,7 +6,8 @@ import pandas as pd
 
 from narrowbench.harness.records.results import PlannedModel, Weight
 from narrowbench.reports.analysis.model_sums import Choice, ModelSums, Total, WholeSums, model_sums
-from narrowbench.reports.analysis.sections import OWN, Section
+from narrowbench.reports.analysis.rivalry import OWN
+from narrowbench.reports.analysis.sections import Section
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
 

@@ -1,62 +1,65 @@
 """The tables that span a whole report: what did not run, notes and ceilings."""
 
 import operator
-import re
 from collections import defaultdict
+from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
 
+from narrowbench.harness.records.reasons import OF_THE_HOST, OTHER_GPU, Reason
 from narrowbench.reports.analysis.collate import Row, as_ranked, column_values
 from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.tables import figures
-from narrowbench.reports.tables.known_faults import shown_reason
 from narrowbench.reports.tables.table import Table
 
 # Processes differ by up to 4%, so a wider spread points at the GPU's state.
 CEILING_SPREAD = 0.05
 _MOST_NAMED = 3
-# What sets apart the cells that share a fault.
-_PARTICULARS = re.compile(r"\. To replay.*|; it is \d+$")
-# The GPU could run these, so a reader may have a faster kernel than any in the report.
-_OF_THE_HOST = re.compile("needs a newer driver|has not prebuilt")
 _KERNEL = ["env", "op", "impl"]
 _kernel = operator.itemgetter(*_KERNEL)
 
 
 def not_run(frame: pd.DataFrame) -> Table:
-    """A line for each kernel and reason."""
-    rows = _without_time(frame)
-    firsts: dict[tuple[str, ...], str | None] = {}
+    """List each kernel and reason, but for the kernels of other GPUs."""
+    rows = without_time(frame)
+    firsts: dict[Hashable, str] = {}
     # Each wrong cell has a command of its own. One for each fault is enough.
     for row in rows:
-        row["reason"] = firsts.setdefault((*_kernel(row), _fault(row["reason"])), row["reason"])
+        row["reason"] = firsts.setdefault((*_kernel(row), _kind(row)), _sentence(row["cause"]))
     shown = {"status": "Status", "reason": "Reason"}
     return _grouped("Not measured, by kernel", frame, rows, shown)
 
 
-def by_reason(frame: pd.DataFrame) -> Table:
-    """Failures come first, a line for each kernel. What is unsupported has one for each reason."""
-    groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
-    for row in _without_time(frame):
-        kernel = () if row["status"] == "unsupported" else _kernel(row)
-        groups[row["status"], _fault(row["reason"]), *kernel].append(row)
+def unsupported(frame: pd.DataFrame) -> Table:
+    """List each reason once. Those that only the host is to blame for come first."""
+    groups: dict[Hashable, list[Row]] = defaultdict(list)
+    for row in (row for row in without_time(frame) if row["status"] == "unsupported"):
+        groups[_kind(row)].append(row)
     lines = []
-    for (status, fault, *_), rows in sorted(
-        groups.items(), key=lambda item: (_place(*item[0][:2]), -_count(item[1]))
+    for rows in sorted(
+        groups.values(), key=lambda own: (not _is_of_host(own[0]), -cell_count(own))
     ):
-        is_general = status == "unsupported" and len({row["reason"] for row in rows}) > 1
-        reason = fault if is_general else figures.text(rows[0]["reason"])
-        named = (_named(rows, column) for column in ("impl", "op", "env"))
-        lines.append([status, str(_count(rows)), reason, *named])
-    headers = ["Status", "Cells", "Reason", "Implementation", "Operation", "Environment"]
-    return Table("Not measured", headers, lines, numeric=[1])
+        cause = rows[0]["cause"]
+        if cause and (found := _found(rows))[1:]:
+            cause = cause.adding(found=figures.some(found, _MOST_NAMED))
+        named = (named_in(rows, column) for column in ("impl", "op", "env"))
+        lines.append([str(cell_count(rows)), _sentence(cause), *named])
+    headers = ["Cells", "Reason", "Implementation", "Operation", "Environment"]
+    return Table("Unsupported", headers, lines, numeric=[0])
 
 
-def _place(status: str, fault: str) -> int:
-    if status != "unsupported":
-        return 0
-    return 1 if _OF_THE_HOST.search(fault) else 2
+def _is_of_host(row: Row) -> bool:
+    return bool(row["cause"] and row["cause"].code in OF_THE_HOST)
+
+
+def _found(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(str(row["cause"].fields.get("found")) for row in rows))
+
+
+def is_for_other_gpus(frame: pd.DataFrame) -> "pd.Series[bool]":
+    causes = (cause is not None and cause.code in OTHER_GPU for cause in frame["cause"].tolist())
+    return pd.Series(list(causes), frame.index, dtype=bool)
 
 
 def notes(frame: pd.DataFrame) -> Table:
@@ -66,15 +69,11 @@ def notes(frame: pd.DataFrame) -> Table:
     return _grouped("Notes", frame, rows, {"note": "Note"})
 
 
-def _without_time(frame: pd.DataFrame) -> list[Row]:
+def without_time(frame: pd.DataFrame) -> list[Row]:
+    """Give a row for each kernel and cause, but for the kernels of other GPUs."""
     frame = as_ranked(frame)
-    rows = _alike(
-        frame, frame["status"] != "ok", [*_KERNEL, "status", "reason", "library", "probe"]
-    )
-    for row in rows:
-        if row["probe"]:
-            row["reason"] = shown_reason(row)
-    return rows
+    is_listed = (frame["status"] != "ok") & ~is_for_other_gpus(frame)
+    return _alike(frame, is_listed, [*_KERNEL, "status", "cause", "probe", "caveats"])
 
 
 def _alike(frame: pd.DataFrame, is_wanted: "pd.Series[bool]", columns: list[str]) -> list[Row]:
@@ -87,12 +86,18 @@ def _alike(frame: pd.DataFrame, is_wanted: "pd.Series[bool]", columns: list[str]
     return [dict(zip(columns, key, strict=True), places=own) for key, own in places.items()]
 
 
-def _count(rows: list[Row]) -> int:
+def cell_count(rows: list[Row]) -> int:
     return sum(len(row["places"]) for row in rows)
 
 
-def _fault(reason: str | None) -> str:
-    return _PARTICULARS.sub("", reason or "")
+def _kind(row: Row) -> Hashable:
+    """Give what the cells share that have one fault, or one unmet need."""
+    cause: Reason | None = row["cause"]
+    return row["status"], cause and cause.without("replay", "replay_in", "found")
+
+
+def _sentence(cause: Reason | None) -> str:
+    return figures.text(cause and str(cause))
 
 
 def _grouped(title: str, frame: pd.DataFrame, rows: list[Row], shown: dict[str, str]) -> Table:
@@ -100,7 +105,7 @@ def _grouped(title: str, frame: pd.DataFrame, rows: list[Row], shown: dict[str, 
     for row in rows:
         groups[key_of(row)].append(row)
     lines = [
-        [*map(figures.text, key), str(_count(own)), _shapes(frame, own)]
+        [*map(figures.text, key), str(cell_count(own)), _shapes(frame, own)]
         for key, own in groups.items()
     ]
     headers = ["Environment", "Operation", "Implementation", *shown.values(), "Cells", "Shapes"]
@@ -112,7 +117,7 @@ def _shapes(frame: pd.DataFrame, rows: list[Row]) -> str:
     return figures.some(list(dict.fromkeys(frame["shape"].to_numpy()[places])), _MOST_NAMED)
 
 
-def _named(rows: list[Row], column: str) -> str:
+def named_in(rows: list[Row], column: str) -> str:
     return figures.some(list(dict.fromkeys(row[column] for row in rows)), _MOST_NAMED)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from narrowbench.harness.records.results import Difference, Gpu, PlannedEnvironment, Process
+from narrowbench.harness.records.results import Difference, Gpu, PlannedEnvironment, Process, Run
 from narrowbench.harness.records.text import counted
 from narrowbench.reports.results.load import Results
 from narrowbench.reports.tables import figures
@@ -26,6 +26,24 @@ def provenance_tables(results: Results, frame: pd.DataFrame) -> list[Table]:
         *_user_files(results),
         *(_differences(process) for _, process in _first_processes(results)),
     ]
+
+
+def made_by(run: Run) -> str:
+    commit = run.narrowbench_commit or ""
+    commit = commit and f", commit {commit[:12]}{'-dirty' * commit.endswith('-dirty')}"
+    return f"narrowbench {run.narrowbench_version}{commit}, on {run.started[:10]}."
+
+
+def versions(process: Process, results: Results) -> str:
+    """Name the libraries that were installed, which need not be the pin's."""
+    envs = (env for env in results.runs[process.run].environments if env.name == process.env)
+    names = [name for env in envs for name in env.libraries if name in process.packages]
+    found = [f"{name} {process.packages[name]}" for name in names]
+    found += [f"CUDA {process.cuda}"] if process.cuda else []
+    if process.cuda_compat:
+        found.append(f"forward-compatibility libraries {process.cuda_compat}")
+    place = f"{process.env}, not as locked" if _departures(process) else process.env
+    return f"{place}: {', '.join(found) or 'no version is recorded'}."
 
 
 def lock_warnings(results: Results) -> list[str]:
@@ -139,12 +157,13 @@ def environments(results: Results) -> Table:
             process.python,
             figures.text(process.cuda),
             figures.text(process.nvcc),
+            figures.text(process.cuda_compat),
             ", ".join(f"{name} {process.packages.get(name, 'absent')}" for name in env.libraries),
         )
         runs.setdefault(facts, []).append(process.run)
     rows = [[name, ", ".join(own), *rest] for (name, *rest), own in runs.items()]
     headers = ["Environment", "Run", "Runner", "Lock", "Image", "Python", "CUDA", "nvcc"]
-    return Table("Environments", [*headers, "Libraries"], rows)
+    return Table("Environments", [*headers, "cuda-compat", "Libraries"], rows)
 
 
 def _libraries(frame: pd.DataFrame) -> Table:

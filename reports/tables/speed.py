@@ -9,8 +9,9 @@ import pandas as pd
 
 from narrowbench.harness.records import sketch
 from narrowbench.reports.analysis import noise
-from narrowbench.reports.analysis.sections import OWN, Section, geometric_mean, ran_apart
-from narrowbench.reports.tables import figures
+from narrowbench.reports.analysis.rivalry import OWN
+from narrowbench.reports.analysis.sections import Section, geometric_mean, ran_apart
+from narrowbench.reports.tables import caveats, figures
 from narrowbench.reports.tables.table import Table
 
 _MOST_PAIRED = 24
@@ -58,7 +59,7 @@ def overview(section: Section, baselines: list[str]) -> Table:
             column,
             f"{times[column].count()}/{planned[column]}",
             str(wins[column]) + f" + {ties[column]} tied" * bool(ties[column])
-            if column in section.contenders
+            if column in section.choices
             else figures.ABSENT,
             *(figures.figure(geometric_mean(rate[column].dropna())) for rate in rates),
             *(_mean_speedup(section, column, baseline) for baseline in baselines),
@@ -118,6 +119,10 @@ def _grid(
 def _times(section: Section) -> Table:
     table = _grid(section, "Time (µs)", section.times, always=True)
     marks = {
+        caveats.MARK: (
+            section.grid("caveats").map(lambda names: isinstance(names, tuple) and bool(names)),
+            "It has a caveat, which the summary gives.",
+        ),
         _UNTUNED: (section.grid("tuned").isin([False]), "No tuned configuration for this GPU."),
         _THROTTLED: (section.grid("throttled").isin([True]), "The GPU was throttling."),
         _SHARED: (section.grid("other_processes").fillna(0) > 0, "Another process was on the GPU."),
@@ -131,9 +136,8 @@ def _times(section: Section) -> Table:
         ),
     }
     legend = ["Lead is the runner-up's time over the winner's. Roofline is the winner's fraction."]
-    if section.cells["time_low_us"].notna().any():
-        legend.append("Names joined by = are tied: the lead is inside the noise between rounds.")
-    else:
+    legend.append("Names joined by = are those that the first does not beat beyond the noise.")
+    if section.cells["time_low_us"].isna().all():
         legend.append("One round gives no interval, and one process can be 4% off.")
     for mark, (applies, meaning) in marks.items():
         where = (applies & section.times.notna())[table.headers[1:]].to_numpy().nonzero()
@@ -145,34 +149,23 @@ def _times(section: Section) -> Table:
         legend.append("Rows whose input digests or revisions differ are not compared.")
     own = [name for name in section.contenders if name.startswith(OWN)]
     if own:
-        legend.append(f"{own[0]} is this project's own kernel.")
+        legend.append(f"{own[0]} is this project's own kernel, and is not ranked.")
     rows, has_apart = [], False
     for line, *times in table.rows:
         ranking = section.rankings[line]
-        winners = [
-            section.leaders[line],
-            *([[name for name in ranking if name not in own][:1]] if own else []),
-        ]
         fastest = [section.measured[line][name] for name in ranking[:2]]
         lead = fastest[1]["time_us"] / fastest[0]["time_us"] if len(fastest) > 1 else None
         roofline = figures.fraction(fastest[0]["of_roofline"] if fastest else None)
-        best = [" = ".join(names) or figures.ABSENT for names in winners]
+        best = " = ".join(section.leaders.get(line, [])) or figures.ABSENT
         is_apart = len(fastest) > 1 and ran_apart(*fastest)
-        rows.append([line, *best, figures.ratio(lead) + _APART * is_apart, roofline, *times])
+        rows.append([line, best, figures.ratio(lead) + _APART * is_apart, roofline, *times])
         has_apart |= is_apart
     if has_apart:
         legend.append(
             f"{_APART} The two ran in separate runs or on separate cards, so a lead under "
             f"{noise.APART:.1%} is a tie."
         )
-    headers = [
-        "Shape",
-        "Winner",
-        *(["Best but ours"] if own else []),
-        "Lead",
-        "Roofline",
-        *table.headers[1:],
-    ]
+    headers = ["Shape", "Winner", "Lead", "Roofline", *table.headers[1:]]
     numeric = range(headers.index("Lead"), len(headers))
     return Table(table.title, headers, rows, numeric, " ".join(legend))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from narrowbench.reports.analysis.sections import Section
 from narrowbench.reports.analysis.stakes import SLOW, Findings, Gap, Pick
-from narrowbench.reports.tables import figures
+from narrowbench.reports.tables import caveats, figures
 from narrowbench.reports.tables.findings import about_yardsticks, span, spans, versus
 from narrowbench.reports.tables.table import Table, without_empty_columns
 from narrowbench.reports.tables.traces import contrast
@@ -59,7 +59,8 @@ def pick_cells(pick: Pick, section: Section) -> list[str]:
 
 
 def marked(name: str, section: Section) -> str:
-    return name + " (wrong on other cases)" * (name in section.wrong)
+    name_marks = f" {caveats.MARK}" if name in section.with_caveats else ""
+    return name + name_marks + " (wrong on other cases)" * (name in section.wrong)
 
 
 def _others(pick: Pick, section: Section) -> list[str]:
@@ -118,6 +119,6 @@ def unserved(findings: list[Findings]) -> list[str]:
     sections = [own.section for own in findings if not own.picks]
     names = figures.some([section.name for section in sections], 12)
     sentence = f"No library's kernel has a time for {names}."
-    if any(any(section.rankings.values()) for section in sections):
-        sentence += " The tables rank only emulations and this project's own kernels there."
+    if any(any(section.measured.values()) for section in sections):
+        sentence += " The tables show only other work, emulations or our own kernels there."
     return [sentence] * bool(sections)

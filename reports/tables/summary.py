@@ -1,48 +1,94 @@
 """The short form of a report: what a reader must not miss."""
 
-from collections import Counter
-from dataclasses import replace
-from typing import Any
+import textwrap
+from collections import Counter, defaultdict
 
 import pandas as pd
 
+from narrowbench.harness.records.reasons import NOT_REACHED, OF_THE_HOST
+from narrowbench.harness.records.results import FAILURES
 from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis import noise
-from narrowbench.reports.analysis.baselines import choose_baselines
-from narrowbench.reports.analysis.collate import records
-from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.analysis.collate import UNRANKED, Row, records
 from narrowbench.reports.analysis.sections import SETTING
-from narrowbench.reports.results.load import NOT_REACHED, Results
-from narrowbench.reports.tables import outcomes
-from narrowbench.reports.tables.findings import fastest
-from narrowbench.reports.tables.known_faults import later_faults, meaning, shown_reason
+from narrowbench.reports.results.load import Results
+from narrowbench.reports.tables import caveats, figures, outcomes, provenance
 from narrowbench.reports.tables.provenance import lock_warnings, moving_warnings
-from narrowbench.reports.tables.speed import overview
-from narrowbench.reports.tables.table import Table
 
-_OF_A_FAULT = ["op", "impl", "env", "shape", "fields", "status", "reason", "library", "probe"]
-
-
-def summary_tables(report: Report) -> list[Table]:
-    tables = [
-        replace(
-            overview(section, choose_baselines(section, report.baselines)[:1]), title=section.title
-        )
-        for section in report.sections
-    ]
-    tables += [outcomes.by_reason(report.frame), fastest(report.findings)]
-    return [table for table in tables if table.rows]
+_LONGEST_REASON, _MOST_NAMED = 240, 6
+_VERBS = {"wrong": "is wrong", "error": "fails", "timeout": "times out", UNRANKED: "is not ranked"}
 
 
 def tally(frame: pd.DataFrame) -> str:
-    counts = Counter(frame["status"])
-    each = ", ".join(f"{n} {status}" for status, n in counts.most_common())
-    return f"{counted(len(frame), 'cell')}: {each}."
+    """Count the cells by status. Kernels for other GPUs are no part of this run's answer."""
+    own = frame[~outcomes.is_for_other_gpus(frame)]
+    counts = {status: f"{n} {status}" for status, n in Counter(own["status"]).most_common()}
+    if marked := own["caveat"].count():
+        counts["ok"] += f" ({marked} with a caveat)"
+    each = ", ".join(counts.values())
+    return f"{counted(len(own), 'cell')}{': ' if each else ''}{each}."
+
+
+def faults(frame: pd.DataFrame) -> list[str]:
+    """Give one line for each kernel that failed, unless a caveat explains that."""
+    groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in outcomes.without_time(frame):
+        is_explained = row["cause"] == NOT_REACHED or (row["status"] == "wrong" and row["caveats"])
+        if row["status"] in (*FAILURES, UNRANKED) and not is_explained:
+            groups[row["status"], row["impl"], row["env"], row["op"]].append(row)
+    lines = []
+    for (status, impl, env, op), rows in sorted(groups.items(), key=lambda x: x[0][0] != "wrong"):
+        cases, cause = counted(outcomes.cell_count(rows), f"{op} case"), rows[0]["cause"]
+        reason = str(cause.without("replay", "unproven_on")) if cause else "no reason is stored"
+        reason = textwrap.shorten(reason, _LONGEST_REASON).rstrip(".")
+        doubt = f" {cause.doubt}" if cause and cause.doubt else ""
+        lines.append(f"{impl} in {env} {_VERBS[status]} in {cases}: {reason}.{doubt}")
+    return lines
+
+
+def caveat_lines(frame: pd.DataFrame) -> list[str]:
+    columns = ["caveats", "caveats_passed", "needs_compat", "lacked_kernel"]
+    has_any = frame[columns].astype(bool).any(axis=1)
+    return caveats.lines(records(frame.loc[has_any, caveats.COLUMNS].drop_duplicates()))
+
+
+def not_measured(results: Results, frame: pd.DataFrame) -> list[str]:
+    """Name the kernels that a reader may miss, in a line for each cause."""
+    found, rows = [], outcomes.without_time(frame)
+    for code in OF_THE_HOST:
+        if own := [row for row in rows if row["cause"] and row["cause"].code == code]:
+            found.append(
+                f"Not measured: {outcomes.named_in(own, 'impl')}, which {own[0]['cause']}."
+            )
+    if slow := sorted({impl for run in results.runs.values() for impl in run.slow_left_out}):
+        found.append(f"Left out as slow to compile, which --slow adds: {', '.join(slow)}.")
+    others = frame[outcomes.is_for_other_gpus(frame)]
+    if kernels := len(others[["op", "impl"]].drop_duplicates()):
+        ops = figures.some(list(others["op"].unique()), _MOST_NAMED)
+        need = "a GPU" if set(others["gpu"]) == {"CPU"} else "other GPUs"
+        found.append(f"Not counted: {counted(kernels, 'kernel')} for {need}, in {ops}.")
+    return found
+
+
+def setting(results: Results, frame: pd.DataFrame) -> list[str]:
+    """Say where and how the times were taken."""
+    found = []
+    for (gpu, timer, cache, power), own in frame.groupby(SETTING, sort=False):
+        gpus = (item.gpu for item in results.processes if item.gpu and item.gpu.name == gpu)
+        drivers = dict.fromkeys(f", driver {item.driver}" for item in gpus if item.driver)
+        fewest, most = own["rounds"].min(), own["rounds"].max()
+        rounds = counted(most, "round") if fewest == most else f"{fewest} to {most} rounds"
+        method = f"timer {timer}, cache {cache}, power {power}, {rounds}"
+        found.append(f"{gpu}{''.join(drivers)}: {method}.")
+    found += (provenance.versions(process, results) for process in results.processes)
+    return list(dict.fromkeys([*found, *map(provenance.made_by, results.runs.values())]))
 
 
 def warnings(results: Results, frame: pd.DataFrame) -> list[str]:
     return [
         *alarms(results, frame),
+        *faults(frame),
+        *caveat_lines(frame),
         *about_rounds(results, frame),
         *cautions(frame),
         *lock_warnings(results),
@@ -54,29 +100,10 @@ def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
     found = []
     if any(run.device == "cpu" for run in results.runs.values()):
         found.append("CPU run: times taken on a CPU say nothing about GPU kernels.")
-    wrong = frame.loc[frame["status"] == "wrong", _OF_A_FAULT]
-    mixed = [op for op in wrong["op"].unique() if _formats(frame["fields"][frame["op"] == op])[1:]]
-    for _, rows in wrong.groupby(["op", "impl", "env"], sort=False):
-        (first,) = records(rows.head(1))
-        # One name can stand for a right kernel in one format and a wrong one in another.
-        formats = f" ({', '.join(_formats(rows['fields']))})" * (first["op"] in mixed)
-        sentences = [
-            f"{first['impl']} in {first['env']} gave wrong results in {len(rows)} of its "
-            f"{first['op']} cases{formats}, which have no time.",
-            meaning(first) if rows["probe"].nunique(dropna=False) == 1 else None,
-            f"At {first['shape']}, {shown_reason(first)}",
-        ]
-        found.append(" ".join(filter(None, sentences)))
-    found += later_faults(results.measurements)
-    if unreached := sum(row.reason == NOT_REACHED for row in results.measurements):
+    if unreached := sum(row.cause == NOT_REACHED for row in results.measurements):
         missing = counted(unreached, "planned measurement was", "planned measurements were")
         found.append(f"The run stopped early: {missing} not made.")
     return [*found, *condition_warnings(frame), *moving_warnings(results), *results.warnings]
-
-
-def _formats(fields: "pd.Series[Any]") -> list[str]:
-    variants = map(dict, fields.unique())
-    return [*dict.fromkeys(str(own.get("format", own.get("dtype"))) for own in variants)]
 
 
 def cautions(frame: pd.DataFrame) -> list[str]:

@@ -15,6 +15,7 @@ class Table:
     caption: str = ""
     detail: bool = False
     links: Mapping[str, str] = field(default_factory=dict)  # A page, by a row's first cell.
+    keys: int = 0  # The first columns, which a terminal repeats if it must split the table.
 
     @property
     def is_folded(self) -> bool:
@@ -23,6 +24,10 @@ class Table:
 
 def without_empty_columns(table: Table) -> Table:
     kept = [i for i in range(len(table.headers)) if any(row[i] != "-" for row in table.rows)]
+    return with_columns(table, kept)
+
+
+def with_columns(table: Table, kept: list[int]) -> Table:
     return replace(
         table,
         headers=[table.headers[index] for index in kept],

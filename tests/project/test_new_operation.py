@@ -55,15 +55,15 @@ def test_right_kernels_pass_and_wrong_ones_are_caught(out):
         ("toy/drops-a-sample", "wrong"),
         ("toy/cached", "wrong"),
     ]
-    assert "kernel error" in rows[2]["reason"]
-    assert "stale" in rows[3]["reason"]
+    assert rows[2]["cause"]["code"] == "over-limit"
+    assert rows[3]["cause"]["fields"]["step"] == "fresh-before"
 
 
 def test_it_is_tabled_and_plotted(out):
     report = all_pages(out)
     (times,) = tables(report, plain=False)["Time (µs)"]
     assert [line["Shape"] for line in times] == SHAPES
-    assert {line["Winner"] for line in times} <= RIGHT
+    assert {name for line in times for name in line["Winner"].split(" = ")} <= RIGHT
     assert "plots/1-energy-speed.svg" in report
     plot = (out / "plots/1-energy-speed.svg").read_text()
     assert all(text in plot for text in ("FRAMES", *RIGHT))

@@ -28,7 +28,7 @@ def test_the_demo_installs_the_lock_and_writes_a_report_marked_as_a_cpu_run(tmp_
     assert result.returncode == 0, result.stderr
     for message in ("demo on the CPU", "Using the venv runner", "A GPU adds"):
         assert message in result.stderr
-    assert re.search(r"torch/emulated +3/3", result.stdout)
+    assert re.search(r"fp8-gemm: time in µs\n.*\btorch/emulated ", result.stdout, re.DOTALL)
     (folder,) = (tmp_path / "results").iterdir()
     report = (folder / "report.md").read_text()
     assert report.startswith("# narrowbench: CPU run")

@@ -47,7 +47,8 @@ def test_each_report_is_what_the_code_gives(folder):
         for file in folder.glob(name)
     ]
     assert made.keys() == {str(file.relative_to(folder)) for file in stored}
-    assert len((made.get("advice.md") or made["report.md"]).splitlines()) < 200
+    findings = made.get("advice.md") or made["report.md"].rpartition("## What to use")[2]
+    assert len(findings.splitlines()) < 200
     for name in (name for name in made if not name.endswith(".svg")):
         assert made[name].encode() == (folder / name).read_bytes()
 
@@ -122,7 +123,7 @@ def test_marlin_stands_beside_w4a4_but_wins_only_among_its_own():
     w4a4 = [table for table in times if "sglang/marlin (nvfp4-w4a16-gemm)" in table[0]][-1]
     w4a16 = [table for table in times if "sglang/marlin" in table[0]][-1]
     assert "torch/bf16 (yardstick)" in w4a4[0]
-    assert {line["Winner"] for line in w4a4} == {"narrowbench/triton"}
+    assert {line["Winner"] for line in w4a4} == {"-"}  # Only our own kernel ran.
     assert {line["Winner"] for line in w4a16} == {"sglang/marlin"}
 
 
@@ -148,13 +149,9 @@ def test_rivals_differ_in_colour(gpu):
         assert len({style_of(impl).colour for impl in impls}) == len(impls), section.name
 
 
-def test_a_script_shows_each_wrong_result():
-    for folder in (*GPUS, "h100/fp8"):
-        alarms = re.findall(
-            ".* gave wrong results .*", (PUBLISHED / folder / "report.md").read_text()
-        )
-        assert alarms
-        assert all("shows it without narrowbench" in line for line in alarms)
+def test_a_caveat_explains_each_wrong_result():
+    rows = load_results([PUBLISHED / name for name in (*GPUS, "h100/fp8")]).measurements
+    assert {bool(row.caveats) for row in rows if row.status == "wrong"} == {True}
 
 
 def test_the_upgrade_report_names_the_shape_that_slowed_sglang_and_its_spills():
@@ -279,11 +276,11 @@ def test_every_link_in_the_manual_leads_somewhere():
             assert not anchor or anchor in slugs, (page.name, path, anchor)
 
 
-@pytest.mark.parametrize("page", ["report.md", "pages/fp8-gemm.md"])
-def test_kernels_that_passed_only_the_older_check_are_named_before_any_table(page):
-    opening = (PUBLISHED / "h100/llama-8b" / page).read_text().partition("\n|")[0]
-    assert "calls these wrong: vllm/cutlass (vllm 0.26.0). " in opening
-    assert "calls these wrong" not in (PUBLISHED / "h100/llama-8b/pages/fp8-quant.md").read_text()
+def test_a_time_from_before_the_probes_has_the_mark_of_its_caveat():
+    pages = PUBLISHED / "h100/llama-8b/pages"
+    assert "⚠ vllm/cutlass (fp8-gemm): it misreads" in (pages.parent / "report.md").read_text()
+    assert "⚠" in (pages / "fp8-gemm.md").read_text()
+    assert "⚠" not in (pages / "fp8-quant.md").read_text()
 
 
 def test_of_the_published_advice_only_deepseek_on_eight_h100s_does_not_fit():

@@ -178,7 +178,7 @@ def _compile_once(out):
 
 def _compile_one_slowly(out):
     _compile_once(out)
-    for _ in range(200 * (len(out) == 2)):
+    for _ in range(200 * (len(out) == 3)):
         if not Path(os.environ["TRITON_CACHE_DIR"], "124.cubin").exists():
             time.sleep(0.1)
 

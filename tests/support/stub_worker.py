@@ -20,6 +20,7 @@ sys.path[0] = sys.argv[0]  # The stage.
 from narrowbench.harness.records import jsonl  # noqa: E402
 from narrowbench.harness.records.job import EVENTS_FILE, Began, Finished, Ready  # noqa: E402
 from narrowbench.harness.records.operations import describe  # noqa: E402
+from narrowbench.harness.records.reasons import Reason  # noqa: E402
 from narrowbench.harness.records.results import Measurement  # noqa: E402
 from narrowbench.harness.worker import installed, main  # noqa: E402
 
@@ -30,11 +31,13 @@ def correct(row):
 
 
 def raises(row):
-    return replace(row, reason=f"RuntimeError: no kernel image in {Path.home()}/build/kernel.so")
+    message = f"RuntimeError: no kernel image in {Path.home()}/build/kernel.so"
+    return row.ended("error", Reason.of("error", message=message))
 
 
 def one_nan(row):
-    return replace(row, status="wrong", reason="the output holds NaN", kernel_error=float("nan"))
+    reason = Reason.of("not-finite", first="the first is at (0, 0)")
+    return replace(row.ended("wrong", reason), kernel_error=float("nan"))
 
 
 def hangs(row):

@@ -40,9 +40,8 @@ def int4_gemm(a, b, b_scales):
 
 @nb.kernel("grouped-gemm", "mine/plain")
 def grouped_gemm(a, a_scales, b, b_scales, starts, counts, format):
-    spans = [slice(*ends) for ends in zip(starts.tolist(), (starts + counts).tolist(), strict=True)]
-
     def run():
+        spans = map(slice, starts.tolist(), (starts + counts).tolist())
         out = a.new_empty(len(a), b.shape[1], dtype=torch.bfloat16)
         for rows, weight in zip(spans, decoded(format, b, b_scales), strict=True):
             if rows.stop > rows.start:

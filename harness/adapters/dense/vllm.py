@@ -15,10 +15,6 @@ from narrowbench.harness.records.cells import UnmetNeedError
 
 SLOW_IMPORTS = ("vllm._custom_ops", "vllm.model_executor.layers.linear")
 _FP8, _WRITES_FP8 = torch.float8_e4m3fn, Needs(min_capability=(8, 9))
-_FLOOR = "raises scales to 1 / (448 x 512), as its source documents"
-_FLOOR_LIMITS = dict.fromkeys(
-    ["tiny-blocks", "tiny-matrix", "spread-values", "mixed-blocks"], _FLOOR
-)
 
 
 # Other values of N and K are diverted to a Triton kernel, which must not pass for CUTLASS.
@@ -34,8 +30,8 @@ def cutlass(inputs: W8A8Inputs) -> Prepared:
     return Prepared(run, library=version_of("vllm"))
 
 
-def _cast(run: Callable[[], Any], limits: dict[str, str] | None = None) -> Prepared:
-    return Prepared(run, lambda raw: Cast(*raw), version_of("vllm"), limits=limits or {})
+def _cast(run: Callable[[], Any]) -> Prepared:
+    return Prepared(run, lambda raw: Cast(*raw), version_of("vllm"))
 
 
 def _unfused(first: Callable[[], Tensor]) -> Prepared:
@@ -50,7 +46,7 @@ def silu_fused(x: Tensor) -> Prepared:
     from vllm import _custom_ops as ops
 
     run = partial(ops.silu_and_mul_per_block_quant, x, 128, _FP8, is_scale_transposed=True)
-    return _cast(run, _FLOOR_LIMITS)
+    return _cast(run)
 
 
 @Needs(min_capability=(8, 9), multiples={"m": 128})
@@ -78,8 +74,7 @@ def norm_fused(inputs: NormInputs) -> Prepared:
     run = partial(
         ops.rms_norm_per_block_quant, *arguments, is_scale_transposed=True, tma_alignment=4
     )
-    # Beside a huge block, normalising makes the rest of the row tiny.
-    return _cast(run, _FLOOR_LIMITS | {"huge-blocks": _FLOOR})
+    return _cast(run)
 
 
 @_WRITES_FP8

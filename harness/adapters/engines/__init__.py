@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from narrowbench.harness.records.cells import UnsupportedError
+from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.text import message_of
 
 _NUMBERS = itertools.count()
@@ -45,4 +46,12 @@ def refusals() -> Iterator[None]:
     try:
         yield
     except (ValueError, NotImplementedError, AssertionError) as refusal:
-        raise UnsupportedError(f"the engine refuses: {message_of(refusal)}") from refusal
+        raise refused(refusal) from refusal
+
+
+def refused(error: Exception) -> UnsupportedError:
+    return UnsupportedError(Reason.of("engine-refuses", message=message_of(error)))
+
+
+def other_kernel(flag: str, value: str, kernel: str) -> UnsupportedError:
+    return UnsupportedError(Reason.of("other-kernel", flag=flag, value=value, kernel=kernel))

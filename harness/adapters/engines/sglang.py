@@ -60,6 +60,15 @@ def model_default(config: dict[str, Any] | None, ep_size: int, *, is_gpt_oss: bo
     return "flashinfer_cutlass" if chosen == "auto" and is_nvfp4 and is_past_sm100 else chosen
 
 
+def fuses_shared_expert() -> bool:
+    """Ask whether the backend in force may take a shared expert as one more. Call while started."""
+    from sglang.srt.arg_groups import overrides
+    from sglang.srt.layers.moe.utils import get_moe_runner_backend
+
+    flags = SimpleNamespace(moe_runner_backend=get_moe_runner_backend().value)
+    return not overrides._moe_runner_fusion_disable(flags)
+
+
 def quantization(config: dict[str, Any] | None) -> Any:
     from sglang.srt.layers.quantization import get_quantization_config
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,8 +11,11 @@ import torch
 from narrowbench.harness.adapters import engines, release_of, version_of
 from narrowbench.harness.records.cells import UnsupportedError
 
+_Call = Callable[[], torch.Tensor]
+InAStep = Callable[[_Call], _Call]
+
 # What `vllm serve` takes in one step on a large GPU.
-_BATCHED_TOKENS = 8192
+BATCHED_TOKENS = 8192
 # What the first layer imports as it chooses its kernel, which takes 7 s.
 LAYER_IMPORTS = (
     *("vllm.v1.executor", "vllm.model_executor.kernels.linear"),
@@ -37,7 +41,7 @@ def started(x: torch.Tensor, *, expert_parallel: bool = False, **backends: str) 
     config = VllmConfig(
         kernel_config=KernelConfig(**backends), compilation_config=CompilationConfig(mode=0)
     )
-    config.scheduler_config.max_num_batched_tokens = max(_BATCHED_TOKENS, len(x))
+    config.scheduler_config.max_num_batched_tokens = max(BATCHED_TOKENS, len(x))
     config.parallel_config.enable_expert_parallel = expert_parallel
     with set_current_vllm_config(config):
         if not distributed.model_parallel_is_initialized():
@@ -57,18 +61,18 @@ def started(x: torch.Tensor, *, expert_parallel: bool = False, **backends: str) 
             yield
 
 
-def in_a_step(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-    """Call this while started. Some kernels ask the engine about the step that they are in."""
+def in_a_step() -> InAStep:
+    """Give a wrapper for kernels that ask the engine about their step. Call this while started."""
     from vllm.config import get_current_vllm_config
     from vllm.forward_context import create_forward_context, override_forward_context
 
     step = create_forward_context(None, get_current_vllm_config())
 
-    def run() -> torch.Tensor:
+    def run(call: _Call) -> torch.Tensor:
         with override_forward_context(step):
             return call()
 
-    return run
+    return lambda call: partial(run, call)
 
 
 def quantization(config: dict[str, Any] | None, *, is_gpt_oss: bool = False) -> Any:

@@ -3,16 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from narrowbench.harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, layouts
+from narrowbench.harness.operations.expert_layer import MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 
 ROUTES_INSIDE = "chooses the top k from logits inside the timed call"
 DEEPGEMM = Needs(min_capability=HOPPER, max_capability=(10, 3), values={"format": ["fp8-block"]})
 ON_ANY, ON_HOPPER = Needs(min_capability=(8, 0)), Needs(min_capability=HOPPER)
 ON_BLACKWELL = Needs(min_capability=BLACKWELL)
+
+
+def skipped_probes(inputs: MoeInputs) -> tuple[str, ...]:
+    """Name the probes that an engine's layer cannot take: without EP, it has every expert."""
+    return ("foreign-slots",) if inputs.ep_size == 1 else ()
 
 
 def deepgemm_grouped(
@@ -35,8 +40,7 @@ def deepgemm_grouped(
         scales = transform(scales, data.shape[-2], k, recipe, a_groups, is_sfa=True)
         b_scales = transform(b_scales, n, k, recipe, groups, is_sfa=False)
     operands = (data, scales), (b.data, b_scales), target
-    owners = inputs.counts.new_full((len(out),), -1)
-    owners[inputs.rows] = torch.repeat_interleave(inputs.counts).int()
+    owners = inputs.row_groups
     expected = -(-len(inputs.rows) // groups)
 
     def run() -> Tensor:

@@ -42,18 +42,13 @@ def emulated(inputs: MoeInputs) -> Prepared:
     return Prepared(run, library=version_of("torch"), notes=notes)
 
 
-def _ends(inputs: GroupedInputs) -> Tensor:
-    """torch knows of no padding, so each group runs up to the next."""
-    return functional.pad(inputs.starts[1:], (0, 1), value=len(inputs.a.data))
-
-
 def _padding_notes(inputs: GroupedInputs) -> tuple[str, ...]:
     return ("has no mask, so it multiplies the padding too",) if inputs.layout == "masked" else ()
 
 
 @Needs(min_capability=HOPPER, max_capability=HOPPER, values={"format": ["fp8-channel"]})
 def grouped(inputs: GroupedInputs) -> Prepared:
-    a, b, ends, rows = inputs.a, inputs.b, _ends(inputs), functional.ScalingType.RowWise
+    a, b, ends, rows = inputs.a, inputs.b, inputs.ends, functional.ScalingType.RowWise
     assert a.scales is not None
     assert b.scales is not None
     multiply = functional.scaled_grouped_mm  # type: ignore[attr-defined]
@@ -68,7 +63,7 @@ def grouped(inputs: GroupedInputs) -> Prepared:
 
 @_ANYWHERE
 def grouped_emulated(inputs: GroupedInputs) -> Prepared:
-    ends = _ends(inputs)
+    ends = inputs.ends
     return Prepared(
         lambda: functional.grouped_mm(_decoded(inputs.a), _decoded(inputs.b).mT, offs=ends),
         inputs.valid_rows,

@@ -2,11 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from narrowbench.harness.adapters import Adapter, Needs, Prepared, engines, layouts, version_of
+from narrowbench.harness.adapters import (
+    BLACKWELL,
+    Adapter,
+    Needs,
+    Prepared,
+    engines,
+    layouts,
+    version_of,
+)
 from narrowbench.harness.adapters.engines import checkpoints
 from narrowbench.harness.adapters.engines import sglang as engine
 from narrowbench.harness.adapters.experts import (
@@ -16,14 +26,24 @@ from narrowbench.harness.adapters.experts import (
     ON_HOPPER,
     ROUTES_INSIDE,
     deepgemm_grouped,
+    skipped_probes,
 )
-from narrowbench.harness.adapters.releases import flashinfer
+from narrowbench.harness.adapters.experts.layer_cache import cached_layer
+from narrowbench.harness.adapters.releases import flashinfer, flashinfer_experts
 from narrowbench.harness.operations.expert_layer import GPT_OSS_LIMIT, GPT_OSS_SLOPE, MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
-from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError, require_multiples
+from narrowbench.harness.records.cells import UnmetNeedError, require_multiples
 
 SLOW_IMPORTS = ("sglang.srt.layers.moe.fused_moe_triton.layer",)
 _GPT_OSS = {"gemm1_alpha": GPT_OSS_SLOPE, "gemm1_clamp_limit": GPT_OSS_LIMIT, "with_bias": True}
+# The server's choices on the GPUs that have no TensorRT-LLM kernels, where `auto` is not enough.
+_WITHOUT_CUBINS = {"nvfp4": "flashinfer_cutlass", "mxfp4": "triton_kernel"}
+
+
+def _needs_cubins(backend: str) -> bool:
+    if backend == "flashinfer_mxfp4":  # Other GPUs get its CUTLASS kernels.
+        return torch.cuda.get_device_capability()[0] == BLACKWELL[0]
+    return backend in ("flashinfer_trtllm", "flashinfer_cutedsl")
 
 
 def _backend(flag: str, needs: Needs, *formats: str) -> Adapter:
@@ -40,23 +60,34 @@ def _backend(flag: str, needs: Needs, *formats: str) -> Adapter:
         is_four_bit = experts.format in ("int4", "nvfp4")
         if experts.activation == "gelu" and is_four_bit and chosen != "flashinfer_cutlass":
             raise UnmetNeedError("needs SiLU with four-bit weights")
-        if chosen in ("flashinfer_trtllm", "flashinfer_mxfp4") and layouts.is_blackwell():
-            flashinfer.provide_cubins()
+        lacked = None
+        if _needs_cubins(chosen):
+            if flag == "auto" and not flashinfer.has_cubins():
+                lacked, chosen = chosen, _WITHOUT_CUBINS.get(experts.format, "auto")
+            else:
+                flashinfer.provide_cubins()
+        if experts.activation == "gelu" and chosen == "flashinfer_trtllm":
+            raise UnmetNeedError("needs SiLU under flashinfer_trtllm")
+        if chosen.startswith("flashinfer"):
+            flashinfer_experts.select_module(experts.format)
         with engine.started(inputs.x, ep_size=inputs.ep_size, moe_runner_backend=chosen):
-            layer = _layer(inputs, config)
-            kernel = layer.runner_backend.value if layer.runner_backend else chosen
-            if flag not in ("auto", kernel):
-                raise UnsupportedError(
-                    f"with --moe-runner-backend {flag}, the engine runs {kernel} here"
-                )
-            checkpoints.load_experts(layer, experts, layer.layer_name)
-            layer.quant_method.process_weights_after_loading(layer)
+            if inputs.routing.has_shared_expert and not engine.fuses_shared_expert():
+                raise UnmetNeedError(f"under {chosen}, the engine runs a shared expert apart")
+            key = flag, inputs.routing.has_shared_expert
+            layer, kernel = cached_layer(
+                inputs, key, partial(_loaded, flag, chosen, inputs, config)
+            )
             run, notes = _call(layer, inputs)
+        if kernel.startswith("flashinfer"):
+            flashinfer.autotune(run, len(inputs.x))
         return Prepared(
             run,
             library=version_of("sglang"),
             tuned=_has_tiles(layer, experts.format) if kernel == "triton" else None,
-            notes=(f"dispatched to {kernel}", *notes),
+            notes=tuple(notes),
+            dispatched=kernel,
+            lacked_kernel=lacked,
+            skipped_probes=skipped_probes(inputs),
         )
 
     return replace(needs, values={"format": formats} if formats else {})(prepare)
@@ -74,7 +105,9 @@ flashinfer_cutlass = _backend(
 )
 flashinfer_mxfp4 = _backend("flashinfer_mxfp4", ON_HOPPER, "mxfp4")
 flashinfer_cutedsl = _backend("flashinfer_cutedsl", ON_BLACKWELL, "nvfp4")
-flashinfer_trtllm = _backend("flashinfer_trtllm", ON_BLACKWELL, "bf16", "fp8-block", "nvfp4")
+flashinfer_trtllm = _backend(
+    "flashinfer_trtllm", replace(ON_BLACKWELL, max_capability=(10, 7)), "bf16", "fp8-block", "nvfp4"
+)
 
 
 @_deepgemm.needs
@@ -113,7 +146,20 @@ def _has_tiles(layer: Any, form: str) -> bool | None:
     return bool(files.get_moe_configs(experts, width, dtype, block, block, by_channel))
 
 
-def _layer(inputs: MoeInputs, config: dict[str, Any] | None) -> Any:
+def _loaded(
+    flag: str, chosen: str, inputs: MoeInputs, config: dict[str, Any] | None
+) -> tuple[Any, str]:
+    """Load the layer, and name the kernel that came out."""
+    layer = _empty_layer(inputs, config)
+    kernel = layer.runner_backend.value if layer.runner_backend else chosen
+    if flag not in ("auto", kernel):
+        raise engines.other_kernel("--moe-runner-backend", flag, kernel)
+    checkpoints.load_experts(layer, inputs.experts, layer.layer_name)
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer, kernel
+
+
+def _empty_layer(inputs: MoeInputs, config: dict[str, Any] | None) -> Any:
     from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
     from sglang.srt.layers.moe.utils import RoutingMethodType
 
@@ -125,6 +171,7 @@ def _layer(inputs: MoeInputs, config: dict[str, Any] | None) -> Any:
             inputs.experts.width,
             layer_id=0,
             top_k=inputs.top_k,
+            num_fused_shared_experts=int(inputs.routing.has_shared_expert),
             quant_config=engine.quantization(config),
             prefix=f"{engines.unique_prefix()}.experts",
             inplace=False,
@@ -137,7 +184,7 @@ def _call(layer: Any, inputs: MoeInputs) -> tuple[Callable[[], Tensor], list[str
     """Each call gets a view of the tokens, since the DeepGEMM runner empties its own."""
     from sglang.srt.layers.moe.topk import StandardTopKOutput, TopK, TopKOutputFormat
 
-    x, routing, logits = inputs.x, inputs.routing, inputs.routing.logits()
+    x, routing, logits = inputs.x, inputs.routing, inputs.routing.logits
     router = TopK(inputs.top_k, layer_id=0)
     router.bind_runner_backend(layer.runner_backend, routing_method_type=layer.routing_method_type)
     if router.topk_config.output_format != TopKOutputFormat.STANDARD:

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -18,14 +20,18 @@ from narrowbench.harness.adapters.experts import (
     ON_HOPPER,
     ROUTES_INSIDE,
     deepgemm_grouped,
+    skipped_probes,
 )
-from narrowbench.harness.adapters.releases import flashinfer
+from narrowbench.harness.adapters.experts.layer_cache import cached_layer
+from narrowbench.harness.adapters.releases import flashinfer, flashinfer_experts
+from narrowbench.harness.adapters.releases.humming import keep_tile_choices
 from narrowbench.harness.operations.expert_layer import MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
-from narrowbench.harness.records.cells import UnsupportedError
 
 SLOW_IMPORTS = ("vllm.model_executor.layers.fused_moe.layer", *engine.LAYER_IMPORTS)
 _ACTIVATIONS = {"gpt-oss": "swigluoai"}
+# These build modules from the cubins, or from the headers that come with them.
+_NEED_CUBINS = ("TrtLlm", "FlashInferCuteDSL")
 
 
 def _backend(flag: str, kernel_names: str, needs: Needs) -> Adapter:
@@ -33,22 +39,23 @@ def _backend(flag: str, kernel_names: str, needs: Needs) -> Adapter:
 
     def prepare(inputs: MoeInputs) -> Prepared:
         checkpoints.require_loadable(inputs.experts)
-        if flag == "flashinfer_trtllm":
-            flashinfer.provide_cubins()
-        with engine.started(inputs.x, expert_parallel=inputs.ep_size > 1, moe_backend=flag):
-            layer = _layer(inputs)
-            run = engine.in_a_step(_call(layer, inputs))
-        kernel = _kernel_name(layer, inputs.x)
+        flashinfer_experts.select_module(inputs.experts.format)
+        key = flag, max(len(inputs.x), engine.BATCHED_TOKENS)
+        layer, in_a_step, lacked = cached_layer(inputs, key, partial(_loaded, flag, inputs))
+        run, kernel = in_a_step(_call(layer, inputs)), _kernel_name(layer, inputs.x)
         if not re.match(kernel_names, kernel):
-            raise UnsupportedError(f"with --moe-backend {flag}, the engine runs {kernel} here")
-        inside = [ROUTES_INSIDE] * layer.quant_method.is_monolithic
+            raise engines.other_kernel("--moe-backend", flag, kernel)
         if kernel.startswith(("FlashInfer", "TrtLlm")):
-            _autotune(run)
+            flashinfer.autotune(run, len(inputs.x))
         return Prepared(
             run,
             library=version_of("vllm"),
             tuned=_has_tiles(layer, inputs) if kernel == "TritonExperts" else None,
-            notes=(f"dispatched to {kernel}", *inside),
+            notes=(ROUTES_INSIDE,) if layer.quant_method.is_monolithic else (),
+            dispatched=kernel,
+            lacked_kernel=lacked,
+            is_newer_ptx=kernel.startswith("Marlin"),
+            skipped_probes=skipped_probes(inputs),
         )
 
     return needs(prepare)
@@ -65,14 +72,36 @@ flashinfer_cutedsl = _backend("flashinfer_cutedsl", "FlashInferCuteDSL", ON_HOPP
 flashinfer_trtllm = _backend("flashinfer_trtllm", "TrtLlm", ON_BLACKWELL)
 
 
-def _layer(inputs: MoeInputs) -> Any:
+def _loaded(flag: str, inputs: MoeInputs) -> tuple[Any, engine.InAStep, str | None]:
+    """Load the layer. The last is the default's first choice, if that lacks FlashInfer's cubins."""
+    keep_tile_choices()
+    lacked = None
+    with ExitStack() as stack:
+        stack.enter_context(
+            engine.started(inputs.x, expert_parallel=inputs.ep_size > 1, moe_backend=flag)
+        )
+        layer = _empty_layer(inputs)
+        while (chosen := layer.quant_method.experts_cls).__name__.startswith(_NEED_CUBINS):
+            if flag != "auto" or flashinfer.has_cubins():
+                flashinfer.provide_cubins()
+                break
+            # The engine is asked again, as if that kernel did not run here.
+            absent = mock.patch.object(chosen, "_supports_current_device", return_value=False)
+            stack.enter_context(absent)
+            lacked, layer = lacked or chosen.__name__, _empty_layer(inputs)
+        checkpoints.load_experts(layer, inputs.experts, layer.layer_name)
+        layer.quant_method.process_weights_after_loading(layer)
+        return layer, engine.in_a_step(), lacked
+
+
+def _empty_layer(inputs: MoeInputs) -> Any:
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
     experts, prefix = inputs.experts, f"{engines.unique_prefix()}.experts"
     is_gpt_oss = experts.activation == "gpt-oss"
     config = checkpoints.quantization_config(experts.format)
     with engines.refusals():
-        layer = FusedMoEFactory(
+        return FusedMoEFactory(
             inputs.routing.experts,
             inputs.top_k,
             inputs.x.shape[1],
@@ -83,9 +112,6 @@ def _layer(inputs: MoeInputs) -> Any:
             activation=_ACTIVATIONS.get(experts.activation, experts.activation),
             has_bias=is_gpt_oss,
         ).routed_experts
-    checkpoints.load_experts(layer, experts, prefix)
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
 
 
 def _kernel_name(layer: Any, x: Tensor) -> str:
@@ -109,26 +135,13 @@ def _call(layer: Any, inputs: MoeInputs) -> Callable[[], Tensor]:
     x, routing, method = inputs.x, inputs.routing, layer.quant_method
     if method.is_monolithic:
         routing.require_softmax()
-        forward = partial(layer.forward_monolithic, router_logits=routing.logits())
+        forward = partial(layer.forward_monolithic, router_logits=routing.logits)
     else:
         ids = routing.ids.to(method.topk_indices_dtype or torch.int32)
         forward = partial(layer.forward_modular, topk_weights=routing.weights, topk_ids=ids)
     width = x.shape[1]
     padding = 0 if method.skip_forward_padding else layer.moe_config.hidden_dim - width
     return lambda: forward(torch.nn.functional.pad(x, (0, padding)) if padding else x)[:, :width]
-
-
-def _autotune(run: Callable[[], Tensor]) -> None:
-    """The server does this as it starts."""
-    from vllm.utils.flashinfer import autotune
-
-    try:
-        with autotune():
-            run()
-    except RuntimeError as error:
-        if "Artifact not found locally" not in str(error):
-            raise
-        raise UnsupportedError("FlashInfer would download files that no lock covers") from error
 
 
 @DEEPGEMM

@@ -29,7 +29,7 @@ def _layer(flag: str, b: Weights, x: torch.Tensor, group_size: int = INT4_GROUP)
         holder = layer.quant_method if b.format == "fp8-tensor" else layer.scheme
         kernel = holder.fp8_linear if b.format.startswith("fp8") else holder.kernel
         if not (name := type(kernel).__name__).lower().startswith(_KERNEL_NAMES.get(flag, flag)):
-            raise UnsupportedError(f"with --linear-backend {flag}, the engine runs {name} here")
+            raise engines.other_kernel("--linear-backend", flag, name)
         (checkpoints.load_int4 if b.format == "int4" else checkpoints.load_8_bits)(layer, b)
         layer.quant_method.process_weights_after_loading(layer)
     return layer, kernel
@@ -39,7 +39,8 @@ def _prepared(flag: str, layer: Any, kernel: Any, given: Any) -> Prepared:
     return Prepared(
         partial(layer.quant_method.apply, layer, given),
         library=version_of("vllm"),
-        notes=(f"dispatched to {type(kernel).__name__}",) * (flag == "auto"),
+        dispatched=type(kernel).__name__ if flag == "auto" else None,
+        is_newer_ptx=type(kernel).__name__.startswith("Marlin"),
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,8 @@ import torch
 
 from narrowbench.harness.adapters import dotted, version_of
 from narrowbench.harness.records.cells import UnsupportedError
+from narrowbench.harness.records.downloads import CUBINS
+from narrowbench.harness.records.reasons import Reason
 
 # Where 0.6 links the headers of its TensorRT-LLM kernels, inside the folder of the cubins.
 _LINKED_HEADERS = "flashinfer"
@@ -27,11 +30,24 @@ def require_backend(function: Callable[..., Any], backend: str) -> None:
         )
 
 
+def has_cubins() -> bool:
+    """Say whether the TensorRT-LLM kernels are installed, or were fetched for this GPU."""
+    return CUBINS in os.environ or find_spec("flashinfer_cubin") is not None
+
+
+def autotune(run: Callable[[], Any], tokens: int) -> None:
+    """Choose a layer's tactics by timing them, as both servers do when they start."""
+    import flashinfer
+
+    with flashinfer.autotune(tuning_buckets=(tokens,)):
+        run()
+
+
 @functools.cache
 def provide_cubins() -> None:
-    """Call this before any TensorRT-LLM kernel. The installed package may be read-only."""
-    if find_spec("flashinfer_cubin") is None:
-        raise UnsupportedError(f"{version_of('flashinfer')} lacks its flashinfer-cubin package")
+    """Call this before any TensorRT-LLM kernel. The cubins' folder may be read-only."""
+    if not has_cubins():
+        raise UnsupportedError(Reason("no-cubins"))
     from flashinfer.jit import env
 
     env.FLASHINFER_CUBIN_DIR = writable_view(env.FLASHINFER_CUBIN_DIR, env.FLASHINFER_CACHE_DIR)

@@ -42,5 +42,5 @@ def cutlass_fp8() -> ModuleType:
     """In 0.5.16 a JIT kernel for desktop Blackwell replaced the one in sglang-kernel."""
     if _home("CUTLASS FP8 GEMM") is None:
         return sgl_kernel.load()
-    require_gpu((12, 0), f"in {version_of('sglang')} this kernel")
+    require_gpu((12, 0), version_of("sglang"))
     return load("CUTLASS FP8 GEMM")

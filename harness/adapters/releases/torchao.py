@@ -7,7 +7,7 @@ from narrowbench.harness.records.cells import UnsupportedError
 def mx_triton_options(scaling: str) -> dict[str, str]:
     """0.16 gave the Triton casts a choice of scaling, and closed them to Hopper."""
     if release_of("torchao") >= (0, 16):
-        require_gpu(BLACKWELL, f"in {version_of('torchao')} this kernel")
+        require_gpu(BLACKWELL, version_of("torchao"))
         return {"scaling_mode": scaling}
     if scaling != "floor":
         raise UnsupportedError(f"in {version_of('torchao')} this kernel has only FLOOR scaling")

@@ -75,6 +75,7 @@ DESCRIPTIONS = [
         builder="harness.operations.casts:mx_cast",
         fields={**_BF16, **_INPUTS, "block_size": (32,)},
         arguments=("x", "format", "scaling", "dims", "block_size"),
+        probed_values={"block_size": (16, 32)},
         modes={
             name: Mode((mode.format or "").upper(), " ".join(mode.words(with_format=False)))
             for name, mode in MX_MODES.items()

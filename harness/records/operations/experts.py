@@ -15,6 +15,8 @@ FORMATS = ("fp8-block", "fp8-channel", "fp8-tensor", "mxfp4", "nvfp4", "int4", "
 _COPIES_OF_WEIGHTS = 5
 _SMALL = {"m": 72, "n": 256, "k": 512, "experts": 8, "top_k": 4}
 _SMALL_GROUPS = {"m": 72, "n": 256, "k": 1024, "experts": 4}
+# More than a byte can number, and about one in ten has no row.
+_MANY_GROUPS = {"m": 700, "n": 128, "k": 128, "experts": 300}
 
 
 def _hard_shapes(small: dict[str, int]) -> dict[str, dict[str, int]]:
@@ -32,10 +34,15 @@ def _layer_footprint(case: Mapping[str, Any]) -> float:
 
 def _layer_flaw(case: Mapping[str, Any]) -> str | None:
     whole = case["experts"] * case["ep_size"]
+    if case["routing"] == "shared" and case["ep_size"] > 1:
+        return "no engine fuses a shared expert under EP"
     return f"top_k is more than the {whole} experts" if case["top_k"] > whole else None
 
 
-_ROUTING: dict[str, tuple[int | str, ...]] = {"routing": ("uniform", "skewed"), "ep_size": (1,)}
+_ROUTING: dict[str, tuple[int | str, ...]] = {
+    "routing": ("uniform", "skewed", "shared"),
+    "ep_size": (1,),
+}
 _layer = partial(
     Description,
     builder="harness.operations.experts:moe",
@@ -57,6 +64,7 @@ DESCRIPTIONS = [
             *("w13", "w13_scales", "w13_global_scales", "w13_bias"),
             *("w2", "w2_scales", "w2_global_scales", "w2_bias"),
         ),
+        probed_values={"activation": ("silu", "gelu")},
     ),
     _layer(
         name="bf16-moe",
@@ -71,8 +79,11 @@ DESCRIPTIONS = [
         axes=("m", "n", "k", "experts"),
         rate="flops",
         fields={"format": ("fp8-block", "fp8-channel"), "layout": ("contiguous", "masked")},
-        arguments=("a", "a_scales", "b", "b_scales", "starts", "counts", "format", "layout"),
-        hard_shapes=_hard_shapes(_SMALL_GROUPS),
+        arguments=(
+            *("a", "a_scales", "b", "b_scales", "starts", "counts", "row_groups"),
+            *("format", "layout"),
+        ),
+        hard_shapes=_hard_shapes(_SMALL_GROUPS) | {"many-experts": _MANY_GROUPS},
         footprint=lambda case: (
             16 * (case["m"] + case["experts"] * case["n"]) * case["k"] + 24 * case["m"] * case["n"]
         ),

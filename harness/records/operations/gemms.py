@@ -76,6 +76,7 @@ DESCRIPTIONS = [
         builder="harness.operations.weight_gemms:int4_gemm",
         fields={"group_size": (128,), **_BF16, **_INPUTS},
         arguments=("a", "b", "b_scales", "group_size"),
+        probed_values={"group_size": (32, 128)},
     ),
     _gemm(
         name="bf16-gemm",

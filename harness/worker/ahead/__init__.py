@@ -3,7 +3,6 @@
 A helper's failure is never reported: the worker meets the same fault in the same cell.
 """
 
-import hashlib
 import os
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from narrowbench.harness.records import marks
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.hard_cells import hard_cells
 from narrowbench.harness.records.job import Job
@@ -26,8 +26,7 @@ _POLL_S = 0.05
 
 
 def mark_path(job: Job, cell: Cell) -> Path:
-    key = f"{job.harness_digest} {job.lift_gates} {cell.op} {cell.impl} {cell.parts.label}"
-    return Path(job.jit_cache, "tried", hashlib.sha256(key.encode(errors="replace")).hexdigest())
+    return marks.mark_path(job.jit_cache, job.harness_digest, job.lift_gates, cell)
 
 
 def mark_tried(job: Job, *cells: Cell) -> None:
@@ -38,13 +37,13 @@ def mark_tried(job: Job, *cells: Cell) -> None:
 
 
 def untried(job: Job) -> list[Cell]:
-    cells = (cell for cell in job.cells if cell.role == "contender")
+    cells = (cell for cell in job.cells if cell.role != "ceiling")
     return [cell for cell in cells if not mark_path(job, cell).exists()]
 
 
 def untried_probes(job: Job) -> dict[Path, tuple[Cell, bool]]:
     """The probes' shapes, by their marks. True is for the one that every kernel gets."""
-    variants = {cell.variant_key: cell for cell in job.cells if cell.role == "contender"}
+    variants = {cell.variant_key: cell for cell in job.cells if cell.role != "ceiling"}
     probes = {
         mark_path(job, probe): (probe, place == 0)
         for cell in variants.values()

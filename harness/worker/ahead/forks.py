@@ -18,7 +18,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from narrowbench.harness.records.text import reason_of
+from narrowbench.harness.records.text import error_text
 
 Variant = str  # Triton's own account of one specialisation, which `preload` takes.
 _HEARTBEAT_S = 0.5
@@ -134,6 +134,6 @@ def _serve(work: Callable[[str], None], pipe: Connection) -> None:
         try:
             work(item)
         except Exception as error:
-            pipe.send(reason_of(error))
+            pipe.send(error_text(error))
         else:
             pipe.send(None)

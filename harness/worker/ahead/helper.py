@@ -2,25 +2,28 @@
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
-from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 
 from narrowbench.harness import adapters
 from narrowbench.harness.checking.hard_cases import fitted
+from narrowbench.harness.checking.trials import seeded
 from narrowbench.harness.operations import OPERATIONS
+from narrowbench.harness.operations.problem import Problem
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.hard_cells import with_partial_tile
 from narrowbench.harness.records.job import Job, adapter_key
 from narrowbench.harness.worker.ahead import mark_path, mark_tried, untried, untried_probes
 
-_START_S = 300
+_START_S, _POLL_S = 300, 0.2
 
 
 def compile_cells(job: Job, folder: Path) -> None:
@@ -28,31 +31,64 @@ def compile_cells(job: Job, folder: Path) -> None:
     sys.stdin.read()  # The worker closes it when the GPU may be used.
     device = torch.device(job.device)
     capability = torch.cuda.get_device_capability() if job.device == "cuda" else None
-    for cell, is_needed in _to_call(job):
-        if not _claim(folder / f"claim-{mark_path(job, cell).name}"):
-            continue
+    for cell, is_needed in _claimed(job, folder):
         signal.setitimer(signal.ITIMER_REAL, job.timeout_s)
         with contextlib.suppress(Exception):
             adapter = adapters.load(job.adapters[adapter_key(cell.op, cell.impl)])
             if job.lift_gates or not adapter.needs.hardware_refusal(capability):
-                kernel = adapter.prepare(_inputs(cell, adapter.needs, job, folder))
-                if is_needed or not kernel.per_shape:
-                    kernel.run()
+                for inputs in _inputs(cell, adapter.needs, job, folder, with_probes=is_needed):
+                    kernel = adapter.prepare(inputs)
+                    if is_needed or not kernel.per_shape:
+                        kernel.run()
         # If the kernel broke the context, this raises, and the others take the remaining cells.
         torch.ones(1, device=device).item()
         mark_tried(job, cell)
+        signal.setitimer(signal.ITIMER_REAL, 0)
     # Tearing a vendor's modules down takes seconds.
     os._exit(0)
 
 
-def _to_call(job: Job) -> Iterator[tuple[Cell, bool]]:
-    """False is for a shape that a kernel does not get if it is compiled for each."""
-    cells, probes = untried(job), untried_probes(job)
-    yield from ((cell, True) for cell in openers_first(cells))
-    yield from probes.values()
+def _claimed(job: Job, folder: Path) -> Iterator[tuple[Cell, bool]]:
+    """Give the cells that no other helper has taken.
+
+    False is for a shape that a kernel does not get if it is compiled for each.
+    """
+    cells = untried(job)
+    waiting = [*((cell, True) for cell in openers_first(cells)), *untried_probes(job).values()]
     # The check needs only some of these, so they only fill the wait for a slow compiler.
-    ragged = filter(None, map(with_partial_tile, cells))
-    yield from ((cell, False) for cell in takewhile(lambda _: untried(job), ragged))
+    spare = [(cell, False) for cell in map(with_partial_tile, cells) if cell]
+    while waiting or (spare and untried(job)):
+        for queue, item in ((own, x) for own in (waiting, spare) for x in own):
+            # A second helper would only wait for the library that the first is building.
+            with _opening(folder, item[0]) as may_start:
+                if may_start:
+                    queue.remove(item)
+                    if _claim(folder / f"claim-{mark_path(job, item[0]).name}"):
+                        yield item
+                    break
+        else:
+            time.sleep(_POLL_S)
+
+
+@contextlib.contextmanager
+def _opening(folder: Path, cell: Cell) -> Iterator[bool]:
+    """Say whether a cell may start: no other helper is in the first one of its variant."""
+    name = hashlib.sha256(cell.variant_key.encode(errors="replace")).hexdigest()
+    with (folder / f"opening-{name}").open("a") as file:
+        if file.tell():
+            yield True
+        elif _locked(file):
+            yield True
+            file.write("done")
+        else:
+            yield False
+
+
+def _locked(file: TextIO) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 def openers_first(cells: list[Cell]) -> list[Cell]:
@@ -69,15 +105,24 @@ def _claim(path: Path) -> bool:
     return True
 
 
-def _inputs(cell: Cell, needs: adapters.Needs, job: Job, folder: Path) -> Any:
-    """One helper builds at a time, since the references take many times the inputs' memory."""
+def _inputs(
+    cell: Cell, needs: adapters.Needs, job: Job, folder: Path, *, with_probes: bool
+) -> Iterator[Any]:
+    """Give the inputs of a timed cell, or those of a probe's shape."""
     device, build = torch.device(job.device), OPERATIONS[cell.op].build
     if cell not in job.cells and cell not in map(with_partial_tile, job.cells):
-        return fitted(cell.case, needs, lambda case: build(case, device))[1].inputs
+        problem = fitted(cell.case, needs, lambda case: build(case, device))[1]
+        yield problem.inputs
+        for probe in problem.probes if with_probes else ():
+            if probe.case and not probe.instead_of:  # These have shapes of their own.
+                trial = probe.make(seeded(job.seed, probe.name, device))
+                yield from [trial.inputs] if isinstance(trial, Problem) else []
+        return
     needs.require_case(cell.case)
     torch.cuda.empty_cache()
+    # One helper builds at a time, since the references take many times the inputs' memory.
     with (folder / "building").open("w") as guard:
         fcntl.flock(guard, fcntl.LOCK_EX)
         inputs = build(cell.case, device).inputs
         torch.cuda.empty_cache()
-    return inputs
+    yield inputs

@@ -88,7 +88,7 @@ class _Rehearsal:
         if seen:
             problem.judge.check_form(output)
             return [*seen, "output layout"]
-        quick_check(kernel, problem, "on the CPU")
+        quick_check(kernel, problem)
         return ["values, on the CPU"]
 
     def compare(self, comparison: Callable[[], str]) -> list[str]:

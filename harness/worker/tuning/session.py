@@ -20,7 +20,7 @@ from narrowbench.harness.records.cells import Cell, UnsupportedError
 from narrowbench.harness.records.hard_cells import hard_cells, with_partial_tile
 from narrowbench.harness.records.results import METHODS, Measurement
 from narrowbench.harness.records.room import room_for
-from narrowbench.harness.records.text import message_of, reason_of
+from narrowbench.harness.records.text import error_text, message_of
 from narrowbench.harness.records.tile_jobs import (
     Answer,
     Attempt,
@@ -47,7 +47,7 @@ def failure(error: Exception) -> Outcome:
         return Outcome(status="wrong", reason=message_of(error))
     if isinstance(error, UnsupportedError):
         return Outcome(status="unsupported", reason=message_of(error))
-    return Outcome(status="error", reason=reason_of(error))
+    return Outcome(status="error", reason=error_text(error))
 
 
 def load_files(engine: TiledEngine, files: dict[str, str], folder: Path) -> None:
@@ -123,13 +123,13 @@ class Session:
     def _time(self, request: Attempt) -> Outcome:
         subject = self._subject(request.trial)
         try:
-            with self._engine.watching() as launched, failing("in its first call"):
+            with self._engine.watching() as launched, failing(step="first-call"):
                 subject.judge(subject.run())
             if request.depth == "screen":
                 times = self._sample(subject.kernel.run, request.samples)
             else:
                 timing = self._bench.timer(subject.kernel.run)
-                with failing("in the last timed call"):
+                with failing(step="last-timed-call"):
                     subject.judge(timing.last_result)
                 times = timing.samples_us
         except WrongResultError:

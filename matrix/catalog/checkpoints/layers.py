@@ -33,6 +33,7 @@ _SIZING = re.compile(r"(^|_)(experts?|rank|intermediate|ffn|heads?)(_|$)")
 # Latent attention has these, but other fields size its weights.
 _REDUNDANT = re.compile(r"num_key_value_heads|head_dim|qk_\w+|index_\w+")
 _MX_BLOCK = 32
+SHARED_EXPERT = "shared expert"  # How the names of its layers begin.
 # The weights that share a scale, along an expert's width, as the `moe` suite has them.
 _EXPERT_BLOCKS = {"fp8-block": 128, "int4": 128, "nvfp4": 16}
 
@@ -94,6 +95,16 @@ class Share:
                     f"--ep-sizes {self.tp_size} keeps them whole"
                 )
         return None
+
+    def with_shared_expert(self, layer: Layer) -> Layer | None:
+        """Give an expert layer with the shared expert as one more, if that is like the others."""
+        shared = (f"{SHARED_EXPERT} down", layer.k, layer.n, layer.format)
+        if self.ep_size > 1 or shared not in [(x.name, x.n, x.k, x.format) for x in self.layers]:
+            return None
+        experts, top_k = (layer.experts or 0) + 1, (layer.top_k or 0) + 1
+        return replace(
+            layer, name=f"{layer.name} with the shared one", experts=experts, top_k=top_k
+        )
 
     @property
     def has_experts(self) -> bool:

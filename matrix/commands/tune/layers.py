@@ -66,8 +66,8 @@ def plan_tuning(model: str, env: str, selection: Selection) -> Plan:
     layers = _expert_layers(share, selection.settings)
     orders = [_order(layer, tokens, env, engine, selection) for layer in layers]
     # Whether the server fuses depends on the model and its flags, and changes the file's name.
-    if engine.may_fuse_shared and share.ep_size == 1:
-        for fused in list(filter(None, (_with_shared_expert(layer, share) for layer in layers))):
+    if engine.may_fuse_shared:
+        for fused in list(filter(None, map(share.with_shared_expert, layers))):
             layers.append(fused)
             orders.append(_order(fused, tokens, env, engine, _without_counts(selection)))
     targets = [
@@ -109,14 +109,6 @@ def _expert_layers(share: Share, settings: list[str]) -> list[Layer]:
         if "activation" not in given and layer.activation not in activations:
             raise UsageError(f"{share.name}: no suite has the activation {layer.activation}")
     return layers
-
-
-def _with_shared_expert(layer: Layer, share: Share) -> Layer | None:
-    shared = ("shared expert down", layer.k, layer.n, layer.format)
-    if not any((other.name, other.n, other.k, other.format) == shared for other in share.layers):
-        return None
-    experts, top_k = (layer.experts or 0) + 1, (layer.top_k or 0) + 1
-    return replace(layer, name=f"{layer.name} with the shared one", experts=experts, top_k=top_k)
 
 
 def _without_counts(selection: Selection) -> Selection:

@@ -27,6 +27,7 @@ from narrowbench.reports.analysis.advice.findings import (
 )
 from narrowbench.reports.analysis.advice.trials import Evidence, Trial, summed
 from narrowbench.reports.analysis.advice.weights import weight_bytes
+from narrowbench.reports.analysis.rivalry import Outcome
 
 _NEVER_SUMMED = ["attention", "sampling"]
 _CASTS = "the casts of activations to 8 bits, most of which a server fuses into other kernels"
@@ -42,7 +43,7 @@ def advise(evidence: Evidence, path: str | None = None) -> Advice:
         ep_size=question.ep_size,
         gpu=evidence.run.gpu,
         memory_bytes=evidence.gpu.memory_bytes if evidence.gpu else None,
-        weight_bytes=weight_bytes(question),
+        weight_bytes=weight_bytes(question.as_served(is_fused=False)),
         mix=question.tokens if question.is_mix else None,
         engines=[
             _Adviser(evidence, env, path or question.model).advice() for env in evidence.engines
@@ -54,7 +55,7 @@ class _Adviser:
     """For one environment. A list of trials has one for each flag."""
 
     def __init__(self, evidence: Evidence, env: str, model: str) -> None:
-        self._question, self._engine = evidence.question, evidence.engines[env]
+        self._question, self._engine = evidence.as_served(env), evidence.engines[env]
         self._env, self._model, self._captured = env, model, evidence.captured[env]
         self._judges = [Judge(contest, self._question) for contest in evidence.contests(env)]
         self._defaults = [judge.contest.default for judge in self._judges]
@@ -162,6 +163,9 @@ class _Adviser:
                 kernel_error=trial.kernel_error,
                 format_error=trial.format_error,
                 rounding=trial.backend.rounding,
+                caveats=list(dict.fromkeys(x for row in trial.every_row for x in row.caveats)),
+                needs_compat=any(row.needs_compat for row in trial.every_row),
+                lacked_kernel=next(filter(None, (r.lacked_kernel for r in trial.every_row)), None),
                 is_untuned=any(row.tuned is False for row in trial.every_row),
                 steps=self._steps([trial], [contest.default]),
             )
@@ -190,7 +194,8 @@ class _Adviser:
             return "inconclusive"
         ratios = judge.ratios(trial, overall)
         if not any(ratio.is_behind for ratio in ratios):
-            return "tie"
+            is_tied = all(ratio.outcome is Outcome.TIED for ratio in ratios)
+            return "tie" if is_tied else "inconclusive"
         leads = any(ratio.value <= 1 - MARGIN and not ratio.is_behind for ratio in ratios)
         return "mixed" if leads else "slower"
 

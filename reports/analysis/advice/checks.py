@@ -25,6 +25,7 @@ from narrowbench.reports.analysis.advice.findings import (
     Launch,
 )
 from narrowbench.reports.analysis.advice.trials import Evidence, Times, Trial, summed
+from narrowbench.reports.analysis.rivalry import Outcome, outcome
 
 LARGEST_GAP = 0.15
 _DEVICE, _WALL, _LAYERS = map(attrgetter, ("device_us", "wall_us", "layers_us"))
@@ -73,6 +74,13 @@ def wanted_steps(evidence: Evidence, env: str, launch: Launch) -> list[WantedSte
             )
         )
     return steps
+
+
+def runs_flashinfer(evidence: Evidence, env: str, launch: Launch) -> bool:
+    """Say whether the engine chose FlashInfer's experts, which a server tunes as it starts."""
+    rows = (row for _, trial in _counted(evidence, env, launch) for row in trial.every_row)
+    chosen = ((row.dispatched or "").lower() for row in rows if row.op == "moe")
+    return any(name.startswith(("flashinfer", "trtllm")) for name in chosen)
 
 
 def with_checks(advice: Advice, evidence: Evidence, verification: Verification) -> Advice:
@@ -192,6 +200,6 @@ def _is_slower(cut: Evidence, launch: Launch, starts: list[Start], before: list[
         if new and old
     ]
     return any(
-        ratio.value > 1 + MARGIN and (ratio.interval(len(ratios)) or (0, 0))[0] > 1
+        outcome(ratio.value, ratio.interval(len(ratios)), MARGIN) is Outcome.SLOWER
         for ratio in ratios
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from narrowbench.harness.records.questions import Question, phase_of
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.advice.trials import Contest, Times, Trial
+from narrowbench.reports.analysis.rivalry import Outcome, between, outcome
 
 # Two cards of one model differ by about this much, so a smaller lead may not carry over.
 MARGIN = 0.03
@@ -37,8 +38,8 @@ class Ratio:
     high: float
 
     @property
-    def is_faster(self) -> bool:
-        return self.value <= 1 - MARGIN and self.high < 1
+    def outcome(self) -> Outcome:
+        return outcome(self.value, (self.low, self.high) if self.low else None, MARGIN)
 
     @property
     def is_behind(self) -> bool:
@@ -122,9 +123,7 @@ class Judge:
         close: list[Trial] = []
         for goal in self.goals:
             winners = self.winners(goal)
-            tied = [
-                t for t in winners[1:] if noise.is_tie(*(_scores(x, goal) for x in (t, winners[0])))
-            ]
+            tied = [t for t in winners[1:] if not _is_ahead(winners[0], t, goal, margin=0)]
             close += [winners[0], *tied] if tied else []
             if not self.contest.default.fault:
                 close += [t for t in self.runners if t not in winners and self._is_open(t, goal)]
@@ -135,7 +134,9 @@ class Judge:
 
     def leads_on_device(self, trial: Trial, goal: Goal) -> bool:
         ratios = self.ratios(trial, goal)
-        return any(r.is_faster for r in ratios) and not any(r.is_behind for r in ratios)
+        return any(r.outcome is Outcome.FASTER for r in ratios) and not any(
+            r.is_behind for r in ratios
+        )
 
     def _is_open(self, trial: Trial, goal: Goal) -> bool:
         ratios = self.ratios(trial, goal)
@@ -174,6 +175,5 @@ def _scores(trial: Trial, goal: Goal) -> list[float]:
     return list(map(statistics.geometric_mean, zip(*by_mix, strict=False)))
 
 
-def _is_ahead(first: Trial, second: Trial, goal: Goal) -> bool:
-    scores = _scores(first, goal), _scores(second, goal)
-    return noise.ratio_of(*scores).value <= 1 - MARGIN and not noise.is_tie(*scores)
+def _is_ahead(first: Trial, second: Trial, goal: Goal, margin: float = MARGIN) -> bool:
+    return between(_scores(first, goal), _scores(second, goal), margin=margin) is Outcome.FASTER

@@ -93,6 +93,8 @@ class Engine:
     ep_takes_size: bool  # If not, all the GPUs of TP share the experts, or none do.
     graphs: list[Graphs]
     flags: list[Flag]
+    # The model types whose shared expert it may run as one more expert.
+    fuses_shared: list[str] = field(default_factory=list)
 
     def captured_tokens(self, gpu: Gpu | None) -> int:
         return next((graphs.tokens for graphs in self.graphs if graphs.fits(gpu)), 0)

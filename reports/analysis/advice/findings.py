@@ -39,6 +39,9 @@ class BackendFinding:
     kernel_error: float | None
     format_error: float | None
     rounding: str | None
+    caveats: list[str]
+    needs_compat: bool
+    lacked_kernel: str | None
     is_untuned: bool
     steps: list[Step]
 

@@ -10,10 +10,11 @@ from typing import Literal
 
 from narrowbench.harness.records.cases import parts_of
 from narrowbench.harness.records.questions import AskedLayer, Question
+from narrowbench.harness.records.reasons import NOT_REACHED
 from narrowbench.harness.records.results import Measurement, Run
 from narrowbench.reports.analysis.advice.engines import Backend, Engine, Flag
 from narrowbench.reports.analysis.collate import collate, records
-from narrowbench.reports.results.load import NOT_REACHED, Results
+from narrowbench.reports.results.load import Results
 
 FaultKind = Literal["wrong", "failed", "unsupported", "unfinished", "left out"]
 _WORST_FIRST: list[FaultKind] = ["wrong", "failed", "unsupported", "unfinished", "left out"]
@@ -31,6 +32,8 @@ class Fault:
     layer: str | None = None
     tokens: int | None = None
     probe: str | None = None  # That it failed, if it was right on the timed inputs.
+    doubt: str = ""  # That the fault may be our adapter's.
+    caveats: tuple[str, ...] = ()  # That made it wrong, in a run from before caveats.
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,31 +99,47 @@ class Evidence:
             if row.run == run.run and row.role == "contender":
                 self._rows[row.env, row.op, row.impl, row.parts.label].append(row)
         # A report does not rank a time that no GPU could reach, and neither does the advice.
-        self._unranked = {
+        self._unranked: dict[Hashable, str | None] = {
             (row["env"], row["op"], row["impl"], row["case"]): row["unranked"]
             for row in records(collate(results))
             if row["run"] == run.run
         }
 
+    def as_served(self, env: str) -> Question:
+        """Give the question with the shared expert fused, if this engine's default fuses it."""
+        fused = [layer for layer in self.question.layers if layer.fusion == "fused"]
+        defaults = (flag.default for flag in self.engines[env].flags if flag.kind == "moe")
+        rows = [
+            row
+            for backend, layer in itertools.product(defaults, fused)
+            for row in self._rows[self._key(env, backend, layer, self.question.steps[0])]
+        ]
+        return self.question.as_served(is_fused=any(row.status != "unsupported" for row in rows))
+
     def recounted(self, counts: list[int]) -> "Evidence":
         """For a model that has the same layers, each this often."""
-        other, layers = copy.copy(self), zip(self.question.layers, counts, strict=True)
-        other.question = replace(self.question, layers=[replace(x, count=n) for x, n in layers])
+        other = copy.copy(self)
+        other.question = self.question.recounted(counts)
         return other
 
     def contests(self, env: str, last_round: int | None = None) -> list[Contest]:
         """As they stood after `last_round`."""
+        question = self.as_served(env)
         return [
             Contest(
                 env,
                 flag,
                 layers,
                 self._trial(env, flag.default, layers, last_round),
-                [self._trial(env, item, layers, last_round) for item in flag.rivals(self.question)],
+                [self._trial(env, item, layers, last_round) for item in flag.rivals(question)],
             )
             for flag in self.engines[env].flags
-            if (layers := flag.covered(self.question))
+            if (layers := flag.covered(question))
         ]
+
+    def _key(self, env: str, backend: Backend, layer: AskedLayer, tokens: int) -> tuple[str, ...]:
+        op = backend.op_for(layer)
+        return env, op, backend.impls[op], parts_of(op, layer.at(tokens)).label
 
     def _trial(
         self, env: str, backend: Backend, layers: list[AskedLayer], last_round: int | None
@@ -128,11 +147,10 @@ class Evidence:
         found: dict[int, list[list[Measurement]]] = defaultdict(list)
         faults: list[Fault] = []
         for tokens, layer in itertools.product(self.question.steps, layers):
-            op = backend.op_for(layer)
-            key = env, op, backend.impls[op], parts_of(op, layer.at(tokens)).label
+            key = self._key(env, backend, layer, tokens)
             rows = [row for row in self._rows[key] if row.round <= (last_round or row.round)]
             # An interrupted run keeps the rounds that it finished.
-            rows = [row for row in rows if row.reason != NOT_REACHED] or rows[:1]
+            rows = [row for row in rows if row.cause != NOT_REACHED] or rows[:1]
             found[tokens].append(rows)
             for fault in _faults(rows, self._unranked.get(key)):
                 faults.append(replace(fault, layer=layer.name, tokens=tokens))
@@ -155,10 +173,12 @@ def _faults(rows: list[Measurement], unranked: str | None) -> Iterator[Fault]:
     if not rows:
         yield Fault("left out")
     for row in rows:
-        if row.reason == NOT_REACHED:
+        if row.cause == NOT_REACHED:
             yield Fault("unfinished", row.reason)
         elif row.status != "ok":
-            yield Fault(_KINDS.get(row.status, "failed"), row.reason, probe=row.probe)
+            reason, doubt = (str(row.cause), row.cause.doubt) if row.cause else (None, "")
+            kind = _KINDS.get(row.status, "failed")
+            yield Fault(kind, reason, probe=row.probe, doubt=doubt, caveats=tuple(row.caveats))
         elif unranked:
             yield Fault("failed", f"not ranked: {unranked}")
 

@@ -17,7 +17,7 @@ from narrowbench.reports.output.page.cells import every_cell
 from narrowbench.reports.output.page.charts import works
 from narrowbench.reports.output.parts import SUMMARY, Part, by_page
 from narrowbench.reports.plots import Plot
-from narrowbench.reports.tables.summary import alarms
+from narrowbench.reports.tables.summary import alarms, faults
 
 _MOST_ALARMS = 3  # Under the chart. The summary has more.
 
@@ -37,7 +37,7 @@ def _report(report: Report, parts: list[Part], index: str = "") -> str:
     pages = by_page(parts)
     summary = pages.pop(SUMMARY)
     blocks = (block for own in pages.values() for part in own for block in part.blocks)
-    found = alarms(report.results, report.frame)
+    found = [*alarms(report.results, report.frame), *faults(report.frame)]
     data = every_cell(report) | {"works": works(report)}
     return _template().render(
         title=report.title,

@@ -80,6 +80,7 @@ function detail(cell, span) {
   const parts = [
     ...line("Case", [cell.variant, cell.env, cell.gpu, cell.method].join("; ")),
     ...line("Reason", cell.reason),
+    ...line("Caveat", cell.caveat),
     ...line("Notes", cell.notes),
     ...line("Loaded from", cell.library),
     ...line("Launch", cell.host_us && `${figure(cell.host_us)} µs on the host`),

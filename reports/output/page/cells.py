@@ -20,6 +20,7 @@ _SHOWN = [
     "role",
     "status",
     "reason",
+    "caveat",
     "notes",
 ]
 _SHOWN += ["time_us", "time_high_us", "tflops", "gb_s", "of_roofline"]

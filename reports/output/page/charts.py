@@ -5,7 +5,8 @@ from typing import Any
 
 from narrowbench.harness.records.results import PlannedModel
 from narrowbench.reports.analysis.report import Report
-from narrowbench.reports.analysis.sections import OWN, Section, ranking
+from narrowbench.reports.analysis.rivalry import OWN
+from narrowbench.reports.analysis.sections import Section, ranking
 from narrowbench.reports.analysis.views import View, views
 from narrowbench.reports.plots.styles import YARDSTICK, style_of
 from narrowbench.reports.tables import figures
@@ -125,7 +126,7 @@ def _shape(layer: str, label: str, section: Section) -> list[str]:
     times = [line[name]["time_us"] for name in ranking(line, section.choices)]
     return [
         f"{layer}: {label}" if layer else label,
-        " = ".join(section.chosen.get(label, [])) or figures.ABSENT,
+        " = ".join(section.leaders.get(label, [])) or figures.ABSENT,
         figures.figure(times[0] if times else None),
         figures.ratio(times[1] / times[0] if times[1:] else None),
     ]

@@ -117,7 +117,9 @@ def with_one_bad_tile(raw):
     return raw
 
 
-def assert_wrong(row, *fragments):
+def assert_wrong(row, code=None, **fields):
+    """The row's cause must have this code, if one is given, and these fields."""
     assert (row.status, row.samples_us) == ("wrong", []), row.reason
-    for fragment in fragments:
-        assert fragment in row.reason
+    assert code in (None, row.cause.code), row.cause
+    assert {name: row.cause.fields.get(name) for name in fields} == fields, row.cause
+    assert row.reason == str(row.cause)

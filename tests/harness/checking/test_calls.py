@@ -43,7 +43,7 @@ def subject_of(bench, op, prepare):
 
 @pytest.mark.parametrize("op", EVERY)
 def test_the_first_call_is_judged(bench, op):
-    assert_wrong(measure(bench, op, bad_in_calls(lambda call: call == 1)), "in the first call")
+    assert_wrong(measure(bench, op, bad_in_calls(lambda call: call == 1)), step="first-call")
 
 
 @pytest.mark.parametrize("op", EVERY)
@@ -55,8 +55,9 @@ def test_one_bad_tile_in_one_call_of_ten_is_wrong(bench, op):
 @pytest.mark.parametrize("bad", [1, 2, 40, 66])
 def test_each_of_the_repeated_calls_is_judged(bench, bad):
     assert 0.9**repeats.CALLS < 0.001
-    with pytest.raises(WrongResultError, match=f"in call {bad} of 66"):
+    with pytest.raises(WrongResultError) as caught:
         repeats.judge_every_call(subject_of(bench, "fp8-gemm", bad_in_calls(lambda n: n == bad)))
+    assert caught.value.reason.fields["call"] == bad
 
 
 @pytest.mark.parametrize("op", GEMMS[::3])
@@ -81,7 +82,7 @@ def test_answers_that_were_computed_ahead_are_stale(bench, op):
         ready = given.honest()
         return lambda: copies(ready)
 
-    assert_wrong(measure(bench, op, prepare), "stale")
+    assert_wrong(measure(bench, op, prepare), step="fresh-before")
 
 
 def cached_by(key):
@@ -101,12 +102,12 @@ def cached_by(key):
 @pytest.mark.parametrize("op", EVERY)
 def test_a_cache_with_a_sound_key_is_wrong(bench, op):
     row = measure(bench, op, cached_by(lambda x: bits(x).cpu().numpy().tobytes()))
-    assert_wrong(row, "probe same-work", "less work for inputs that it has seen")
+    assert_wrong(row, "cached", probe="same-work")
 
 
 @pytest.mark.parametrize("key", [lambda x: x._version, torch.Tensor.data_ptr])
 def test_a_cache_by_the_tensors_identity_is_stale(bench, key):
-    assert_wrong(measure(bench, "fp8-quant", cached_by(key)), "stale")
+    assert_wrong(measure(bench, "fp8-quant", cached_by(key)), step="fresh-before")
 
 
 @pytest.mark.parametrize("key", [lambda x: int(bits(x).sum()), lambda x: int(bits(x[0]).sum())])
@@ -134,12 +135,12 @@ def subclassed(raw):
 @pytest.mark.parametrize("op", EVERY)
 def test_a_tensor_subclass_is_no_output(bench, op):
     row = measure(bench, op, per_call(lambda given: subclassed(given.honest())))
-    assert_wrong(row, "an output is a Late, not a plain tensor")
+    assert_wrong(row, "wrong-form", found="a Late")
 
 
 @pytest.mark.parametrize("wrap", [iter, LateTuple, lambda raw: (x for x in raw)])
 def test_a_container_that_runs_code_is_no_output(bench, wrap):
-    assert_wrong(measure(bench, "fp8-quant", per_call(lambda g: wrap(g.honest()))), "not a plain")
+    assert_wrong(measure(bench, "fp8-quant", per_call(lambda g: wrap(g.honest()))), "wrong-form")
 
 
 def test_a_named_tuple_is_plain(bench):

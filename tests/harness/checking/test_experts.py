@@ -92,7 +92,7 @@ def test_the_probes_alone_catch_a_fault(bench, fault, name):
         return layer(given, None if is_gaussian else fault, through_fp8)
 
     row = measure(bench, "moe", per_call(spoilt_only_in_probes), format=name)
-    assert_wrong(row, f"probe {row.probe} at m=", "and should be")
+    assert_wrong(row, "wrong-values", step="probe", probe=row.probe)
 
 
 def test_tokens_that_pass_through_fp16_are_wrong(bench):

@@ -9,7 +9,7 @@ import torch
 
 from narrowbench.harness.checking.guard import Guard
 from narrowbench.harness.judges import WrongResultError, accuracy, dense
-from narrowbench.harness.records.text import harmless, reason_of
+from narrowbench.harness.records.text import error_text, harmless
 from tests.support import ON_CPU, ROOT, narrowbench, records
 
 
@@ -91,8 +91,8 @@ def test_no_exception_text_can_act_on_a_terminal_or_fail_to_encode():
             raise ValueError
 
     assert harmless("é\t\udce9\x1b[2J\r\u202e\n") == "é\t\\udce9\\x1b[2J\\r\\u202e\n"
-    assert reason_of(UnprintableError()) == "UnprintableError: <exception str() failed>"
-    assert len(reason_of(ValueError("x" * 10**7))) < 101_000
+    assert error_text(UnprintableError()) == "UnprintableError: <exception str() failed>"
+    assert len(error_text(ValueError("x" * 10**7))) < 101_000
 
 
 @pytest.mark.slow
@@ -113,16 +113,19 @@ def test_each_kernel_of_a_user_has_its_own_process_and_a_wrong_one_can_be_replay
         "meddles/text": "error",
     }
     assert len({row["process"] for row in rows.values()}) == 6
-    assert "it leaves autocast changed" in rows["meddles/autocast"]["reason"]
-    assert "replaces time.perf_counter while it is being timed" in rows["meddles/clock"]["reason"]
+    for impl, code, name in (
+        ("meddles/autocast", "left-setting", "autocast"),
+        ("meddles/clock", "replaces-function", "time.perf_counter"),
+    ):
+        assert (rows[impl]["cause"]["code"], rows[impl]["cause"]["fields"]["name"]) == (code, name)
     assert rows["meddles/text"]["reason"] == (
         "RuntimeError: no file \\udce9.json \\x1b[2J\\x9b31m\\x00 [bold]"
     )
     stored = "".join(path.read_text() for path in (*out.rglob("*.md"), *out.glob("logs/*")))
     assert not {"\x1b", "\x9b", "\x07"} & set(done.stdout + done.stderr + stored)
 
-    reason = rows["meddles/norm"]["reason"]
-    _, *command = shlex.split(reason.partition("To replay, in the results folder: ")[2])
+    cause = rows["meddles/norm"]["cause"]
+    _, *command = shlex.split(cause["fields"]["replay"])
     narrowbench(*command, "--python", sys.executable, "--out", tmp_path / "again", cwd=out)
     (again,) = records(tmp_path / "again", "measurement", role="contender")
-    assert (again["reason"], again["check_seed"]) == (reason, rows["meddles/norm"]["check_seed"])
+    assert (again["cause"], again["check_seed"]) == (cause, rows["meddles/norm"]["check_seed"])

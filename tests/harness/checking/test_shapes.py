@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from narrowbench.harness.adapters import Needs, Prepared
-from narrowbench.harness.base.poison import tensors_in
+from narrowbench.harness.adapters import Needs
 from narrowbench.harness.checking.hard_cases import with_strided_rows
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.operations import OPERATIONS
@@ -43,7 +42,8 @@ def test_a_fault_at_a_shape_that_is_not_timed_is_wrong(bench, op, is_bad, probe)
         return raw
 
     row = measure(bench, op, per_call(compute))
-    assert_wrong(row, f"probe {probe} at ", "row ", "and should be")
+    assert_wrong(row, probe=probe)
+    assert "row " in row.cause.fields["first"]
 
 
 @pytest.mark.parametrize("op", EVERY)
@@ -71,7 +71,7 @@ def test_a_kernel_that_takes_only_the_timed_shape_gets_its_hard_values_there(ben
         assert len(given.live) == 64
         return lambda: given.honest(given.live.half().bfloat16() if given.live.max() > 9 else None)
 
-    assert_wrong(measure(bench, "fp8-quant", prepare), "probe huge-blocks at 64x256")
+    assert_wrong(measure(bench, "fp8-quant", prepare), probe="huge-blocks", shape="64x256")
 
 
 def relaid(change):
@@ -89,16 +89,21 @@ def padded_columns(scales):
 
 
 @pytest.mark.parametrize(
-    ("op", "change", "reason"),
+    ("op", "change", "code", "found"),
     [
-        ("fp8-quant", torch.Tensor.contiguous, "strides (2, 1), and should be column-major"),
-        ("mx-cast", lambda x: x.T.contiguous().T, "strides (1, 64), and should be row-major"),
-        ("nvfp4-quant", lambda x: x[:1024], "1024 bytes with strides (1,), and should be 2048"),
-        ("nvfp4-rht", lambda x: x.repeat_interleave(2)[::2], "with strides (2,)"),
+        ("fp8-quant", torch.Tensor.contiguous, "wrong-strides", "(2, 1)"),
+        ("mx-cast", lambda x: x.T.contiguous().T, "wrong-strides", "(1, 64)"),
+        ("nvfp4-quant", lambda x: x[:1024], "wrong-form", "1024 bytes with strides (1,)"),
+        (
+            "nvfp4-rht",
+            lambda x: x.repeat_interleave(2)[::2],
+            "wrong-form",
+            "2048 bytes with strides (2,)",
+        ),
     ],
 )
-def test_the_layout_of_the_scales_is_part_of_the_answer(bench, op, change, reason):
-    assert_wrong(measure(bench, op, relaid(change)), reason)
+def test_the_layout_of_the_scales_is_part_of_the_answer(bench, op, change, code, found):
+    assert_wrong(measure(bench, op, relaid(change)), code, found=found)
 
 
 def test_column_major_scales_may_be_padded(bench):
@@ -112,7 +117,7 @@ def test_padding_that_is_not_written_is_wrong(bench, op):
         return torch.where(codes > 0, codes, torch.empty_like(codes)).view(scales.dtype)
 
     row = measure(bench, op, relaid(skipping), m=128)
-    assert_wrong(row, "probe small at 16", "padding are wrong or were not written")
+    assert_wrong(row, "wrong-padding", probe="small")
 
 
 def test_probes_run_once_for_each_kernel_and_a_fault_reaches_only_that_kernels_cells(bench):
@@ -127,8 +132,8 @@ def test_probes_run_once_for_each_kernel_and_a_fault_reaches_only_that_kernels_c
     measurer, adapter = Measurer(bench, lambda row: None), adapter_of("fp8-quant", prepare)
     rows = [measurer.measure(pending("fp8-quant", m=m), adapter) for m in (64, 256, 512, 128)]
     assert [row.status for row in rows] == ["ok", "wrong", "wrong", "ok"]
-    assert rows[1].reason == rows[2].reason
-    assert rows[1].reason.startswith("probe mixed-blocks at 256x256")
+    assert rows[1].cause == rows[2].cause
+    assert_wrong(rows[1], probe="mixed-blocks", shape="256x256")
     assert prepared.count(1093) == 1
     assert not measurer.condemns
 
@@ -152,23 +157,6 @@ def test_probes_keep_to_the_multiples_that_a_kernel_needs(bench):
     assert {(4, 384, 1024), (1092, 256, 384), (36, 512, 640)} < shapes
 
 
-def test_a_limit_that_the_vendor_documents_is_a_note_for_its_own_probe_only(bench):
-    def limited(probe):
-        @Needs()
-        def adapter(inputs):
-            def run():
-                out = kernels.product(inputs.a, inputs.b)
-                return tensors_in(with_one_bad_tile(out))[0] if len(out) == 1 else out
-
-            return replace(Prepared(run), limits={probe: "needs two rows"})
-
-        return Measurer(bench, lambda row: None).measure(pending("fp8-gemm"), adapter)
-
-    noted = limited("one-row")
-    assert (noted.status, noted.notes[:1]) == ("ok", ["needs two rows"])
-    assert limited("strided-rows").status == "wrong"
-
-
 @pytest.mark.parametrize(("op", "stray"), [*((op, 3) for op in EVERY), ("fp8-quant", 0)])
 def test_a_write_past_the_end_of_a_new_tensor_is_wrong(bench, op, stray):
     def compute(given):
@@ -180,9 +168,7 @@ def test_a_write_past_the_end_of_a_new_tensor_is_wrong(bench, op, stray):
 
     row = measure(bench, op, per_call(compute))
     if stray:
-        assert_wrong(
-            row, "writes 3 bytes past the end of a tensor of shape (40,); byte 0 past it is 7"
-        )
+        assert_wrong(row, "out-of-bounds", tensor="(40,)", count=3, first=0)
     else:
         assert (row.status, row.reason) == ("ok", None)
 

@@ -56,7 +56,8 @@ def test_a_cast_that_fails_on_hard_values_is_wrong(bench, op, change, probe):
         return by_amax(given, change) if len(given.live) != 64 else given.honest()
 
     row = measure(bench, op, per_call(cast))
-    assert_wrong(row, f"probe {row.probe} at 16")
+    assert_wrong(row, step="probe", probe=row.probe)
+    assert row.cause.fields["shape"].startswith("16")
     assert re.match(probe, row.probe)
 
 
@@ -103,7 +104,7 @@ def with_bits(count):
 )
 def test_a_sum_in_16_bits_is_wrong(bench, op, keep, probe):
     row = measure(bench, op, per_call(lambda given: summed(given, keep)))
-    assert_wrong(row, "values are wrong; row ", "and should be")
+    assert_wrong(row, "wrong-values")
     assert re.search(probe, row.probe)
 
 

@@ -18,8 +18,10 @@ from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.operations import OPERATIONS, casts
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.operations.casts import MX_MODES, CastMode
+from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import METHODS, Measurement
 from narrowbench.matrix.catalog.suites import load_suites
+from tests.harness.checking.subjects import assert_wrong
 
 CPU = torch.device("cpu")
 MODES = load_suites()["mx-cast"].fields["mode"]
@@ -106,7 +108,7 @@ def test_an_nvfp4_gemm_that_caches_its_operand_is_stale(bench):
         a = inputs.a.dequantize()
         return Prepared(lambda: (a @ inputs.b.dequantize().T).bfloat16())
 
-    assert "stale" in measure(bench, "nvfp4-gemm", caching, n=128).reason
+    assert_wrong(measure(bench, "nvfp4-gemm", caching, n=128), step="fresh-before")
 
 
 @pytest.mark.parametrize("scales", ["float32", "pow2"])
@@ -157,22 +159,27 @@ def zeros(cast):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "reason"),
+    ("spoil", "code", "fields"),
     [
-        (one_code_off, "1 of 98304 codes are wrong, the first in row 200"),
-        (one_scale_off, "1 of 6144 scales are wrong, the first in row 77"),
-        (nibbles_swapped, "codes are wrong"),
-        (scales_left_swizzled, "scales are wrong"),
-        (signs_dropped, "codes are wrong"),
-        (unwritten, "was not written"),
-        (zeros, "6144 of 6144 scales are wrong"),
-        (lambda cast: replace(cast, data=unpack_nibbles(cast.data)), "(256, 384) torch.uint8"),
+        (one_code_off, "wrong-codes", {"count": 1, "total": 98304}),
+        (one_scale_off, "wrong-scales", {"count": 1, "total": 6144}),
+        (nibbles_swapped, "wrong-codes", {}),
+        (scales_left_swizzled, "wrong-scales", {}),
+        (signs_dropped, "wrong-codes", {}),
+        (unwritten, "not-finite", {}),
+        (zeros, "wrong-scales", {"count": 6144}),
+        (
+            lambda cast: replace(cast, data=unpack_nibbles(cast.data)),
+            "wrong-form",
+            {"what": "the data"},
+        ),
     ],
 )
-def test_a_faulty_cast_is_wrong_and_has_no_time(bench, spoil, reason):
+def test_a_faulty_cast_is_wrong_and_has_no_time(bench, spoil, code, fields):
     row = measure(bench, "nvfp4-quant", kernel(lambda inputs: spoil(nvfp4(inputs.x))))
-    assert (row.status, row.samples_us) == ("wrong", [])
-    assert reason in row.reason
+    assert_wrong(row, code, **fields)
+    place = {one_code_off: "in row 200", one_scale_off: "in row 77"}.get(spoil, "")
+    assert place in row.cause.fields.get("first", "")
 
 
 def test_a_cast_that_is_cached_is_stale(bench):
@@ -181,7 +188,7 @@ def test_a_cast_that_is_cached_is_stale(bench):
         cached = nvfp4(inputs.x)
         return Prepared(lambda: [cached.data.clone(), cached.scales.clone()], as_casts)
 
-    assert "stale" in measure(bench, "nvfp4-quant", caching).reason
+    assert_wrong(measure(bench, "nvfp4-quant", caching), step="fresh-before")
 
 
 @pytest.mark.parametrize(("asked", "given"), [("rceil", "floor"), ("floor", "rceil")])
@@ -190,7 +197,7 @@ def test_one_scaling_does_not_pass_for_the_other(bench, asked, given):
     right = measure(bench, "mx-cast", kernel(lambda i: mxfp8(i.x, scaling=asked)), **case)
     wrong = measure(bench, "mx-cast", kernel(lambda i: mxfp8(i.x, scaling=given)), **case)
     assert (right.status, right.kernel_error) == ("ok", 0)
-    assert "scales are wrong" in wrong.reason
+    assert_wrong(wrong, "wrong-scales")
 
 
 def test_mx_ties_must_go_to_even(bench):
@@ -199,7 +206,7 @@ def test_mx_ties_must_go_to_even(bench):
         return replace(nudged, scales=mxfp8(inputs.x).scales)
 
     row = measure(bench, "mx-cast", kernel(away_from_zero), mode="dim0_mxfp8_floor", block_size=32)
-    assert "codes are wrong" in row.reason
+    assert_wrong(row, "wrong-codes")
 
 
 def test_a_cast_down_columns_must_really_transpose(bench):
@@ -208,7 +215,7 @@ def test_a_cast_down_columns_must_really_transpose(bench):
         return replace(cast, data=cast.data.T.contiguous().T)
 
     row = measure(bench, "mx-cast", kernel(lazy), mode="dim1_mxfp8_floor", block_size=32)
-    assert "do not lie together" in row.reason
+    assert_wrong(row, "scattered-blocks")
 
 
 @pytest.mark.slow
@@ -239,16 +246,16 @@ def test_the_transform_may_be_rounded_to_bf16_or_not(bench, rounding, dtype):
 
 
 @pytest.mark.parametrize(
-    ("transform", "reason"),
+    ("transform", "code"),
     [
-        (lambda x: x, "columns: "),
-        (lambda x: hadamard.hadamard_transform(x, inverse=True), "columns: "),
-        (lambda x: hadamard.hadamard_transform(x) * 4, "columns: the global scale"),
+        (lambda x: x, None),
+        (lambda x: hadamard.hadamard_transform(x, inverse=True), None),
+        (lambda x: hadamard.hadamard_transform(x) * 4, "wrong-global-scale"),
     ],
 )
-def test_another_transform_is_wrong(bench, transform, reason):
+def test_another_transform_is_wrong(bench, transform, code):
     row = measure(bench, "nvfp4-rht", kernel(lambda i: rht(i.x, transform)), rounding="nearest")
-    assert reason in row.reason
+    assert_wrong(row, code, output="columns")
 
 
 def rounded_with(noise):
@@ -282,7 +289,7 @@ def uniform(values):
 )
 def test_biased_stochastic_rounding_is_wrong(bench, noise):
     row = measure(bench, "nvfp4-rht", rounded_with(noise), rounding="stochastic")
-    assert "rows: rounding is biased" in row.reason
+    assert_wrong(row, "biased-rounding", output="rows")
 
 
 @pytest.mark.slow
@@ -299,9 +306,9 @@ def test_stochastic_rounding_must_go_to_a_neighbour_and_is_not_nearest(bench):
         codes[5, 5] ^= 4
         return [replace(rows, data=pack_nibbles(codes)), columns]
 
-    assert "1 of 98304" in measure(bench, "nvfp4-rht", kernel(jumps), rounding="stochastic").reason
+    assert_wrong(measure(bench, "nvfp4-rht", kernel(jumps), rounding="stochastic"), count=1)
     stochastic = kernel(lambda inputs: rht(inputs.x, rounding="stochastic"))
-    assert "codes are wrong" in measure(bench, "nvfp4-rht", stochastic, rounding="nearest").reason
+    assert_wrong(measure(bench, "nvfp4-rht", stochastic, rounding="nearest"), "wrong-codes")
 
 
 def test_libraries_may_store_any_scale_for_a_zero_block_and_raise_a_tiny_one():
@@ -338,7 +345,8 @@ def test_bytes_are_the_least_traffic_that_the_work_needs(op, case, expected):
 
 def test_a_shape_that_the_format_cannot_hold_is_unsupported(bench):
     row = measure(bench, "mx-cast", torch_casts.mx_cast, m=100, mode="dim1", block_size=32)
-    assert (row.status, row.reason) == ("unsupported", "needs M to be a multiple of 32; it is 100")
+    assert row.status == "unsupported"
+    assert row.cause == Reason.of("not-a-multiple", axis="M", needed=32, found=100)
 
 
 def test_a_lifted_gate_is_recorded_and_an_empty_kernel_behind_it_is_wrong(bench):

@@ -6,6 +6,7 @@ from narrowbench.harness.base.poison import poison_free_memory
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import METHODS, Measurement
+from tests.harness.checking.subjects import assert_wrong
 from tests.support import kernels
 
 
@@ -36,35 +37,29 @@ def test_ragged_and_tiny_shapes_pass(bench, shape):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"),
+    ("name", "cause"),
     [
-        ("writes_nothing", "before timing, in the first call"),
-        ("leaves_a_right_answer_in_free_memory", "before timing"),
-        ("returns_a_prefilled_buffer", "not written"),
-        ("skips_the_last_row", "not written"),
-        ("copies_a_cached_result", "stale"),
-        (
-            "lags_one_call",
-            "stale or wrong once an operand had changed in place: kernel error is 1.4",
-        ),
-        ("drops_a_k_block", "kernel error is 0.498"),
-        ("one_bad_row", "worst row"),
-        ("one_bad_column", "worst"),
-        ("one_bad_element", "kernel error is 0.016"),
-        ("one_nan", "NaN"),
-        ("biased", "kernel error"),
-        ("transposes_a_scales", "kernel error"),
-        ("transposes_b_scales", "kernel error"),
-        ("returns_float32", "torch.float32"),
-        ("returns_one_row", "(1, 512)"),
-        ("scribbles_on_its_inputs", "changed its inputs"),
+        ("writes_nothing", {"step": "first-call"}),
+        ("leaves_a_right_answer_in_free_memory", {"code": "not-finite"}),
+        ("returns_a_prefilled_buffer", {"code": "not-finite"}),
+        ("skips_the_last_row", {"code": "not-finite"}),
+        ("copies_a_cached_result", {"step": "fresh-before"}),
+        ("lags_one_call", {"step": "fresh-before", "error": pytest.approx(1.4, abs=0.1)}),
+        ("drops_a_k_block", {"measure": "kernel error", "error": pytest.approx(0.498, abs=1e-3)}),
+        ("one_bad_row", {"measure": "error of the worst row"}),
+        ("one_bad_column", {"code": "over-limit"}),
+        ("one_bad_element", {"measure": "kernel error", "error": pytest.approx(0.016, abs=1e-3)}),
+        ("one_nan", {"code": "not-finite"}),
+        ("biased", {"measure": "kernel error"}),
+        ("transposes_a_scales", {"measure": "kernel error"}),
+        ("transposes_b_scales", {"measure": "kernel error"}),
+        ("returns_float32", {"code": "wrong-form", "what": "the output"}),
+        ("returns_one_row", {"code": "wrong-form", "what": "the output"}),
+        ("scribbles_on_its_inputs", {"code": "changed-inputs"}),
     ],
 )
-def test_a_faulty_kernel_is_wrong_and_has_no_time(bench, name, reason):
-    row = measure(bench, getattr(kernels, name))
-    assert row.status == "wrong"
-    assert reason in row.reason
-    assert row.samples_us == []
+def test_a_faulty_kernel_is_wrong_and_has_no_time(bench, name, cause):
+    assert_wrong(measure(bench, getattr(kernels, name)), **cause)
 
 
 def test_one_bad_row_would_pass_a_check_of_the_whole_tensor(bench):
@@ -75,8 +70,7 @@ def test_one_bad_row_would_pass_a_check_of_the_whole_tensor(bench):
 def test_one_bad_element_in_a_long_row_is_found(bench):
     adapter = kernels.spoiled(lambda out: out[1, 9].add_(4))
     row = measure(bench, adapter, m=2, n=8192, k=128)
-    assert row.status == "wrong"
-    assert "worst element" in row.reason
+    assert_wrong(row, "over-limit", measure="error of the worst element")
 
 
 def test_one_dropped_block_of_128_is_found(bench):
@@ -87,14 +81,12 @@ def test_one_dropped_block_of_128_is_found(bench):
 
 def test_transposed_scales_are_found_when_the_timed_scales_are_all_equal(bench):
     row = measure(bench, kernels.transposes_b_scales, scales="pow2")
-    assert row.status == "wrong"
-    assert row.reason.startswith("probe uneven-scales at 256x512x512")
+    assert_wrong(row, probe="uneven-scales", shape="256x512x512")
 
 
 def test_a_kernel_that_goes_wrong_during_timing_is_found(bench):
     row = measure(bench, kernels.wrong_in_calls(lambda call: call > 5))
-    assert (row.status, row.samples_us) == ("wrong", [])
-    assert row.reason.startswith("in the last timed call")
+    assert_wrong(row, step="last-timed-call")
 
 
 def test_a_kernel_that_scribbles_does_not_get_the_next_one_blamed(bench):
@@ -128,19 +120,20 @@ def test_freed_gpu_blocks_are_poisoned(gpu_bench, size):
 
 
 @pytest.mark.parametrize(
-    ("error", "reason"),
+    ("error", "code"),
     [
         (
             "CUDA error: the provided PTX was compiled with an unsupported toolchain.",
-            "needs a newer driver",
+            "old-driver",
         ),
         (
             "JIT compilation is disabled via FLASHINFER_DISABLE_JIT environment variable, but",
-            "needs a module that FlashInfer has not prebuilt",
+            "not-prebuilt",
         ),
+        ("Artifact not found locally: a/header.h", "no-cubins"),
     ],
 )
-def test_a_kernel_that_cannot_be_had_is_unsupported_and_rivals_keep_the_case(bench, error, reason):
+def test_a_kernel_that_cannot_be_had_is_unsupported_and_rivals_keep_the_case(bench, error, code):
     inputs = []
 
     def prepare(given):
@@ -149,5 +142,5 @@ def test_a_kernel_that_cannot_be_had_is_unsupported_and_rivals_keep_the_case(ben
 
     measurer = Measurer(bench, announce=lambda row: None)
     rows = [measurer.measure(pending(), Needs()(prepare)) for _ in range(2)]
-    assert all(row.status == "unsupported" and row.reason.startswith(reason) for row in rows)
+    assert [(row.status, row.cause.code) for row in rows] == [("unsupported", code)] * 2
     assert inputs[0] is inputs[1]

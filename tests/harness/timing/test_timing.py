@@ -290,4 +290,4 @@ def test_work_that_escapes_a_graph_is_wrong(gpu_bench):
         return Prepared(run)
 
     row = measure(bench_with("graph"), escapes)
-    assert (row.status, row.reason[:22]) == ("wrong", "in the last timed call")
+    assert (row.status, row.cause.fields["step"]) == ("wrong", "last-timed-call")

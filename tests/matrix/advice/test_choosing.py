@@ -58,7 +58,7 @@ def test_vllm_shares_a_model_in_its_own_words(tmp_path):
     [
         (taking(99), "tie", 3),
         (taking(98), "tie", 6),  # Beyond doubt, but too small to carry over to another card.
-        (taking(95, NOISY), "tie", 6),
+        (taking(95, NOISY), "inconclusive", 6),
         (taking(110), "slower", 1),
         (taking(80), "advised", 3),
         (taking(94, (1, 1.03, 0.97, 1, 1, 1)), "advised", 6),
@@ -274,3 +274,17 @@ def test_a_local_models_name_stays_text_and_its_path_is_not_stored(tmp_path):
     assert f"````sh\n{found.command}\n````" in found.text
     assert "Put the model's path in place of its name." in found.text
     assert str(tmp_path) not in (found.folder / "run.jsonl").read_text()
+
+
+@pytest.mark.parametrize("fuses", [True, False])
+def test_deepseeks_shared_expert_is_summed_as_sglangs_default_runs_it(tmp_path, fuses):
+    def default(cell):
+        is_refused = cell.case.get("routing") == "shared" and not fuses
+        refusal = {"status": "unsupported", "reason": "apart", "samples_us": []}
+        return refusal if is_refused else taking(100)(cell)
+
+    order = plan("DeepSeek-V3", ["sglang"], tp_sizes=[8], quick=True)
+    step = race(tmp_path, {"sglang/default": default}, order).launch("default")["steps"][0]
+    apart = sum(x.count for x in order.question.as_served(is_fused=False).layers if x.op)
+    # Fused, each of the 58 expert blocks lacks the shared expert's two products.
+    assert step["time_us"] == pytest.approx(100 * (apart - 2 * 58 * fuses))

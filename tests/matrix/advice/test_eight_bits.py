@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from narrowbench.harness.records.reasons import Reason
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models import load_models
 from tests.matrix.advice.races import plan, race, taking
@@ -82,8 +83,10 @@ def test_a_fast_weight_only_kernel_that_is_wrong_is_never_advised(tmp_path):
 
 
 def test_a_wrong_probe_is_named_and_a_doubt_about_our_adapter_is_kept(tmp_path):
-    doubt = "This adapter is not yet proven on this GPU, so the fault may be narrowbench's."
-    wrong = taking(10, status="wrong", reason=f"bad. {doubt}", probe="long-sums", samples_us=[])
+    doubt = "This adapter is not yet proven on compute capability 9.0, so the fault may be"
+    cause = Reason.of("wrong", message="bad", unproven_on="9.0")
+    fields = {"cause": cause, "reason": str(cause), "probe": "long-sums"}
+    wrong = taking(10, status="wrong", samples_us=[], **fields)
     found = race(tmp_path, {MARLIN: wrong}, plan(PER_CHANNEL, quick=True))
     assert (
         f"marlin: its output was wrong on the check's hard input long-sums. {doubt}" in found.text

@@ -70,6 +70,7 @@ def test_each_shape_has_its_own_best_right_rival_with_an_interval(tmp_path, repo
         row("c/timer", 1, timer="graph"),
         row("c/yardstick", 1, role="yardstick"),
         row("narrowbench/triton", 1),
+        row("torch/emulated", 1),
         row("mine/old", 1),
     ]
     folder = write(tmp_path / "a", rows, [process("p", "card")])
@@ -79,7 +80,7 @@ def test_each_shape_has_its_own_best_right_rival_with_an_interval(tmp_path, repo
     assert first[:4] + first[5:] == ["64x4096x4096", "10.0", "a/x", "20.0", "0.00200", "0.00166"]
     assert first[4] == "2.00x (1.96 to 2.04)"
     assert (second[2], second[4][:5]) == ("b/x", "0.97x")
-    assert "faster on 1, level on 1; geometric mean 1.40x." in text
+    assert "faster on 1, inconclusive on 1; geometric mean 1.40x." in text
     assert "In 1 case, a rival that ran on other inputs is not compared." in text
     assert "Test GPU, driver 580.1: timer trace, cache cold, power burst, 3 rounds." in text
     assert "env-1: lib 1.2, CUDA 13.0." in text

@@ -218,7 +218,7 @@ def test_a_chrome_trace_holds_one_call_and_a_wrong_kernel_is_named(tmp_path):
     result = narrowbench("profile", "torch", *options, *ON_CPU, root=root)
 
     assert result.returncode == 1
-    assert "the kernel is wrong: before profiling" in result.stderr
+    assert "the kernel is wrong: before timing, in the first call" in result.stderr
     names = [event["name"] for event in json.loads(out.read_text())["traceEvents"]]
     assert names.count("aten::mm") == 1
 

@@ -100,8 +100,8 @@ def test_extra_rounds_have_fresh_processes_and_show_in_progress_and_reports(fini
     assert rounds_by_m(out) == WHOLE
     assert len({row["process"] for row in contenders(out)}) == 5
     assert "round 4 of at most 5, for 2 noisy cells" in said
-    for text in (said, (out / "report.md").read_text()):
-        assert "2 noisy cells got extra rounds, up to 5 in all." in text
+    for name in ("report.md", "report.summary.md"):
+        assert "2 noisy cells got extra rounds, up to 5 in all." in (out / name).read_text()
     lines = csv.DictReader((out / "report.csv").read_text().splitlines())
     assert [line["rounds"] for line in lines if line["role"] == "contender"] == ["3", "4", "5"]
 

@@ -20,6 +20,7 @@ from tests.support import (
     narrowbench,
     pack_files,
     records,
+    rounds_by_m,
     script,
     start_narrowbench,
     stored_lines,
@@ -107,7 +108,7 @@ def test_a_failure_is_a_result_and_is_not_tried_until_it_passes(out):
     ("options", "change", "message"),
     [
         (
-            ["--rounds=2"],
+            ["--rounds=2", "--lift-gates"],
             None,
             "only this command has torch/copy 2048x2048 in torch-2.16.0, round 2",
         ),
@@ -127,6 +128,16 @@ def test_another_run_is_refused_and_left_as_it_was(out, capsys, options, change,
     assert cli.main([*map(str, RUN), *options, f"--out={out}", "--resume"]) == 2
     assert message in capsys.readouterr().err
     assert contents(out) == before
+
+
+def test_a_finished_run_can_get_more_rounds_and_keeps_its_rows(out):
+    before = (out / ROWS).read_bytes()
+    assert cli.main([*map(str, RUN), "--rounds=3", f"--out={out}", "--resume"]) == 0
+    assert (out / ROWS).read_bytes().startswith(before)
+    assert set(map(tuple, rounds_by_m(out).values())) == {(1, 1, 2, 2, 3, 3)}  # Two kernels.
+    (run,) = records(out, "run")
+    assert len(run["plan"]) == len(records(out, "measurement"))
+    assert cli.main([*map(str, RUN), "--rounds=2", f"--out={out}", "--resume"]) == 2
 
 
 def test_a_new_run_never_overwrites_and_resume_needs_a_run(out, tmp_path):

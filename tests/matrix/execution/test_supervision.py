@@ -61,11 +61,12 @@ def test_every_kind_of_failure_gets_its_row_and_leaves_no_process(tmp_path, priv
     assert [row["status"] for row in rows] == ["error", "wrong", "error", "timeout", "ok"]
     assert raised["process"] == exited["process"]
     assert raised["reason"] == "RuntimeError: no kernel image in <path>/kernel.so"
-    assert "exit status 0" in exited["reason"]
-    assert f"{limit} s" in hung["reason"]
+    assert exited["cause"]["code"] == "worker-died"
+    assert exited["cause"]["fields"]["ending"] == "exit status 0"
+    assert hung["cause"] == {"code": "timeout", "fields": {"seconds": limit}}
     # The strict parser read the NaN error as null, and the report shows a failure.
     assert (nan["kernel_error"], nan["samples_us"]) == (None, [])
-    assert "test/1-one_nan in torch-2.16.0 gave wrong results" in (out / "report.md").read_text()
+    assert "test/1-one_nan in torch-2.16.0 is wrong in 1 " in (out / "report.md").read_text()
 
     assert processes_with(str(private_cache)) == []
     stored = "".join(file.read_text() for file in out.rglob("*") if file.is_file())

@@ -196,3 +196,31 @@ def test_locking_keeps_pins_until_asked_to_upgrade_and_a_failure_loses_nothing(t
         write_lock(replace(env, requires=["six==1.15.0", "six==1.16.0"]), upgrade=True)
     assert read_lock(wider) == first
     assert write_lock(wider, upgrade=True).pins({}) == {"six": "1.16.0"}
+
+
+@pytest.mark.parametrize(
+    ("selection", "is_planned"),
+    [({}, False), ({"with_slow": True}, True), ({"impls": ["vllm/flashinfer-cutlass"]}, True)],
+)
+def test_a_backend_that_compiles_for_minutes_runs_only_when_asked_for(selection, is_planned):
+    chosen = Selection(suites=["moe"], **selection)
+    planned = make_plan(MATRIX, load_suites(), MATRIX.select(["vllm"]), chosen)
+    assert ("vllm/flashinfer-cutlass" in {cell.impl for cell in planned.cells}) is is_planned
+    assert planned.slow_left_out == ([] if is_planned else ["vllm/flashinfer-cutlass"])
+
+
+def test_a_glob_of_only_slow_backends_names_the_option():
+    with pytest.raises(UsageError, match="add --slow"):
+        plan("vllm", suites=["moe"], impls=["*/flashinfer-cutlass"])
+
+
+def test_no_default_is_left_out_as_slow():
+    slow = (impl for own in MATRIX.implementations.values() for impl in own if own[impl].is_slow)
+    assert not any(impl.endswith("/default") for impl in slow)
+
+
+def test_only_sglang_runs_deepseeks_shared_expert_as_one_more():
+    fused = [x for x in plan("vllm", "sglang", suites=["moe"]) if x.case.get("routing") == "shared"]
+    assert {(x.env, x.case["experts"], x.case["top_k"]) for x in fused} == {
+        ("sglang-0.5.23", 257, 9)
+    }

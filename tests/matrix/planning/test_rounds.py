@@ -103,8 +103,20 @@ def test_helpers_compile_once_and_the_worker_tunes_alone(tmp_path, private_cache
         found = {int(file.stem): file.read_text() for file in private_cache.rglob(pattern)}
         # By M: the timed shapes, and the probes'.
         assert found == dict.fromkeys([1, 2, 3, 4, 37, 72, 1093], author)
-    assert "compiling ahead" in first.stderr
-    assert "compiling ahead" not in second.stderr
+    assert "compiled 8 of 8 cells" in first.stderr
+    assert " compiled " not in second.stderr
+
+
+@pytest.mark.slow
+def test_two_environments_compile_side_by_side_before_either_is_timed(tmp_path, private_cache):
+    root = checkout_with_kernels(tmp_path, "compiles")
+    options = [*SHAPES, "--jobs=4", "--out", tmp_path / "out"]
+    done = narrowbench(
+        *KERNELS, "torch+mine", f"--python=torch+mine={sys.executable}", *options, root=root
+    )
+    assert done.returncode == 0, done.stderr
+    assert " compiled " in done.stderr.partition("existing runner")[0]
+    assert {file.read_text() for file in private_cache.rglob("*.cubin")} == {"helper"}
 
 
 def test_helpers_begin_with_one_cell_of_each_implementation():

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,12 +11,14 @@ from docker.errors import APIError
 
 from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.job import EVENTS_FILE, Finished, Job, Ready
+from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import METHODS, Measurement
 from narrowbench.matrix import cli
 from narrowbench.matrix.base import source
 from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.catalog.locks import Lock, read_lock
 from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.downloads import cubins
 from narrowbench.matrix.runners import (
     HostGpu,
     Installation,
@@ -58,7 +59,7 @@ class FakeContainer:
         markers = {"python_full_version": "3.12.1"}
         for event in (
             Ready(gpu=None, cuda=None, nvcc=None, packages={}, markers=markers),
-            Finished(row=replace(row, status="unsupported", reason="finished in time")),
+            Finished(row=row.ended("unsupported", Reason.of("error", message="finished in time"))),
         ):
             jsonl.append(exchange / EVENTS_FILE, event)
 
@@ -99,6 +100,7 @@ def run_on(monkeypatch, tmp_path):
     def run(engine, *options):
         fake_nvml.install(monkeypatch.setattr)
         monkeypatch.setattr(docker_engine, "connect", lambda: engine)
+        monkeypatch.setattr(cubins, "is_needed", lambda lock: False)  # That takes a container too.
         return cli.main(["run", "vllm", "--quick", f"--out={tmp_path}", *options])
 
     return run

@@ -7,9 +7,9 @@ import pytest
 
 from narrowbench.harness.records.results import Activity
 from narrowbench.matrix.commands.report import open_report
-from narrowbench.reports.output import front
 from narrowbench.reports.output.markdown import markdown_files
 from narrowbench.reports.output.outline import outline
+from narrowbench.reports.output.summary import MOST_FAULTS
 from tests.reports.analysis.test_findings import MODEL, bf16, lines, on_weight
 from tests.reports.analysis.test_unranked import GPU, PROCESS
 from tests.support.stored import markdown_of, rounds, row, tables, write
@@ -95,11 +95,11 @@ def test_what_is_unsupported_is_folded_by_its_reason(tmp_path):
     rows = [refused(impl, m, "needs a newer GPU") for impl in ("a/x", "b/y") for m in (1, 2)]
     rows += [refused("c/z", m, f"needs M to be a multiple of 4; it is {m}") for m in (1, 2)]
     text = markdown_of(write(tmp_path, [*rows, row("d/w", None, status="error", reason="broke")]))
-    assert [line[:4] for line in lines(text, "Not measured")] == [
-        ["error", "1", "broke", "d/w"],
-        ["unsupported", "4", "needs a newer GPU", "a/x, b/y"],
-        ["unsupported", "2", "needs M to be a multiple of 4", "c/z"],
+    assert [line[:3] for line in lines(text, "Unsupported")] == [
+        ["4", "needs a newer GPU", "a/x, b/y"],
+        ["2", "needs M to be a multiple of 4; it is 1, 2", "c/z"],
     ]
+    assert "- d/w in env-1 fails in 1 fp8-gemm case: broke." in text
     assert len(lines(text, "Not measured, by kernel")) == 4
 
 
@@ -126,7 +126,7 @@ def test_a_kernel_that_was_measured_again_is_ranked_by_its_latest_run(tmp_path):
     assert [line[1] for line in lines(text, "Avoid")] == ["a/x (run 2)"]
 
 
-def test_the_summary_stays_under_200_lines_with_every_list_full(tmp_path):
+def test_the_findings_stay_under_200_lines_with_every_list_full(tmp_path):
     times = {"a/x": (10, 30, 10, 30), "b/y": (11, 33, 11, 900), "narrowbench/x": (1, 1, 1, 1)}
     times["c/z"] = (20, 20, 20, 20)
     suites = [f"suite {index}/.." for index in range(16)]
@@ -137,7 +137,7 @@ def test_the_summary_stays_under_200_lines_with_every_list_full(tmp_path):
         for m, time in enumerate(own)
     ]
     rows += [on_weight("a/x", 5, 1, n, suite="conditions") for n in (1, 2)]
-    for index in range(front.MOST_ALARMS + 1):
+    for index in range(MOST_FAULTS + 1):
         rows.append(
             row(f"w/{index}", None, 1, suite=suites[0], status="wrong", reason=f"no {index}")
         )
@@ -148,9 +148,10 @@ def test_the_summary_stays_under_200_lines_with_every_list_full(tmp_path):
     files = markdown_files(report.title, outline(report))
 
     summary = files.pop("report.md")
-    assert 170 < len(summary.splitlines()) < 200
+    assert 120 < len(summary.partition("## What to use")[2].splitlines()) < 200
+    assert summary.count(" is wrong in ") == MOST_FAULTS
     assert "have one row, though their leader changes" in summary
     assert set(re.findall(r"\]\((pages/[^)]*)\)", summary)) == files.keys()
     assert all(re.fullmatch(r"pages/[\w-]+\.md", name) for name in files)
     assert len(files) == len(suites) + 4
-    assert files["pages/conditions.md"].count("gave wrong results") == front.MOST_ALARMS + 1
+    assert files["pages/conditions.md"].count("| wrong |") == MOST_FAULTS + 1

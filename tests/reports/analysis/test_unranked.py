@@ -52,7 +52,7 @@ def test_a_time_beyond_physics_is_named(tmp_path, work, why):
 def test_an_unranked_row_wins_nothing_and_shows_no_time(tmp_path, sign):
     text = markdown_of(stored(tmp_path, row("lib/cheat", 7.77, **sign), row("lib/fair", 20)))
     assert "7.77" not in text
-    (listed,) = tables(text)["Not measured"][0]
+    (listed,) = tables(text)["Not measured, by kernel"][0]
     assert (listed["Implementation"], listed["Status"]) == ("lib/cheat", "not ranked")
 
 

@@ -10,6 +10,7 @@ from narrowbench.harness.records.results import Clocks, Gpu, Process
 from narrowbench.matrix import cli
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import collate
+from narrowbench.reports.analysis.rivalry import Outcome, between
 from narrowbench.reports.compare import as_gate, as_reproduction, compare
 from narrowbench.reports.compare.sides import open_side
 from narrowbench.reports.output import comparison as render
@@ -51,8 +52,8 @@ def test_intervals_hold_the_truth_as_often_as_they_claim(count):
 
 
 def test_rounds_that_agree_to_the_tick_still_have_noise():
-    assert noise.is_tie([1.728] * 3, [1.744] * 3)
-    assert not noise.is_tie([1.728] * 3, [1.856] * 3)
+    assert between([1.728] * 3, [1.744] * 3) is not Outcome.FASTER
+    assert between([1.728] * 3, [1.856] * 3) is Outcome.FASTER
 
 
 def test_noise_among_hundreds_of_cells_raises_an_alarm_in_under_one_comparison_in_twenty():

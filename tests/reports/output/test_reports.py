@@ -112,7 +112,7 @@ def test_speedups_are_geometric_means_over_the_shapes_both_ran(tmp_path, report)
     assert column(found["Summary"][0], "Wins") == ["1", "2"]
     speedups = column(found["Speedup over vllm/deepgemm"][0], "b/x")
     assert speedups == ["2.00x", "0.50x", "unsupported"]
-    assert column(found["Not measured"][0], "Reason") == ["too small"]
+    assert column(found["Unsupported"][0], "Reason") == ["too small"]
 
 
 def test_the_baseline_can_be_chosen_by_name_and_environment(tmp_path, report):
@@ -227,7 +227,7 @@ def test_users_text_stays_text(tmp_path, report):
     failed = row(HOSTILE, None, status="error", reason=f"{HOSTILE}\r@second\nthird")
     write(tmp_path, [failed], gpu=HOSTILE)
 
-    (line,) = tables(report(tmp_path))["Not measured"][0]
+    (line,) = tables(report(tmp_path))["Not measured, by kernel"][0]
     assert (line["Implementation"], line["Reason"]) == (HOSTILE, f"{HOSTILE} @second third")
     (exported,) = csv_rows(report(tmp_path, "--format", "csv"))
     assert exported["reason"] == f"'{HOSTILE}\n@second\nthird"
@@ -265,11 +265,11 @@ def test_out_writes_each_format_and_nothing_to_stdout(tmp_path, report):
     )
 
 
-def test_our_own_kernel_is_marked_and_the_best_vendor_is_named_too(tmp_path, report):
+def test_our_own_kernel_is_shown_but_wins_nothing(tmp_path, report):
     write(tmp_path, [row("narrowbench/triton", 5), row("a/slow", 20), row("b/quick", 10)])
     text = report(tmp_path)
     (line,) = tables(text)["Time (µs)"][0]
-    assert (line["Winner"], line["Best but ours"]) == ("narrowbench/triton", "b/quick")
+    assert (line["Winner"], line["narrowbench/triton"]) == ("b/quick", "5.00")
     assert "narrowbench/triton is this project's own kernel" in text
 
 

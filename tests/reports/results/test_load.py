@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 
+from narrowbench.harness.records.reasons import NOT_REACHED
 from narrowbench.reports.results.errors import ReportError
-from narrowbench.reports.results.load import NOT_REACHED, load_results
+from narrowbench.reports.results.load import load_results
 from tests.support import PACKERS, pack_files
 from tests.support.stored import row, write
 
@@ -35,7 +36,7 @@ def test_files_as_editors_save_them_read_the_same(rows_file, resave):
 def test_a_cut_off_last_line_is_reported_and_its_cell_does_not_vanish(rows_file):
     rows_file.write_bytes(rows_file.read_bytes()[:-40])
     results = load_results([rows_file.parent])
-    assert [item.reason for item in results.measurements] == [None, NOT_REACHED]
+    assert [item.cause for item in results.measurements] == [None, NOT_REACHED]
     assert results.warnings == ["rows.jsonl, line 2 is cut off and was skipped"]
 
 

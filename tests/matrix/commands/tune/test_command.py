@@ -70,7 +70,7 @@ def test_the_best_right_tile_is_written_whatever_the_others_do(
 
     rejected = {str(Tile(**item["tile"])): item for item in record["rejected"]}
     for tile, (kind, text) in {
-        "16x256x128 g1 w4 s3": ("wrong", "in its first call"),
+        "16x256x128 g1 w4 s3": ("wrong", "in the first call"),
         "16x256x128 g1 w4 s2": ("wrong", "probe "),
         "32x128x128 g1 w4 s3": ("error", "signal 11"),
         "32x128x128 g1 w4 s2": ("timeout", "no result within 12 s"),

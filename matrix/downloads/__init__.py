@@ -1,0 +1,1 @@
+"""What an environment needs beside its wheels. Each file is pinned by hash, and cached."""

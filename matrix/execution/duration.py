@@ -1,0 +1,29 @@
+"""Roughly how long cells take. The figures are means from an H100 with 16 cores."""
+
+from collections.abc import Iterable
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.operations import describe
+
+START_S = 30.0  # For an engine's imports, and for the report.
+# In its first round, which has the probes, and in a later one.
+_LAYER_S, _OTHER_S = (0.6, 0.3), (0.15, 0.1)
+# Of a core, for a cell whose kernel is not in the JIT cache.
+_LAYER_COMPILE_S, _OTHER_COMPILE_S = 15.0, 4.0
+
+
+def measuring_s(cell: Cell) -> float:
+    first, later = _LAYER_S if describe(cell.op).keeps_weights else _OTHER_S
+    return first if cell.round == 1 else later
+
+
+def compiling_s(cells: Iterable[Cell], cores: int) -> float:
+    each = (_LAYER_COMPILE_S if describe(c.op).keeps_weights else _OTHER_COMPILE_S for c in cells)
+    return sum(each) / max(1, cores)
+
+
+def in_words(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if minutes < 2:
+        return "a minute or less" if minutes < 1 else "about a minute"
+    return f"about {minutes} minutes" if minutes < 120 else f"about {minutes / 60:.0f} hours"

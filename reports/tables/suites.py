@@ -1,0 +1,198 @@
+"""A suite in two tables: each kernel's time on each case, and its error."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from narrowbench.harness.records.cases import fields_text
+from narrowbench.harness.records.text import counted
+from narrowbench.reports.analysis.collate import Row, records
+from narrowbench.reports.analysis.sections import SETTING, Section
+from narrowbench.reports.tables import caveats, figures
+from narrowbench.reports.tables.table import Table
+
+FASTEST = "★"
+_MOST_ROWS, _MOST_KERNELS = 150, 24
+_USUAL = 2 / 3  # A field's value that more of a suite's tables have is said once.
+_Field = tuple[str, int | str]
+
+
+def suite_tables(sections: list[Section]) -> list["SuiteTables"]:
+    """Group the sections by suite, GPU and method. A suite with nothing to show is left out."""
+    groups: dict[tuple[str, ...], list[Section]] = {}
+    for section in sections:
+        groups.setdefault(tuple(section.first[x] for x in ("suite", *SETTING)), []).append(section)
+    differs = [len({key[at] for key in groups}) > 1 for at in range(1, len(SETTING) + 1)]
+    found = []
+    for (suite, *setting), own in groups.items():
+        title = ", ".join(
+            [suite, *(x for x, is_said in zip(setting, differs, strict=True) if is_said)]
+        )
+        # Emulations and our own kernels are shown only where no library's kernel ran.
+        grids = _grids(own, ranked=True) or _grids(own, ranked=False)
+        found += [SuiteTables(title, grids)] if grids else []
+    return found
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """A section, with the columns of the kernels that it shows."""
+
+    section: Section
+    names: list[str]
+
+    @cached_property
+    def cells(self) -> dict[tuple[str, str], Row]:
+        columns = ["line", "column", "status", "time_us", "caveats", "sizes", "shape", "mode"]
+        shown = self.section.cells[self.section.cells["column"].isin(self.names)]
+        return {(row["line"], row["column"]): row for row in records(shown[columns])}
+
+    def text(self, line: str, name: str) -> str:
+        row = self.cells.get((line, name))
+        if row is None or row["status"] == "unsupported":
+            return figures.ABSENT
+        if row["status"] != "ok":
+            return str(row["status"])
+        is_fastest = name in self.section.leaders.get(line, ()) and self.section.rankings[line][1:]
+        return f"{figures.figure(row['time_us'])}{FASTEST if is_fastest else ''}{caveats.mark(row)}"
+
+
+def _grids(sections: list[Section], *, ranked: bool) -> list[_Grid]:
+    grids = []
+    for section in sections:
+        tried = set(section.cells["column"][section.cells["status"] != "unsupported"])
+        names = [x for x in (section.choices if ranked else section.contenders) if x in tried]
+        grids += [_Grid(section, names)] if names else []
+    return grids
+
+
+@dataclass(frozen=True)
+class SuiteTables:
+    title: str
+    grids: list[_Grid]
+
+    def answer(self) -> str:
+        """Say which kernels are most often the fastest."""
+        sentences = []
+        for op in dict.fromkeys(grid.section.first["op"] for grid in self.grids):
+            contested = [
+                names
+                for section in (g.section for g in self.grids if g.section.first["op"] == op)
+                for line, names in section.leaders.items()
+                if section.rankings[line][1:]
+            ]
+            wins = Counter(name for names in contested for name in names).most_common(3)
+            if counts := ", ".join(f"{name} on {count}" for name, count in wins):
+                sentences.append(
+                    f"Fastest or tied, of {counted(len(contested), f'{op} case')}: {counts}."
+                )
+        return " ".join(sentences)
+
+    def comparison(self) -> Table:
+        rows, beside = self._row_grids, self._beside
+        names = _names(rows)
+        axes = list(dict.fromkeys(axis for grid in rows for axis in grid.section.operation.axes))
+        yardstick = next(filter(None, (grid.section.yardstick for grid in rows)), None)
+        extra = list(
+            dict.fromkeys((n, grid.section.first["op"]) for grid in beside for n in grid.names)
+        )
+        cases = [(grid, line) for grid in rows for line in grid.section.lines]
+        lines = []
+        for grid, line in cases[:_MOST_ROWS]:
+            if first := next(filter(None, (grid.cells.get((line, n)) for n in grid.names)), None):
+                sizes = [figures.text(first["sizes"].get(axis)) for axis in axes]
+                times = [grid.text(line, name) for name in names]
+                times += [self._other_work(grid, line, name, op) for name, op in extra]
+                scale = _against_yardstick(grid.section, line) if yardstick else []
+                lines.append([self._work(grid, rows, first), *sizes, *times, *scale])
+        headers = ["Work", *(axis.upper() if len(axis) == 1 else axis for axis in axes), *names]
+        headers += [f"{name} ({op})" for name, op in extra]
+        headers += [yardstick.name, f"Best vs {yardstick.name}"] if yardstick else []
+        caption = []
+        if usual := fields_text(self._usual_fields):
+            caption.append(f"Unless a row says otherwise, {' '.join(usual)}.")
+        caption += [
+            f"{g.section.first['op']} is ranked apart. {g.section.operation.title}."
+            for g in beside[:1]
+        ]
+        if not any(grid.section.leaders or grid.section.wrong for grid in rows):
+            caption.append("No library's kernel ran, so these are not ranked.")
+        if len(cases) > _MOST_ROWS or len(names) == _MOST_KERNELS:
+            caption.append("The table is cut short, and the CSV has the rest.")
+        return _table(f"{self.title}: time in µs", headers, lines, 1 + len(axes), " ".join(caption))
+
+    def accuracy(self) -> Table:
+        names = _names(self.grids)
+        lines = []
+        for grid in self.grids:
+            cells = grid.section.cells
+            worst = cells[cells["status"] == "ok"].groupby("column")["kernel_error"].max()
+            texts = {name: _percent(error) for name, error in worst.items() if name in grid.names}
+            texts |= dict.fromkeys(grid.section.wrong & {*grid.names}, "wrong")
+            loss = cells.loc[cells["column"].isin(grid.names), "format_error"].max()
+            errors = (texts.get(name, figures.ABSENT) for name in names)
+            lines.append([self._work(grid, self.grids), _percent(loss), *errors])
+        return _table(f"{self.title}: error in %", ["Work", "Format", *names], lines, 1, "")
+
+    @cached_property
+    def _beside(self) -> list[_Grid]:
+        """Other work on the same shapes, whose kernels have other names, shares the main rows."""
+        main = [grid for grid in self.grids if grid.section.is_main]
+        taken = {name for grid in main for name in grid.names}
+        return [
+            grid
+            for grid in self.grids
+            if not grid.section.is_main and not taken & {*grid.names}
+            if any(_shares_rows(grid, own) for own in main)
+        ]
+
+    @cached_property
+    def _row_grids(self) -> list[_Grid]:
+        return [grid for grid in self.grids if not any(grid is other for other in self._beside)]
+
+    def _other_work(self, main: _Grid, line: str, name: str, op: str) -> str:
+        own = (g for g in self._beside if g.section.first["op"] == op and _shares_rows(g, main))
+        return next((grid.text(line, name) for grid in own), figures.ABSENT)
+
+    @cached_property
+    def _usual_fields(self) -> list[_Field]:
+        every = [pair for grid in self.grids for pair in grid.section.first["fields"]]
+        names = Counter(name for name, _ in every)
+        return [pair for pair, count in Counter(every).items() if count > _USUAL * names[pair[0]]]
+
+    def _work(self, grid: _Grid, among: list[_Grid], row: Row | None = None) -> str:
+        """Name what sets a row apart from the table's others, beside its sizes."""
+        first = grid.section.first
+        words = [first["op"]] if any(g.section.first["op"] != first["op"] for g in among) else []
+        for name, value in (pair for pair in first["fields"] if pair not in self._usual_fields):
+            words.append(value if name in ("format", "dtype") else f"{name}={value}")
+        # After its sizes, a line's label has any mode, tensor or inputs.
+        return " ".join([*words, *(row["line"].split(" ")[1:] if row else [])])
+
+
+def _names(grids: list[_Grid]) -> list[str]:
+    return sorted({name for grid in grids for name in grid.names})[:_MOST_KERNELS]
+
+
+def _shares_rows(other: _Grid, main: _Grid) -> bool:
+    fields, lines = main.section.first["fields"], main.section.lines
+    return {*other.section.first["fields"]} <= {*fields} and {*other.section.lines} <= {*lines}
+
+
+def _against_yardstick(section: Section, line: str) -> list[str]:
+    rows = section.latest[line]
+    scale = rows.get(section.yardstick.column) if section.yardstick else None
+    best = next((rows[name] for name in section.rankings[line]), None)
+    speedup = scale["time_us"] / best["time_us"] if scale and best else None
+    return [figures.figure(scale and scale["time_us"]), figures.ratio(speedup)]
+
+
+def _percent(error: float | None) -> str:
+    return figures.error(None if error is None else 100 * error)
+
+
+def _table(title: str, headers: list[str], rows: list[list[str]], keys: int, caption: str) -> Table:
+    """Leave out the first column if it is empty."""
+    skip = 0 if any(row[0] for row in rows) else 1
+    headers, rows = headers[skip:], [row[skip:] for row in rows]
+    return Table(title, headers, rows, range(1 - skip, len(headers)), caption, keys=keys - skip)

@@ -1,0 +1,33 @@
+"""How long a run says that it will take."""
+
+from dataclasses import replace
+
+import pytest
+
+from narrowbench.matrix.execution import duration
+from narrowbench.matrix.execution.progress import RunProgress
+from tests.support.stored import row
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"),
+    [
+        (5, "a minute or less"),
+        (70, "about a minute"),
+        (310, "about 5 minutes"),
+        (9999, "about 3 hours"),
+    ],
+)
+def test_a_duration_is_rough(seconds, words):
+    assert duration.in_words(seconds) == words
+
+
+def test_the_time_left_follows_the_runs_own_pace(capsys):
+    rows = [row("a/x", 1, m) for m in range(10)]
+    progress = RunProgress(len(rows), verbose=False)
+    progress.expect(rows, lambda cell: 60.0, 290.0, 1)
+    assert "will take about 15 minutes, of which compiling takes about 5" in capsys.readouterr().err
+    progress.compiled()
+    for done in rows[:5]:
+        progress.advance(replace(done, wall_s=124.0))
+    assert capsys.readouterr().err.endswith("ok, about 10 minutes left\n")

@@ -1,0 +1,57 @@
+"""The summary, which is pasted as it is."""
+
+import pytest
+
+from narrowbench.harness.records.reasons import Reason
+from narrowbench.matrix import cli
+from tests.reports.analysis.test_findings import bf16
+from tests.support import ROOT
+from tests.support.stored import rounds, row, tables, write
+
+
+@pytest.fixture
+def summary(capsys):
+    def run(*arguments):
+        assert cli.main(["report", *map(str, arguments), "--format=summary"]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_a_suite_gets_its_times_and_its_errors_and_the_faults_come_after(tmp_path, summary):
+    rows = [*rounds("a/x", [10] * 3), *rounds("b/y", [20] * 3, kernel_error=0.004), bf16(40, 64)]
+    rows += [row("c/z", None).ended("wrong", Reason("changed-inputs")), row("torch/emulated", 1)]
+    text = summary(write(tmp_path, rows))
+    (times,), (errors,) = (tables(text)[f"fp8-gemm: {x}"] for x in ("time in µs", "error in %"))
+    shape = {"M": "64", "N": "4096", "K": "4096"}
+    kernels = {"a/x": "10.0★", "b/y": "20.0", "c/z": "wrong"}
+    assert times == [shape | kernels | {"BF16": "40.0", "Best vs BF16": "4.00x"}]
+    assert errors == [{"Format": "3.70", "a/x": "0.166", "b/y": "0.400", "c/z": "wrong"}]
+    assert text.index("error in %") < text.index("- c/z in env-1 is wrong")
+
+
+def test_kernels_for_other_gpus_take_one_line_and_are_not_counted(tmp_path, summary):
+    cause = Reason.of("other-gpu", needed="10.0 or later", found="9.0")
+    rows = [row(f"b/{n}", None, m).ended("unsupported", cause) for n in (1, 2) for m in (1, 64)]
+    text = summary(write(tmp_path, [row("a/x", 10), *rows]))
+    assert "1 cell: 1 ok." in text
+    assert "- Not counted: 2 kernels for other GPUs, in fp8-gemm." in text
+    assert "b/1" not in text
+
+
+def test_the_report_opens_with_it(tmp_path, summary):
+    text = summary(write(tmp_path, [row("a/x", 10), row("b/y", 20)]))
+    assert cli.main(["report", str(tmp_path), "--out", str(tmp_path / "out")]) == 0
+    assert (tmp_path / "out/report.md").read_text().startswith(text)
+
+
+def test_it_can_be_narrowed_to_some_kernels(tmp_path, summary):
+    text = summary(write(tmp_path, [row("a/x", 10), row("b/y", 20)]), "--impl=b/*")
+    assert ("a/x" in text, "b/y" in text) == (False, True)
+
+
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
+def test_a_published_suite_fits_80_lines_and_leans_on_no_other_file(summary, gpu):
+    text = summary(ROOT / "reports/published" / gpu, "--suite=fp8-gemm")
+    assert len(text.splitlines()) <= 80
+    assert "](" not in text

@@ -206,7 +206,9 @@ def test_a_backend_that_compiles_for_minutes_runs_only_when_asked_for(selection,
     chosen = Selection(suites=["moe"], **selection)
     planned = make_plan(MATRIX, load_suites(), MATRIX.select(["vllm"]), chosen)
     assert ("vllm/flashinfer-cutlass" in {cell.impl for cell in planned.cells}) is is_planned
-    assert planned.slow_left_out == ([] if is_planned else ["vllm/flashinfer-cutlass"])
+    assert planned.slow_left_out == (
+        [] if is_planned else ["vllm/flashinfer-cutlass", "vllm/humming"]
+    )
 
 
 def test_a_glob_of_only_slow_backends_names_the_option():

@@ -12,6 +12,7 @@ _POISON = 0xFF
 _M_PERTURB = -6
 # The largest request that torch's CUDA allocator serves from its pool of small blocks.
 _SMALL_REQUEST = 1 << 20
+_USUAL_POOL = 0, 0
 
 
 def poison_outputs(raw: Any) -> None:
@@ -53,8 +54,14 @@ def poisoning_new_memory(device: torch.device) -> Iterator[None]:
 
 
 def _free_cuda_blocks() -> list[int]:
-    sizes = []
+    """Give the sizes of the free blocks that `torch.empty` can get.
+
+    Asking for another stream's or a graph's would allocate as much anew, before every call.
+    """
+    sizes, own = [], (torch.cuda.current_stream().cuda_stream, _USUAL_POOL)
     for segment in torch.cuda.memory_snapshot():
+        if (segment["stream"], tuple(segment["segment_pool_id"])) != own:
+            continue
         for block in segment["blocks"]:
             if block["state"] != "inactive":
                 continue

@@ -30,5 +30,6 @@ def enable() -> None:
 
 def version_in_use() -> str | None:
     folder = os.environ.get(CUDA_COMPAT)
-    first = os.environ.get(_SEARCH_PATH, "").partition(os.pathsep)[0]
-    return Path(folder).name if folder and folder == first else None
+    # They need not be first any more: OpenCV puts its own folder before them as vLLM imports it.
+    searched = os.environ.get(_SEARCH_PATH, "").split(os.pathsep)
+    return Path(folder).name if folder and folder in searched else None

@@ -62,7 +62,7 @@ class Implementation(TomlTable):
     adapter: str
     modes: str = "*"
     on_request: bool = False
-    is_slow: bool = False  # To compile, and no engine's default on the suites' cases.
+    is_slow: bool = False  # To compile. An engine's default runs it all the same.
 
     @property
     def is_users(self) -> bool:

@@ -183,6 +183,25 @@ def _compile_one_slowly(out):
             time.sleep(0.1)
 
 
+def _compile_when_there_is_room(out):
+    tried = Path(os.environ["TRITON_CACHE_DIR"]).with_name(f"{len(out)}.tried")
+    if "--compile-ahead" in sys.argv and not tried.exists():
+        tried.touch()
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    _compile_once(out)
+
+
+def _wait_for_another_helper(out):
+    """Stands for a library that takes minutes to build, and that two variants need."""
+    cache = Path(os.environ["TRITON_CACHE_DIR"])
+    for _ in range(1200 * (len(out) in (2, 3) and "--compile-ahead" in sys.argv)):
+        if not (cache / "4.cubin").exists():
+            time.sleep(0.1)
+    _compile_once(out)
+
+
+compiles_when_there_is_room = spoiled(_compile_when_there_is_room)
+holds_up_two_helpers = spoiled(_wait_for_another_helper)
 compiles, compiles_one_slowly = spoiled(_compile_once), spoiled(_compile_one_slowly)
 # A user's own build is slower where its interpreter sets this.
 dawdles = spoiled(lambda out: time.sleep(0.25 if os.environ.get("BUILD") == "slow" else 0.025))

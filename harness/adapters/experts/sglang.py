@@ -29,7 +29,7 @@ from narrowbench.harness.adapters.experts import (
     skipped_probes,
 )
 from narrowbench.harness.adapters.experts.layer_cache import cached_layer
-from narrowbench.harness.adapters.releases import flashinfer, flashinfer_experts
+from narrowbench.harness.adapters.releases import flashinfer, flashinfer_experts, sglang_marlin
 from narrowbench.harness.operations.expert_layer import GPT_OSS_LIMIT, GPT_OSS_SLOPE, MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 from narrowbench.harness.records.cells import UnmetNeedError, require_multiples
@@ -78,6 +78,8 @@ def _backend(flag: str, needs: Needs, *formats: str) -> Adapter:
                 inputs, key, partial(_loaded, flag, chosen, inputs, config)
             )
             run, notes = _call(layer, inputs)
+        if kernel == "marlin":
+            sglang_marlin.build_both_products_at_once()
         if kernel.startswith("flashinfer"):
             flashinfer.autotune(run, len(inputs.x))
         return Prepared(

@@ -3,6 +3,7 @@
 A helper's failure is never reported: the worker meets the same fault in the same cell.
 """
 
+import math
 import os
 import subprocess
 import sys
@@ -23,6 +24,10 @@ _FEWEST_CELLS = 2
 # For a vendor's imports, and its compiler.
 _HOST_BYTES_EACH = 4 << 30
 _POLL_S = 0.05
+# A helper makes this file when it finds no cell that it may start.
+IDLE_FILE = "idle"
+# With no cell done for this long, every helper is waiting for a slow compiler.
+_HELD_UP_S = 15.0
 
 
 def mark_path(job: Job, cell: Cell) -> Path:
@@ -57,22 +62,23 @@ class Compilers:
 
     def __init__(self, job: Job, folder: Path) -> None:
         cells = untried(job)
-        self._job, self._cells = job, cells + [cell for cell, _ in untried_probes(job).values()]
+        self._job, self._folder = job, folder
+        self._cells = cells + [cell for cell, _ in untried_probes(job).values()]
         room = room_for(_HOST_BYTES_EACH) // job.workers
         wanted = room if job.compile_jobs is None else job.compile_jobs
         count = min(wanted, len(cells) // _FEWEST_CELLS)
         self._tuning = BusyTuning(Path(job.jit_cache), busy=count > 1)
-        self._helpers = [
-            subprocess.Popen(
-                [sys.executable, sys.argv[0], folder, HELPER_FLAG],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                # Each would otherwise start a pool as large as the machine.
-                env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"},
-            )
-            for _ in range(count if count > 1 else 0)
-        ]
+        self._helpers = [self._start() for _ in range(count if count > 1 else 0)]
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            [sys.executable, sys.argv[0], self._folder, HELPER_FLAG],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            # Each would otherwise start a pool as large as the machine.
+            env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"},
+        )
 
     def begin(self) -> None:
         """Call this once the worker holds the GPU, which may admit only one process."""
@@ -82,12 +88,26 @@ class Compilers:
 
     def finish(self, report: Callable[[int, int], None]) -> None:
         """Wait for every helper to end. Each ends itself if a cell takes too long."""
-        reported, reported_at = -1, 0.0
+        reported, reported_at, done_at = -1, 0.0, math.inf
+        reserves = len(self._helpers)
         while any([helper.poll() is None for helper in self._helpers]):  # noqa: C419
             done = sum(mark_path(self._job, cell).exists() for cell in self._cells)
+            now = time.monotonic()
+            if done > max(0, reported):
+                done_at = now
             # The host takes a silence as long as the timeout for a hang.
-            if done != reported or time.monotonic() - reported_at > self._job.timeout_s / 4:
+            if done != reported or now - reported_at > self._job.timeout_s / 4:
                 report(done, len(self._cells))
-                reported, reported_at = done, time.monotonic()
+                reported, reported_at = done, now
+            if reserves and now - done_at > _HELD_UP_S and self._has_cells_for_more():
+                # Several variants can wait for one library, and then use no core.
+                count = min(reserves, room_for(_HOST_BYTES_EACH) // self._job.workers)
+                self._helpers += [self._start() for _ in range(count)]
+                reserves = 0
+                self.begin()
             time.sleep(_POLL_S)
         self._tuning.forget()
+
+    def _has_cells_for_more(self) -> bool:
+        has_ended = any(helper.returncode == 0 for helper in self._helpers)
+        return not (has_ended or (self._folder / IDLE_FILE).exists())

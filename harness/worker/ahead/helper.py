@@ -2,12 +2,14 @@
 
 import contextlib
 import fcntl
+import gc
 import hashlib
 import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,36 +18,70 @@ import torch
 from narrowbench.harness import adapters
 from narrowbench.harness.checking.hard_cases import fitted
 from narrowbench.harness.checking.trials import seeded
-from narrowbench.harness.operations import OPERATIONS
+from narrowbench.harness.operations import OPERATIONS, kept
 from narrowbench.harness.operations.problem import Problem
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.hard_cells import with_partial_tile
 from narrowbench.harness.records.job import Job, adapter_key
-from narrowbench.harness.worker.ahead import mark_path, mark_tried, untried, untried_probes
+from narrowbench.harness.worker.ahead import (
+    IDLE_FILE,
+    mark_path,
+    mark_tried,
+    untried,
+    untried_probes,
+)
 
 _START_S, _POLL_S = 300, 0.2
+_TRIES, _RETRY_S = 5, 1.0  # For a cell that finds the GPU full.
 
 
 def compile_cells(job: Job, folder: Path) -> None:
     signal.alarm(_START_S)
     sys.stdin.read()  # The worker closes it when the GPU may be used.
     device = torch.device(job.device)
-    capability = torch.cuda.get_device_capability() if job.device == "cuda" else None
     for cell, is_needed in _claimed(job, folder):
         signal.setitimer(signal.ITIMER_REAL, job.timeout_s)
-        with contextlib.suppress(Exception):
-            adapter = adapters.load(job.adapters[adapter_key(cell.op, cell.impl)])
-            if job.lift_gates or not adapter.needs.hardware_refusal(capability):
-                for inputs in _inputs(cell, adapter.needs, job, folder, with_probes=is_needed):
-                    kernel = adapter.prepare(inputs)
-                    if is_needed or not kernel.per_shape:
-                        kernel.run()
-        # If the kernel broke the context, this raises, and the others take the remaining cells.
-        torch.ones(1, device=device).item()
-        mark_tried(job, cell)
+        for _ in range(_TRIES):
+            has_fitted = _fits(partial(_call, cell, job, folder, is_needed=is_needed))
+            _give_back_memory(device, all_of_it=not has_fitted)
+            if has_fitted:
+                # If the kernel broke the context, this raises, and the others take the rest.
+                torch.ones(1, device=device).item()
+                mark_tried(job, cell)
+                break
+            time.sleep(_RETRY_S)
         signal.setitimer(signal.ITIMER_REAL, 0)
     # Tearing a vendor's modules down takes seconds.
     os._exit(0)
+
+
+def _call(cell: Cell, job: Job, folder: Path, *, is_needed: bool) -> None:
+    adapter = adapters.load(job.adapters[adapter_key(cell.op, cell.impl)])
+    capability = torch.cuda.get_device_capability() if job.device == "cuda" else None
+    if job.lift_gates or not adapter.needs.hardware_refusal(capability):
+        for inputs in _inputs(cell, adapter.needs, job, folder, with_probes=is_needed):
+            kernel = adapter.prepare(inputs)
+            if is_needed or not kernel.per_shape:
+                kernel.run()
+
+
+def _fits(call: Callable[[], None]) -> bool:
+    """Make the call, and say whether it had the memory. The worker reports any other failure."""
+    try:
+        call()
+    except Exception as error:
+        return "out of memory" not in str(error)
+    return True
+
+
+def _give_back_memory(device: torch.device, *, all_of_it: bool) -> None:
+    """Drop the weights that are kept for the next cell, if the helpers crowd the GPU."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        if all_of_it or free < total / 2:
+            kept.forget()
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 def _claimed(job: Job, folder: Path) -> Iterator[tuple[Cell, bool]]:
@@ -67,6 +103,7 @@ def _claimed(job: Job, folder: Path) -> Iterator[tuple[Cell, bool]]:
                         yield item
                     break
         else:
+            (folder / IDLE_FILE).touch()
             time.sleep(_POLL_S)
 
 

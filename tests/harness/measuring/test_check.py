@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from narrowbench.harness.adapters import Needs, pytorch
+from narrowbench.harness.base import poison
 from narrowbench.harness.base.poison import poison_free_memory
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.records.cells import Cell
@@ -117,6 +120,32 @@ def test_freed_gpu_blocks_are_poisoned(gpu_bench, size):
     poison_free_memory(gpu_bench.device, output_sizes=[])
     reused = [torch.empty(size, dtype=torch.uint8, device="cuda") for _ in range(5)]
     assert all(bool((block == 0xFF).all()) for block in reused)
+
+
+def test_blocks_that_another_stream_has_freed_do_not_make_the_pool_grow(gpu_bench):
+    """vLLM moves to a stream of its own, after the ceilings have freed gigabytes on the first."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.empty(1 << 28, dtype=torch.uint8, device="cuda")
+    poison_free_memory(gpu_bench.device, output_sizes=[])
+    reserved = torch.cuda.memory_reserved()
+    poison_free_memory(gpu_bench.device, output_sizes=[])
+    assert torch.cuda.memory_reserved() == reserved
+
+
+def test_only_this_streams_free_blocks_in_the_usual_pool_are_asked_for(monkeypatch):
+    def segment(stream, pool, size):
+        blocks = [{"state": "inactive", "size": size}, {"state": "active_allocated", "size": 1}]
+        return {
+            "stream": stream,
+            "segment_pool_id": pool,
+            "segment_type": "large",
+            "blocks": blocks,
+        }
+
+    snapshot = [segment(7, (0, 0), 100), segment(0, (0, 0), 200), segment(7, (0, 1), 300)]
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: snapshot)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=7))
+    assert poison._free_cuda_blocks() == [100]
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,8 @@ def test_a_worker_takes_them_only_if_cuda_starts_with_them(tmp_path, status, ver
     build = ["cc", "-shared", "-x", "c", "-", "-o", folder / "libcuda.so.1"]
     subprocess.run(build, input=source, text=True, check=True)
     program = "from narrowbench.harness.worker import cuda_compat as c\n"
-    program += "c.enable(); print(c.version_in_use())"
+    program += "c.enable(); import os; path = 'LD_LIBRARY_PATH'\n"
+    program += "os.environ[path] = '/opencv:' + os.getenv(path, ''); print(c.version_in_use())"
     variables = os.environ | {CUDA_COMPAT: str(folder)}
     said = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=variables)
     assert said.decode().splitlines()[-1] == version

@@ -119,6 +119,21 @@ def test_two_environments_compile_side_by_side_before_either_is_timed(tmp_path, 
     assert {file.read_text() for file in private_cache.rglob("*.cubin")} == {"helper"}
 
 
+@pytest.mark.slow
+def test_a_helper_that_finds_the_gpu_full_tries_again(tmp_path, private_cache):
+    root = checkout_with_kernels(tmp_path, "compiles_when_there_is_room")
+    narrowbench(*KERNELS, *SHAPES, "--jobs=2", "--out", tmp_path / "out", root=root)
+    assert {file.read_text() for file in private_cache.rglob("*.cubin")} == {"helper"}
+
+
+@pytest.mark.slow
+def test_more_helpers_start_when_all_are_held_up(tmp_path, private_cache):
+    root = checkout_with_kernels(tmp_path, "holds_up_two_helpers")
+    narrowbench(*KERNELS, *SHAPES, "--jobs=2", "--out", tmp_path / "out", root=root)
+    made = sorted(private_cache.rglob("[234].cubin"), key=lambda file: file.stat().st_mtime_ns)
+    assert (made[0].stem, made[0].read_text()) == ("4", "helper")
+
+
 def test_helpers_begin_with_one_cell_of_each_implementation():
     cells = [
         Cell(env="e", suite="s", op="fp8-quant", case={"m": m, "k": 128}, impl=impl)

@@ -19,6 +19,8 @@ from narrowbench.harness.measuring.memory import DeviceMemory
 from narrowbench.harness.operations import OPERATIONS, kept
 from narrowbench.harness.operations.problem import Change, Problem
 from narrowbench.harness.records.cells import UnsupportedError
+from narrowbench.harness.records.operations import describe
+from narrowbench.harness.records.operations.description import LIVE_ARGUMENTS
 from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import Measurement, Status
 from narrowbench.harness.records.text import error_text
@@ -115,11 +117,11 @@ class Measurer:
         self._judge_first_call(subject)
         if before is not None:
             self._look_for_widened_weights(subject, before)
-        self._try_fresh(subject, shared, "fresh-before")
+        self._try_fresh(subject, shared, "fresh-before", is_users=adapter.is_users)
 
         timing = self._time(subject)
 
-        self._try_fresh(subject, shared, "fresh-after")
+        self._try_fresh(subject, shared, "fresh-after", is_users=adapter.is_users)
         if digest(*shared.problem.operands) != shared.digest:
             raise WrongResultError(Reason("changed-inputs"))
         site = Site(self._row, adapter, subject)
@@ -169,10 +171,12 @@ class Measurer:
             self._fill(unranked=unranked)
             self._note(f"not ranked: {unranked}")
 
-    def _try_fresh(self, subject: Subject, shared: _Shared, step: str) -> None:
+    def _try_fresh(self, subject: Subject, shared: _Shared, step: str, *, is_users: bool) -> None:
         if step not in shared.fresh:
             shared.fresh[step] = shared.problem.fresh(seeded(self._seed, step, subject.device))
-        with failing(step=step):
+        arguments = describe(self._row.op).arguments if is_users else ()
+        live = ", ".join(name for name in arguments if name in LIVE_ARGUMENTS)
+        with failing(step=step, **({"live": live} if live else {})):
             subject.try_change(shared.fresh[step])
 
     def _time(self, subject: Subject) -> Timing:

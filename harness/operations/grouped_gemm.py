@@ -53,9 +53,12 @@ class GroupedInputs:
         return output[self.rows]
 
 
-def _grouping(counts: list[int], layout: str, device: torch.device) -> tuple[Tensor, ...]:
+def _grouping(
+    counts: list[int], layout: str, device: torch.device, least_rows: int = 0
+) -> tuple[Tensor, ...]:
     rooms = [max(counts)] * len(counts) if layout == "masked" else counts
     *starts, total = itertools.accumulate((round_up(x, ALIGNMENT) for x in rooms), initial=0)
+    total = max(total, least_rows)
     row_groups = torch.full((total,), -1, dtype=torch.int32)
     for group, (start, count) in enumerate(zip(starts, counts, strict=True)):
         row_groups[start : start + count] = group
@@ -111,7 +114,12 @@ def grouped_gemm(case: Case, device: torch.device) -> Problem:
         """Hand each group's number of rows to another group, as a new routing would."""
         turn = int(torch.randint(1, max(2, groups), (), generator=generator, device=device))
         moved = counts[turn:] + counts[:turn]
-        new, a, values = _grouping(moved, layout, device), timed.inputs.a, draw(generator)
+        if layout == "contiguous":
+            # Groups that take as many padded rows would keep their starts, so one is emptied.
+            first = next(group for group, count in enumerate(moved) if count)
+            emptied, moved[first] = moved[first], 0
+            moved[-1] += emptied
+        new, a, values = _grouping(moved, layout, device, total), timed.inputs.a, draw(generator)
         regrouped = replace(
             timed, groups=moved, decode_a=lambda data: replace(a, data=data).dequantize()[new[-1]]
         )

@@ -70,7 +70,7 @@ def _slice(
     library: str,
     releases: tuple[str, ...],
     script: str,
-    reach: str = "No server passes one",
+    reach: str = "No server was found to give it one",
     fixed_in: str | None = None,
 ) -> Caveat:
     return Caveat(
@@ -135,7 +135,7 @@ CAVEATS = (
         "vllm",
         ("0.36.0",),
         "strided_silu.py",
-        "No caller in vLLM was found to pass one",
+        "No caller in vLLM was found to give it one",
     ),
     Caveat(
         name="humming-bf16-sums",
@@ -146,10 +146,10 @@ CAVEATS = (
         releases=("0.36.0",),
         probes=("long-sums", "cancelling-sums", "mixed-blocks"),
         bound=Bound(of_terms=2.0**-6),  # Four roundings to BF16, each at its worst.
-        limit="adds the parts of a sum in BF16",
+        limit="adds the parts of a sum in BF16, which loses some precision",
         script="split_sums.py humming",
         is_reachable=True,
-        reach="A server does too, unless VLLM_BATCH_INVARIANT is set",
+        reach="That happens in a server too, unless VLLM_BATCH_INVARIANT is set",
     ),
     Caveat(
         name="sglang-marlin-bf16-sums",
@@ -160,10 +160,10 @@ CAVEATS = (
         releases=("0.5.23",),
         probes=("cancelling-sums",),
         bound=Bound(of_terms=2.0**-11),  # The one small term, beside the 2^11 that cancel.
-        limit="adds the parts of a sum in BF16",
+        limit="adds the parts of a sum in BF16, which loses some precision",
         script="split_sums.py sglang",
         is_reachable=True,
-        reach="A server always does, with INT4 and NVFP4 experts",
+        reach="That happens in a server too, with INT4 and NVFP4 experts",
     ),
     Caveat(
         name="sglang-marlin-tiny-sums",
@@ -176,7 +176,7 @@ CAVEATS = (
         limit="rounds a BF16 sum to steps of 2^-14 times the global scale",
         script="small_sums.py",
         is_reachable=True,
-        reach="A server does too, which only sums near zero can show",
+        reach="That happens in a server too, but matters only for sums near zero",
     ),
     *(
         Caveat(
@@ -191,7 +191,7 @@ CAVEATS = (
             limit="takes an NVFP4 block scale under 2^-6 for zero",
             script=f"small_scales.py {library}",
             is_reachable=True,
-            reach="A server does too, in a block 28,000 times smaller than its matrix's largest",
+            reach="That happens in a server too, to a block 28,000 times smaller than the largest",
         )
         for library, release, since in (("vllm", "0.36.0", "0.26.0"), ("sglang", "0.5.23", None))
     ),
@@ -204,10 +204,10 @@ CAVEATS = (
         since="0.26.0",
         probes=("tiny-blocks", "tiny-matrix", "huge-blocks", "spread-values", "mixed-blocks"),
         bound=Bound(least_scale=1 / (448 * 512)),
-        limit="raises a block's scale to 1 / (448 x 512)",
+        limit="gives no block a scale under 4.4e-6, so tiny values lose precision",
         script="scale_floor.py",
         is_reachable=True,
-        reach="A server does too, in a block whose values are all under 0.002",
+        reach="That happens in a server too, to a block whose values are all under 0.002",
     ),
 )
 BY_NAME = {caveat.name: caveat for caveat in CAVEATS}

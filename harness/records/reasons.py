@@ -68,7 +68,7 @@ _ERRORS = {
     "error": "{message}",
 }
 SENTENCES = _NEEDS | _FAULTS | _ERRORS
-# The values of the field `step`. Any reason may also have `output`, `unproven_on` and `replay`.
+# The values of the field `step`. Any reason may also have the fields that `__str__` reads.
 STEPS = {
     "first-call": "before timing, in the first call: ",
     "fresh-before": "before timing, stale or wrong once an operand had changed in place: ",
@@ -113,6 +113,8 @@ class Reason:
         step = STEPS[str(fields["step"])] if "step" in fields else ""
         context = "".join(text for name, text in _CONTEXT.items() if name in fields)
         text = (step + context + SENTENCES[self.code]).format_map(fields)
+        if "live" in fields:
+            text += f". Each timed call must read {fields['live']} anew"
         if doubt := self.doubt:
             text = f"{text.rstrip('.')}. {doubt}"
         if "replay" in fields:

@@ -38,3 +38,8 @@ def without_middle(text: str, limit: int) -> str:
 
 def counted(count: int, one: str, several: str = "") -> str:
     return f"{count} {one if count == 1 else several or one + 's'}"
+
+
+def slow_line(impls: list[str]) -> list[str]:
+    """Give the line that names the backends which were left out, if there are any."""
+    return [f"Left out as slow to compile, which --slow adds: {', '.join(impls)}."] * bool(impls)

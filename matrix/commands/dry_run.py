@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
-from narrowbench.harness.records.text import counted
+from narrowbench.harness.records.text import counted, slow_line
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.catalog.locks import Lock
@@ -54,7 +54,7 @@ def preview(order: Order, where: Where, cluster: Cluster | None) -> None:
         ),
     ]
     terminal.show_tables([table for table in tables if table.rows])
-    for line in (*submission, _tally(order, cells, folder)):
+    for line in (*submission, *slow_line(order.slow_left_out), _tally(order, cells, folder)):
         terminal.say(line)
 
 

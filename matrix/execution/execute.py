@@ -10,7 +10,7 @@ from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.room import room_for
-from narrowbench.harness.records.text import counted
+from narrowbench.harness.records.text import counted, slow_line
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError
 from narrowbench.matrix.base.workspace import workspace
@@ -136,9 +136,8 @@ def _measure(
             for env in order.envs
             if env.name in needed
         }
-        if order.slow_left_out:
-            slow = ", ".join(order.slow_left_out)
-            terminal.say(f"Left out as slow to compile, which --slow adds: {slow}.")
+        for line in slow_line(order.slow_left_out):
+            terminal.say(line)
         if shares and (gpu := shares[0][0]):
             due = [cell for _, share in shares for cell in share if cell.key not in times]
             _announce_duration(context, setups, gpu, due)

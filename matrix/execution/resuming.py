@@ -20,7 +20,7 @@ def reopen(folder: Path, wanted: Run, own_files: str) -> tuple[Run, dict[Hashabl
     results = load_results([folder])
     if len(results.runs) > 1:
         raise UsageError(f"cannot resume {folder}: it holds {len(results.runs)} runs")
-    (stored,) = results.runs.values()
+    (stored,) = (_with_rounds_of(wanted, run) for run in results.runs.values())
     if differences := list(_differences(stored, wanted)):
         raise UsageError(
             f"cannot resume {folder}: {'; '.join(differences)}. Repeat the first command with "
@@ -35,18 +35,21 @@ def reopen(folder: Path, wanted: Run, own_files: str) -> tuple[Run, dict[Hashabl
 
 def add_rounds(folder: Path, wanted: Run) -> None:
     """Lengthen the stored plan, if the command differs from it only in having more rounds."""
-    runs = list(load_results([folder]).runs.values())
-    stored, planned = runs[0], len(runs[0].plan)
-    longer = replace(stored, plan=wanted.plan, max_rounds=wanted.max_rounds)
-    is_longer = wanted.plan[:planned] == stored.plan and wanted.plan[planned:]
-    if not is_longer or wanted.plan[planned].round == stored.plan[-1].round or runs[1:]:
-        return
-    if (wanted.max_rounds or 0) >= (stored.max_rounds or 0) and not any(
-        _differences(longer, wanted)
-    ):
+    stored, *others = load_results([folder]).runs.values()
+    if not others and (longer := _with_rounds_of(wanted, stored)) is not stored:
         write_whole(folder / RUN_FILE, f"{jsonl.encode(longer)}\n".encode())
         for packed in forms(RUN_FILE)[1:]:
             (folder / packed).unlink(missing_ok=True)
+
+
+def _with_rounds_of(wanted: Run, stored: Run) -> Run:
+    longer = replace(stored, plan=wanted.plan, max_rounds=wanted.max_rounds)
+    rounds = stored.plan[-1].round
+    only_adds = stored.plan == [cell for cell in wanted.plan if cell.round <= rounds] != wanted.plan
+    keeps_extras = (wanted.max_rounds or 0) >= (stored.max_rounds or 0)
+    return (
+        longer if only_adds and keeps_extras and not any(_differences(longer, wanted)) else stored
+    )
 
 
 def time_of(row: Measurement) -> float | None:
@@ -97,7 +100,9 @@ def _differences(stored: Run, wanted: Run) -> Iterator[str]:
         here = wanted.gpu or f"--device {wanted.device}"
         yield f"its GPU model is {stored.gpu or 'none'}, and this is {here}"
         return
-    if stored.plan != wanted.plan:
+    if (rounds := stored.plan[-1].round) > wanted.plan[-1].round:
+        yield f"it has --rounds {rounds}"
+    elif stored.plan != wanted.plan:
         yield f"its plan differs ({_first_difference(stored.plan, wanted.plan)})"
     elif (cap := stored.max_rounds or stored.plan[-1].round) != wanted.max_rounds:
         yield f"it has --max-rounds {cap}"

@@ -17,7 +17,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from narrowbench.matrix.base import paths, source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError, UsageError
-from narrowbench.matrix.base.workspace import holding, is_abandoned, workspace
+from narrowbench.matrix.base.workspace import holding, is_abandoned
 from narrowbench.matrix.execution import resuming, store
 from narrowbench.matrix.execution.execute import HOW_TO_RESUME, Outcome, execute, lacking
 from narrowbench.matrix.execution.slurm_gpus import with_a_gpu
@@ -150,8 +150,9 @@ def execute_on_cluster(order: Order, where: Where, cluster: Cluster) -> Outcome:
 def _unfinished_shares(order: Order, folder: Path, count: int) -> list[int]:
     times: Times = {}
     if run_file(folder).exists():
-        with workspace() as stage, store.writing_to(folder):
-            wanted = order.describe(None, source.stage_harness(stage))
+        wanted = order.describe(None, source.identify_harness())
+        store.add_rounds(folder, wanted)
+        with store.writing_to(folder):
             _, times = resuming.reopen(folder, wanted, "*.jsonl")
     shares = enumerate(split(order.plan, count))
     return [index for index, share in shares if lacking(order, share, times, folder)]

@@ -104,9 +104,8 @@ def open_store(
         raise UsageError(f"cannot start a results folder in {folder}: {error}") from error
     if not (is_new or resume):
         raise UsageError(f"another command has just started in {folder}; choose a new folder")
-    if not is_new and job is None and run.plan[-1].round > 1:
-        with writing_to(folder):  # This replaces the file that is locked, so it is locked again.
-            resuming.add_rounds(folder, run)
+    if not is_new and job is None:
+        add_rounds(folder, run)
     suffix = "" if job is None else f".job{job + 1}"
     with writing_to(folder, shared=job is not None):
         times: dict[Hashable, float | None] = {}
@@ -119,6 +118,13 @@ def open_store(
                 path.parent.mkdir(parents=True, exist_ok=True)
                 resuming.write_whole(path, data)
         yield Store(folder, run, times, suffix)
+
+
+def add_rounds(folder: Path, run: Run) -> None:
+    """Store any further rounds of `run`. That replaces the locked file, so it has its own lock."""
+    if run.plan[-1].round > 1:
+        with writing_to(folder):
+            resuming.add_rounds(folder, run)
 
 
 @contextmanager

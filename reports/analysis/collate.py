@@ -32,7 +32,7 @@ COLUMNS = [
     *("sm_mhz", "throttle_reasons", "timer", "cache", "power", "op_revision", "input_digest"),
     *("rounds", "run", "evidence"),
     *("time_low_us", "time_high_us", "joules", "other_processes"),
-    *("unranked", "probe", "caveat"),
+    *("unranked", "probe", "caveat", "caveat_names", "reason_code"),
 ]
 _PRIVATE = [
     "shape",
@@ -95,6 +95,7 @@ def collate(results: Results) -> pd.DataFrame:
     columns = _attributes(speakers, _COPIED) | _attributes(parts.values(), _OF_PARTS)
     columns |= _origins(cells, results) | _timings(cells, columns["status"] == "ok", gpus)
     columns |= _caveats(cells, speakers)
+    columns["reason_code"] = _column(cause and cause.code for cause in columns["cause"])
     axes = further_axes(columns["op"])
     for axis in [*USUAL_AXES, *axes]:
         columns[axis] = _column(sizes.get(axis) for sizes in columns["sizes"])
@@ -204,9 +205,11 @@ def _caveats(cells: list[list[Measurement]], speakers: list[Measurement]) -> Col
         counted = rounds if speaker.status == "ok" else [speaker]
         met = tuple({name: None for row in counted for name in row.caveats})
         passed = tuple({name: None for row in counted for name in row.caveats_passed})
-        return met, passed, caveat_text(met) if met and speaker.status == "ok" else None
+        text = caveat_text(met) if met and speaker.status == "ok" else None
+        return met, passed, text, " ".join(met) or None
 
-    return _columns(map(of_cell, cells, speakers), ["caveats", "caveats_passed", "caveat"])
+    names = ["caveats", "caveats_passed", "caveat", "caveat_names"]
+    return _columns(map(of_cell, cells, speakers), names)
 
 
 def _timings(cells: list[list[Measurement]], is_ok: np.ndarray, gpus: dict[str, Gpu]) -> Columns:

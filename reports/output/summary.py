@@ -1,32 +1,53 @@
 """The summary: the answer first, and short enough to paste into a pull request."""
 
 from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.analysis.rivalry import competes
 from narrowbench.reports.output.parts import Block, Part, with_content
-from narrowbench.reports.tables import caveats, summary
+from narrowbench.reports.tables import caveats, figures, summary
 from narrowbench.reports.tables.suites import FASTEST, suite_tables
+from narrowbench.reports.tables.table import Table
 
 MOST_FAULTS = 20
-_LEGEND = (
-    f"A cell is one kernel on one case. {FASTEST} marks the fastest and any that it does not beat "
-    f"beyond the noise, {caveats.MARK} a caveat, and - an unsupported case. An error is the "
-    "largest relative L2 distance over the shapes: Format is what quantising costs, and a kernel's "
-    "is what it adds."
+_MARKS = {
+    FASTEST: "the fastest on its row, and is shared where the noise could explain the gap",
+    caveats.MARK: "a caveat: a known limit of that kernel, named below",
+    figures.UNTUNED: "a kernel with no tuned configuration for this GPU",
+    figures.HOST_BOUND: "a kernel that takes far longer to launch than to run",
+}
+_ERRORS = (
+    "Errors are relative L2 distances, the largest over the shapes. Quantising is what the number "
+    "format loses, and a kernel's figure is how far it is from the exact answer in that format."
 )
+
+
+def _legend(tables: list[Table]) -> str:
+    """Explain the marks that these tables of times have."""
+    text = " ".join(cell for table in tables for row in table.rows for cell in row)
+    marks = [f"{mark} marks {meaning}." for mark, meaning in _MARKS.items() if mark in text]
+    wrong = ["A wrong kernel failed the check of its output, so it has no time."] * (
+        "wrong" in text
+    )
+    return " ".join([*marks, *wrong, "A dash is a case that the kernel does not take.", _ERRORS])
 
 
 def summary_parts(report: Report) -> list[Part]:
     results, frame = report.results, report.frame
-    opening: list[Block] = [f"{summary.tally(frame)} {_LEGEND}", summary.alarms(results, frame)]
+    suites = suite_tables(report.sections)
+    times = [own.comparison() for own in suites]
+    tally = f"{summary.tally(frame)} A cell is one kernel on one shape and variant."
+    opening: list[Block] = [tally, summary.alarms(results, frame), _legend(times) * bool(times)]
     faults = summary.faults(frame)
     if (more := len(faults) - MOST_FAULTS) > 0:
         faults[MOST_FAULTS:] = [f"The full report has {more} more."]
     notes = [*summary.about_rounds(results, frame), *summary.cautions(frame)]
+    if not all(map(competes, frame["impl"].unique())):
+        notes.append("Emulations and narrowbench's own kernels show only where no library's ran.")
     return with_content(
         [
             Part("", opening),
             *(
-                Part(own.title, [own.answer(), own.comparison(), own.accuracy()])
-                for own in suite_tables(report.sections)
+                Part(own.title, [own.answer(), table, own.accuracy()])
+                for own, table in zip(suites, times, strict=True)
             ),
             Part("Faults and caveats", [[*faults, *summary.caveat_lines(frame)]]),
             Part(

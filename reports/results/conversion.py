@@ -37,9 +37,9 @@ def converted(row: Measurement) -> Measurement:
             row = replace(row, dispatched=note.removeprefix(_DISPATCHED))
     if not row.library:
         return row
-    if row.status == "wrong" and predates_codes and (caveats := _caveats_of(row)):
+    if row.status == "wrong" and predates_codes and row.cause and (caveats := _caveats_of(row)):
         # A script has since shown that the fault is the library's.
-        return replace(row, caveats=caveats, cause=row.cause and row.cause.without("unproven_on"))
+        return replace(row.ended("wrong", row.cause.without("unproven_on")), caveats=caveats)
     is_unprobed = row.check_seed is None or any(note.endswith(_LIMIT) for note in row.notes)
     if row.status == "ok" and is_unprobed and not row.caveats:
         return replace(row, caveats=_caveats_of(row))

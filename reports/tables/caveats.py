@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from narrowbench.harness.records.caveats import BY_NAME, SCRIPT_FOLDER
+from narrowbench.harness.records.caveats import BY_NAME
 from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.tables import figures
 
@@ -31,10 +31,10 @@ def _caveat(name: str, rows: list[Row]) -> str:
     if name not in BY_NAME:
         return f"{MARK} {_kernels(rows)} has the caveat {name}, which a later narrowbench explains."
     caveat = BY_NAME[name]
-    line = f"{MARK} {_kernels(rows)}: it {caveat.line} Shown by {SCRIPT_FOLDER}/{caveat.script}."
-    if any(row["status"] == "wrong" for row in rows):
-        line += " Its rows here are from before caveats, and so are wrong and have no time."
-    return line
+    line = f"{_kernels(rows)}: it {caveat.line} narrowbench's script {caveat.script} shows it."
+    if all(row["status"] == "wrong" for row in rows):
+        return f"Wrong only by a known limit, for which a new run would give it a time: {line}"
+    return f"{MARK} {line}"
 
 
 def _gone(rows: list[Row]) -> Iterable[str]:

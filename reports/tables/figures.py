@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 ABSENT = "-"
+UNTUNED, HOST_BOUND = "†", "⌛"
 
 
 def _is_absent(value: Any) -> bool:

@@ -42,8 +42,9 @@ def versions(process: Process, results: Results) -> str:
     found += [f"CUDA {process.cuda}"] if process.cuda else []
     if process.cuda_compat:
         found.append(f"forward-compatibility libraries {process.cuda_compat}")
-    place = f"{process.env}, not as locked" if _departures(process) else process.env
-    return f"{place}: {', '.join(found) or 'no version is recorded'}."
+    line = f"{process.env} ran with {', '.join(found) or 'no recorded version'}."
+    count = len(_departures(process))
+    return line + f" {counted(count, 'package')} differed from its lock." * bool(count)
 
 
 def lock_warnings(results: Results) -> list[str]:

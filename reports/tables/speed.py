@@ -15,11 +15,9 @@ from narrowbench.reports.tables import caveats, figures
 from narrowbench.reports.tables.table import Table
 
 _MOST_PAIRED = 24
-_UNTUNED = "†"
 _THROTTLED = "‡"
 _SHARED = "§"
 _CACHED = "¶"
-_HOST_BOUND = "⌛"
 _APART = "≈"
 
 
@@ -123,14 +121,17 @@ def _times(section: Section) -> Table:
             section.grid("caveats").map(lambda names: isinstance(names, tuple) and bool(names)),
             "It has a caveat, which the summary gives.",
         ),
-        _UNTUNED: (section.grid("tuned").isin([False]), "No tuned configuration for this GPU."),
+        figures.UNTUNED: (
+            section.grid("tuned").isin([False]),
+            "No tuned configuration for this GPU.",
+        ),
         _THROTTLED: (section.grid("throttled").isin([True]), "The GPU was throttling."),
         _SHARED: (section.grid("other_processes").fillna(0) > 0, "Another process was on the GPU."),
         _CACHED: (
             section.grid("above_peak").isin([True]),
             "Above the memory's peak rate: L2 took part of the traffic.",
         ),
-        _HOST_BOUND: (
+        figures.HOST_BOUND: (
             section.grid("host_bound").isin([True]),
             "The call blocks the host, or its host time or gaps dwarf this time: see the notes.",
         ),

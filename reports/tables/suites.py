@@ -44,6 +44,7 @@ class _Grid:
     @cached_property
     def cells(self) -> dict[tuple[str, str], Row]:
         columns = ["line", "column", "status", "time_us", "caveats", "sizes", "shape", "mode"]
+        columns += ["tuned", "host_bound"]
         shown = self.section.cells[self.section.cells["column"].isin(self.names)]
         return {(row["line"], row["column"]): row for row in records(shown[columns])}
 
@@ -54,7 +55,9 @@ class _Grid:
         if row["status"] != "ok":
             return str(row["status"])
         is_fastest = name in self.section.leaders.get(line, ()) and self.section.rankings[line][1:]
-        return f"{figures.figure(row['time_us'])}{FASTEST if is_fastest else ''}{caveats.mark(row)}"
+        marks = FASTEST * bool(is_fastest) + caveats.mark(row)
+        marks += figures.UNTUNED * (row["tuned"] is False)
+        return figures.figure(row["time_us"]) + marks + figures.HOST_BOUND * bool(row["host_bound"])
 
 
 def _grids(sections: list[Section], *, ranked: bool) -> list[_Grid]:
@@ -82,10 +85,11 @@ class SuiteTables:
                 if section.rankings[line][1:]
             ]
             wins = Counter(name for names in contested for name in names).most_common(3)
-            if counts := ", ".join(f"{name} on {count}" for name, count in wins):
-                sentences.append(
-                    f"Fastest or tied, of {counted(len(contested), f'{op} case')}: {counts}."
-                )
+            if wins:
+                (name, count), *others = wins
+                rest = "".join(f", {other} in {times}" for other, times in others)
+                cases = counted(len(contested), f"{op} case")
+                sentences.append(f"{name} is fastest or tied in {count} of {cases}{rest}.")
         return " ".join(sentences)
 
     def comparison(self) -> Table:
@@ -104,15 +108,16 @@ class SuiteTables:
                 times = [grid.text(line, name) for name in names]
                 times += [self._other_work(grid, line, name, op) for name, op in extra]
                 scale = _against_yardstick(grid.section, line) if yardstick else []
-                lines.append([self._work(grid, rows, first), *sizes, *times, *scale])
-        headers = ["Work", *(axis.upper() if len(axis) == 1 else axis for axis in axes), *names]
+                lines.append([self._variant(grid, rows, first), *sizes, *times, *scale])
+        headers = ["Variant", *(axis.upper() if len(axis) == 1 else axis for axis in axes), *names]
         headers += [f"{name} ({op})" for name, op in extra]
         headers += [yardstick.name, f"Best vs {yardstick.name}"] if yardstick else []
         caption = []
         if usual := fields_text(self._usual_fields):
             caption.append(f"Unless a row says otherwise, {' '.join(usual)}.")
         caption += [
-            f"{g.section.first['op']} is ranked apart. {g.section.operation.title}."
+            f"The {g.section.first['op']} columns have their own {FASTEST}, since they time other "
+            f"work: {g.section.operation.title}."
             for g in beside[:1]
         ]
         if not any(grid.section.leaders or grid.section.wrong for grid in rows):
@@ -125,14 +130,15 @@ class SuiteTables:
         names = _names(self.grids)
         lines = []
         for grid in self.grids:
-            cells = grid.section.cells
-            worst = cells[cells["status"] == "ok"].groupby("column")["kernel_error"].max()
-            texts = {name: _percent(error) for name, error in worst.items() if name in grid.names}
-            texts |= dict.fromkeys(grid.section.wrong & {*grid.names}, "wrong")
-            loss = cells.loc[cells["column"].isin(grid.names), "format_error"].max()
-            errors = (texts.get(name, figures.ABSENT) for name in names)
-            lines.append([self._work(grid, self.grids), _percent(loss), *errors])
-        return _table(f"{self.title}: error in %", ["Work", "Format", *names], lines, 1, "")
+            shown = grid.section.cells[grid.section.cells["column"].isin(grid.names)]
+            for mode, cells in shown.groupby(shown["mode"].astype("string").fillna(""), sort=False):
+                worst = cells[cells["status"] == "ok"].groupby("column")["kernel_error"].max()
+                texts = {name: _percent(error) for name, error in worst.items()}
+                texts |= dict.fromkeys(cells["column"][cells["status"] == "wrong"], "wrong")
+                variant = f"{self._variant(grid, self.grids)} {mode}".strip()
+                errors = (texts.get(name, figures.ABSENT) for name in names)
+                lines += [[variant, _percent(cells["format_error"].max()), *errors]] * bool(texts)
+        return _table(f"{self.title}: error in %", ["Variant", "Quantising", *names], lines, 1, "")
 
     @cached_property
     def _beside(self) -> list[_Grid]:
@@ -160,12 +166,12 @@ class SuiteTables:
         names = Counter(name for name, _ in every)
         return [pair for pair, count in Counter(every).items() if count > _USUAL * names[pair[0]]]
 
-    def _work(self, grid: _Grid, among: list[_Grid], row: Row | None = None) -> str:
+    def _variant(self, grid: _Grid, among: list[_Grid], row: Row | None = None) -> str:
         """Name what sets a row apart from the table's others, beside its sizes."""
         first = grid.section.first
-        words = [first["op"]] if any(g.section.first["op"] != first["op"] for g in among) else []
+        words = [] if all(g.section.is_main for g in among) else [first["op"]]
         for name, value in (pair for pair in first["fields"] if pair not in self._usual_fields):
-            words.append(value if name in ("format", "dtype") else f"{name}={value}")
+            words.append(value if name == "format" else f"{name}={value}")
         # After its sizes, a line's label has any mode, tensor or inputs.
         return " ".join([*words, *(row["line"].split(" ")[1:] if row else [])])
 

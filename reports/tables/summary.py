@@ -7,7 +7,7 @@ import pandas as pd
 
 from narrowbench.harness.records.reasons import NOT_REACHED, OF_THE_HOST
 from narrowbench.harness.records.results import FAILURES
-from narrowbench.harness.records.text import counted
+from narrowbench.harness.records.text import counted, slow_line
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import UNRANKED, Row, records
 from narrowbench.reports.analysis.sections import SETTING
@@ -20,8 +20,8 @@ _VERBS = {"wrong": "is wrong", "error": "fails", "timeout": "times out", UNRANKE
 
 
 def tally(frame: pd.DataFrame) -> str:
-    """Count the cells by status. Kernels for other GPUs are no part of this run's answer."""
-    own = frame[~outcomes.is_for_other_gpus(frame)]
+    """Count the cells by status, but for the ceilings and the kernels of other GPUs."""
+    own = frame[~outcomes.is_for_other_gpus(frame) & (frame["role"] != "ceiling")]
     counts = {status: f"{n} {status}" for status, n in Counter(own["status"]).most_common()}
     if marked := own["caveat"].count():
         counts["ok"] += f" ({marked} with a caveat)"
@@ -57,16 +57,15 @@ def not_measured(results: Results, frame: pd.DataFrame) -> list[str]:
     found, rows = [], outcomes.without_time(frame)
     for code in OF_THE_HOST:
         if own := [row for row in rows if row["cause"] and row["cause"].code == code]:
-            found.append(
-                f"Not measured: {outcomes.named_in(own, 'impl')}, which {own[0]['cause']}."
-            )
-    if slow := sorted({impl for run in results.runs.values() for impl in run.slow_left_out}):
-        found.append(f"Left out as slow to compile, which --slow adds: {', '.join(slow)}.")
+            cells, impls = counted(outcomes.cell_count(own), "cell"), outcomes.named_in(own, "impl")
+            found.append(f"Not measured: {cells} of {impls}. Each {own[0]['cause']}.")
+    found += slow_line(sorted({x for run in results.runs.values() for x in run.slow_left_out}))
     others = frame[outcomes.is_for_other_gpus(frame)]
     if kernels := len(others[["op", "impl"]].drop_duplicates()):
         ops = figures.some(list(others["op"].unique()), _MOST_NAMED)
-        need = "a GPU" if set(others["gpu"]) == {"CPU"} else "other GPUs"
-        found.append(f"Not counted: {counted(kernels, 'kernel')} for {need}, in {ops}.")
+        need = "a GPU" if set(others["gpu"]) == {"CPU"} else "another GPU"
+        count = counted(kernels, "kernel that needs", "kernels that need")
+        found.append(f"Not counted: {count} {need}, in {ops}.")
     return found
 
 
@@ -79,7 +78,8 @@ def setting(results: Results, frame: pd.DataFrame) -> list[str]:
         fewest, most = own["rounds"].min(), own["rounds"].max()
         rounds = counted(most, "round") if fewest == most else f"{fewest} to {most} rounds"
         method = f"timer {timer}, cache {cache}, power {power}, {rounds}"
-        found.append(f"{gpu}{''.join(drivers)}: {method}.")
+        meaning = " A time is how long the GPU was busy, without launch cost." * (timer == "trace")
+        found.append(f"{gpu}{''.join(drivers)}: {method}.{meaning}")
     found += (provenance.versions(process, results) for process in results.processes)
     return list(dict.fromkeys([*found, *map(provenance.made_by, results.runs.values())]))
 
@@ -100,6 +100,8 @@ def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
     found = []
     if any(run.device == "cpu" for run in results.runs.values()):
         found.append("CPU run: times taken on a CPU say nothing about GPU kernels.")
+    if not (frame["time_us"].notna() & (frame["role"] != "ceiling")).any():
+        found.append("No kernel has a time.")
     if unreached := sum(row.cause == NOT_REACHED for row in results.measurements):
         missing = counted(unreached, "planned measurement was", "planned measurements were")
         found.append(f"The run stopped early: {missing} not made.")
@@ -139,7 +141,9 @@ def about_rounds(results: Results, frame: pd.DataFrame) -> list[str]:
     found, races = [], [name for name, run in results.runs.items() if run.question]
     is_race, is_ok = frame["run"].isin(races), frame["status"] == "ok"
     if (is_ok & ~is_race & (frame["rounds"] == 1)).any():
-        found.append("One round gives no interval, so a small lead may be noise. Use --rounds 3.")
+        found.append(
+            "One round gives no interval, so a small lead may be noise. Add --resume --rounds 3."
+        )
     planned = sum(len(run.plan) for run in results.runs.values())
     if extra := [row for row in results.measurements[planned:] if row.run not in races]:
         cells, most = {(row.run, row.key[:-1]) for row in extra}, max(row.round for row in extra)

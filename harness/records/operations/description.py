@@ -7,6 +7,9 @@ from typing import Any, Literal
 # The value of `Description.ceiling` for the operation that measures bandwidth.
 MEMORY = "memory"
 
+# A server gives these new values in every step, and so does the check.
+LIVE_ARGUMENTS = ("a", "x", "topk_ids", "topk_weights", "starts", "counts", "row_groups")
+
 
 @dataclass(frozen=True)
 class Mode:

@@ -31,6 +31,7 @@ def altered(name, alter):
         ("moe", "topk_ids"),
         ("moe", "topk_weights"),
         ("grouped-gemm", "counts"),
+        ("grouped-gemm", "starts"),
     ],
 )
 def test_a_routing_that_is_read_ahead_is_wrong(bench, op, name):
@@ -38,7 +39,9 @@ def test_a_routing_that_is_read_ahead_is_wrong(bench, op, name):
         given.arguments[name] = given[name].clone()
         return given.honest
 
-    assert_wrong(measure(bench, op, prepare), step="fresh-before")
+    row = measure(bench, op, prepare)
+    assert_wrong(row, step="fresh-before")
+    assert name in row.cause.fields["live"]
 
 
 def through(dtype):

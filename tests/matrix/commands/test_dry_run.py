@@ -99,7 +99,7 @@ def test_resuming_lists_what_is_missing_and_mends_nothing(tmp_path, dry_run):
     file.write_bytes(file.read_bytes()[:-20])
 
     assert [cell[3].split()[0] for cell in cells_in(dry_run(*run, "--resume").out)] == ["2x128"]
-    assert "its plan differs" in dry_run(*run, "--resume", "--rounds=2", status=2).err
+    assert "its plan differs" in dry_run(*run, "--resume", "--shape=3x128", status=2).err
     assert "already holds run.jsonl" in dry_run(*run, status=2).err
 
 
@@ -120,3 +120,8 @@ def test_slurm_gets_no_job(dry_run):
 )
 def test_it_refuses_what_the_run_would(dry_run, option, message):
     assert message in dry_run(*QUANT, option, status=2).err
+
+
+def test_it_names_the_backends_that_wait_for_slow(dry_run):
+    said = dry_run("run", "vllm", "--suite=moe", "--quick").err
+    assert "which --slow adds: vllm/flashinfer-cutlass, vllm/humming." in said

@@ -130,14 +130,17 @@ def test_another_run_is_refused_and_left_as_it_was(out, capsys, options, change,
     assert contents(out) == before
 
 
-def test_a_finished_run_can_get_more_rounds_and_keeps_its_rows(out):
-    before = (out / ROWS).read_bytes()
-    assert cli.main([*map(str, RUN), "--rounds=3", f"--out={out}", "--resume"]) == 0
+def test_a_finished_run_can_get_more_rounds_and_keeps_its_rows(out, capsys):
+    before, everything = (out / ROWS).read_bytes(), contents(out)
+    more = [*map(str, RUN), "--rounds=3", f"--out={out}", "--resume"]
+    assert (cli.main([*more, "--dry-run"]), contents(out)) == (0, everything)
+    assert cli.main(more) == 0
     assert (out / ROWS).read_bytes().startswith(before)
     assert set(map(tuple, rounds_by_m(out).values())) == {(1, 1, 2, 2, 3, 3)}  # Two kernels.
     (run,) = records(out, "run")
     assert len(run["plan"]) == len(records(out, "measurement"))
     assert cli.main([*map(str, RUN), "--rounds=2", f"--out={out}", "--resume"]) == 2
+    assert "it has --rounds 3" in capsys.readouterr().err
 
 
 def test_a_new_run_never_overwrites_and_resume_needs_a_run(out, tmp_path):

@@ -30,7 +30,8 @@ def test_a_kernel_with_a_caveat_is_ranked_and_marked_in_every_format(tmp_path):
     assert "misreads activations that are a slice" in line
     assert "strided" in line
     assert IMPL in tables(render(report, "md"))["Use"][0][0]["Use"]
-    exported = csv.DictReader(render(report, "csv").splitlines())
+    exported = list(csv.DictReader(render(report, "csv").splitlines()))
+    assert [line["caveat_names"] for line in exported] == [CAVEAT, ""]
     assert ["slice" in line["caveat"] for line in exported] == [True, False]
     assert "slice" in strict_json(render(report, "best"))[0]["best"]["caveat"]
 
@@ -67,6 +68,7 @@ def test_a_fault_takes_one_line_with_its_doubt_and_the_pages_have_its_replay(tmp
         "is not yet proven on compute capability 9.0, so the fault may be narrowbench's."
     )
     assert "To replay: a command" in render(report, "md")
+    assert strict_json(render(report, "json"))["rows"][0]["reason_code"] == "changed-inputs"
 
 
 def test_a_kernel_that_was_wrong_here_is_not_said_never_to_have_run(tmp_path):
@@ -90,6 +92,6 @@ def test_a_crowded_list_has_first_what_only_the_host_kept_from_running(tmp_path)
 
 
 def test_the_page_says_how_many_warnings_are_not_under_its_chart(tmp_path):
-    rows = [replace(wrong(), impl=f"a/{n}") for n in range(5)]
+    rows = [replace(wrong(), impl=f"a/{n}") for n in range(5)] + [row("b/y", 9)]
     page = render(open_report([write(tmp_path, rows)], []), "html")
     assert (page.count("Warning.</strong>"), "The summary below has 2 more." in page) == (3, True)

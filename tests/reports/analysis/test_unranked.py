@@ -65,7 +65,7 @@ def test_a_cell_that_stops_being_ranked_fails_the_gate(tmp_path):
 
 def test_a_row_that_the_host_holds_back_is_marked(tmp_path):
     text = markdown_of(stored(tmp_path, row("lib/a", 10, host_bound=True), row("lib/b", 20)))
-    assert ("10.0⌛" in text.replace(" ", "").replace("*", ""), text.count("⌛")) == (True, 2)
+    assert ("10.0⌛" in text.replace(" ", "").replace("*", ""), text.count("⌛")) == (True, 4)
 
 
 def test_a_release_whose_time_is_not_ranked_is_no_upgrade(tmp_path):

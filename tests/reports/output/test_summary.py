@@ -26,7 +26,7 @@ def test_a_suite_gets_its_times_and_its_errors_and_the_faults_come_after(tmp_pat
     shape = {"M": "64", "N": "4096", "K": "4096"}
     kernels = {"a/x": "10.0★", "b/y": "20.0", "c/z": "wrong"}
     assert times == [shape | kernels | {"BF16": "40.0", "Best vs BF16": "4.00x"}]
-    assert errors == [{"Format": "3.70", "a/x": "0.166", "b/y": "0.400", "c/z": "wrong"}]
+    assert errors == [{"Quantising": "3.70", "a/x": "0.166", "b/y": "0.400", "c/z": "wrong"}]
     assert text.index("error in %") < text.index("- c/z in env-1 is wrong")
 
 
@@ -35,8 +35,35 @@ def test_kernels_for_other_gpus_take_one_line_and_are_not_counted(tmp_path, summ
     rows = [row(f"b/{n}", None, m).ended("unsupported", cause) for n in (1, 2) for m in (1, 64)]
     text = summary(write(tmp_path, [row("a/x", 10), *rows]))
     assert "1 cell: 1 ok." in text
-    assert "- Not counted: 2 kernels for other GPUs, in fp8-gemm." in text
+    assert "- Not counted: 2 kernels that need another GPU, in fp8-gemm." in text
     assert "b/1" not in text
+
+
+def test_each_mode_of_a_cast_has_its_own_errors(tmp_path, summary):
+    def cast(impl, mode, **errors):
+        case = {"m": 64, "k": 128, "mode": mode}
+        return row(impl, 9, op="mx-cast", suite="mx-cast", case=case, **errors)
+
+    rows = [cast("a/x", "dim0_mxfp4_floor", format_error=0.115), cast("b/y", "dim0_mxfp8_floor")]
+    (errors,) = tables(summary(write(tmp_path, rows)))["mx-cast: error in %"]
+    assert [list(line.values()) for line in errors] == [
+        ["dim0_mxfp4_floor", "11.5", "0.166", "-"],
+        ["dim0_mxfp8_floor", "3.70", "-", "0.166"],
+    ]
+
+
+def test_other_work_than_the_suites_is_named_and_so_is_an_untuned_kernel(tmp_path, summary):
+    work = {"op": "nvfp4-w4a16-gemm", "suite": "nvfp4-gemm", "case": {"m": 1, "n": 64, "k": 64}}
+    text = summary(write(tmp_path, [row("a/x", 9, tuned=False, **work)]))
+    ((line,),) = tables(text)["nvfp4-gemm: time in µs"]
+    assert (line["Variant"], line["a/x"]) == ("nvfp4-w4a16-gemm", "9.00†")
+    assert ("† marks" in text, "⚠" in text) == (True, False)
+
+
+def test_a_run_with_only_ceilings_does_not_look_like_a_success(tmp_path, summary):
+    ceiling = row("torch/copy", 9, op="copy", role="ceiling", case={"m": 64, "k": 64})
+    text = summary(write(tmp_path, [ceiling]))
+    assert ("0 cells." in text, "No kernel has a time." in text) == (True, True)
 
 
 def test_the_report_opens_with_it(tmp_path, summary):

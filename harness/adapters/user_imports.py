@@ -21,8 +21,9 @@ _RESERVED = {*sys.stdlib_module_names, "narrowbench", "numpy", "pynvml", "torch"
 
 
 def import_module(name: str) -> ModuleType:
-    package, top, *_ = name.split(".")
-    _offer_plain_names(Path(importlib.import_module(package).__path__[0], top))
+    package, *inner = name.split(".")
+    if package == USER_PACKAGE:
+        _offer_plain_names(Path(importlib.import_module(package).__path__[0], inner[0]))
     return importlib.import_module(name)
 
 

@@ -14,6 +14,7 @@ from narrowbench.harness.records.results import EvidenceLevel, Status
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.locks import Lock, read_lock
 from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.reports.results.writing import write_whole
 
 if TYPE_CHECKING:
     from narrowbench.reports.results.load import Results
@@ -90,9 +91,8 @@ def read_evidence(env: Environment, lock: Lock | None = None) -> Evidence:
 def write_evidence(env: Environment, evidence: Evidence) -> None:
     text = json.dumps(asdict(evidence), indent=1, sort_keys=True)
     # One line for each adapter.
-    (env.folder / _FILE).write_text(
-        text.replace("\n   ", " ").replace("\n  ]", " ]") + "\n", encoding="utf-8"
-    )
+    text = text.replace("\n   ", " ").replace("\n  ]", " ]")
+    write_whole(env.folder / _FILE, f"{text}\n".encode())
 
 
 def proofs_in(results: "Results", status: Status) -> dict[str, Proofs]:

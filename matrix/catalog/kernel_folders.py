@@ -1,13 +1,15 @@
 """`--kernel FOLDER`: which of a folder's files belong to its kernels."""
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from narrowbench.matrix.base import paths, terminal
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.base.user_files import read_bytes
+from narrowbench.matrix.base.user_files import read_bytes, read_text
+from narrowbench.matrix.catalog.kernel_imports import imported_by
 from narrowbench.reports.results.files import RUN_FILE, forms
 
 # Every results folder and every Slurm job gets a copy.
@@ -24,29 +26,57 @@ _BUILD_FOLDERS = ("build", "dist", "cmake-build-*")
 _BUILT_FILES = ("*.o", "*.a", "*.so", "*.so.[0-9]*", "*.cubin", "*.fatbin", "*.whl")
 
 
-def read_folder(folder: Path) -> dict[str, bytes]:
-    """By their paths within it. A warning names whatever a kernel might miss."""
-    files: dict[str, bytes] = {}
-    left_out: list[str] = []
-    size = 0
+# Results are made to be published, so only sources are stored, and what this file asks for.
+INCLUDE_FILE = "narrowbench.include"
+_COMPILED = (".cu", ".cuh", ".ptx", ".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".inl")
+
+
+def read_folder(folder: Path, has_kernels: Callable[[str, bytes], bool]) -> dict[str, bytes]:
+    """Give the files to store, by their paths within the folder. A warning names the others."""
     try:
-        for path, why_not in _walk(folder, [folder.resolve()]):
-            name = path.relative_to(folder).as_posix()
-            if why_not:
-                left_out.append(f"{name} ({why_not})")
-                continue
-            files[name] = read_bytes(path)
-            size += len(files[name])
-            if size > MOST_BYTES or len(files) > MOST_FILES:
-                raise UsageError(
-                    f"{folder} holds more than {MOST_FILES} files or {MOST_BYTES >> 20} MiB; "
-                    "give --kernel a folder with only what the kernel needs"
-                )
+        walked = itertools.islice(_walk(folder, [folder.resolve()]), MOST_FILES + 1)
+        reasons = {path.relative_to(folder).as_posix(): why_not for path, why_not in walked}
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
-    if left_out:
+    too_much = UsageError(
+        f"{folder} holds more than {MOST_FILES} files or {MOST_BYTES >> 20} MiB; "
+        "give --kernel a folder with only what the kernel needs"
+    )
+    if len(reasons) > MOST_FILES:
+        raise too_much
+    usable = [name for name, why_not in reasons.items() if not why_not]
+    needed = _needed(folder, usable, has_kernels)
+    if sum((folder / name).stat().st_size for name in needed) > MOST_BYTES:
+        raise too_much
+    if left_out := [f"{name} ({why_not})" for name, why_not in reasons.items() if why_not]:
         terminal.warn(f"left out of {folder}: {terminal.some(left_out)}")
-    return files
+    if others := [name for name in usable if name not in needed]:
+        terminal.warn(
+            f"not stored from {folder}: {terminal.some(others)}. If a kernel needs one, list it "
+            f"in {folder / INCLUDE_FILE}."
+        )
+    return {name: read_bytes(folder / name) for name in usable if name in needed}
+
+
+def _needed(folder: Path, names: list[str], has_kernels: Callable[[str, bytes], bool]) -> set[str]:
+    def read(name: str) -> bytes:
+        return read_bytes(folder / name)
+
+    lines = read_text(folder / INCLUDE_FILE).split("\n") if INCLUDE_FILE in names else []
+    asked = set()
+    for glob in (line for line in map(str.strip, lines) if line and not line.startswith("#")):
+        own = glob.removeprefix("./").rstrip("/")
+        if not (found := {x for x in names if x == own or _is_under(x, own)}):
+            raise UsageError(f"{folder / INCLUDE_FILE} lists {glob!r}, which is no file to store")
+        asked |= found
+    python = {name for name in names if name.endswith(".py")}
+    roots = [name for name in sorted(python) if name in asked or has_kernels(name, read(name))]
+    compiled = {name for name in names if name.endswith(_COMPILED) or name == INCLUDE_FILE}
+    return asked | compiled | imported_by(roots, python, read, folder.resolve().name)
+
+
+def _is_under(name: str, glob: str) -> bool:
+    return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}/*")
 
 
 def is_stored_member(name: str) -> bool:

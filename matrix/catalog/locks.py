@@ -3,10 +3,10 @@
 import hashlib
 import io
 import os
-import re
 import shlex
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from narrowbench.harness.records.results import Difference
@@ -15,8 +15,10 @@ from narrowbench.matrix.base.index import package_index
 from narrowbench.matrix.base.processes import run_command
 from narrowbench.matrix.base.user_files import MOST_BYTES
 from narrowbench.matrix.base.uv_program import uv_program
+from narrowbench.matrix.catalog.lock_syntax import ParsedLock, build_line, parse_lock
 from narrowbench.matrix.catalog.vendors import Environment, SourceBuild
 from narrowbench.reports.results.files import any_form, forms, open_bytes
+from narrowbench.reports.results.writing import write_files
 
 REQUEST_FILE = "requirements.in"
 LOCK_FILE = "requirements.txt"
@@ -24,18 +26,17 @@ LOCK_FILE = "requirements.txt"
 SOURCE_LOCK_FILE = "source.txt"
 # A universal lock made for the oldest supported Python also serves the newer ones.
 _OLDEST_PYTHON = "3.11"
-_BUILT_WITH = "# Built with: "
-_LOCK_LINE = re.compile(
-    r"""\w[\w.-]*==[\w.+!]+( ; (?!.*\s-)[\w .'"()<>=!*~-]+)? \\"""
-    r"| +--hash=sha256:[0-9a-f]{64}( \\)?"
-    rf"|{_BUILT_WITH}([\w.+-]+=[\w.+-]+( |$))*",
-    re.ASCII,
-)
+_LONGEST_LINK = 256
 
 
 @dataclass(frozen=True)
 class Lock:
     text: str
+    place: str = field(default="the lock", compare=False)  # For a message.
+
+    @cached_property
+    def parsed(self) -> ParsedLock:
+        return parse_lock(self.text, self.place)
 
     @property
     def digest(self) -> str:
@@ -44,36 +45,30 @@ class Lock:
     @property
     def entries(self) -> list[str]:
         """Each pin with its hashes."""
-        return re.findall(r"^\w.*\n?(?: .*\n?)*", self.text, flags=re.MULTILINE)
+        return [pin.text for pin in (*self.parsed.wheels, *self.parsed.sources)]
 
     @property
     def source_build(self) -> SourceBuild | None:
-        _, comment, sources = self.text.partition(_BUILT_WITH)
-        if not comment:
+        if (variables := self.parsed.variables) is None:
             return None
-        settings = (word.split("=") for word in sources.partition("\n")[0].split())
-        packages = re.findall(r"^([\w.-]+)==", sources, re.MULTILINE)
-        return SourceBuild(packages=packages, variables=dict(settings))
+        return SourceBuild(packages=[pin.name for pin in self.parsed.sources], variables=variables)
 
     def write_files(self, folder: Path) -> None:
-        """As the installers and the image recipe read it."""
-        wheels, comment, sources = self.text.partition(_BUILT_WITH)
+        """Write what was parsed, and nothing else, for the installers and the image recipe."""
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / LOCK_FILE).write_text(wheels, encoding="utf-8")
-        if comment:
-            (folder / SOURCE_LOCK_FILE).write_text(comment + sources, encoding="utf-8")
+        for name, text in _files(self.parsed).items():
+            (folder / name).write_text(text, encoding="utf-8")
 
     def pins(self, markers: dict[str, str]) -> dict[str, str]:
         """The version of each package that applies to an interpreter with these markers."""
         # These are imported late, since `list` reads locks and must be quick.
-        from packaging.requirements import Requirement
+        from packaging.markers import Marker
         from packaging.utils import canonicalize_name
 
-        lines = re.findall(r"^[A-Za-z0-9][^\\\n]*", self.text, flags=re.MULTILINE)
         return {
-            canonicalize_name(pin.name): next(iter(pin.specifier)).version
-            for pin in map(Requirement, lines)
-            if pin.marker is None or pin.marker.evaluate(markers)
+            canonicalize_name(pin.name): pin.version
+            for pin in (*self.parsed.wheels, *self.parsed.sources)
+            if pin.marker is None or Marker(pin.marker).evaluate(markers)
         }
 
     def differences(self, installed: dict[str, str], markers: dict[str, str]) -> list[Difference]:
@@ -83,6 +78,14 @@ class Lock:
             for name in sorted(locked.keys() | installed.keys())
             if locked.get(name) != installed.get(name)
         ]
+
+
+def _files(parsed: ParsedLock) -> dict[str, str]:
+    files = {LOCK_FILE: "".join(pin.text for pin in parsed.wheels)}
+    if parsed.variables is not None:
+        sources = (pin.text for pin in parsed.sources)
+        files[SOURCE_LOCK_FILE] = "".join([build_line(parsed.variables), *sources])
+    return files
 
 
 def read_lock(env: Environment) -> Lock:
@@ -100,7 +103,7 @@ def read_lock(env: Environment) -> Lock:
         raise UsageError(f"{env.name} has no lock: {fix}")
     if is_pin and request.read_text(encoding="utf-8-sig") != _request(env):
         raise UsageError(f"the matrix has changed since {env.name} was locked: {fix}")
-    return Lock(_locked_text(env))
+    return Lock(_locked_text(env), f"the lock of {env.name}")
 
 
 def write_lock(env: Environment, *, upgrade: bool) -> Lock:
@@ -125,15 +128,14 @@ def write_lock(env: Environment, *, upgrade: bool) -> Lock:
     if "://" in resolved:
         raise SetupError(f"the lock of {env.name} would name a URL; pin versions instead")
 
-    files = {LOCK_FILE: "", SOURCE_LOCK_FILE: _build_line(env), REQUEST_FILE: _request(env)}
-    for entry in Lock(resolved).entries:
-        is_built = entry.partition("==")[0] in [canonicalize_name(name) for name in built]
-        files[SOURCE_LOCK_FILE if is_built else LOCK_FILE] += entry
-    env.folder.mkdir(parents=True, exist_ok=True)
-    (env.folder / SOURCE_LOCK_FILE).unlink(missing_ok=True)
-    for name, text in files.items():
-        if text:
-            (env.folder / name).write_text(text, encoding="utf-8")
+    parsed = ParsedLock(variables=env.source_build.variables if env.source_build else None)
+    for pin in parse_lock(resolved, f"the new lock of {env.name}").wheels:
+        is_built = pin.name in [canonicalize_name(name) for name in built]
+        (parsed.sources if is_built else parsed.wheels).append(pin)
+    files = _files(parsed) | {REQUEST_FILE: _request(env)}
+    write_files(env.folder, {name: text.encode() for name, text in files.items()})
+    if not env.source_build:
+        (env.folder / SOURCE_LOCK_FILE).unlink(missing_ok=True)
     return read_lock(env)
 
 
@@ -144,28 +146,37 @@ def stored_lock(stored: Path, name: str, digest: str) -> Lock:
         if link := next(links, None):
             raise UsageError(f"{link} is a broken link; copy the results again, with cp -rL")
         raise UsageError(f"{stored} is missing, so {name} cannot be rebuilt")
-    with open_bytes(stored) as stream:
+    with open_bytes(_behind_plain_link(stored)) as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", "replace").read(MOST_BYTES)
-    if Lock(text).digest != digest:
+    lock = Lock(text, str(stored))
+    if lock.digest != digest:
         raise UsageError(f"{stored} is not the lock that the run used: its digest differs")
-    # Anything else could make an installer fetch from elsewhere, or skip a hash.
-    for number, line in enumerate(text.splitlines(), start=1):
-        if not _LOCK_LINE.fullmatch(line):
-            raise UsageError(f"{stored}, line {number} is neither a pin nor a hash")
-    return Lock(text)
+    _require_markers(lock)
+    return lock
+
+
+def _require_markers(lock: Lock) -> None:
+    from packaging.markers import InvalidMarker, Marker
+
+    for pin in (*lock.parsed.wheels, *lock.parsed.sources):
+        try:
+            Marker(pin.marker or "os_name == ''")
+        except (InvalidMarker, RecursionError) as error:
+            raise UsageError(f"{lock.place}: the marker of {pin.name} cannot be read") from error
+
+
+def _behind_plain_link(file: Path) -> Path:
+    """Follow a link that git, where it makes none, has stored as a file with the target's name."""
+    if file.stat().st_size < _LONGEST_LINK and (text := file.read_bytes()).startswith(b"../"):
+        if not os.path.isfile(target := file.parent / os.fsdecode(text)):  # noqa: PTH113
+            raise UsageError(f"{file} stands for a link, whose target was not copied with it")
+        return target
+    return file
 
 
 def _locked_text(env: Environment) -> str:
     files = (env.folder / name for name in (LOCK_FILE, SOURCE_LOCK_FILE))
     return "".join(file.read_text(encoding="utf-8-sig") for file in files if file.is_file())
-
-
-def _build_line(env: Environment) -> str:
-    """The image recipe reads the build's variables from this comment."""
-    if env.source_build is None:
-        return ""
-    variables = " ".join(f"{name}={value}" for name, value in env.source_build.variables.items())
-    return f"{_BUILT_WITH}{variables}\n"
 
 
 def _request(env: Environment) -> str:
@@ -174,4 +185,4 @@ def _request(env: Environment) -> str:
         lines.append(f"# Without: {' '.join(env.without)}")
     if env.source_build:
         lines.append(f"# From source: {' '.join(env.source_build.packages)}")
-    return "\n".join([*lines, _build_line(env)])
+    return "\n".join([*lines, build_line(env.source_build.variables) if env.source_build else ""])

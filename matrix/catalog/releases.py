@@ -19,13 +19,22 @@ from narrowbench.matrix.catalog.vendors import Environment, Matrix
 from narrowbench.reports.results.load import load_results
 
 
-def with_releases(matrix: Matrix, names: list[str], resumed: Path | None = None) -> Matrix:
+def with_releases(
+    matrix: Matrix, names: list[str], resumed: Path | None = None, *, is_trusted: bool = False
+) -> Matrix:
     """Add the releases among the names. A run that is resumed goes on with its own locks."""
     envs = named_releases(matrix, names)
     stored = _locks_of(resumed, envs) if envs and resumed else {}
     for env in envs:
         if env.name not in stored:
             provide(matrix, env)
+        elif not (
+            is_trusted or _cached(env) == stored[env.name] or _mark(stored[env.name]).exists()
+        ):
+            raise UsageError(
+                f"{stored[env.name].place} was not made on this machine; read it, then add --trust "
+                "to install and run its packages"
+            )
     return matrix.including([_holding(env, stored.get(env.name)) for env in envs])
 
 
@@ -133,6 +142,12 @@ def _put(lock: Lock, folder: Path) -> None:
         lock.write_files(draft := Path(scratch, "lock"))
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
+    _mark(lock).touch()
+
+
+def _mark(lock: Lock) -> Path:
+    """Name the file that says that a lock was made here, or trusted."""
+    return _cache() / f".{lock.digest}.known"
 
 
 def _locks_of(folder: Path, envs: list[Environment]) -> Mapping[str, Lock]:

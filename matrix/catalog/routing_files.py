@@ -1,10 +1,9 @@
 """`--set routing=FILE`: how many tokens a user saw go to each expert."""
 
-import contextlib
 import csv
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +13,7 @@ from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import parse_json, read_text
+from narrowbench.matrix.catalog.text_tables import Columns, NoHeaderError, TextTable, whole_number
 
 _Item = TypeVar("_Item")
 _COLUMNS = ("count", "counts", "tokens")
@@ -82,23 +82,48 @@ def _read_counts(path: Path) -> list[int]:
 
 
 def _from_table(text: str, path: Path) -> list[int]:
-    delimiter = next((mark for mark in "\t;," if mark in text), " ")
-    table = csv.reader(text.splitlines(), delimiter=delimiter, skipinitialspace=True)
-    rows = {f"{path}, line {n}": row for n, row in enumerate(table, 1) if any(map(str.strip, row))}
-    if not rows:
+    try:
+        table = TextTable(text, path, Columns(_names_of, [("count",)]))
+    except NoHeaderError:
+        return _without_header(text, path)
+    names = _names_of(table.titles)
+    rows = [(f"{path}, line {row.line}", row.cells + [""] * len(names)) for row in table.rows()]
+    table.warn_of_skipped()
+    counts = names.index("count")
+    if "expert" not in names:
+        return [_count(cells[counts], place) for place, cells in rows]
+    return _by_expert([(at, cells[names.index("expert")], cells[counts]) for at, cells in rows])
+
+
+def _names_of(titles: Iterable[str]) -> list[str | None]:
+    """Find the counts and the experts. Beside the counts, one other column numbers the experts."""
+    words = [title.strip(" *`#").lower() for title in titles]
+    names: list[str | None] = [None] * len(words)
+    if found := [words.index(word) for word in _COLUMNS if word in words]:
+        names[found[0]] = "count"
+        others = [index for index in range(len(words)) if index != found[0]]
+        named = [index for index in others if words[index].startswith("expert")]
+        if named or len(others) == 1:
+            names[(named or others)[0]] = "expert"
+    return names
+
+
+def _without_header(text: str, path: Path) -> list[int]:
+    """Read numbers in one row, or in one column."""
+    lines = {n: line.strip() for n, line in enumerate(text.split("\n"), 1) if line.strip(" ,;\t")}
+    if not lines:
         raise UsageError(f"{path} holds no counts")
-    (_, first), *body = rows.items()
-    header = [name.strip().lower() for name in first]
-    if (counts := next((header.index(name) for name in _COLUMNS if name in header), None)) is None:
-        if body and any(len(row) > 1 for row in rows.values()):
-            raise UsageError(f"{path} has several columns; give the one to use the title `count`")
-        return [_count(item, place) for place, row in rows.items() for item in row]
-    body = [(place, row + [""] * len(header)) for place, row in body]
-    others = [index for index in range(len(header)) if index != counts]
-    named = [index for index in others if header[index].startswith("expert")]
-    if not named and len(others) != 1:
-        return [_count(row[counts], place) for place, row in body]
-    return _by_expert([(place, row[(named or others)[0]], row[counts]) for place, row in body])
+    delimiter = next((mark for mark in "\t;," if mark in text), " ")
+    rows = dict(
+        zip(
+            lines,
+            csv.reader(lines.values(), delimiter=delimiter, skipinitialspace=True),
+            strict=False,
+        )
+    )
+    if len(rows) > 1 and any(len(row) > 1 for row in rows.values()):
+        raise UsageError(f"{path} has several columns; give the one to use the title `count`")
+    return [_count(item, f"{path}, line {n}") for n, row in rows.items() for item in row]
 
 
 def _by_expert(entries: list[tuple[str, str, str]]) -> list[int]:
@@ -117,7 +142,4 @@ def _count(text: str, place: str) -> int:
 
 
 def _whole(text: str, place: str, meaning: str, most: int) -> int:
-    with contextlib.suppress(ValueError):
-        if 0 <= (number := float(text)) <= most and number.is_integer():
-            return int(number)
-    raise UsageError(f"{place}: {text.strip()!r} is not {meaning}")
+    return whole_number(text.strip(), f"{place}: {meaning} is {text.strip()[:40]!r}", 0, most)

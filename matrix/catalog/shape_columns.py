@@ -4,11 +4,10 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Iterable
-from decimal import Decimal
 
 from narrowbench.harness.records.operations import descriptions
-from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.limits import MAX_DIMENSION
+from narrowbench.matrix.catalog.text_tables import Columns, whole_number
 
 _WITH_REMARK = re.compile(r"([^(\[]+)[(\[]([^)\]]*)[)\]]")
 # Such a remark may be a unit, and then the cells are not the sizes themselves.
@@ -46,23 +45,9 @@ def _before_remark(title: str) -> str | None:
     return _by_letters().get(_letters(parts[1])) if parts and not _UNIT.search(parts[2]) else None
 
 
-def names_a_shape(titles: Iterable[str]) -> bool:
-    named = set(axes_of(titles))
-    return any(named.issuperset(axes) for axes in forms())
+def shape_columns() -> Columns:
+    return Columns(axes_of, forms())
 
 
 def size_in(text: str, what: str) -> int:
-    """A size is whole, so 4,096 and 4.096 can only be 4096. 4.000 could be 4 or 4000."""
-    if re.fullmatch(r"[1-9][0-9]{0,2}[.,]000", text):
-        whole = text[:-4]
-        raise UsageError(f"{what}, which could be {whole} or {whole}000; write it plainly")
-    if re.fullmatch(r"[1-9][0-9]{0,2}([.,'_\s\u2019])[0-9]{3}(\1[0-9]{3})*((?!\1)[.,]0+)?", text):
-        text = re.sub(r"\D", "", re.sub(r"[.,]0{1,2}$", "", text))
-    if not re.fullmatch(r"\+?[0-9]{1,20}([.,][0-9]{0,20})?([eE]\+?[0-9]{1,2})?", text):
-        raise UsageError(f"{what}, not a positive whole number")
-    number = Decimal(text.replace(",", "."))
-    if not 0 < number <= MAX_DIMENSION or number % 1:
-        raise UsageError(f"{what}, not a whole number from 1 to {MAX_DIMENSION}")
-    if int(number.as_tuple().exponent) > 0:
-        raise UsageError(f"{what}, which has lost its last digits; write it plainly")
-    return int(number)
+    return whole_number(text, what, 1, MAX_DIMENSION)

@@ -10,9 +10,9 @@ from narrowbench.harness.records.operations import descriptions
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import parse_json, read_text
-from narrowbench.matrix.catalog.shape_columns import axes_of, forms, names_a_shape, size_in
-from narrowbench.matrix.catalog.shape_tables import ShapeTable
+from narrowbench.matrix.catalog.shape_columns import axes_of, forms, shape_columns, size_in
 from narrowbench.matrix.catalog.shape_text import axis_name
+from narrowbench.matrix.catalog.text_tables import TextTable
 
 MOST_SHAPES = 20_000
 
@@ -74,7 +74,7 @@ def _listed(found: Any, path: Path) -> list[Any]:
     lists = [key for key, value in found.items() if isinstance(value, list)]
     if found.get("shapes"):
         key = "shapes"
-    elif len(lists) == 1 and not names_a_shape(found):
+    elif len(lists) == 1 and not shape_columns().are_enough(found):
         key = lists[0]
     else:
         return [found]
@@ -84,12 +84,10 @@ def _listed(found: Any, path: Path) -> list[Any]:
 
 
 def _table_entries(text: str, path: Path) -> Iterator[Entry]:
-    table = ShapeTable(text, path)
+    table = TextTable(text, path, shape_columns())
     for row in table.rows():
         yield f"{path}, line {row.line}", table.titles, row.cells
-    for reason, lines in table.skipped.items():
-        numbers = terminal.some(list(map(str, lines)))
-        terminal.warn(f"{path}: skipped line{'s' * (len(lines) > 1)} {numbers} ({reason})")
+    table.warn_of_skipped()
 
 
 def _shape(axes: list[str | None], values: list[Any], place: str) -> Shape:

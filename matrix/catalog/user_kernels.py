@@ -9,6 +9,7 @@ from pathlib import Path
 
 from narrowbench.harness.records.job import USER_PACKAGE
 from narrowbench.harness.records.operations import descriptions
+from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import read_bytes
 from narrowbench.matrix.catalog.kernel_folders import read_folder
@@ -106,10 +107,13 @@ def hosting(envs: list[Environment], kernels: list[UserKernel]) -> list[Environm
 
 
 def _read_folder(folder: Path) -> Files:
-    return {
-        f"/{name}": _as_source(data) if name.endswith(".py") else data
-        for name, data in read_folder(folder).items()
-    }
+    def has_kernels(name: str, data: bytes) -> bool:
+        return bool(_kernels_of(f"_/{name}", _as_source(data), f"{folder}/{name}"))
+
+    files = read_folder(folder, has_kernels)
+    if files:
+        terminal.say(f"Stored with the results, from {folder}: {', '.join(files)}.")
+    return {f"/{name}": _as_source(x) if name.endswith(".py") else x for name, x in files.items()}
 
 
 def _as_source(data: bytes) -> bytes:

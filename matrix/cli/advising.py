@@ -22,6 +22,7 @@ def advise(
     ms: options.Mix = None,
     quick: Annotated[bool, Option("--quick", help="Without --m, only 1 and 4096 tokens.")] = False,
     slow: options.Slow = False,
+    trust: options.Trust = False,
     verify: Annotated[
         bool, Option("--verify", help="Confirm it in the real engine, on dummy weights.")
     ] = False,
@@ -89,6 +90,7 @@ def advise(
             settings=settings or [],
             matrix=matrix,
             quick=quick,
+            trusts_resumed=trust,
         )
         order = plan_advice(
             envs or [],

@@ -30,6 +30,7 @@ def run(
     suites: options.Suites = None,
     quick: Annotated[bool, Option("--quick", help="Only each suite's quick shapes.")] = False,
     slow: options.Slow = False,
+    trust: options.Trust = False,
     impls: options.Impls = None,
     shapes: options.Shapes = None,
     shape_files: Annotated[
@@ -117,6 +118,7 @@ def run(
             matrix=matrix,
             quick=quick,
             with_slow=slow,
+            trusts_resumed=trust,
         )
         method = choose_method(device, timer, cache, power)
         order = make_order(
@@ -240,7 +242,7 @@ def reproduce(
         bool, Option("--dry-run", help="Say what it would install and run, and stop.")
     ] = False,
     trust: Annotated[
-        bool, Option("--trust", help="Run the folder's stored code, and ask nothing.")
+        bool, Option("--trust", help="Install the folder's packages, and run its code.")
     ] = False,
     form: options.FormChoice = "text",
     out: options.Out = None,

@@ -87,6 +87,9 @@ DryRun = Annotated[
     bool, Option("--dry-run", help="List the cells and what would be installed, and stop.")
 ]
 Slow = Annotated[bool, Option("--slow", help="Also the backends that compile for many minutes.")]
+Trust = Annotated[
+    bool, Option("--trust", help="With --resume, install a lock that was not made on this machine.")
+]
 Resume = Annotated[bool, Option("--resume", help="Run only the cells that --out still lacks.")]
 BuilderChoice = Annotated[BuilderKind, Option(help="What to make.")]
 Timeout = Annotated[

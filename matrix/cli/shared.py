@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from narrowbench.harness.records.text import harmless
+from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import NarrowbenchError
 from narrowbench.matrix.cli.options import Texts
 from narrowbench.matrix.execution.where import Where
@@ -23,8 +25,17 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except (NarrowbenchError, ReportError, OSError) as error:
-        print(f"narrowbench: {error}", file=sys.stderr)
+        print(harmless(f"narrowbench: {error}{_about_the_cache(error)}"), file=sys.stderr)
         raise typer.Exit(getattr(error, "exit_status", 1)) from error
+
+
+def _about_the_cache(error: Exception) -> str:
+    if not (isinstance(error, OSError) and isinstance(error.filename, str | Path)):
+        return ""
+    file, cache = Path(error.filename), paths.cache_root()
+    is_of_cache = file.is_relative_to(cache) or cache.is_relative_to(file)
+    hint = f". narrowbench keeps its cache in {cache}; set NARROWBENCH_CACHE to a writable folder"
+    return hint * is_of_cache
 
 
 def where_of(

@@ -5,14 +5,17 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.base.user_files import read_text
 from narrowbench.matrix.catalog.flags import load_flags
-from narrowbench.matrix.execution.resuming import write_whole
 from narrowbench.reports.analysis.advice.advising import advise
 from narrowbench.reports.analysis.advice.checks import Verification, with_checks
 from narrowbench.reports.analysis.advice.findings import Advice
 from narrowbench.reports.analysis.advice.trials import Evidence
 from narrowbench.reports.output.advice import as_json, as_markdown
+from narrowbench.reports.output.replacing import replace_reports
+from narrowbench.reports.results.files import inert
 from narrowbench.reports.results.load import load_results
+from narrowbench.reports.results.writing import write_whole
 
 _VERIFICATION_FILE = "verification.json"
 _VERIFICATION = TypeAdapter(Verification)
@@ -38,19 +41,17 @@ def advice_files(folder: Path) -> dict[str, str]:
     return {"advice.md": as_markdown(advice), "advice.json": as_json(advice)}
 
 
-def write_advice(folder: Path, out: Path | None = None) -> list[Path]:
-    files = {(out or folder) / name: text for name, text in advice_files(folder).items()}
-    for path, text in files.items():
-        write_whole(path, text.encode(errors="replace"))
-    return list(files)
+def write_advice(folder: Path) -> list[Path]:
+    replace_reports(folder, files := advice_files(folder))
+    return [folder / name for name in files]
 
 
 def read_verification(evidence: Evidence, folder: Path) -> Verification | None:
     file, question = folder / _VERIFICATION_FILE, evidence.question
-    try:
-        found = _VERIFICATION.validate_json(file.read_bytes())
-    except FileNotFoundError:
+    if not file.is_file():
         return None
+    try:
+        found = _VERIFICATION.validate_json(inert(read_text(file)))
     except ValidationError as error:
         raise UsageError(f"{file} is damaged: {error.errors()[0]['msg']}") from error
     traced = [start.steps for start in found.starts if not start.failure]

@@ -25,7 +25,8 @@ def stored_files(run: Run, folder: Path) -> Files:
         is_file = re.fullmatch(r"[A-Za-z0-9]\w*\.(py|routing\.json)|matrix\.toml", name, re.ASCII)
         if not (is_file or is_stored_member(name)):
             raise UsageError(f"{name!r} is not the name of a stored file")
-        path = folder / USER_FOLDER / name
+        if not (path := folder / USER_FOLDER / name).is_file():  # A pipe would wait for ever.
+            raise UsageError(f"{path} is missing, or is not a file")
         data = read_bytes(path)
         # Git on Windows may have changed the line ends.
         forms = (data, data.replace(b"\r\n", b"\n"), re.sub(rb"\r?\n", b"\r\n", data))
@@ -38,17 +39,23 @@ def stored_files(run: Run, folder: Path) -> Files:
 
 def announce(matrix: Matrix, locks: dict[str, Lock], code: list[Path]) -> bool:
     """Say what would be installed and run. Give whether any package is foreign."""
-    ours: set[str] = set()
+    ours: list[Lock] = []
     for env in matrix.environments():
         with contextlib.suppress(UsageError):  # A pin that is not locked yet vouches for nothing.
-            ours.update(read_lock(env).entries)
+            ours.append(read_lock(env))
+    wheels = {pin.text for own in ours for pin in own.parsed.wheels}
+    builds = [(own.parsed.sources, own.parsed.variables) for own in ours]
     is_foreign = False
     for name, lock in locks.items():
-        unknown = [entry.split()[0] for entry in lock.entries if entry not in ours]
+        pins = [pin for pin in lock.parsed.wheels if pin.text not in wheels]
+        # A build runs the package's own scripts, under these variables.
+        if (lock.parsed.sources, lock.parsed.variables) not in builds:
+            pins += lock.parsed.sources
+        unknown = [f"{pin.name}=={pin.version}" for pin in pins]
         # Some pins are for other platforms, and this one is not known yet.
         line = f"{name} installs up to {counted(len(lock.entries), 'package')} from your index. "
         if unknown:
-            line += f"No built-in lock has these, with these hashes: {', '.join(unknown)}."
+            line += f"No built-in lock has these, in this form: {', '.join(unknown)}."
         else:
             line += "All are in narrowbench's own locks."
         if build := lock.source_build:
@@ -65,8 +72,11 @@ def announce(matrix: Matrix, locks: dict[str, Lock], code: list[Path]) -> bool:
 def require_consent(code: list[Path], *, is_foreign: bool) -> None:
     if code:
         raise UsageError(f"read {', '.join(map(str, code))}, then add --trust to run stored code")
-    if is_foreign and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
-        print("Install these? --trust skips this question. [y/N] ", end="", file=sys.stderr)
-        sys.stderr.flush()
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise UsageError("nothing was installed")
+    if not is_foreign:
+        return
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        raise UsageError("nothing was installed; add --trust to install and run those packages")
+    print("Install these? --trust skips this question. [y/N] ", end="", file=sys.stderr)
+    sys.stderr.flush()
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise UsageError("nothing was installed")

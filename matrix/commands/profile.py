@@ -17,6 +17,7 @@ from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.order import Order
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
+from narrowbench.reports.results.writing import write_whole
 
 _SUFFIXES = {"ncu": ".ncu-rep", "chrome": ".json"}
 _CELLS_NAMED = 12
@@ -28,7 +29,7 @@ def profile(order: Order, where: Where, tool: str, ncu_options: str | None) -> i
     """Give the exit status."""
     cell = _only_cell(order.plan)
     out = where.out or Path(f"profile{_SUFFIXES[tool]}")
-    if out.exists():
+    if out.exists() or out.is_symlink():
         raise UsageError(f"{out} exists; choose another name with --out")
     if ncu_options is not None and tool != "ncu":
         raise UsageError("--ncu-options contradicts --tool chrome")
@@ -79,8 +80,7 @@ def capture(
         written = (stage.parent if prefix else answer.folder) / name
         outcomes = [Clause(**record) for record in answer.records]
         if written.exists():
-            out.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(written, out)
+            write_whole(out, written.read_bytes())
         elif any(outcome.status != "unsupported" for outcome in outcomes):
             said = [
                 line for line in answer.log.splitlines() if line.startswith(("==ERR", "==WARN"))

@@ -13,7 +13,7 @@ from narrowbench.matrix.catalog.locks import Lock
 from narrowbench.matrix.catalog.vendors import load_matrix
 from narrowbench.matrix.commands.advice_files import advice_files
 from narrowbench.matrix.commands.report import open_report
-from narrowbench.reports.output.markdown import PAGES
+from narrowbench.reports.output.formats import PAGES
 from narrowbench.reports.output.render import rendered_files
 from narrowbench.reports.plots import FOLDER
 from narrowbench.reports.results.files import XZ, matching, open_bytes, plain_name, run_folders

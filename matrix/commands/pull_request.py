@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 
 from narrowbench.matrix.base import terminal
-from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.commands.repeating import repeat_commands
 from narrowbench.reports.analysis.duels import duels
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.output.pull_request import render_pull_request
+from narrowbench.reports.output.replacing import replace_reports
 from narrowbench.reports.results.load import load_results
 from narrowbench.reports.results.subset import of_suites
 
@@ -26,14 +26,11 @@ def write_table(
     asked = {"--impl": impls, "--suite": suites, "--baseline": rivals}
     options = [(option, value) for option, values in asked.items() for value in values]
     commands = repeat_commands(every, whole, whole.folders, [*options])
-    text = render_pull_request(every, results, commands).encode(errors="replace")
+    text = render_pull_request(every, results, commands)
     for warning in results.warnings:
         terminal.warn(warning)
     if out is None:
-        sys.stdout.buffer.write(text)
+        sys.stdout.buffer.write(text.encode(errors="replace"))
         return
-    if (out := out.expanduser()).exists() and not out.is_dir():
-        raise UsageError(f"--out {out} is a file, not a folder")
-    out.mkdir(parents=True, exist_ok=True)
-    (out / FILE).write_bytes(text)
+    replace_reports(out := out.expanduser(), {FILE: text})
     terminal.say(f"Report: {out / FILE}")

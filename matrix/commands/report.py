@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from narrowbench.harness.records.results import PlannedModel
+from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import models
-from narrowbench.matrix.commands.advice_files import advice_files, write_advice
+from narrowbench.matrix.commands.advice_files import advice_files
 from narrowbench.reports.analysis.baselines import require_baselines
 from narrowbench.reports.analysis.model_parts import lacking
 from narrowbench.reports.analysis.report import Report
@@ -92,7 +93,7 @@ def report(
                 f"(N x K) at TP {model.tp_size}{form}"
             )
     for warning in opened.results.warnings:
-        print(f"narrowbench: {warning}", file=sys.stderr)
+        terminal.warn(warning)
     results = opened.results
     asked_in = {results.folders[run.run] for run in results.runs.values() if run.question}
     advised = [*dict.fromkeys(own for top in folders for own in members(top) if own in asked_in)]
@@ -103,13 +104,10 @@ def report(
             sys.stdout.buffer.write(opening.encode(errors="replace"))
         sys.stdout.buffer.write(render(opened, formats[0]).encode(errors="replace"))
         return
-    for path in write_reports(opened, formats, out.expanduser()):
-        print(f"Report: {path}", file=sys.stderr)
+    advice = advice_files(advised[0]) if advised and len(results.runs) == 1 else {}
+    for path in write_reports(opened, formats, out := out.expanduser(), advice):
+        terminal.say(f"Report: {path}")
+    for name in advice:
+        terminal.say(f"Advice: {out / name}")
     if advised and len(results.runs) > 1:
-        print(
-            "Advice is written for one run at a time; without --out, all is printed.",
-            file=sys.stderr,
-        )
-    elif advised:
-        for path in write_advice(advised[0], out.expanduser()):
-            print(f"Advice: {path}", file=sys.stderr)
+        terminal.say("Advice is written for one run at a time; without --out, all is printed.")

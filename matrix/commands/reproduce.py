@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import get_args
 
 from narrowbench.harness.records.cells import Cell
-from narrowbench.harness.records.results import METHODS, TIMERS, Cache, Power, Run
+from narrowbench.harness.records.results import (
+    METHODS,
+    TIMERS,
+    Cache,
+    PlannedEnvironment,
+    Power,
+    Run,
+)
 from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base import paths, terminal
 from narrowbench.matrix.base.errors import UsageError
@@ -71,7 +78,7 @@ def open_repeat(
     rounds = rounds or (stored_rounds if stored_rounds > 1 else _ROUNDS_FOR_AN_INTERVAL)
     order = Order(
         matrix=matrix,
-        envs=_environments(run),
+        envs=_environments(run, matrix),
         locks={
             env.name: stored_lock(home / "locks" / f"{env.name}.txt", env.name, env.lock_digest)
             for own, home in homes
@@ -141,7 +148,7 @@ def _require_known(run: Run, cells: list[Cell], matrix: Matrix) -> None:
         raise UsageError(f"this narrowbench cannot measure with {method}")
 
 
-def _environments(run: Run) -> list[Environment]:
+def _environments(run: Run, matrix: Matrix) -> list[Environment]:
     envs: list[Environment] = []
     for planned in run.environments:
         env = Environment(
@@ -153,11 +160,19 @@ def _environments(run: Run) -> list[Environment]:
             libraries=planned.libraries,
             implementations=[],
             folder=paths.RECIPES / f"{planned.vendor}-{planned.version}",  # For the evidence.
+            ptx_cuda=_ptx_cuda(planned, matrix),
         )
         if env.name != planned.name or not re.fullmatch(r"[a-z0-9][\w.+-]*", env.name, re.ASCII):
             raise UsageError(f"{planned.name!r} is not the name of an environment")
         envs.append(env)
     return envs
+
+
+def _ptx_cuda(planned: PlannedEnvironment, matrix: Matrix) -> str | None:
+    """Give that of the pin, or for any other release that of the vendor's default."""
+    if (vendor := matrix.vendors.get(planned.vendor)) is None:
+        return None
+    return vendor.versions.get(planned.version, vendor.versions[vendor.default]).ptx_cuda
 
 
 def _lifted_gates(side: Side) -> bool:

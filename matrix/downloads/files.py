@@ -1,13 +1,13 @@
 """Fetch one pinned file."""
 
 import hashlib
-import os
 from pathlib import Path
 
 import requests
 
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import SetupError
+from narrowbench.reports.results.writing import write_whole
 
 _TIMEOUTS_S = 5, 60  # To connect, and for each read.
 
@@ -41,7 +41,4 @@ def fetch(url: str, sha256: str, file: Path) -> None:
 def store(data: bytes, sha256: str, file: Path) -> None:
     if hashlib.sha256(data).hexdigest() != sha256:
         raise SetupError(f"{file.name} does not have its pinned hash")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{os.urandom(6).hex()}.draft")
-    draft.write_bytes(data)
-    draft.replace(file)
+    write_whole(file, data)

@@ -14,9 +14,9 @@ from narrowbench.matrix.catalog.evidence import read_evidence, write_evidence
 from narrowbench.matrix.catalog.vendors import Environment
 from narrowbench.matrix.execution import rehearsals
 from narrowbench.matrix.execution.progress import RunProgress
-from narrowbench.matrix.execution.resuming import write_whole
 from narrowbench.matrix.planning.order import Order
 from narrowbench.matrix.runners import HostGpu, Runner
+from narrowbench.reports.results.writing import write_whole
 from narrowbench.reports.tables.table import printable
 
 _HOPPER = "9.0"

@@ -1,7 +1,6 @@
 """`--resume`: go on with the run that a folder holds, if it is the same run."""
 
 import json
-import os
 import statistics
 from collections.abc import Hashable, Iterator
 from dataclasses import asdict, replace
@@ -13,6 +12,7 @@ from narrowbench.harness.records.results import Measurement, Run
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.reports.results.files import RUN_FILE, forms, matching, open_bytes, plain_name
 from narrowbench.reports.results.load import load_results
+from narrowbench.reports.results.writing import write_whole
 
 
 def reopen(folder: Path, wanted: Run, own_files: str) -> tuple[Run, dict[Hashable, float | None]]:
@@ -54,19 +54,6 @@ def _with_rounds_of(wanted: Run, stored: Run) -> Run:
 
 def time_of(row: Measurement) -> float | None:
     return statistics.median(row.samples_us) if row.status == "ok" else None
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """A reader, or a later command, finds the old file or the new one."""
-    draft = path.with_name(f".{os.urandom(6).hex()}.draft")
-    try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _mend(file: Path) -> None:

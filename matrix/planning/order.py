@@ -112,7 +112,11 @@ def make_order(
     """A dry run locks nothing, so its order may lack a release's lock."""
     pins, files = open_matrix(selection.matrix), read_kernel_files(selection.kernels)
     kernels = find_kernels(files)
-    pins = as_locked_so_far(pins, names) if dry_run else with_releases(pins, names, resumed)
+    pins = (
+        as_locked_so_far(pins, names)
+        if dry_run
+        else with_releases(pins, names, resumed, is_trusted=selection.trusts_resumed)
+    )
     matrix, envs = (
         with_kernels(pins, kernels),
         hosting(pins.select(names, own_builds=True), kernels),

@@ -57,7 +57,11 @@ def plan_advice(
     if names and selection.models[0] in load_flags().engines:
         raise UsageError(f"the model comes first: narrowbench advise MODEL {selection.models[0]}")
     pins = open_matrix(selection.matrix)
-    pins = as_locked_so_far(pins, names) if dry_run else with_releases(pins, names, resumed)
+    pins = (
+        as_locked_so_far(pins, names)
+        if dry_run
+        else with_releases(pins, names, resumed, is_trusted=selection.trusts_resumed)
+    )
     envs = pins.select(names or list(load_flags().engines), own_builds=True)
     engines = {env.name: _engine(env) for env in envs}
     settings = _routing_only(selection.settings)

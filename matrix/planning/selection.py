@@ -21,5 +21,6 @@ class Selection:
     quick: bool = False
     with_those_on_request: bool = False  # Of the implementations, even if `impls` names none.
     with_slow: bool = False
+    trusts_resumed: bool = False  # Whether a resumed run may bring a lock that is new here.
     kernels: list[Path] = field(default_factory=list)
     matrix: Path | None = None

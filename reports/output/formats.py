@@ -3,6 +3,9 @@
 from enum import StrEnum
 
 INDEX = "index.html"  # Of an HTML report of several runs.
+PAGES = "pages"
+# The pages that a report has beside its suites'.
+MODELS, VERSIONS, CONDITIONS = "whole-models", "versions-and-gpus", "conditions"
 
 
 class Format(StrEnum):

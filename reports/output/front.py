@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.output.formats import CONDITIONS, MODELS, VERSIONS
 from narrowbench.reports.output.parts import Links, Part
 from narrowbench.reports.output.summary import summary_parts
 from narrowbench.reports.plots import Plot
 from narrowbench.reports.tables import outcomes, provenance, stakes
 from narrowbench.reports.tables.table import Table
 
-MODELS, VERSIONS, CONDITIONS = "whole-models", "versions-and-gpus", "conditions"
 _MOST_PICKS, _MOST_GAPS, _MOST_ROWS, _MOST_SENTENCES = 60, 12, 8, 5
 
 

@@ -6,7 +6,7 @@ import re
 
 from tabulate import DataRow, TableFormat, tabulate
 
-from narrowbench.reports.output.formats import Format
+from narrowbench.reports.output.formats import PAGES, Format
 from narrowbench.reports.output.parts import SUMMARY, Block, Command, Links, Part, by_page
 from narrowbench.reports.plots import FOLDER, Plot
 from narrowbench.reports.tables.table import Table, printable
@@ -16,7 +16,6 @@ from narrowbench.reports.tables.table import Table, printable
 _SPECIAL = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 # At the start of a paragraph or bullet, these would begin a list or a rule. A flag would not.
 _LIST_MARK = re.compile(r"^(?!--[a-z])(\d*)([-+.)=])")
-PAGES = "pages"
 
 
 def render_markdown(title: str, parts: list[Part]) -> str:

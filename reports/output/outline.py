@@ -4,7 +4,8 @@ from narrowbench.reports.analysis.baselines import choose_baselines
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.analysis.stakes import Findings
 from narrowbench.reports.compare.upgrades import History, histories
-from narrowbench.reports.output.front import CONDITIONS, MODELS, VERSIONS, front_page
+from narrowbench.reports.output.formats import CONDITIONS, MODELS, VERSIONS
+from narrowbench.reports.output.front import front_page
 from narrowbench.reports.output.parts import Block, Command, Part, file_names, with_content
 from narrowbench.reports.plots import Plot, leading_plot, plots_of, version_plots
 from narrowbench.reports.tables import across, findings, outcomes, stakes, upgrades

@@ -2,6 +2,7 @@
 
 import re
 
+from narrowbench.harness.records.text import harmless
 from narrowbench.reports.analysis.duels import Duel
 from narrowbench.reports.output import markdown
 from narrowbench.reports.results.load import Results
@@ -26,7 +27,7 @@ def render_pull_request(
         blocks += [f"### {markdown.escape(title)}", markdown.escape(tables.verdict(duels))]
         blocks += body if table.detail else body[1:]  # Without a second heading.
         blocks += markdown.bullets([*tables.notes(duels), *tables.setting(duels, results)])
-    script = "\n".join(map(_wrapped, commands))
+    script = harmless("\n".join(map(_wrapped, commands)))
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", script))])
     code = f"{fence}sh\n{script}\n{fence}"
     if script.count("\n") < _MOST_OPEN_LINES:

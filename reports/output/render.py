@@ -8,9 +8,9 @@ from narrowbench.reports.output import exports
 from narrowbench.reports.output.formats import INDEX, Format
 from narrowbench.reports.output.markdown import markdown_files, render_markdown
 from narrowbench.reports.output.outline import outline
+from narrowbench.reports.output.replacing import replace_reports
 from narrowbench.reports.output.summary import summary_parts
 from narrowbench.reports.plots import FOLDER, Plot
-from narrowbench.reports.results.errors import ReportError
 
 _EXPORTS: dict[str, Callable[[Report], str]] = {
     "summary": lambda report: render_markdown(report.title, summary_parts(report)),
@@ -44,14 +44,11 @@ def rendered_files(report: Report, formats: list[str]) -> Iterator[tuple[str, st
         yield from ((f"{FOLDER}/{plot.file}", plot.svg) for plot in dict.fromkeys(plots))
 
 
-def write_reports(report: Report, formats: list[str], folder: Path) -> list[Path]:
-    """Give the reports' paths."""
-    if folder.exists() and not folder.is_dir():
-        raise ReportError(f"--out {folder} is a file, not a folder")
-    # All are made before any is written, so that a failure leaves the old ones whole.
+def write_reports(
+    report: Report, formats: list[str], folder: Path, others: dict[str, str] | None = None
+) -> list[Path]:
+    """Write the reports, and `others` with them or not at all. Give the reports' paths."""
     files = dict(rendered_files(report, formats))
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8", errors="replace", newline="")
+    replace_reports(folder, files | (others or {}))
     names = [*(Format(name).file for name in dict.fromkeys(formats)), INDEX]
     return [folder / name for name in names if name in files]

@@ -26,12 +26,22 @@ from narrowbench.harness.records.results import (
 )
 from narrowbench.reports.results.conversion import converted
 from narrowbench.reports.results.errors import ReportError
-from narrowbench.reports.results.files import RUN_FILE, matching, open_bytes, plain_name
+from narrowbench.reports.results.files import (
+    RUN_FILE,
+    inert,
+    is_packed,
+    matching,
+    open_bytes,
+    plain_name,
+    require_usual_packing,
+)
 from narrowbench.reports.results.run_sets import SET_FILE, members, read_set, shown_by
 from narrowbench.reports.results.schema import RECORD
 
 # A run's whole plan is one line. The nesting is also what pydantic's own parser allows.
 MOST_FILE_BYTES, MOST_LINE_BYTES, MOST_NESTING = 8 << 30, 256 << 20, 200
+_MOST_OTHER_LINE_BYTES, _MOST_BLANK_LINES = 32 << 20, 10_000
+_SMALL_FILE_BYTES = 8 << 20  # A smaller one is not worth unpacking twice.
 _EVIDENCE = ("input_digest", "kernel_error", "flops", "bytes_moved")
 _evidence_of = operator.attrgetter(*_EVIDENCE)
 _VERSION_FIELD = f'"format":{FORMAT_VERSION},'
@@ -183,20 +193,29 @@ def _too_large(file: Path) -> ReportError:
 
 
 def _read(file: Path, warnings: list[str]) -> Iterator[Stored]:
+    is_unchecked = is_packed(file)
+    # Only a plan is a long line, and parsing one takes many times its size.
+    is_plan = plain_name(file) == RUN_FILE
+    longest = MOST_LINE_BYTES if is_plan and not is_packed(file) else _MOST_OTHER_LINE_BYTES
     with open_bytes(file) as stream:
-        encoding, size = json.detect_encoding(stream.read(4)), 0
+        encoding, size, blanks = json.detect_encoding(stream.read(4)), 0, 0
         stream.seek(0)
         text = io.TextIOWrapper(stream, encoding)
         try:
-            for number, line in enumerate(iter(lambda: text.readline(MOST_LINE_BYTES + 1), ""), 1):
+            for number, stored in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
                 place = Place(file, number)
-                if len(line) > MOST_LINE_BYTES:
-                    raise ReportError(f"{place} is longer than {MOST_LINE_BYTES >> 20} MiB")
-                # A packed file's own size says little.
-                if (size := size + len(line)) > MOST_FILE_BYTES:
+                if (size := size + len(stored)) > MOST_FILE_BYTES:
                     raise _too_large(file)
+                if is_unchecked and size > _SMALL_FILE_BYTES:
+                    require_usual_packing(file)
+                    is_unchecked = False
+                if len(stored) > longest:
+                    raise ReportError(f"{place} is longer than {longest >> 20} MiB")
+                line = inert(stored)
                 if record := _current_record(line) or _any_record(line, place, warnings):
                     yield place, converted(record) if isinstance(record, Measurement) else record
+                elif (blanks := blanks + 1) > _MOST_BLANK_LINES + number // 2:
+                    raise ReportError(f"{file} is mostly blank lines")
         except UnicodeError as error:
             raise ReportError(f"{file} is not UTF-8 text") from error
 

@@ -13,6 +13,7 @@ from narrowbench.reports.results.files import matching
 from narrowbench.reports.results.names import is_in
 
 SET_FILE = "runs.json"
+_MOST_BYTES = 1 << 20
 
 
 def _inside(text: str) -> str:
@@ -31,6 +32,8 @@ class RunSet(BaseModel, extra="forbid"):
 def read_set(folder: Path) -> RunSet | None:
     if not (file := folder / SET_FILE).is_file() or matching(folder, "*.jsonl"):
         return None
+    if file.stat().st_size > _MOST_BYTES:
+        raise ReportError(f"{file} is larger than the limit of {_MOST_BYTES >> 20} MiB")
     try:
         listed = RunSet.model_validate_json(file.read_text("utf-8-sig", "replace"))
     except ValidationError as error:
@@ -49,7 +52,7 @@ def read_set(folder: Path) -> RunSet | None:
 def members(folder: Path) -> list[Path]:
     """The folders of a set's runs, or else the folder itself."""
     listed = read_set(folder)
-    return [folder / name for name in listed.runs] if listed else [folder]
+    return [folder / name for name in dict.fromkeys(listed.runs)] if listed else [folder]
 
 
 def shown_by(folder: Path, runs: list[Run]) -> set[tuple[str, str]]:

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import reporting
 from benchmarks.tuning import __main__ as tuning
+from narrowbench.harness.adapters import user
 from narrowbench.reports.results.load import load_results
 from tests.support import ROOT
 
@@ -15,6 +16,11 @@ _MODULES = sorted(file.stem for file in ROOT.glob("benchmarks/[a-z]*.py"))
 @pytest.mark.parametrize("name", [*_MODULES, "tuning.sweep", "tuning.vendor_tuner"])
 def test_each_benchmark_imports(name):
     assert importlib.import_module(f"benchmarks.{name}").__doc__
+
+
+def test_a_planted_kernel_loads_from_outside_a_users_folder():
+    adapter = user.load("benchmarks.planted.subjects.mx_cast_torch:kernel")
+    assert adapter.is_users
 
 
 def test_the_reporting_benchmark_makes_results_that_load(tmp_path):

@@ -19,11 +19,13 @@ from narrowbench.matrix.execution.gpus import claim, find_gpus
 from narrowbench.matrix.execution.tile_workers import Site, open_workers
 from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
+from narrowbench.reports.results.writing import require_plain, write_files
 
 
 def tune(plan: Plan, where: Where, rounds: int) -> None:
     start, folder = time.monotonic(), store.choose_folder(where.out, resume=False)
     output.require_free(folder, [output.RECORD_FILE])
+    require_plain(folder, output.LOG_FILE)
     with open_site(plan, where, partial(output.keep_log, folder)) as site:
         folder.mkdir(parents=True, exist_ok=True)
         site.keep_log("")  # A folder that cannot be written to fails now.
@@ -42,7 +44,9 @@ def tune(plan: Plan, where: Where, rounds: int) -> None:
             }
     rejected = list(referee.rejected.values())
     record = output.record(facts, layers, rejected, list(files))
-    output.write_files(folder, files | {output.RECORD_FILE: record})
+    # Each appears whole or not at all, since a server may be watching the folder.
+    texts = files | {output.RECORD_FILE: record}
+    write_files(folder, {name: text.encode() for name, text in texts.items()})
     output.show(plan, layers, rejected, folder, list(files))
 
 

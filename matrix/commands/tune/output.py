@@ -15,6 +15,7 @@ from narrowbench.matrix.base.privacy import scrub
 from narrowbench.matrix.commands.tune.findings import Count, TunedLayer
 from narrowbench.matrix.commands.tune.layers import Plan
 from narrowbench.matrix.commands.tune.referee import Rejection
+from narrowbench.reports.results.writing import require_plain
 from narrowbench.reports.tables.table import Table
 
 RECORD_FILE, LOG_FILE = "tuning.json", "tuning.log"
@@ -25,6 +26,7 @@ _MOST_SHOWN = 3
 
 def require_free(folder: Path, names: list[str]) -> None:
     for name in names:
+        require_plain(folder, name)
         if (folder / name).exists():
             raise UsageError(f"--out {folder} already holds {name}; choose a new folder")
 
@@ -32,16 +34,6 @@ def require_free(folder: Path, names: list[str]) -> None:
 def keep_log(folder: Path, log: str) -> None:
     with (folder / LOG_FILE).open("a", encoding="utf-8") as file:
         file.write(scrub(log))
-
-
-def write_files(folder: Path, files: dict[str, str]) -> None:
-    """Each appears whole or not at all, since a server may be watching the folder."""
-    for name, text in files.items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
 
 
 def record(

@@ -33,12 +33,16 @@ def make(folder, files):
 
 
 def test_only_the_sources_are_taken_and_what_may_be_missed_is_named(tmp_path, monkeypatch, capsys):
-    kept = ["csrc/a b.cu", "csrc/é.cuh", "pyproject.toml", "tuned.json"]
+    kept = ["csrc/a b.cu", "csrc/é.cuh", "tuned.json", "tiles/a/1.json"]
+    private = ["prod.env", "key.pem", "account.json"]
     litter = [".git/HEAD", ".env", "__pycache__/k.pyc", "k.py~", "run.log", "env/pyvenv.cfg"]
     litter += ["results/1/run.jsonl", "results/1/user/k.py", "cache/jit/x.py"]
     named = ["build/k.py", "k.so", "csrc/k.o", "out/CMakeCache.txt", "bad\nname"]
-    folder = make(tmp_path / "my kernel", dict.fromkeys([*kept, *litter, *named], marked()))
-    make(folder, {"k.py": marked(), "old.py": "print 'Python 2'"})
+    folder = make(
+        tmp_path / "my kernel", dict.fromkeys([*kept, *private, *litter, *named], marked())
+    )
+    make(folder, {"k.py": marked(), "old.py": "print 'Python 2'", "settings.py": "KEY = 1"})
+    make(folder, {"narrowbench.include": "# Tuning\r\n./tuned.json\r\ntiles/\r\nsame.*\r\n"})
     monkeypatch.setenv("NARROWBENCH_CACHE", str(folder / "cache"))
     with (folder / "weights.bin").open("wb") as file:
         file.truncate(1 << 30)
@@ -50,13 +54,35 @@ def test_only_the_sources_are_taken_and_what_may_be_missed_is_named(tmp_path, mo
     monkeypatch.chdir(folder)
 
     files = read_kernel_files([Path(), folder])
-    assert sorted(files) == sorted(f"my_kernel/{x}" for x in [*kept, "k.py", "old.py", "same.json"])
+    stored = sorted([*kept, "k.py", "narrowbench.include", "same.json"])
+    assert sorted(files) == [f"my_kernel/{name}" for name in stored]
     assert all(map(kernel_folders.is_stored_member, files))
     assert [kernel.address for kernel in find_kernels(files)] == ["narrowbench_user.my_kernel.k:f"]
     warning = capsys.readouterr().err
     for text in ("weights.bin (over 4 MiB)", "k.so (build output)", "away (a link that leads out)"):
         assert text in warning
     assert ".git" not in warning
+    assert f"Stored with the results, from .: {', '.join(stored)}." in warning
+    assert "not stored from .: account.json, key.pem, old.py, prod.env, settings.py." in warning
+
+
+@pytest.mark.parametrize(
+    ("line", "needed"),
+    [
+        ("import one", ["one.py", "two.py"]),
+        ("from .. import two", ["two.py"]),
+        ("from . import near", ["ops/near.py"]),
+        ("from mine.pkg.deep import x", ["pkg/__init__.py", "pkg/deep.py"]),
+        ("def g():\n    from pkg import deep", ["pkg/__init__.py", "pkg/deep.py"]),
+        ("import importlib; importlib.import_module('two')", ["two.py"]),
+        ("import torch", []),
+    ],
+)
+def test_a_python_file_is_stored_only_if_a_kernel_imports_it(tmp_path, line, needed):
+    files = dict.fromkeys(["two.py", "ops/near.py", "pkg/__init__.py", "pkg/deep.py"], "")
+    files |= {"one.py": "import two", "ops/k.py": f"{marked()}{line}\n"}
+    stored = read_kernel_files([make(tmp_path / "mine", files)])
+    assert sorted(stored) == sorted(f"mine/{name}" for name in ["ops/k.py", *needed])
 
 
 def test_folders_and_files_of_one_name_are_kept_apart(tmp_path):
@@ -72,6 +98,7 @@ def test_folders_and_files_of_one_name_are_kept_apart(tmp_path):
         ({"a/sub/k.py": f"{marked()}def ("}, "a/sub/k.py, line 4"),
         ({"a/v1.2/k.py": marked()}, "take the dots and colons out"),
         ({"a/k.py": marked(), "b/k.py": f"{marked()}#"}, "a and b both have a kernel named mine/a"),
+        ({"a/k.py": marked(), "a/narrowbench.include": "x.json"}, "lists 'x.json', which is no"),
         ({f"a/{index}.py": marked() for index in range(4)}, "holds more than 3 files"),
     ],
 )
@@ -97,7 +124,7 @@ def test_an_order_carries_the_whole_folder_to_another_machine(tmp_path):
 
 
 def test_a_folder_is_stored_resumed_and_reproduced(tmp_path, monkeypatch, capsys):
-    files = {"ops/k.py": marked("mine/one_nan"), "csrc/k.cu": "// one", "pyproject.toml": ""}
+    files = {"ops/k.py": marked("mine/one_nan"), "csrc/k.cu": "// one"}
     monkeypatch.chdir(make(tmp_path / "mine", files))
     run = [*QUANT, "--kernel=.", "--out=results/a", *ON_STUB]
     assert cli.main(run) == 1

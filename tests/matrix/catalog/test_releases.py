@@ -125,6 +125,18 @@ def test_a_resumed_run_keeps_its_own_lock(index, command, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_lock_from_another_machine_is_resumed_only_on_trust(
+    index, command, tmp_path, monkeypatch
+):
+    run = ["run", TORCH, *CELL, *ON_STUB, "--out", tmp_path / "out"]
+    assert command(*run)[0] == 0
+    monkeypatch.setenv("NARROWBENCH_CACHE", str(cache := tmp_path / "elsewhere"))
+    status, _, said = command(*run, "--resume")
+    assert (status, "not made on this machine" in said, cache.exists()) == (2, True, False)
+    assert command(*run, "--resume", "--trust")[0] == 0
+
+
+@pytest.mark.slow
 def test_one_command_goes_from_nothing_to_a_report(index, tmp_path):
     result = narrowbench("run", TORCH, *CELL, "--device=cpu", "--out", out := tmp_path / "out")
 

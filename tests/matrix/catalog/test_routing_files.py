@@ -32,6 +32,10 @@ def named(tmp_path, data):
         b"expert,count\n0,30\n3,20\n2,10\n",
         b",count\n0,30\n3,20\n2,10\n1,0\n",
         b",tokens,expert_id\n0,30,0\n1,20,3\n2,10,2\n",
+        b"sep=,\nexpert,count\n0,30\n2,10\n3,20\n",
+        b"Routing of block 3,\n,\nexpert,count\n0,30\n2,10\n3,20\nTotal,60\n",
+        b"| Expert | Tokens |\n|---|--:|\n| 0 | 30 |\n| 2 | 10 |\n| 3 | 20 |\n",
+        b"count\n30\n0\n10\n20\n",
         b'{"3": 20, "0": 30, "2": 10}',
     ],
 )
@@ -43,15 +47,23 @@ def test_counts_are_read_however_they_were_saved(tmp_path, data):
 
 
 @pytest.mark.parametrize(
+    "data", [b'expert,count\n0,"1,200"\n1,35\n', b"expert;count\n0;1.200\n1;35\n"]
+)
+def test_a_count_may_have_a_thousands_separator(tmp_path, data):
+    assert list(named(tmp_path, data)[0].files.values()) == [b"[1200, 35]"]
+
+
+@pytest.mark.parametrize(
     ("data", "cause"),
     [
         (b"", "holds no counts"),
-        (b"3\n-1\n", "line 2: '-1' is not a count"),
-        (b"[1, 0.25]", "item 2: '0.25' is not a count"),
+        (b"3\n-1\n", "line 2: a count of tokens is '-1'"),
+        (b"[1, 0.25]", "item 2: a count of tokens is '0.25'"),
         (b"0,30\n1,10\n", "several columns"),
-        (b"nan\n", "'nan' is not a count"),
+        (b"nan\n", "a count of tokens is 'nan'"),
         (b"layer,expert,count\n0,0,5\n1,0,7\n", "line 3: expert 0 has a count already"),
-        (b"expert,count\n99999999999,5\n", "line 2: '99999999999' is not an expert's number"),
+        (b"expert,count\n99999999999,5\n", "line 2: an expert's number is '99999999999'"),
+        (b"expert,count\n0,1,200\n", "line 2 has 3 values for 2 columns"),
     ],
 )
 def test_what_would_be_a_guess_is_refused(tmp_path, data, cause):

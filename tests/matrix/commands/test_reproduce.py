@@ -86,7 +86,7 @@ def with_lock(folder, text):
 @pytest.mark.slow
 def test_the_venv_runner_installs_the_stored_lock_and_not_the_checkouts(original, tmp_path):
     with_lock(original, f"six==1.16.0 \\\n    --hash=sha256:{'0' * 64}\n")
-    result = narrowbench("reproduce", original, "--out", tmp_path / "again")
+    result = narrowbench("reproduce", original, "--trust", "--out", tmp_path / "again")
     assert result.returncode == 1
     assert "hash mismatch" in result.stderr.lower()
     assert "six==1.16.0" in result.stderr
@@ -103,7 +103,7 @@ def test_a_dry_run_names_what_is_foreign_and_installs_nothing(original, private_
     with_lock(original, ours.replace("torch==2.16.0 \\\n", f"torch==2.16.0 {extra_hash}") + source)
     assert cli.main(["reproduce", str(original), "--dry-run"]) == 0
     said = " ".join(capsys.readouterr().err.split())
-    assert "hashes: torch==2.16.0, odd==2. It builds odd from source, with A=1." in said
+    assert "form: torch==2.16.0, odd==2. It builds odd from source, with A=1." in said
     assert list(private_cache.iterdir()) == []
 
 
@@ -164,7 +164,7 @@ def everywhere(old, new):
         (lambda f: edit(f / "locks/torch-2.16.0.txt", "2.16.0", "2.12.0"), "its digest differs"),
         (lambda f: with_lock(f, "--find-links wheels\n"), "line 1 is neither a pin nor a hash"),
         (lambda f: with_lock(f, "six==1 ; os_name == 'a' --no-index \\\n"), "line 1 is neither"),
-        (lambda f: with_lock(f, "# Built with: A=$(true)\n"), "line 1 is neither"),
+        (lambda f: with_lock(f, "# Built with: A=$(true)\n"), "line 1 does not give"),
         (gzipped_and_cut("run.jsonl"), "run.jsonl.gz is cut off"),
         (gzipped_and_cut("locks/torch-2.16.0.txt"), "torch-2.16.0.txt.gz is cut off"),
         (everywhere("torch/emulated", "torch/later"), "torch/later for fp8-gemm, which this"),

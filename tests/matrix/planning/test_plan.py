@@ -169,9 +169,9 @@ def test_each_lock_is_current_hashed_and_names_no_host(env):
 
 def test_differences_from_a_lock_follow_its_markers():
     lock = Lock(
-        "a==1 ; python_full_version < '3.12' \\\n    --hash=sha256:0\n"
-        "a==2 ; python_full_version >= '3.12' \\\n    --hash=sha256:0\n"
-        "b==0.10 \\\n    --hash=sha256:0\nc==1\nwindows-only==1 ; sys_platform == 'win32'\n"
+        f"a==1 ; python_full_version < '3.12' \\\n    --hash=sha256:{0:064}\n"
+        f"a==2 ; python_full_version >= '3.12' \\\n    --hash=sha256:{0:064}\n"
+        f"b==0.10 \\\n    --hash=sha256:{0:064}\nc==1\nwindows-only==1 ; sys_platform == 'win32'\n"
     )
     found = lock.differences({"a": "2", "b": "0.1", "d": "4"}, markers("3.12.3"))
     assert [(item.package, item.locked, item.installed) for item in found] == [

@@ -30,11 +30,11 @@ def test_plots_are_linked_keep_text_as_text_and_give_a_kernel_one_colour(tmp_pat
     assert [link.rpartition("-")[2] for link in linked] == [
         f"{kind}.svg" for kind in ("winners", "speed", "roofline", "speed")
     ]
-    colours = [style_of(impl).colour for impl in ("b/y", name, "c/z")]
+    colours = [style_of(impl).colour for impl in ("b/y", name.replace("\x07", "\\x07"), "c/z")]
     assert len(set(colours)) == 3
     for link in linked:
         svg = (folder / "pages" / link).read_text()
-        assert "_a/$\\frac{$ <b> 核" in "".join(ElementTree.fromstring(svg).itertext())
+        assert "_a/$\\frac{$ <b>\\x07 核" in "".join(ElementTree.fromstring(svg).itertext())
         has_rival = "gemm" in link and "winners" not in link
         assert [colour in svg for colour in colours] == [has_rival, True, "quant" in link]
     assert "(plots/1-fp8-gemm-winners.svg)" in (folder / "report.md").read_text()

@@ -228,11 +228,14 @@ def test_users_text_stays_text(tmp_path, report):
     write(tmp_path, [failed], gpu=HOSTILE)
 
     (line,) = tables(report(tmp_path))["Not measured, by kernel"][0]
-    assert (line["Implementation"], line["Reason"]) == (HOSTILE, f"{HOSTILE} @second third")
+    assert (line["Implementation"], line["Reason"]) == (HOSTILE, f"{HOSTILE}\\r@second third")
     (exported,) = csv_rows(report(tmp_path, "--format", "csv"))
-    assert exported["reason"] == f"'{HOSTILE}\n@second\nthird"
+    assert exported["reason"] == f"'{HOSTILE}\\r@second\nthird"
     assert exported["impl"] == exported["gpu"] == f"'{HOSTILE}"
-    assert strict_json(report(tmp_path, "--format", "json"))["rows"][0]["reason"] == failed.reason
+    assert (
+        strict_json(report(tmp_path, "--format", "json"))["rows"][0]["reason"]
+        == exported["reason"][1:]
+    )
 
 
 def test_no_formula_hides_behind_a_semicolon_and_no_name_starts_a_list_or_an_emoji(

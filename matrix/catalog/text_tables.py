@@ -1,18 +1,19 @@
-"""The rows of a table of shapes, as a spreadsheet, a script or a person wrote it."""
+"""The rows of a table of numbers, as a spreadsheet, a script or a person wrote it."""
 
 import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from narrowbench.harness.records.text import counted
+from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.shape_columns import axes_of, forms, names_a_shape
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -34,18 +35,34 @@ class Row:
     text: str
 
 
-class ShapeTable:
-    def __init__(self, text: str, path: Path) -> None:
+@dataclass(frozen=True)
+class Columns:
+    """The columns that one kind of table has."""
+
+    names_of: Callable[[Iterable[str]], list[str | None]]  # By their titles. None is any other.
+    forms: list[tuple[str, ...]]  # Each is enough for a row.
+
+    def are_enough(self, titles: Iterable[str]) -> bool:
+        named = set(self.names_of(titles))
+        return any(named.issuperset(form) for form in self.forms)
+
+
+class NoHeaderError(UsageError):
+    pass
+
+
+class TextTable:
+    def __init__(self, text: str, path: Path, columns: Columns) -> None:
         self._path, self._lines = path, [f"{line}\n" for line in text.split("\n")]
-        self._start, self._delimiter, self.titles = _find_header(self._lines, path)
-        self._axes = axes_of(self.titles)
-        # The lines that hold sizes but give no shape, by the reason.
+        self._start, self._delimiter, self.titles = _find_header(self._lines, path, columns)
+        self._columns, self._axes = columns, columns.names_of(self.titles)
+        # The lines that hold sizes but give no row, by the reason.
         self.skipped: dict[str, list[int]] = {}
 
     def rows(self) -> Iterator[Row]:
         for line, text in enumerate(self._lines[: self._start], start=1):
             self._skip_if_sized(Row(line, self._split(text), text), "above the header")
-        totals = _Totals(self._axes)
+        totals = _Totals(self._axes, self._columns)
         for row in self._body:
             if self._is_comment(row):
                 self._skip_if_sized(row, "commented out")
@@ -55,6 +72,11 @@ class ShapeTable:
                 self._require_whole(row)
                 totals.add(row.cells)
                 yield row
+
+    def warn_of_skipped(self) -> None:
+        for reason, lines in self.skipped.items():
+            numbers, plural = terminal.some(list(map(str, lines))), "s" * (len(lines) > 1)
+            terminal.warn(f"{self._path}: skipped line{plural} {numbers} ({reason})")
 
     def _skip_if_sized(self, row: Row, reason: str) -> None:
         if sum(bool(_NUMBER.fullmatch(cell.lstrip("# "))) for cell in row.cells) > 1:
@@ -150,8 +172,8 @@ class ShapeTable:
 class _Totals:
     """`sum` may also be a layer's name, so a row is a total only if it adds up."""
 
-    def __init__(self, axes: list[str | None]) -> None:
-        self._axes = axes
+    def __init__(self, axes: list[str | None], columns: Columns) -> None:
+        self._axes, self._columns = axes, columns
         self._whole, self._part = Counter[str](), Counter[str]()  # The part since the last total.
 
     def add(self, cells: list[str]) -> None:
@@ -163,10 +185,15 @@ class _Totals:
             return False
         sizes, both = self._sizes(cells), (self._whole, self._part)
         adds_up = any(sums["rows"] > 1 and sizes.items() <= sums.items() for sums in both)
-        if adds_up or not names_a_shape(sizes):
+        if adds_up or not self._columns.are_enough(sizes) or self._lacks_a_name(cells):
             self._part.clear()
             return True
         return False
+
+    def _lacks_a_name(self, cells: list[str]) -> bool:
+        """Say whether the word stands where a number must, so that it names nothing."""
+        pairs = zip(self._axes, cells, strict=False)
+        return any(axis and _TOTAL.fullmatch(cell) for axis, cell in pairs)
 
     def _sizes(self, cells: list[str]) -> dict[str, int]:
         return {
@@ -180,33 +207,36 @@ def _reader(lines: list[str], delimiter: str) -> "Reader":
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
-def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
+def _find_header(lines: list[str], path: Path, columns: Columns) -> tuple[int, str, list[str]]:
     """Give its index, its delimiter and its titles. What stands above it is a title."""
     lines = lines[:_MOST_TITLE_LINES]
     for index, line in enumerate(lines):
         if _ONLY_SIZES.fullmatch(line):
-            raise UsageError(
+            raise NoHeaderError(
                 f"{path}, line {index + 1} holds sizes, but no header is above it; add one, "
-                f"such as {','.join(forms()[0])}"
+                f"such as {','.join(columns.forms[0])}"
             )
         for delimiter in _DELIMITERS:
-            if titles := _header(lines[index:], delimiter):
+            if titles := _header(lines[index:], delimiter, columns):
                 return index, delimiter, titles
-    listed = (" and ".join(filter(None, [", ".join(axes[:-1]), axes[-1]])) for axes in forms())
-    raise UsageError(f"{path} has no header with the columns {', or '.join(listed)}")
+    listed = (
+        " and ".join(filter(None, [", ".join(axes[:-1]), axes[-1]])) for axes in columns.forms
+    )
+    raise NoHeaderError(f"{path} has no header with the columns {', or '.join(listed)}")
 
 
-def _header(lines: list[str], delimiter: str) -> list[str] | None:
+def _header(lines: list[str], delimiter: str, columns: Columns) -> list[str] | None:
+    names_of = columns.names_of
     records = map(_trimmed, _reader(lines, delimiter))
     try:
         titles = next(records)
-        if not names_a_shape(titles) or (delimiter == " " and not all(axes_of(titles))):
+        if not columns.are_enough(titles) or (delimiter == " " and not all(names_of(titles))):
             return None
         below = next((c for c in records if not _is_blank(c) and not _REMARK.match(c[0])), [])
     except csv.Error:
         return None
     # A title can name the columns too. Then the real header is below it.
-    return None if names_a_shape(below) and axes_of(below) != axes_of(titles) else titles
+    return None if columns.are_enough(below) and names_of(below) != names_of(titles) else titles
 
 
 def _is_blank(cells: list[str]) -> bool:
@@ -218,3 +248,20 @@ def _trimmed(cells: list[str]) -> list[str]:
     while cells and not cells[-1]:
         cells.pop()
     return cells
+
+
+def whole_number(text: str, what: str, least: int, most: int) -> int:
+    """Read a cell. 4,096 and 4.096 can only be 4096, but 4.000 could be 4 or 4000."""
+    if re.fullmatch(r"[1-9][0-9]{0,2}[.,]000", text):
+        whole = text[:-4]
+        raise UsageError(f"{what}, which could be {whole} or {whole}000; write it plainly")
+    if re.fullmatch(r"[1-9][0-9]{0,2}([.,'_\s\u2019])[0-9]{3}(\1[0-9]{3})*((?!\1)[.,]0+)?", text):
+        text = re.sub(r"\D", "", re.sub(r"[.,]0{1,2}$", "", text))
+    if not re.fullmatch(r"\+?[0-9]{1,20}([.,][0-9]{0,20})?([eE]\+?[0-9]{1,2})?", text):
+        raise UsageError(f"{what}, not a {'positive ' * bool(least)}whole number")
+    number = Decimal(text.replace(",", "."))
+    if not least <= number <= most or number % 1:
+        raise UsageError(f"{what}, not a whole number from {least} to {most}")
+    if int(number.as_tuple().exponent) > 0:
+        raise UsageError(f"{what}, which has lost its last digits; write it plainly")
+    return int(number)

@@ -21,7 +21,16 @@ def as_markdown(advice: Advice) -> str:
 
 
 def as_json(advice: Advice) -> str:
-    return json.dumps(asdict(advice), indent=1, allow_nan=False) + "\n"
+    fields = json.loads(json.dumps(asdict(advice), allow_nan=False), parse_float=_rounded)
+    return json.dumps(fields, indent=1) + "\n"
+
+
+def _rounded(number: str) -> float:
+    """Keep seven digits, since the last ones depend on the CPU's exp and log.
+
+    The first rounding makes an exact half fall the same way everywhere.
+    """
+    return float(f"{float(f'{float(number):.12g}'):.7g}")
 
 
 def _block(block: Block) -> list[str]:

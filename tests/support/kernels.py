@@ -194,8 +194,10 @@ def _compile_when_there_is_room(out):
 def _wait_for_another_helper(out):
     """Stands for a library that takes minutes to build, and that two variants need."""
     cache = Path(os.environ["TRITON_CACHE_DIR"])
-    for _ in range(1200 * (len(out) in (2, 3) and "--compile-ahead" in sys.argv)):
-        if not (cache / "4.cubin").exists():
+    if len(out) in (2, 3) and "--compile-ahead" in sys.argv:
+        deadline = time.monotonic() + 200
+        while not (cache / "4.cubin").exists():
+            assert time.monotonic() < deadline, "no other helper came"
             time.sleep(0.1)
     _compile_once(out)
 

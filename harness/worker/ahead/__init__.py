@@ -24,7 +24,7 @@ _FEWEST_CELLS = 2
 # For a vendor's imports, and its compiler.
 _HOST_BYTES_EACH = 4 << 30
 _POLL_S = 0.05
-# A helper makes this file when it finds no cell that it may start.
+# This file exists while a helper finds no cell that it may start.
 IDLE_FILE = "idle"
 # With no cell done for this long, every helper is waiting for a slow compiler.
 _HELD_UP_S = 15.0

@@ -99,6 +99,7 @@ def _claimed(job: Job, folder: Path) -> Iterator[tuple[Cell, bool]]:
             with _opening(folder, item[0]) as may_start:
                 if may_start:
                     queue.remove(item)
+                    (folder / IDLE_FILE).unlink(missing_ok=True)
                     if _claim(folder / f"claim-{mark_path(job, item[0]).name}"):
                         yield item
                     break

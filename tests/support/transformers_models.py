@@ -1,7 +1,6 @@
-"""What transformers makes of a config. Run as a module, it prints the table of its defaults."""
+"""What transformers builds from a config, on the meta device."""
 
 import copy
-import dataclasses
 import importlib
 import json
 import re
@@ -9,90 +8,80 @@ from collections import Counter
 
 import torch
 import transformers
-from transformers import CONFIG_MAPPING
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-)
-
-from tests.support import ROOT
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.core_model_loading import revert_weight_conversion
 
 transformers.logging.set_verbosity_error()
 
-
-def decoder_types():
-    """The type of the decoder in each model that has one inside it."""
-    found = {}
-    for kind, config in CONFIG_MAPPING.items():
-        if "text_config" in config.sub_configs:
-            try:
-                found[kind] = config().text_config.model_type
-            except Exception:  # It has no defaults, or needs another package.
-                continue
-    return found
-
-
-def fields_that_are_read():
-    sources = (ROOT / "matrix/catalog/checkpoints").glob("*.py")
-    words = {word for file in sources for word in re.findall(r'"(\w+)"', file.read_text())}
-    return words | {f"swa_{word}" for word in words}
+IN_BLOCK = re.compile(r"((?:.*?\.)??(?:layers?|h|blocks))\.(\d+)\.(.*)")
+_HEADS = {"head_dim": 128, "num_key_value_heads": 8}
+# What a type needs besides its defaults, before transformers can build it.
+_MISSING = {
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1},
+    "hunyuan_v1_dense": _HEADS,
+    "hunyuan_v1_moe": _HEADS | {"num_experts": 8, "moe_topk": 2},
+    "hunyuan_vl_text": _HEADS,
+    "lfm2_moe": {"layer_types": ["full_attention", "conv"] * 2, "num_hidden_layers": 4},
+    "ministral": _HEADS,
+    "nemotron": _HEADS,
+}
 
 
-def defaults_table():
-    wanted, decoders = fields_that_are_read(), decoder_types()
-    generating = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    decoders = {
-        k: v
-        for k, v in decoders.items()
-        if k in {*generating, *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES} and k != v
-    }
-    defaults = {}
-    for kind in sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *decoders.values()} - decoders.keys()):
-        if kind in CONFIG_MAPPING:
-            defaults[kind] = {
-                field.name: field.default
-                for field in dataclasses.fields(CONFIG_MAPPING[kind])
-                if field.name in wanted and isinstance(field.default, int | float | str)
-            }
-    return {"decoders": dict(sorted(decoders.items())), "defaults": defaults}
+def least_config(kind):
+    return {"model_type": kind} | _MISSING.get(kind, {})
 
 
-def defaults_text():
-    """One line for each type."""
-    tables = (
-        f"{json.dumps(name)}: {{\n"
-        + ",\n".join(f"{json.dumps(kind)}: {json.dumps(value)}" for kind, value in table.items())
-        + "\n}"
-        for name, table in defaults_table().items()
-    )
-    return "{" + ",\n".join(tables) + "}\n"
-
-
-def saved_config(kind):
-    return json.loads(CONFIG_MAPPING[kind]().to_json_string(use_diff=False))
-
-
-def block_weights(fields):
-    """The shape of each matrix in the blocks of the model, built on the meta device."""
+def _config(fields):
     fields = copy.deepcopy(fields)
-    config = CONFIG_MAPPING[fields.pop("model_type")](**fields)
-    module = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
+    return CONFIG_MAPPING[fields.pop("model_type")](**fields)
+
+
+def saved_config(fields):
+    return json.loads(_config(fields).to_json_string(use_diff=False)) | {
+        "model_type": fields["model_type"]
+    }
+
+
+def model_class(config):
+    try:
+        module = importlib.import_module(config.__module__.replace("configuration_", "modeling_"))
+    except ModuleNotFoundError:  # It uses another type's code.
+        return MODEL_FOR_CAUSAL_LM_MAPPING[config]
     classes = [
         item
         for name, item in vars(module).items()
         if name.endswith(("Model", "ForCausalLM")) and "PreTrained" not in name
-        if getattr(item, "config_class", None) is type(config)
+        if getattr(item, "config_class", None) is config
     ]
+    return min(
+        classes, key=lambda item: ("Text" not in item.__name__, "Causal" not in item.__name__)
+    )
+
+
+def build(fields):
+    config = _config(fields)
     with torch.device("meta"):
-        model = min(
-            classes, key=lambda item: ("Text" not in item.__name__, "Causal" not in item.__name__)
-        )(config)
+        return model_class(type(config))(config)
+
+
+def stored_weights(model):
+    """Give the tensors under the names that a checkpoint has, which may not be the model's."""
+    return revert_weight_conversion(model, model.state_dict())
+
+
+def matrices(model, tensors=None):
+    """Give the shape of each matrix in the model's blocks."""
     return {
-        name: tuple(weight.shape)[:: -1 if "GPT2" in type(config).__name__ else 1]
-        for name, weight in model.named_parameters()
-        if weight.ndim > 1 and re.search(r"(^|\.)(layers?|h|blocks)\.\d+\.", name)
-        if not re.search(r"conv1d|bias|norm|image_embed|audio_embed", name)
+        name: tuple(weight.shape)[:: -1 if "GPT2" in type(model).__name__ else 1]
+        for name, weight in (tensors or dict(model.named_parameters())).items()
+        if weight.ndim > 1 and IN_BLOCK.match(name)
+        if not re.search(r"conv1d|bias|norm|_decay|slope_rate|image_embed|audio_embed", name)
     }
+
+
+def block_weights(fields):
+    return matrices(build(fields))
 
 
 # The modules that go with each part that may be left out.
@@ -101,10 +90,10 @@ LEFT_OUT = {
     "the indexer's head weights": r"indexer\.weights_proj",
     "the sparse attention's indexer": r"indexer",
     "the attention's compressors and indexer": r"compressor|indexer",
-    "the attention output's first, batched product": r"o_a_proj",
+    "the attention output's first, batched product": r"o_a_proj|wo_a",
     "the hyper-connections": r"_hc\.|hc_",
     "the per-layer inputs": r"per_layer",
-    "the attention's gate for each head": r"self_attn\.g_proj",
+    "the attention's gate for each head": r"self_attn\.g(ate)?_proj",
     "the linear attention's gates of low rank": r"\.([fg]_[ab]|b)_proj|A_log",
     "the linear attention or Mamba layers": r"\.mamba\.",
     "the indexer's pooling": r"kpool",
@@ -113,13 +102,16 @@ LEFT_OUT = {
 }
 
 
+def kept(share, weights):
+    """Drop the weights that the share says it leaves out."""
+    skipped = "|".join(LEFT_OUT[part] for part in share.left_out if part in LEFT_OUT) or "(?!)"
+    return {name: shape for name, shape in weights.items() if not re.search(skipped, name)}
+
+
 def differences(share, weights):
     """Fusing keeps each weight's K, so set the rows for each K against each other."""
-    skipped = "|".join(LEFT_OUT[part] for part in share.left_out if part in LEFT_OUT) or "(?!)"
     rows = Counter()
-    for name, shape in weights.items():
-        if re.search(skipped, name):
-            continue
+    for shape in filter(all, kept(share, weights).values()):
         if len(shape) == 3:
             rows["experts", shape[0]] += shape[1] * shape[2]
         else:
@@ -128,10 +120,6 @@ def differences(share, weights):
         if layer.kind == "dense":
             rows[layer.k] -= layer.n * layer.count
         else:
-            matrices = 3 if layer.activation in ("silu", "gelu", "gpt-oss") else 2
-            rows["experts", layer.experts] -= matrices * layer.n * layer.k * layer.count
+            each = 2 if re.match("ungated|relu2|xielu", layer.activation) else 3
+            rows["experts", layer.experts] -= each * layer.n * layer.k * layer.count
     return {key: excess for key, excess in rows.items() if excess}
-
-
-if __name__ == "__main__":
-    print(defaults_text(), end="")

@@ -21,8 +21,6 @@ def attention(config: Config, index: int, split: Split) -> Iterator[Part]:
 
 def _grouped(config: Config, split: Split) -> Iterator[Part]:
     hidden, every = config.size("hidden_size"), config.size("num_attention_heads")
-    if hidden % every and config.get("head_dim") is None and not config.defaults:
-        raise config.guess(f"it has no head_dim, and {every} heads do not divide {hidden}")
     size = config.size("head_dim", hidden // every)
     value_size = config.size("v_head_dim", size)
     heads = split.share(every, _HEADS)

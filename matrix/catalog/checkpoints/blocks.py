@@ -68,7 +68,7 @@ def _mixer(config: Config, index: int) -> str:
         return _SLIDING if is_sliding else _FULL
     if (full := config.listed("attn_layer_indices")) or "attn_layer_indices" in config.defaults:
         return _FULL if index in (full or []) else _RECURRENT
-    if interval := config.count("full_attention_interval") or config.count("layer_group_size"):
+    if interval := config.count("full_attention_interval"):
         return _RECURRENT if (index + 1) % interval else _FULL
     if period := config.count("attn_layer_period"):
         return _FULL if index % period == config.count("attn_layer_offset") else _RECURRENT
@@ -97,8 +97,10 @@ def _has_experts(config: Config, index: int) -> bool:
         return index in [config.whole(number, "moe_layers_enum", least=0) for number in numbers]
     if period := config.count("expert_layer_period"):
         return index % period == config.count("expert_layer_offset")
+    last = config.get("moe_layer_end_index")
     return (
         index >= config.count("first_k_dense_replace")
+        and (last in (None, -1) or index <= config.count("moe_layer_end_index"))
         and index % config.size("moe_layer_freq", 1) == 0
         and (index + 1) % config.size("decoder_sparse_step", 1) == 0
         and index not in (config.listed("mlp_only_layers") or [])

@@ -1,16 +1,14 @@
 """A decoder's fields, under whichever name its family gives them, with transformers' defaults."""
 
-import functools
-import json
 import re
-import tomllib
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.limits import MAX_DIMENSION
+from narrowbench.matrix.catalog.checkpoints import architectures
+from narrowbench.matrix.catalog.checkpoints.architectures import Architecture
 
 Fields = dict[str, Any]
 
@@ -18,10 +16,10 @@ Fields = dict[str, Any]
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _ALIASES = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
-    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "num_hidden_layers": ("n_layer", "num_layers"),
     "num_attention_heads": ("n_head", "n_heads"),
-    "num_key_value_heads": ("num_kv_heads", "num_attention_groups", "multi_query_group_num"),
-    "head_dim": ("attention_head_dim", "kv_channels"),
+    "num_key_value_heads": ("num_kv_heads", "num_attention_groups"),
+    "head_dim": ("attention_head_dim",),
     "hidden_act": ("hidden_activation", "mlp_hidden_act", "activation_function"),
     "intermediate_size": ("ffn_hidden_size", "ffn_dim", "n_inner"),
     "dense_intermediate_size": ("intermediate_size_mlp",),
@@ -29,14 +27,14 @@ _ALIASES = {
     "num_experts": ("n_routed_experts", "num_local_experts", "moe_num_experts"),
     "num_experts_per_tok": (
         "num_experts_per_token",
+        "experts_per_token",
         "top_k_experts",
         "moe_top_k",
         "moe_topk",
         "moe_k",
     ),
-    "moe_intermediate_size": ("expert_intermediate_size",),
     "moe_latent_size": ("routed_expert_hidden_size",),
-    "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts", "num_shared_expert"),
+    "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
     "shared_expert_intermediate_size": (
         "moe_shared_expert_intermediate_size",
         "shared_intermediate_size",
@@ -119,6 +117,9 @@ class Config:
         kept = {key: value for key, value in self.given.items() if key not in hidden}
         return replace(self, given=kept | fields)
 
+    def without(self, keys: list[str]) -> "Config":
+        return replace(self, given={k: v for k, v in self.given.items() if k not in keys})
+
     def error(self, cause: str) -> UsageError:
         return UsageError(f"{self.place}: {cause}")
 
@@ -137,18 +138,23 @@ def nested_configs(whole: Any, place: str) -> list[Fields]:
     return chain
 
 
+def architecture_of(chain: list[Fields], place: str) -> Architecture:
+    """Find the decoder's architecture, or refuse. Engines go by the class, so it must agree."""
+    config = Config(place, chain[-1], {})
+    classes = list(map(str, config.listed("architectures") or []))
+    kind = next((str(c["model_type"]) for c in reversed(chain) if c.get("model_type")), None)
+    kind = kind or next(filter(None, map(architectures.type_of_class, classes)), None)
+    if not (found := architectures.of_type(kind or "")):
+        name = f"model_type {kind[:60]!r}" if kind else f"architecture {str(classes)[:60]}"
+        raise config.guess(f"its {name} is not one that narrowbench can read")
+    for name in classes:
+        if architectures.class_stem(name) not in found.classes:
+            raise config.guess(f"its architecture {name[:60]!r} is no known class of {kind!r}")
+    return found
+
+
 def decoder_config(chain: list[Fields], place: str) -> Config:
-    generated, traits = _tables()
-    kind = next((str(c["model_type"]) for c in reversed(chain) if c.get("model_type")), "")
-    kind = generated["decoders"].get(kind, kind)
-    defaults = dict(generated["defaults"].get(kind, {}))
-    for entry in traits["traits"]:
-        defaults |= entry if kind in entry["types"] else {}
-    return Config(place, chain[-1], defaults)
-
-
-@functools.cache
-def _tables() -> tuple[Fields, Fields]:
-    folder = Path(__file__).parent
-    generated = json.loads((folder / "defaults.json").read_text())
-    return generated, tomllib.loads((folder / "traits.toml").read_text())
+    architecture, given = architecture_of(chain, place), chain[-1]
+    synonyms = architecture.synonyms.items()
+    others = {key: given[other] for other, key in synonyms if given.get(other) is not None}
+    return Config(place, given | others, architecture.defaults)

@@ -8,12 +8,12 @@ from typing import Any
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.checkpoints.config import (
     Config,
+    Fields,
     decoder_config,
     nested_configs,
     spellings,
 )
 from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint, Layer
-from narrowbench.matrix.catalog.checkpoints.quantisation import SIDE_FILE
 
 # A hybrid model needs more than the first to have a block of each kind.
 _BLOCKS = (4, 8, 12)
@@ -42,14 +42,16 @@ def cut_down(checkpoint: Checkpoint, tp_size: int) -> CutModel:
         config = copy.deepcopy(checkpoint.config)
         chain = nested_configs(config, checkpoint.place)
         decoder = decoder_config(chain, checkpoint.place)
-        _cut(decoder, share.blocks, blocks, tp_size)
-        found = Checkpoint(checkpoint.name, checkpoint.place, config, checkpoint.side).on_one_gpu()
+        _cut(decoder, chain[-1], share.blocks, blocks, tp_size)
+        try:
+            found = replace(checkpoint, config=config).on_one_gpu()
+        except UsageError:  # Its architecture has no field for what was cut.
+            continue
         counts = {_uncounted(layer): layer.count for layer in found.layers}
         if counts.keys() == set(wanted) and found.blocks == blocks:
-            side_files = {SIDE_FILE: checkpoint.side} if checkpoint.side else {}
             size = _weight_bytes(found.layers, decoder)
             return CutModel(
-                _loadable(config), side_files, blocks, [counts[x] for x in wanted], size
+                _loadable(config), checkpoint.side_files, blocks, [counts[x] for x in wanted], size
             )
     raise UsageError(
         f"--verify cannot cut {checkpoint.name} down to a few blocks that have the same layers"
@@ -68,9 +70,8 @@ def _weight_bytes(layers: list[Layer], decoder: Config) -> int:
     return ends + sum(map(operator.mul, matrices, widths))
 
 
-def _cut(decoder: Config, every: int, blocks: int, tp_size: int) -> None:
-    """In place."""
-    fields = decoder.given
+def _cut(decoder: Config, fields: Fields, every: int, blocks: int, tp_size: int) -> None:
+    """Change the decoder's fields in place."""
     sizes = {"num_hidden_layers": blocks}
     if decoder.count("first_k_dense_replace"):
         sizes["first_k_dense_replace"] = 1

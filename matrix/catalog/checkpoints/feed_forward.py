@@ -7,13 +7,14 @@ from narrowbench.matrix.catalog.checkpoints.config import Config
 from narrowbench.matrix.catalog.checkpoints.parts import Experts, Linear, Part, Split
 
 _ACTIVATIONS = {"swish": "silu", "swiglu": "silu", "swigluoai": "gpt-oss"}
-# No field says whether an MLP has a gate. These activations always have one, or never.
-_IS_GATED = {"silu": True, "gpt-oss": True, "situ": True, "relu2": False, "xielu": False}
+_USUALLY_UNGATED = ("relu2", "xielu")
 
 
 def mlp(config: Config, split: Split) -> Iterator[Part]:
     usual = config.count("mlp_ratio") * config.size("hidden_size") or None
     width = config.count("dense_intermediate_size") or config.size("intermediate_size", usual)
+    if config.defaults.get("dense_mlp_is_shared_expert"):
+        width = config.size("shared_expert_intermediate_size")
     if config.get("block_auto_adjust_ff_dim"):
         width = _adjusted(config, config.size("block_ff_dim", width))
     yield from _pair(config, "", "mlp", split.share(width, "MLP width {}"))
@@ -29,8 +30,9 @@ def experts(config: Config, split: Split) -> Iterator[Part]:
     activation = _activation(config)
     if activation == "silu" and config.get("swiglu_limit"):
         yield "the clamp on SiLU"
-    if not _is_gated(config) and _IS_GATED.get(activation, True):
-        activation = f"ungated {activation}"
+    is_gated = bool(config.defaults["gated_mlp"])
+    if is_gated == (activation in _USUALLY_UNGATED):
+        activation = f"{'gated' if is_gated else 'ungated'} {activation}"
 
     # Beside an MLP, the experts are not inside the module that has the MLP's name.
     parent = "moe" if config.get("enable_moe_block") else "sparse"
@@ -38,7 +40,7 @@ def experts(config: Config, split: Split) -> Iterator[Part]:
         yield Linear(
             "into the experts", parent, {"fc1_latent_proj|routed_expert_down_proj": latent}, hidden
         )
-    yield Experts(parent, count, top_k, n, latent or hidden, activation)
+    yield Experts(parent, count, top_k, n, latent or hidden, activation, is_gated)
     if latent:
         yield Linear(
             "out of the experts", parent, {"fc2_latent_proj|routed_expert_up_proj": hidden}, latent
@@ -62,7 +64,7 @@ def _adjusted(config: Config, width: int) -> int:
 
 def _pair(config: Config, prefix: str, parent: str, width: int) -> Iterator[Part]:
     hidden = config.size("hidden_size")
-    if _is_gated(config):
+    if config.defaults["gated_mlp"]:
         rows = {"gate_proj|gate_up_proj|w1": width, "up_proj|gate_up_proj|w3": width}
         yield Linear(f"{prefix}gate and up", parent, rows, hidden)
     else:
@@ -73,11 +75,3 @@ def _pair(config: Config, prefix: str, parent: str, width: int) -> Iterator[Part
 def _activation(config: Config) -> str:
     name = str(config.get("fixed_activation") or config.get("hidden_act") or "silu").lower()
     return "gelu" if "gelu" in name else _ACTIVATIONS.get(name, name[:40])
-
-
-def _is_gated(config: Config) -> bool:
-    if (stated := config.get("gated_mlp")) is not None:
-        return bool(stated)
-    if (activation := _activation(config)) not in _IS_GATED:
-        raise config.guess(f"nothing says whether its {activation} MLP has a gate")
-    return _IS_GATED[activation]

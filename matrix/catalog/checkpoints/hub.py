@@ -8,10 +8,11 @@ _NOT_FOUND = 404
 
 
 class Repository:
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._place = f"{name!r} is no built-in model, file or folder, and Hugging Face"
-        self._outage = _outage(name)
+    def __init__(self, text: str) -> None:
+        self._name, _, revision = text.partition("@")
+        self._revision = revision or None
+        self._place = f"{text!r} is no built-in model, file or folder, and Hugging Face"
+        self._outage = _outage(self._name, self._revision)
 
     def require(self, file: str) -> Path:
         if found := self.fetch(file):
@@ -25,7 +26,16 @@ class Repository:
         from huggingface_hub import errors, hf_hub_download  # Slow to import.
 
         try:
-            return Path(hf_hub_download(self._name, file, local_files_only=bool(self._outage)))
+            is_offline = bool(self._outage)
+            return Path(
+                hf_hub_download(
+                    self._name, file, revision=self._revision, local_files_only=is_offline
+                )
+            )
+        except errors.RevisionNotFoundError as error:
+            raise UsageError(
+                f"{self._name} has no branch, tag or commit {self._revision!r}"
+            ) from error
         except errors.GatedRepoError as error:
             raise UsageError(
                 f"{self._name} is gated: ask for access on Hugging Face, and set HF_TOKEN"
@@ -42,14 +52,14 @@ class Repository:
             raise UsageError(f"{self._place} did not give its {file}: {cause}") from error
 
 
-def _outage(name: str) -> str | None:
+def _outage(name: str, revision: str | None) -> str | None:
     """One try, since a download would retry a dead connection for half a minute."""
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE is set"
     try:
-        get_hf_file_metadata(hf_hub_url(name, constants.CONFIG_NAME))
+        get_hf_file_metadata(hf_hub_url(name, constants.CONFIG_NAME, revision=revision))
     except Exception as error:
         return None if _status(error) else f"asking for it failed: {error}"
     return None

@@ -1,19 +1,26 @@
 """The layers that one GPU runs in a forward pass."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.limits import MAX_DIMENSION
+from narrowbench.matrix.catalog.checkpoints.architectures import Architecture
 from narrowbench.matrix.catalog.checkpoints.blocks import block, count_blocks
-from narrowbench.matrix.catalog.checkpoints.config import Config, decoder_config, nested_configs
-from narrowbench.matrix.catalog.checkpoints.parts import Experts, Linear, Split
-from narrowbench.matrix.catalog.checkpoints.quantisation import SIDE_FILE, Quantisation, stated_in
+from narrowbench.matrix.catalog.checkpoints.config import (
+    Config,
+    architecture_of,
+    decoder_config,
+    nested_configs,
+)
+from narrowbench.matrix.catalog.checkpoints.parts import Experts, Linear, Part, Split
+from narrowbench.matrix.catalog.checkpoints.patterns import time_limit
+from narrowbench.matrix.catalog.checkpoints.quantisation import Quantisation, fields_of
 from narrowbench.matrix.catalog.checkpoints.schemes import WHOLE_ROW, Scheme
+from narrowbench.matrix.catalog.checkpoints.stray_fields import require_no_stray
 
 # Parts outside the blocks, by a field that gives each away.
 _OUTSIDE = {
@@ -26,12 +33,7 @@ _OUTSIDE = {
     "hc_mult": "the hyper-connections",
     "attn_res_block_size": "the attention residuals",
     "use_head_wise_attn_gate": "the attention's gate for each head",
-    "cross_attention_layers": "the cross-attention",
 }
-# A number under such a name sizes some weight.
-_SIZING = re.compile(r"(^|_)(experts?|rank|intermediate|ffn|heads?)(_|$)")
-# Latent attention has these, but other fields size its weights.
-_REDUNDANT = re.compile(r"num_key_value_heads|head_dim|qk_\w+|index_\w+")
 _MX_BLOCK = 32
 SHARED_EXPERT = "shared expert"  # How the names of its layers begin.
 # The weights that share a scale, along an expert's width, as the `moe` suite has them.
@@ -120,18 +122,26 @@ class Checkpoint:
     name: str
     place: str  # What an error calls it.
     config: Any  # What config.json holds.
-    side: Any = None  # What hf_quant_config.json holds.
+    side_files: dict[str, Any] = field(default_factory=dict)  # What the one beside it holds.
 
     def on_one_gpu(self, tp_size: int = 1, ep_size: int = 1) -> Share:
         config, split = self._decoder, Split(self.name, tp_size, ep_size)
-        if cause := config.get("unreadable"):
-            raise config.guess(cause)
         if config.get("is_encoder_decoder"):
             raise config.guess("it is an encoder and a decoder")
+        if config.get("add_cross_attention"):
+            raise config.guess("it has add_cross_attention")
         if (needs := config.defaults.get("needs")) and not any(map(config.get, needs)):
             raise config.guess(f"it has no {needs[0]}")
         blocks = count_blocks(config)
-        found = [item for index in range(blocks) for item in self._block(index, split)]
+        parts = [list(block(config, index, split)) for index in range(blocks)]
+        with time_limit(self.place):
+            quantisation = Quantisation(self.quantization_config, config, self._architecture)
+            found = [
+                item
+                for index, own in enumerate(parts)
+                for item in _layers(quantisation, index, own, split)
+            ]
+            quantisation.require_understood(blocks, is_multimodal=self._is_multimodal)
         counts = Counter(item for item in found if isinstance(item, Layer))
         if not counts:
             raise config.guess("no block is of a known kind")
@@ -143,7 +153,7 @@ class Checkpoint:
             part for key, part in _OUTSIDE.items() if self._chain[0].get(key) or config.get(key)
         ]
         left_out += filter(None, [config.defaults.get("left_out")])
-        left_out += self._unread(has_experts=has_experts)
+        require_no_stray(config, self._architecture, split, parts)
         left_out += ["communication between GPUs"] * (max(tp_size, ep_size) > 1)
         return Share(
             name=self.name,
@@ -155,85 +165,77 @@ class Checkpoint:
         )
 
     @cached_property
+    def quantization_config(self) -> Config:
+        return fields_of(self._chain, self.side_files, self._decoder)
+
+    @cached_property
     def _chain(self) -> list[dict[str, Any]]:
         return nested_configs(self.config, self.place)
+
+    @cached_property
+    def _architecture(self) -> Architecture:
+        return architecture_of(self._chain, self.place)
 
     @cached_property
     def _decoder(self) -> Config:
         return decoder_config(self._chain, self.place)
 
-    @cached_property
-    def _quantisation(self) -> Quantisation:
-        stated = stated_in(self._chain)
-        fields = self._decoder.within(
-            stated or self.side, "quantization_config" if stated else SIDE_FILE
+    @property
+    def _is_multimodal(self) -> bool:
+        return len(self._chain) > 1 or "vision_config" in self._chain[0]
+
+
+def _layers(
+    quantisation: Quantisation, index: int, parts: list[Part], split: Split
+) -> Iterator[Layer | str]:
+    for part in parts:
+        if isinstance(part, str):
+            yield part
+            continue
+        found = (
+            _dense(quantisation, index, part)
+            if isinstance(part, Linear)
+            else _experts(quantisation, index, part, split)
         )
-        return Quantisation(fields, self._decoder)
+        for layer, scheme in found:
+            group = layer.k if scheme.group_size == WHOLE_ROW else scheme.group_size
+            yield replace(layer, group_size=group, weight_only=scheme.weight_only)
+            if scheme.zero_points:
+                yield "the zero points of INT4"
 
-    def _block(self, index: int, split: Split) -> Iterator[Layer | str]:
-        for part in block(self._decoder, index, split):
-            if isinstance(part, str):
-                yield part
-                continue
-            found = (
-                self._dense(index, part)
-                if isinstance(part, Linear)
-                else self._experts(index, part, split)
-            )
-            for layer, scheme in found:
-                group = layer.k if scheme.group_size == WHOLE_ROW else scheme.group_size
-                yield replace(layer, group_size=group, weight_only=scheme.weight_only)
-                if scheme.has_zero_points:
-                    yield "the zero points of INT4"
 
-    def _dense(self, index: int, part: Linear) -> Iterator[tuple[Layer, Scheme]]:
-        by_scheme = defaultdict(list)
-        for module in part.rows:
-            by_scheme[self._quantisation.scheme(index, part.parent, module)].append(module)
-        for scheme, modules in by_scheme.items():
-            own = " and ".join(module.partition("|")[0] for module in modules)
-            name = part.name if len(by_scheme) == 1 else own
-            n = sum(part.rows[module] for module in modules)
-            layer = Layer(
-                name=name,
-                kind="dense",
-                n=n,
-                k=part.k,
-                format=scheme.format,
-                dynamic_scales=scheme.dynamic_scales,
-            )
-            yield layer, scheme
-
-    def _experts(self, index: int, part: Experts, split: Split) -> Iterator[tuple[Layer, Scheme]]:
-        first, second = (
-            self._quantisation.scheme(index, part.parent, modules)
-            for modules in (
-                "experts.0.up_proj|experts.0.w3|experts.gate_up_proj|experts",
-                "experts.0.down_proj|experts.0.w2|experts.down_proj|experts",
-            )
-        )
+def _dense(quantisation: Quantisation, index: int, part: Linear) -> Iterator[tuple[Layer, Scheme]]:
+    by_scheme = defaultdict(list)
+    for module in part.rows:
+        by_scheme[quantisation.of_dense(index, part.parent, module)].append(module)
+    for scheme, modules in by_scheme.items():
+        own = " and ".join(module.partition("|")[0] for module in modules)
         layer = Layer(
-            name="experts",
-            kind="moe",
-            n=part.n,
+            name=part.name if len(by_scheme) == 1 else own,
+            kind="dense",
+            n=sum(part.rows[module] for module in modules),
             k=part.k,
-            format="+".join(dict.fromkeys([first.format, second.format])),
-            experts=part.experts,
-            top_k=part.top_k,
-            activation=part.activation,
-            ep_size=split.ep_size,
+            format=scheme.format,
+            dynamic_scales=scheme.dynamic_scales,
         )
-        yield layer, first
+        yield layer, scheme
 
-    def _unread(self, *, has_experts: bool) -> list[str]:
-        """A family that is new here may have parts that no reader looks for."""
-        config = self._decoder
-        unread = [
-            key
-            for key, value in config.given.items()
-            if type(value) is int and value > 1 and _SIZING.search(key)
-            if key not in config.asked and not config.defaults and not _REDUNDANT.fullmatch(key)
-        ]
-        if not has_experts and (counts := [key for key in unread if "expert" in key]):
-            raise config.guess(f"it has {counts[0][:60]}, but no known field counts its experts")
-        return [f"whatever {key[:60]} sizes" for key in unread]
+
+def _experts(
+    quantisation: Quantisation, index: int, part: Experts, split: Split
+) -> Iterator[tuple[Layer, Scheme]]:
+    every = part.experts * split.ep_size
+    matrices = ["gate"] * part.is_gated + ["up", "down"]
+    found = [quantisation.of_experts(index, part.parent, matrix, every) for matrix in matrices]
+    layer = Layer(
+        name="experts",
+        kind="moe",
+        n=part.n,
+        k=part.k,
+        format="+".join(scheme.format for scheme in dict.fromkeys(found)),
+        experts=part.experts,
+        top_k=part.top_k,
+        activation=part.activation,
+        ep_size=split.ep_size,
+    )
+    yield layer, found[0]

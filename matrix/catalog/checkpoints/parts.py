@@ -67,6 +67,7 @@ class Experts:
     n: int
     k: int
     activation: str
+    is_gated: bool
 
 
 # A text names something that is left out.

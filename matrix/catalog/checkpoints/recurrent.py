@@ -35,7 +35,11 @@ def _gated_delta(config: Config, split: Split) -> Iterator[Part]:
     key_heads = split.share(config.size("linear_num_key_heads"), _HEADS)
     keys = key_heads * config.size("linear_key_head_dim")
     values = heads * config.size("linear_value_head_dim")
-    inputs = {"in_proj_qkv|in_proj_qkvz": 2 * keys + values, "in_proj_z|in_proj_qkvz": values}
+    inputs = {
+        f"in_proj_{letter}|in_proj_qkv|in_proj_qkvz": rows
+        for letter, rows in zip("qkv", (keys, keys, values), strict=True)
+    }
+    inputs["in_proj_z|in_proj_qkvz"] = values
     gates = {"in_proj_b|in_proj_ba": heads, "in_proj_a|in_proj_ba": heads}
     yield Linear("linear attention qkvz", parent, inputs, hidden)
     yield Linear("linear attention gates", parent, gates, hidden)

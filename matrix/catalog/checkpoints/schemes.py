@@ -14,7 +14,8 @@ class Scheme:
     format: str
     group_size: int | None = None  # Of INT4.
     weight_only: bool = False  # Whether NVFP4 leaves the activations in 16 bits.
-    has_zero_points: bool = False
+    packing: str | None = None  # Of INT4: "gptq" or "awq". None is compressed-tensors' own.
+    zero_points: bool = False
     dynamic_scales: bool = False  # Of `fp8-tensor`: whether the activations have no stored scale.
 
 
@@ -46,14 +47,29 @@ def of_fp8(fields: Config) -> Scheme:
     return Scheme("fp8-tensor", dynamic_scales=fields.get("activation_scheme") != "static")
 
 
-def of_integers(fields: Config, *, has_zero_points: bool) -> Scheme:
-    """GPTQ and AWQ."""
+def of_integers(fields: Config, packing: str, *, zero_points: bool) -> Scheme:
+    """Name what GPTQ, AWQ or AutoRound has made."""
     bits = fields.count("w_bit") or fields.size("bits", 4)
+    if bits >= 16:
+        return BF16
     if bits != 4:
         return Scheme(f"int{bits}-w{bits}a16")
     key = "q_group_size" if fields.get("q_group_size") else "group_size"
     group = WHOLE_ROW if fields.get(key) == WHOLE_ROW else fields.size(key, 128)
-    return Scheme("int4", group, has_zero_points=has_zero_points)
+    return Scheme("int4", group, packing=packing, zero_points=zero_points)
+
+
+def of_auto_round(fields: Config) -> Scheme:
+    kind, bits = str(fields.get("data_type") or "int"), fields.size("bits", 4)
+    input_bits, packing = fields.size("act_bits", 16), str(fields.get("packing_format"))
+    if bits >= 16 or (kind == "int" and input_bits == 16):
+        packing = "awq" if "awq" in packing else "gptq"
+        return of_integers(fields, packing, zero_points=fields.get("sym") is False)
+    if kind.startswith("mx_fp"):
+        return Scheme(f"mxfp{bits}")
+    if kind in ("fp", "fp8") and bits == 8 and isinstance(fields.get("group_size"), list):
+        return _fp8_blocks(fields.get("group_size"))
+    return Scheme(f"{kind[:20]}-w{bits}a{input_bits}")
 
 
 def of_group(group: Config) -> Scheme:
@@ -82,7 +98,7 @@ def of_group(group: Config) -> Scheme:
             return Scheme(f"int8-{strategy}")
         case False, 4, 16, "channel" | "group":
             size = WHOLE_ROW if strategy == "channel" else weights.size("group_size")
-            return Scheme("int4", size, has_zero_points=weights.get("symmetric") is False)
+            return Scheme("int4", size, zero_points=weights.get("symmetric") is False)
     return Scheme(f"{'fp' if is_float else 'int'}{bits}-w{bits}a{input_bits}")
 
 

@@ -2,44 +2,61 @@
 
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.privacy import scrub
 from narrowbench.matrix.base.user_files import parse_json, read_text
 from narrowbench.matrix.catalog.checkpoints.config import nested_configs
 from narrowbench.matrix.catalog.checkpoints.hub import Repository
 from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint
-from narrowbench.matrix.catalog.checkpoints.quantisation import SIDE_FILE, stated_in
+from narrowbench.matrix.catalog.checkpoints.quantisation import SIDE_FILES, stated_in
 
-_CONFIG = "config.json"
+_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 
 
 def from_path(path: Path) -> Checkpoint:
-    """Of a file, or of the folder that holds it."""
+    """Read a file, or the folder that holds it."""
     file = path / _CONFIG if path.is_dir() else path
-    config, side = _json(file), None
-    # Beside X_config.json it is X_hf_quant_config.json.
-    beside = file.with_name(file.name[: -len(_CONFIG)] + SIDE_FILE)
-    if _needs_side(config, str(file)) and file.name.lower().endswith(_CONFIG) and beside.exists():
-        side = _json(beside)
-    return Checkpoint(_name_of(file), str(file), config, side)
+
+    def beside(name: str) -> Path | None:
+        # Beside X_config.json it is X_hf_quant_config.json.
+        other = file.with_name(file.name[: -len(_CONFIG)] + name)
+        return other if file.name.lower().endswith(_CONFIG) and other.exists() else None
+
+    found = file if file.exists() else beside(_ADAPTER) or file
+    return _checkpoint(_name_of(file), str(found), found, beside)
 
 
 def is_hub_name(text: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not text.lower().endswith(".json")
+    is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", text) and ".." not in text
+    return bool(is_name) and not text.lower().endswith(".json")
 
 
 @functools.cache
-def from_hub(name: str) -> Checkpoint:
-    repository = Repository(name)
-    config = _json(repository.require(_CONFIG))
-    side = repository.fetch(SIDE_FILE) if _needs_side(config, name) else None
-    return Checkpoint(name, name, config, side and _json(side))
+def from_hub(text: str) -> Checkpoint:
+    """Read a model on Hugging Face. A branch, tag or commit may follow its name, after an @."""
+    repository = Repository(text)
+    file = repository.fetch(_CONFIG) or repository.fetch(_ADAPTER) or repository.require(_CONFIG)
+    return _checkpoint(text, text, file, repository.fetch)
 
 
-def _needs_side(config: Any, place: str) -> bool:
-    return not stated_in(nested_configs(config, place))
+def _checkpoint(
+    name: str, place: str, file: Path, beside: Callable[[str], Path | None]
+) -> Checkpoint:
+    config = _json(file)
+    if isinstance(config, dict) and "peft_type" in config:
+        base = str(config.get("base_model_name_or_path"))[:200]
+        raise UsageError(
+            f"{place} is a {str(config['peft_type'])[:20]} adapter, which has no layers of its "
+            f"own; name its base model, {base}"
+        )
+    for side in () if stated_in(nested_configs(config, place)) else SIDE_FILES:
+        if found := beside(side):
+            return Checkpoint(name, place, config, {side: _json(found)})
+    return Checkpoint(name, place, config)
 
 
 def _json(file: Path) -> Any:

@@ -1,8 +1,11 @@
 """Fusing, sharing among GPUs, and formats. Each expected size is worked out by hand."""
 
+import re
+
 import pytest
 
 from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.checkpoints import patterns
 from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint
 from narrowbench.matrix.catalog.models import read_layers
 from tests.matrix.catalog.checkpoints.configs import (
@@ -18,7 +21,9 @@ from tests.matrix.catalog.checkpoints.configs import (
 
 
 def read(fields, *split, side=None):
-    return Checkpoint("net", "config.json", fields, side).on_one_gpu(*split)
+    return Checkpoint(
+        "net", "config.json", fields, {"hf_quant_config.json": side} if side else {}
+    ).on_one_gpu(*split)
 
 
 def sizes(share):
@@ -86,7 +91,8 @@ def test_each_block_of_a_searched_model_has_its_own_parts():
         {"attention": {"n_heads_in_group": 8}, "ffn": {"ffn_mult": 2.625}},
         {"attention": {"no_op": True}, "ffn": {"replace_with_linear": True}},
     ]
-    share = read(LLAMA | {"num_hidden_layers": 2, "block_configs": blocks})
+    searched = {"model_type": "nemotron-nas", "num_hidden_layers": 2, "block_configs": blocks}
+    share = read(LLAMA | searched)
     assert [size[1:] for size in sizes(share)] == [
         (480, 256, 1),
         (256, 384, 1),
@@ -104,10 +110,19 @@ def test_the_experts_activation(fields, activation):
     assert experts_of(read(fields)).activation == activation
 
 
-def test_an_unknown_family_is_read_by_its_fields_and_what_is_not_read_is_named():
-    share = read(DEEPSEEK | {"model_type": "novel", "side_lora_rank": 64})
-    assert share.layers == read(DEEPSEEK).layers
-    assert share.left_out[-1] == "whatever side_lora_rank sizes"
+def test_a_family_that_transformers_lacks_is_read_only_if_it_is_reviewed():
+    fields = DEEPSEEK | {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}
+    assert read(fields).layers == read(DEEPSEEK).layers
+
+
+def test_a_class_stands_for_a_missing_model_type():
+    fields = {key: value for key, value in LLAMA.items() if key != "model_type"}
+    assert read(fields | {"architectures": ["LlamaForCausalLM"]}).layers == read(LLAMA).layers
+
+
+def test_an_mlp_has_its_architectures_gate_whatever_the_activation():
+    assert ("gate and up", 1280, 256, 4) in sizes(read(LLAMA | {"hidden_act": "gelu"}))
+    assert experts_of(read(MIXTRAL | {"hidden_act": "relu2"})).activation == "gated relu2"
 
 
 def test_a_nested_decoder_takes_the_defaults_of_its_own_type():
@@ -121,13 +136,18 @@ def test_a_nested_decoder_takes_the_defaults_of_its_own_type():
 @pytest.mark.parametrize(
     ("fields", "split", "message"),
     [
+        (LLAMA | {"model_type": "qwen"}, (), "its model_type 'qwen' is not one that"),
+        ({"architectures": ["NovelForCausalLM"]}, (), "its architecture .*NovelForCausalLM"),
         (
-            LLAMA | {"model_type": "novel", "hidden_act": "gelu"},
+            LLAMA | {"architectures": ["Eagle3LlamaModel"]},
             (),
-            "whether its gelu MLP has a gate",
+            "'Eagle3LlamaModel' is no known class",
         ),
-        (LLAMA | {"model_type": "novel", "expert_count": 8}, (), "it has expert_count"),
-        (LLAMA | {"model_type": "novel", "num_experts": 8}, (), "has no num_experts_per_tok"),
+        (LLAMA | {"expert_count": 8}, (), "nothing says what expert_count sizes in llama"),
+        (DEEPSEEK | {"side_lora_rank": 64}, (), "nothing says what side_lora_rank sizes"),
+        (LLAMA | {"v_head_dim": 64}, (), "its v_head_dim would change a layer"),
+        (LLAMA | {"model_type": "opt"}, (), "would change a layer, but opt has no such field"),
+        (LLAMA | {"quantization": {"bits": 4, "group_size": 64}}, (), "Apple's MLX format"),
         (LLAMA | {"is_encoder_decoder": True}, (), "an encoder and a decoder"),
         (LLAMA | {"num_hidden_layers": 10**9}, (), "the limit is 1000"),
         (LLAMA | {"layer_types": ["full_attention"]}, (), "layer_types has only 1 entry,"),
@@ -157,6 +177,7 @@ def tensors(weights, inputs=None, **more):
 FP8, INT8 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}
 FP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "data_type": "int"}
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
@@ -184,6 +205,9 @@ BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
         ({"quant_method": "awq", "bits": 4, "group_size": 64}, ("int4", 64, False)),
         ({"quant_method": "gptq", "bits": 4, "group_size": -1}, ("int4", 256, False)),
         ({"quant_method": "gptq", "bits": 8}, ("int8-w8a16", None, False)),
+        (AUTO_ROUND, ("int4", 128, False)),
+        (AUTO_ROUND | {"data_type": "mx_fp4", "act_bits": 4}, ("mxfp4", None, False)),
+        (AUTO_ROUND | {"act_bits": 8}, ("int-w4a8", None, False)),
         ({"quant_algo": "FP8"}, ("fp8-tensor", None, False)),
         ({"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}, ("nvfp4", None, True)),
         ({"quant_algo": None, "kv_cache_quant_algo": "FP8"}, ("bf16", None, False)),
@@ -197,6 +221,9 @@ def test_each_tools_fields_give_the_format(stated, expected):
 
 ATTENTION = {"qkv": 4, "attention output": 4}
 NVFP4 = {"quant_algo": "NVFP4"}
+PHI = LLAMA | {"model_type": "phi"}
+PHI_MODULES = [["self_attn.dense"], ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]]
+PHI_MODULES += [["mlp.fc1"], ["mlp.fc2"]]
 
 
 @pytest.mark.parametrize(
@@ -226,16 +253,69 @@ NVFP4 = {"quant_algo": "NVFP4"}
         (DEEPSEEK, NVFP4 | {"ignore": ["*.kv_a_proj_with_mqa"]}, {"kv_a_proj_with_mqa": 4}),
         (
             DEEPSEEK,
-            tensors(INT4, ignore=["re:.*mlp.gate$", r"re:.*mlp\.down_proj", "re:.*shared.*up"]),
+            tensors(
+                INT4, ignore=["re:.*mlp.gate$", r"re:.*mlp\.down_proj", "re:.*shared.*(gate|up)"]
+            ),
             {"down": 1, "shared expert gate and up": 3},
         ),
         (LLAMA, tensors(INT4, ignore=["model.layers.0.self_attn"]), {}),
+        (LLAMA, {"quant_method": "awq", "modules_to_not_convert": ["attn", "gate"]}, ATTENTION),
+        (LLAMA, tensors(INT4, ignore=["re:.*mlp.gate"]), {"gate_proj": 4}),
+        (LLAMA, tensors(INT4, ignore=[r"re:.*\.attn\..*", "visual.blocks.0.attn.qkv"]), {}),
+        (NEMOTRON, tensors(INT4, ignore=["re:.*out_proj"]), {"mamba output": 1}),
+        (PHI, {"quant_method": "gptq", "modules_in_block_to_quantize": PHI_MODULES}, {}),
+        (
+            PHI,
+            {"quant_method": "gptq", "modules_in_block_to_quantize": PHI_MODULES[1:]},
+            {"attention output": 4},
+        ),
+        (
+            LLAMA,
+            AUTO_ROUND | {"extra_config": {"model.layers.0.mlp.down_proj": {"bits": 16}}},
+            {"down": 1},
+        ),
+        (
+            LLAMA,
+            AUTO_ROUND | {"extra_config": {r"layers\.[01]\.self_attn": {"bits": 16}}},
+            dict.fromkeys(ATTENTION, 2),
+        ),
+        (LLAMA, AUTO_ROUND | {"block_name_to_quantize": "model.layers,visual.blocks"}, {}),
         (LLAMA, {"quant_method": "gptq", "dynamic": {"-:.*attn.*": {}}}, ATTENTION),
     ],
 )
 def test_skipped_layers_stay_in_bf16(fields, stated, unquantised):
     layers = read(fields | {"quantization_config": stated}).layers
     assert {layer.name: layer.count for layer in layers if layer.format == "bf16"} == unquantised
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["model.layers.0.self_attn.wo", "model.layers.*.mlp.fc3*", "hidden_to_out", "re:.*_dense_x$"],
+)
+def test_a_listed_module_that_is_not_known_is_refused_by_name(name):
+    with pytest.raises(UsageError, match=f"it lists '{re.escape(name)}', which is no known"):
+        read(LLAMA | {"quantization_config": BLOCKS | {"ignore": ["lm_head", name]}})
+
+
+def test_experts_that_differ_in_format_are_refused():
+    whole = [f"model.layers.0.mlp.experts.{expert}.down_proj" for expert in range(8)]
+    ignore = [*whole, "model.layers.2.mlp.experts.5.down_proj"]
+    with pytest.raises(UsageError, match="the experts of block 2 differ in format"):
+        read(QWEN_MOE | {"quantization_config": BLOCKS | {"ignore": ignore}})
+
+
+@pytest.mark.parametrize(
+    ("ignore", "message"),
+    [
+        ([r"re:(\w+\.?)+lm_head"], r"stopped in the expression .*lm_head"),
+        (["a"] * 10**6, "the limit is 200000"),
+    ],
+    ids=["slow", "many"],
+)
+def test_lists_that_would_take_too_long_are_refused(monkeypatch, ignore, message):
+    monkeypatch.setattr(patterns, "_MOST_SECONDS", 0.5)
+    with pytest.raises(UsageError, match=message):
+        read(LLAMA | {"quantization_config": tensors(INT4, ignore=ignore)})
 
 
 def formats(share):
@@ -258,7 +338,10 @@ def test_one_checkpoint_may_mix_formats():
 
     fields = QWEN_MOE | {"quantization_config": BLOCKS, "expert_dtype": "fp4"}
     assert formats(read(fields)) == ["fp8-block", "fp8-block", "mxfp4"]
-    again = BLOCKS | {"quantized_layers": {"layers.0.ffn.experts": NVFP4}, "ignore": ["*.attn.*"]}
+    again = BLOCKS | {
+        "quantized_layers": {"layers.0.mlp.experts": NVFP4},
+        "ignore": ["*.self_attn.*"],
+    }
     assert formats(read(fields | {"quantization_config": again})) == [
         "fp8-block",
         "fp8-block",

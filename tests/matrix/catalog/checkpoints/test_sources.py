@@ -11,8 +11,10 @@ from narrowbench.matrix import cli
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import models
 from narrowbench.matrix.catalog.checkpoints import sources
+from narrowbench.matrix.catalog.checkpoints.quantisation import SIDE_FILES
 from tests.matrix.catalog.checkpoints.configs import LLAMA
 
+ADAPTER = {"peft_type": "LORA", "base_model_name_or_path": "org/base"}
 SIDE = {"quantization": {"quant_algo": "NVFP4"}}
 
 
@@ -60,20 +62,51 @@ def test_a_folder_comes_before_a_newer_built_in_model_and_has_its_side_file(tmp_
     assert models.read_layers("DeepSeek-V3/other.json").layers[0].format == "bf16"
 
 
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("quant_config.json", {"zero_point": True, "q_group_size": 64, "w_bit": 4}),
+        ("quantize_config.json", {"zero_point": True, "q_group_size": 64, "w_bit": 4}),
+        ("quantize_config.json", {"bits": 4, "group_size": 64, "desc_act": False}),
+        ("quantization_config.json", {"bits": 4, "group_size": 64, "data_type": "int"}),
+    ],
+)
+def test_each_file_that_an_engine_reads_beside_the_config_gives_the_format(tmp_path, name, fields):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / name).write_text(json.dumps(fields))
+    assert {(x.format, x.group_size) for x in models.read_layers(str(tmp_path)).layers} == {
+        ("int4", 64)
+    }
+
+
+@pytest.mark.parametrize("file", ["", "adapter_config.json"])
+def test_an_adapter_is_refused_with_the_name_of_its_base_model(tmp_path, file):
+    (tmp_path / "adapter_config.json").write_text(json.dumps(ADAPTER))
+    with pytest.raises(UsageError, match=r"is a LORA adapter.*name its base model, org/base"):
+        models.read_layers(str(tmp_path / file))
+
+
 class Hub(BaseHTTPRequestHandler):
     files = {"plain/config.json": LLAMA, "fp4/config.json": LLAMA, "fp4/hf_quant_config.json": SIDE}
     files |= {"flaky/config.json": LLAMA, "mirrored/config.json": LLAMA}
     errors = {"plain": (404, "EntryNotFound"), "gated": (403, "GatedRepo"), "flaky": (403, "")}
-    errors |= {"mirrored": (404, "")}
+    files |= {"lora/adapter_config.json": ADAPTER}
+    files |= {"plain@fp8/config.json": LLAMA | {"quantization_config": {"quant_method": "fp8"}}}
+    errors |= {
+        "mirrored": (404, ""),
+        "lora": errors["plain"],
+        "plain@v9": (404, "RevisionNotFound"),
+    }
 
     def do_GET(self):
-        _, _, repo, *_, name = self.path.split("/")
+        _, _, repo, _, revision, name = self.path.split("/")
+        repo += f"@{revision}" * (revision != "main")
         self.server.asked.add(name)
         found = self.files.get(f"{repo}/{name}")
         status, code = (200, "") if found else self.errors.get(repo, (404, "RepoNotFound"))
         body = json.dumps(found).encode()
         self.send_response(status)
-        headers = {"ETag": f'"{name[:2]}"', "X-Repo-Commit": "a" * 40, "X-Error-Code": code}
+        headers = {"ETag": f'"{len(body)}"', "X-Repo-Commit": "a" * 40, "X-Error-Code": code}
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, value)
         self.end_headers()
@@ -98,7 +131,7 @@ def hub(tmp_path, monkeypatch):
         point_at(server.server_port, monkeypatch)
         yield
         server.shutdown()
-    assert server.asked <= {"config.json", "hf_quant_config.json"}
+    assert server.asked <= {"config.json", "adapter_config.json", *SIDE_FILES}
 
 
 def point_at(port, monkeypatch):
@@ -114,7 +147,13 @@ def format_of(name):
 
 @pytest.mark.usefixtures("hub")
 @pytest.mark.parametrize(
-    ("name", "format"), [("org/plain", "bf16"), ("org/mirrored", "bf16"), ("org/fp4", "nvfp4")]
+    ("name", "format"),
+    [
+        ("org/plain", "bf16"),
+        ("org/mirrored", "bf16"),
+        ("org/fp4", "nvfp4"),
+        ("org/plain@fp8", "fp8-tensor"),
+    ],
 )
 def test_a_hub_name_is_fetched_and_then_works_offline(monkeypatch, name, format):
     assert format_of(name) == format
@@ -141,6 +180,8 @@ def test_a_hub_that_is_down_is_not_waited_for(monkeypatch):
     ("name", "message"),
     [
         ("org/gated", "is gated"),
+        ("org/lora", "name its base model, org/base"),
+        ("org/plain@v9", "has no branch, tag or commit 'v9'"),
         ("RedHatAI/Meta-Llama-3.1-8B-Instruct-FP8", "has no such model"),
         ("org/flaky", "did not give its hf_quant_config.json"),
     ],

@@ -1,9 +1,10 @@
 """Kernels from a user's own files. docs/extending.md gives each operation's arguments."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from narrowbench.harness.adapters import Adapter, Capability, Needs, Prepared, layouts, user_imports
@@ -14,8 +15,10 @@ from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInpu
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
 from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A8Inputs, W8A16Inputs
+from narrowbench.harness.records.cells import UnmetNeedError
 from narrowbench.harness.records.job import USER_PACKAGE
 from narrowbench.harness.records.operations import descriptions
+from narrowbench.harness.records.operations.int4 import GROUP_SIZE
 from narrowbench.harness.records.text import error_text
 
 _Function = TypeVar("_Function", bound=Callable[..., Callable[[], Any]])
@@ -63,7 +66,8 @@ def _w8a8_gemm(inputs: W8A8Inputs | GroupedInputs) -> _Arguments:
 
 def _weight_only(inputs: W8A16Inputs | Int4Inputs) -> _Arguments:
     b = inputs.b
-    return vars(inputs) | {"b": b.data, "b_scales": b.scales, "format": b.format}
+    weight = {"b": b.data, "b_scales": b.scales, "b_zeros": b.zeros, "format": b.format}
+    return {"a": inputs.a, "group_size": b.form.block[1], "dtype": inputs.a.dtype, **weight}
 
 
 def _moe(inputs: MoeInputs) -> _Arguments:
@@ -71,8 +75,22 @@ def _moe(inputs: MoeInputs) -> _Arguments:
     given = {"x": inputs.x, "topk_ids": routing.ids, "topk_weights": routing.weights}
     for name, weights in (("w13", experts.w13), ("w2", experts.w2)):
         given[name] = weights.data
-        given |= {f"{name}_{part}": vars(weights)[part] for part in ("scales", "global_scales")}
-    return vars(experts) | given | {"format": experts.format}
+        parts = ("scales", "global_scales", "zeros")
+        given |= {f"{name}_{part}": vars(weights)[part] for part in parts}
+    group_size = experts.w2.form.block[1] if experts.format == "int4" else None
+    own = {"format": experts.format, "group_size": group_size, "dtype": inputs.x.dtype}
+    return vars(experts) | given | own
+
+
+def _require_int4_arguments(op: str, values: _Arguments, named: Collection[str]) -> None:
+    """Refuse INT4 in a form that the function does not ask about, and so would misread."""
+    if values.get("format") != "int4":
+        return
+    unusual = {name: values.get(name) is not None for name in ("b_zeros", "w13_zeros", "w2_zeros")}
+    unusual["dtype"] = values["dtype"] != torch.bfloat16
+    unusual["group_size"] = op == "moe" and values["group_size"] != GROUP_SIZE
+    if lacking := [name for name, is_needed in unusual.items() if is_needed and name not in named]:
+        raise UnmetNeedError(f"needs to name the argument {' and '.join(lacking)} for this INT4")
 
 
 def _as_it_is(raw: Tensor) -> Tensor:
@@ -128,6 +146,7 @@ def kernel(
     def mark(function: _Function) -> _Function:
         def prepare(inputs: Any) -> Prepared:
             values = arguments_of(inputs)
+            _require_int4_arguments(op, values, named)
             run = function(**_asked_for(function, {name: values[name] for name in known[op]}))
             if not callable(run):
                 raise TypeError(f"{name} must return the call to time, not {type(run).__name__}")

@@ -76,7 +76,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class MoeInputs:
-    x: Tensor  # Tokens x K, in BF16.
+    x: Tensor  # Tokens x K, in BF16 or FP16.
     routing: Routing
     experts: Experts
 

@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from narrowbench.harness.base.inputs import gaussian
-from narrowbench.harness.formats.weights import FORMATS, quantize_weights, stacked
+from narrowbench.harness.formats.weights import FORMATS, Format, quantize_weights, stacked
 from narrowbench.harness.judges import Judge
 from narrowbench.harness.judges.accuracy import Errors, errors
 from narrowbench.harness.judges.dense import DenseJudge
@@ -17,6 +17,7 @@ from narrowbench.harness.operations.draws import normal_like
 from narrowbench.harness.operations.expert_layer import Experts, MoeInputs
 from narrowbench.harness.operations.hard_experts import HardExperts
 from narrowbench.harness.operations.kept import kept
+from narrowbench.harness.operations.operands import dtype_of, weight_format
 from narrowbench.harness.operations.problem import Change, Problem
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import UnmetNeedError, require_multiples
@@ -39,19 +40,20 @@ _SAMPLED_TOKENS = 64
 def moe(case: Case, device: torch.device) -> Problem:
     name, activation = str(case.get("format", "bf16")), str(case.get("activation", "silu"))
     m, n, k, local, top_k = (int(case[axis]) for axis in ("m", "n", "k", "experts", "top_k"))
-    whole, multiple = local * int(case["ep_size"]), max(16, FORMATS[name].block[1])
+    form, dtype = weight_format(name, case), dtype_of(case)
+    whole, multiple = local * int(case["ep_size"]), math.lcm(16, form.block[1] or 1)
     require_multiples(case, {"n": multiple, "k": multiple})
     if top_k > whole:
         raise UnmetNeedError(f"needs top_k to be at most the {whole} experts; it is {top_k}")
 
-    key = name, activation, local, n, k, device
+    key = form, activation, local, n, k, device
     experts, loss = kept(key, local * n * k, lambda: _gaussian_experts(*key))
     chosen = routing.timed_routing(str(case["routing"]), m, top_k, whole, device)
-    inputs = MoeInputs(gaussian(m, k, "a", device), chosen, experts)
+    inputs = MoeInputs(gaussian(m, k, "a", device).to(dtype), chosen, experts)
 
     def judge_of(x: Tensor, routed: routing.Routing = chosen) -> Judge:
         reference = replace(inputs, routing=routed).answer(x)[0]
-        return DenseJudge(reference, torch.bfloat16, _LIMITS.get(name, _IN_FP8))
+        return DenseJudge(reference, dtype, _LIMITS.get(name, _IN_FP8))
 
     def renew(generator: Generator) -> Change:
         x, routed = normal_like(inputs.x, generator), chosen.redrawn(generator)
@@ -72,14 +74,14 @@ def moe(case: Case, device: torch.device) -> Problem:
         probes=HardExperts(inputs).probes(),
         flops=6 * int(counts.sum()) * n * k,
         unread_bytes=weight_bytes // local * idle_experts + inputs.x[0].nbytes * idle_tokens,
-        math_dtype=_MATH.get(FORMATS[name].element, "bf16"),
+        math_dtype=_MATH.get(form.element, "bf16"),
         format_error=loss,
         weight_bytes=0 if name == "bf16" else weight_bytes,
     )
 
 
 def _gaussian_experts(
-    name: str, activation: str, count: int, n: int, k: int, device: torch.device
+    own: Format, activation: str, count: int, n: int, k: int, device: torch.device
 ) -> tuple[Experts, float]:
     """Also gives what quantising the weights costs, as measured on the first expert."""
     has_biases = activation == "gpt-oss"
@@ -90,7 +92,7 @@ def _gaussian_experts(
         gain = 2.0 ** -round(math.log2(columns) / 2) * (2 if has_biases and part == "w13" else 1)
         return gaussian(rows, columns, f"{part}/{expert}", device).mul_(gain)
 
-    def layer(form: str, experts: int) -> Experts:
+    def layer(form: Format, experts: int) -> Experts:
         w13, w2 = (
             stacked(quantize_weights(matrix(part, expert), form) for expert in range(experts))
             for part in ("w13", "w2")
@@ -101,6 +103,7 @@ def _gaussian_experts(
         first, second = (gaussian(experts, size, f"bias/{size}", device) for size in (2 * n, k))
         return replace(plain, w13_bias=first, w2_bias=second)
 
-    experts, x = layer(name, count), gaussian(_SAMPLED_TOKENS, k, "a", device)
+    experts, x = layer(own, count), gaussian(_SAMPLED_TOKENS, k, "a", device)
     first = experts[torch.zeros(1, dtype=torch.long, device=device)]
-    return experts, errors(first.apply(x[None])[0], layer("bf16", 1).apply(x[None])[0]).whole
+    unquantised = layer(FORMATS["bf16"], 1)
+    return experts, errors(first.apply(x[None])[0], unquantised.apply(x[None])[0]).whole

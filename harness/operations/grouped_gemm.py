@@ -82,7 +82,7 @@ def grouped_gemm(case: Case, device: torch.device) -> Problem:
 
     def quantized(x: Tensor, block: tuple[int, int]) -> Weights:
         """Blackwell's DeepGEMM takes only powers of two, and they cost Hopper's nothing."""
-        return quantize_weights(x, name, block=block, pow2=True)
+        return quantize_weights(x, replace(FORMATS[name], block=block), pow2=True)
 
     def draw(generator: Generator) -> Tensor:
         return quantized(normal((total, k), generator), a_block).data
@@ -90,7 +90,7 @@ def grouped_gemm(case: Case, device: torch.device) -> Problem:
     def product(left: Tensor, right: Tensor) -> Product:
         a = quantized(left.new_zeros(total, k).index_copy_(0, rows, left), a_block)
         b = quantized(right, b_block)
-        by_group = Weights(name, *(x.unflatten(0, (groups, -1)) for x in b.tensors))
+        by_group = b.map(lambda x: x.unflatten(0, (groups, -1)))
         inputs = GroupedInputs(a, by_group, layout, *(x.clone() for x in grouping))
         return Product(
             inputs=inputs,

@@ -14,7 +14,7 @@ import torch
 from torch import Generator, Tensor
 
 from narrowbench.harness.formats.elements import E4M3
-from narrowbench.harness.formats.weights import FORMATS, Weights, from_codes, stacked
+from narrowbench.harness.formats.weights import Weights, from_codes, stacked
 from narrowbench.harness.judges import Judge
 from narrowbench.harness.judges.dense import BoundedJudge
 from narrowbench.harness.operations.draws import by_block, choices
@@ -69,6 +69,9 @@ class HardExperts:
         # Everything from the tokens to the output passes FP16's range, unless a clamp stops it.
         up = _UP if self.timed.experts.activation == "gpt-oss" else 2.0**10
         wide = _Recipe(gain=2.0**20, output=2.0**4, up=up)
+        small = _Recipe(total=2.0**-12)
+        if self.timed.x.dtype == torch.float16:  # As far as its own range goes.
+            wide, small = _Recipe(gain=2.0**8), _Recipe(total=2.0**-4)
         integers = replace(uniform, has_least_codes=True)
         many = {"experts": _MANY_EXPERTS}
         return [
@@ -92,7 +95,7 @@ class HardExperts:
             Probe(
                 "cancelling-sums", partial(self._make, replace(uniform, cancels=True), lambda: own)
             ),
-            Probe("small-routing", partial(self._make, _Recipe(total=2.0**-12), lambda: own)),
+            Probe("small-routing", partial(self._make, small, lambda: own)),
             Probe("new-routing", partial(self._rerouted, own.experts)),
             Probe(
                 "foreign-slots",
@@ -149,7 +152,7 @@ class HardExperts:
 
     def _make(self, recipe: _Recipe, route: Callable[[], Routing], generator: Generator) -> Problem:
         like, seed = self.timed.experts, generator.initial_seed()
-        key = recipe, like.format, like.activation, like.w13.data.shape, seed, generator.device
+        key = recipe, like.w2.form, like.activation, like.w13.data.shape, seed, generator.device
         # The weights have their own stream, so that the tokens are the same if they were kept.
         own = Generator(generator.device).manual_seed(seed + 1)
         experts = kept(key, like.w2.data.numel(), lambda: self._experts(recipe, own))
@@ -182,7 +185,7 @@ class HardExperts:
         for columns, _ in _large_columns(size[1], recipe):
             x[:, columns] = _LARGE_TOKEN
         x[2:3] = 0
-        return (x * _TOKEN * recipe.gain).bfloat16()
+        return (x * _TOKEN * recipe.gain).to(self.timed.x.dtype)
 
     def _experts(self, recipe: _Recipe, generator: Generator) -> Experts:
         like, k = self.timed.experts, self.timed.x.shape[1]
@@ -226,8 +229,7 @@ class HardExperts:
         self, picks: Tensor, sizes: Tensor | float, recipe: _Recipe, generator: Generator
     ) -> Weights:
         """`sizes` is the value of a pick of 1, in each row."""
-        name = self.timed.experts.format
-        form, (rows, columns) = FORMATS[name], picks.shape
+        form, (rows, columns) = self.timed.experts.w2.form, picks.shape
         down, across = form.block_in(rows, columns)
         # As in a checkpoint, the large picks get the largest code that is a power of two.
         unit = 2.0 ** math.floor(math.log2(form.largest)) / _LARGE_WEIGHT
@@ -237,7 +239,7 @@ class HardExperts:
         by_scale = by_row.view(-1, down).amax(dim=1, keepdim=True)
         codes = picks * (unit * by_row / by_scale.repeat_interleave(down, dim=0))
         factors = choices(recipe.factors, (rows // down, columns // across), generator)
-        weights = from_codes(name, codes, factors * by_scale / unit)
+        weights = from_codes(form, codes, factors * by_scale / unit, generator)
         if weights.scales is None or weights.global_scales is None:
             return weights
         # The values stay, but the experts' global scales now differ.
@@ -274,4 +276,4 @@ def _judge(inputs: MoeInputs, recipe: _Recipe, bound: Bound | None = None) -> Ju
     slack = magnitudes * share + unit * _NEGLIGIBLE + term * _LEFT_BY_CANCELLING * recipe.cancels
     if bound:
         slack += magnitudes * bound.of_terms * (_CANCELLING_TERMS if recipe.cancels else 1)
-    return BoundedJudge.around(reference, slack, torch.bfloat16)
+    return BoundedJudge.around(reference, slack, inputs.x.dtype)

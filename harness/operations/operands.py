@@ -9,12 +9,25 @@ from torch import Tensor
 
 from narrowbench.harness.base.inputs import gaussian, with_outliers
 from narrowbench.harness.formats.stored import dequantize_stored
+from narrowbench.harness.formats.weights import FORMATS, Format, int4_format
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import UnsupportedError
+from narrowbench.harness.records.operations.int4 import GROUP_SIZE, SYMMETRIC
 from narrowbench.harness.records.tensors import INDEX, Part, staged_piece, staged_stem
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 STAGE = Path(__file__).resolve().parents[3]
+
+
+def dtype_of(case: Case) -> torch.dtype:
+    return DTYPES[str(case.get("dtype", "bf16"))]
+
+
+def weight_format(name: str, case: Case) -> Format:
+    if name != "int4":
+        return FORMATS[name]
+    size, scheme = int(case.get("group_size", GROUP_SIZE)), str(case.get("scheme", SYMMETRIC))
+    return int4_format(size, scheme, dtype_of(case))
 
 
 def cast_source(case: Case, device: torch.device) -> Tensor:
@@ -33,7 +46,7 @@ def activations(case: Case, device: torch.device) -> Tensor:
 
 
 def _matrix(case: Case, rows: str, stream: str, file: Path | None, device: torch.device) -> Tensor:
-    shape, dtype = (int(case[rows]), int(case["k"])), DTYPES[str(case.get("dtype", "bf16"))]
+    shape, dtype = (int(case[rows]), int(case["k"])), dtype_of(case)
     if file is None:
         generate = with_outliers if case.get("inputs") == "outliers" else gaussian
         return generate(*shape, stream, device).to(dtype)

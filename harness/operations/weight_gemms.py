@@ -1,15 +1,30 @@
 """Products in the formats of most dense checkpoints: 8-bit weights, or INT4 ones."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Generator, Tensor
 
-from narrowbench.harness.formats.weights import FORMATS, Weights, from_codes, quantize_weights
+from narrowbench.harness.formats.weights import (
+    FORMATS,
+    INT4_TOP,
+    Format,
+    Weights,
+    from_codes,
+    quantize_weights,
+)
 from narrowbench.harness.judges.dense import ROUNDING
-from narrowbench.harness.operations.draws import Size, choices, normal, normal_like, powers
+from narrowbench.harness.operations.draws import (
+    Size,
+    by_block,
+    choices,
+    normal,
+    normal_like,
+    powers,
+)
 from narrowbench.harness.operations.gemm import matrices, shape_of
 from narrowbench.harness.operations.hard_products import (
     HardProducts,
@@ -18,6 +33,7 @@ from narrowbench.harness.operations.hard_products import (
     one_in_each_row,
     wide_side,
 )
+from narrowbench.harness.operations.operands import weight_format
 from narrowbench.harness.operations.problem import Probe, Problem
 from narrowbench.harness.operations.product import Product
 from narrowbench.harness.records.cases import Case
@@ -25,9 +41,11 @@ from narrowbench.harness.records.cells import require_multiples
 
 # With no block scales to apply, servers leave a whole FP8 sum to the tensor cores.
 FAST_ACCUMULATION = ROUNDING[torch.bfloat16].times(4)
-# A kernel that takes BF16 activations rounds each weight to BF16 once it is scaled.
-_ROUNDED_WEIGHTS = ROUNDING[torch.bfloat16].times(2)
+# A kernel that takes 16-bit activations rounds each weight to their type once it is scaled. It may
+# round a zero point's offset apart, and that is about three times a typical weight.
+_ROUNDED_WEIGHTS, _ROUNDED_OFFSETS = 2, 4
 _LEAST_CODES = "least-codes"
+_DrawWeights = Callable[[Format, Size, Generator], Weights]
 
 
 @dataclass(frozen=True)
@@ -46,25 +64,28 @@ class W8A16Inputs:
 class Int4Inputs:
     a: Tensor
     b: Weights
-    group_size: int
+
+    @property
+    def group_size(self) -> int:
+        return self.b.form.block[1]
 
 
 def w8a8_gemm(case: Case, device: torch.device) -> Problem:
     name, (m, n, k) = str(case["format"]), shape_of(case)
-    is_fp8, originals = name.startswith("fp8"), matrices(case, device)
+    form, is_fp8, originals = FORMATS[name], name.startswith("fp8"), matrices(case, device)
 
     def product(*pair: Tensor, pow2: bool = False) -> Product:
-        return of_codes(*(quantize_weights(x, name, pow2=pow2) for x in pair))
+        return of_codes(*(quantize_weights(x, form, pow2=pow2) for x in pair))
 
     def least_codes(generator: Generator) -> Problem:
-        a, b = (_with_least_codes(name, (rows, k), generator) for rows in (m, n))
+        a, b = (_with_least_codes(form, (rows, k), generator) for rows in (m, n))
         return exactly(of_codes(a, b))
 
     def of_codes(a: Weights, b: Weights) -> Product:
         return Product(
             inputs=W8A8Inputs(a, b),
             operands=(*a.tensors, *b.tensors),
-            draw=lambda generator: quantize_weights(normal((m, k), generator), name).data,
+            draw=lambda generator: quantize_weights(normal((m, k), generator), form).data,
             decode_a=lambda values: replace(a, data=values).dequantize(),
             a_scales=a.scales,
             decode_b=b.dequantize,
@@ -73,9 +94,7 @@ def w8a8_gemm(case: Case, device: torch.device) -> Problem:
             weight_bits=8,
         )
 
-    a, b = (
-        Side(FORMATS[name].block_in(rows, k), -24, 24, binades=_binades(name)) for rows in (m, n)
-    )
+    a, b = (Side(form.block_in(rows, k), -24, 24, binades=_binades(name)) for rows in (m, n))
     probes = HardProducts((m, n, k), a, b, partial(product, pow2=True)).probes()
     probes += [] if is_fp8 else [Probe(_LEAST_CODES, least_codes)]
     return product(*originals).problem(originals, probes)
@@ -83,62 +102,73 @@ def w8a8_gemm(case: Case, device: torch.device) -> Problem:
 
 def w8a16_gemm(case: Case, device: torch.device) -> Problem:
     name, (m, n, k) = str(case["format"]), shape_of(case)
-    originals = matrices(case, device)
+    form, originals = FORMATS[name], matrices(case, device)
 
     def product(left: Tensor, right: Tensor, *, pow2: bool = False) -> Product:
-        inputs = W8A16Inputs(left.bfloat16(), quantize_weights(right, name, pow2=pow2))
+        inputs = W8A16Inputs(left.bfloat16(), quantize_weights(right, form, pow2=pow2))
         return _weight_only(inputs, 8)
 
     def least_codes(generator: Generator) -> Problem:
         a = one_in_each_row((m, k), generator).bfloat16()
-        return exactly(_weight_only(W8A16Inputs(a, _with_least_codes(name, (n, k), generator)), 8))
+        return exactly(_weight_only(W8A16Inputs(a, _with_least_codes(form, (n, k), generator)), 8))
 
-    b = Side(FORMATS[name].block_in(n, k), -24, 12, binades=_binades(name))
+    b = Side(form.block_in(n, k), -24, 12, binades=_binades(name))
     hard = HardProducts((m, n, k), wide_side(torch.bfloat16, k), b, partial(product, pow2=True))
     integers = [] if name.startswith("fp8") else [Probe(_LEAST_CODES, least_codes)]
     return product(*originals).problem(originals, [*hard.probes(), *integers])
 
 
 def int4_gemm(case: Case, device: torch.device) -> Problem:
-    size = int(case["group_size"])
+    form, (m, n, k) = weight_format("int4", case), shape_of(case)
+    size, dtype = form.block[1], form.scale_dtype
     require_multiples(case, {"k": math.lcm(size, 2)})
     originals = matrices(case, device)
 
     def product(left: Tensor, right: Tensor, *, pow2: bool = False) -> Product:
-        b = quantize_weights(right, "int4", block=(1, size), pow2=pow2)
-        return _weight_only(Int4Inputs(left.bfloat16(), b, size), 4)
+        return _weight_only(Int4Inputs(left.to(dtype), quantize_weights(right, form, pow2=pow2)), 4)
 
-    def least_codes(generator: Generator) -> Problem:
-        m, n, k = shape_of(case)
-        a = one_in_each_row((m, k), generator).bfloat16()
-        b = _with_least_codes("int4", (n, k), generator, (1, size))
-        return exactly(_weight_only(Int4Inputs(a, b, size), 4))
+    def one_term_each(draw: _DrawWeights, generator: Generator) -> Problem:
+        a = one_in_each_row((m, k), generator).to(dtype)
+        return exactly(_weight_only(Int4Inputs(a, draw(form, (n, k), generator)), 4))
 
-    sides = wide_side(torch.bfloat16, size), Side((1, size), -24, 12, binades=3)
-    hard = HardProducts(shape_of(case), *sides, partial(product, pow2=True))
-    probes = [*hard.probes(), Probe(_LEAST_CODES, least_codes)]
+    lowest, highest = (-24, 12) if dtype == torch.bfloat16 else (-9, 9)
+    sides = wide_side(dtype, size), Side((1, size), lowest, highest, binades=3)
+    probes = HardProducts((m, n, k), *sides, partial(product, pow2=True), dtype).probes()
+    probes.append(Probe(_LEAST_CODES, partial(one_term_each, _with_least_codes)))
+    if form.has_zero_points:
+        probes.append(Probe("every-zero-point", partial(one_term_each, _with_every_zero_point)))
     return product(*originals).problem(originals, probes)
 
 
-def _with_least_codes(
-    name: str, size: Size, generator: Generator, block: Size | None = None
-) -> Weights:
+def _with_least_codes(form: Format, size: Size, generator: Generator) -> Weights:
     """Draw integer weights of which half are -128, or -8. Our symmetric quantiser gives none."""
-    form = FORMATS[name]
-    down, across = block or form.block_in(*size)
     codes = choices([-form.largest - 1] * 3 + [-form.largest, form.largest, 1], size, generator)
-    scales = choices(powers(-8, -6), (size[0] // down, size[1] // across), generator)
-    return from_codes(name, codes, scales)
+    return _with_drawn_scales(form, codes, generator)
+
+
+def _with_every_zero_point(form: Format, size: Size, generator: Generator) -> Weights:
+    """Draw weights whose zero points go from 0 to 15. Gaussian ones stay near the middle."""
+    nibbles = range(INT4_TOP + 1)
+    codes = choices(nibbles, size, generator) - by_block(nibbles, size, form.block, generator)
+    return _with_drawn_scales(form, codes, generator)
+
+
+def _with_drawn_scales(form: Format, codes: Tensor, generator: Generator) -> Weights:
+    (rows, columns), (down, across) = codes.shape, form.block_in(*codes.shape)
+    scales = choices(powers(-8, -6), (rows // down, columns // across), generator)
+    return from_codes(form, codes, scales, generator)
 
 
 def _weight_only(inputs: W8A16Inputs | Int4Inputs, bits: int) -> Product:
+    roundings = _ROUNDED_WEIGHTS if inputs.b.zeros is None else _ROUNDED_OFFSETS
     return Product(
         inputs=inputs,
         operands=(inputs.a, *inputs.b.tensors),
         draw=partial(normal_like, inputs.a),
         decode_b=inputs.b.dequantize,
-        math_dtype="bf16",
-        tolerance=_ROUNDED_WEIGHTS,
+        math_dtype="bf16",  # FP16 has the same rate.
+        dtype=inputs.a.dtype,
+        tolerance=ROUNDING[inputs.a.dtype].times(roundings),
         weight_bits=bits,
     )
 

@@ -25,12 +25,12 @@ class EngineJob:
     arguments: list[str]
     variables: dict[str, str]
     steps: list[WantedStep]
+    loading: list[str] = field(default_factory=list)  # Arguments that the checkpoint needs.
+    runs_flashinfer: bool = False  # For its experts, even if no flag asks for that.
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "EngineJob":
         return replace(cls(**fields), steps=[WantedStep(**step) for step in fields["steps"]])
-
-    runs_flashinfer: bool = False  # For its experts, even if no flag asks for that.
 
     @property
     def autotunes(self) -> bool:

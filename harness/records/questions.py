@@ -38,6 +38,9 @@ class Question:
     is_mix: bool
     rounds: int  # The fewest that a backend needs, to be advised.
     with_slow: bool = False
+    revision: str | None = None  # On Hugging Face. The model's name ends in it, after an @.
+    side_file_method: str | None = None  # Of quantisation, where a server must be told it.
+    needs_own_code: bool = False
 
     def __post_init__(self) -> None:
         counts = [*self.tokens, *(layer.count for layer in self.layers), self.rounds]

@@ -1,18 +1,40 @@
 """The serving engines, and the flags that choose their kernels."""
 
 import functools
+from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
 from narrowbench.matrix.base import paths
+from narrowbench.matrix.catalog.checkpoints.features import features_of
+from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint
 from narrowbench.matrix.catalog.toml_files import OperationName, TomlTable, load_table
 from narrowbench.matrix.catalog.vendors import Environment
 from narrowbench.reports.analysis.advice.engines import Engine
+
+_SMALL_LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
+
+
+class Feature(TomlTable):
+    text: str
+    example: dict[str, Any]  # A quantisation config that has it.
+    file: str | None = None  # That holds the example, if config.json does not.
+
+    def checkpoint(self, name: str) -> Checkpoint:
+        if self.file:
+            return Checkpoint(name, name, _SMALL_LLAMA, {self.file: self.example})
+        return Checkpoint(name, name, _SMALL_LLAMA | {"quantization_config": self.example})
 
 
 class Flags(TomlTable):
     operations: dict[str, dict[str, OperationName]]  # By a layer's kind, then by its format.
     engines: dict[str, Engine]  # By vendor.
+    features: dict[str, Feature]
+
+    def refusal(self, engine: Engine, checkpoint: Checkpoint) -> str | None:
+        """Name what the checkpoint has that the engine does not load."""
+        found = (name for name in features_of(checkpoint) if name in engine.refuses)
+        return next((self.features[name].text for name in found), None)
 
     def engine_of(self, env: Environment) -> Engine | None:
         """None for a library that is no engine, and for a release that is too old."""

@@ -50,6 +50,8 @@ def _details(layer: Layer) -> str:
         layer.experts and f"{layer.experts} experts, top {layer.top_k}, {layer.activation}",
         layer.served_n > layer.n and f"padded to N = {layer.served_n}",
         layer.group_size and f"groups of {layer.group_size}",
+        layer.scheme,
+        layer.dtype and f"{layer.dtype.upper()} activations",
         layer.weight_only and "16-bit activations",
         layer.dynamic_scales and "dynamic activation scales",
     ]

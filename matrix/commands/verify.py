@@ -105,11 +105,13 @@ def _due(engine: EngineAdvice, found: Verification) -> list[Launch]:
 
 
 def _job(evidence: Evidence, env: str, vendor: str, model: CutModel, launch: Launch) -> EngineJob:
+    loading = evidence.engines[env].quantization(evidence.question.side_file_method)
     return EngineJob(
         vendor=vendor,
         config=model.config,
         side_files=model.side_files,
         arguments=launch.settings.arguments,
+        loading=loading,
         variables=launch.settings.variables,
         steps=wanted_steps(evidence, env, launch),
         runs_flashinfer=runs_flashinfer(evidence, env, launch),

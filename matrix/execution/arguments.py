@@ -1,6 +1,7 @@
 """The contract check of `advise`: every flag and variable that it can print."""
 
 from pathlib import Path
+from typing import Any
 
 from narrowbench.harness.records.engine_steps import EngineJob, WantedStep
 from narrowbench.harness.records.job import Clause
@@ -33,7 +34,7 @@ _TASK = "harness.worker.contract.arguments:check_arguments"
 
 def command_lines(engine: Engine) -> dict[str, list[str]]:
     """What follows the program's name, by the part that each tests. Any folder is a model here."""
-    parts = [engine.sharing(tp_size=2, ep_size=2)]
+    parts = [engine.sharing(tp_size=2, ep_size=2), ["--revision", "main", "--trust-remote-code"]]
     parts += [[flag.name, backend.value] for flag in engine.flags for backend in flag.backends]
     return {" ".join(part): [*engine.serve[1:], ".", *part] for part in parts}
 
@@ -48,6 +49,7 @@ def check_arguments(env: Environment, runner: Runner, stage: Path, *, verbose: b
         "lines": command_lines(engine),
         "variables": sorted({name for backend in backends for name in backend.variables}),
         "jobs": {name: plain(_job(env.vendor, name, size)) for name, size in _MODELS.items()},
+        "checkpoints": {name: _example(env.vendor, engine, name) for name in load_flags().features},
     }
     try:
         answer = run_task(runner, stage, _TASK, arguments)
@@ -61,6 +63,21 @@ def check_arguments(env: Environment, runner: Runner, stage: Path, *, verbose: b
     for clause in (Clause(**record) for record in answer.records):
         findings.setdefault((clause.op, clause.impl), {_HOPPER: []})[_HOPPER].append(clause)
     return findings
+
+
+def _example(vendor: str, engine: Engine, name: str) -> tuple[Any, bool]:
+    """Give a job for a checkpoint with this feature, and whether `advise` refuses it."""
+    checkpoint = load_flags().features[name].checkpoint(name)
+    job = EngineJob(
+        vendor=vendor,
+        config=checkpoint.config,
+        side_files=checkpoint.side_files,
+        arguments=[],
+        loading=engine.quantization(checkpoint.side_file_method),
+        variables={},
+        steps=_STEPS,
+    )
+    return plain(job), bool(load_flags().refusal(engine, checkpoint))
 
 
 def _job(vendor: str, name: str, tp_size: int) -> EngineJob:

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from narrowbench.harness.records.cases import Shape
+from narrowbench.harness.records.operations import int4
 from narrowbench.harness.records.operations.description import Description
 from narrowbench.matrix.catalog import models
 from narrowbench.matrix.catalog.checkpoints.layers import Layer, Share
 from narrowbench.matrix.catalog.shape_text import fits
 from narrowbench.matrix.catalog.suites import Suite
 from narrowbench.matrix.planning.selection import Selection
-
-USUAL_GROUP = 128  # Of INT4, in a suite with no field for it.
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def taken_by(suite: Suite, share: Share, selection: Selection) -> list[Taken]:
             for layer in own
         ]
     return [
-        Taken(layer, _implied(suite, layer, but=("format", "group_size"))) for layer in runnable
+        Taken(layer, _implied(suite, layer, but=("format", *int4.FIELDS))) for layer in runnable
     ]
 
 
@@ -63,7 +62,6 @@ def cautions(suites: dict[str, Suite], selection: Selection) -> list[str]:
     for share in shares_of(selection) if selection.models else []:
         found += _wrong_suites(suites, share, selection)
         found += _unmeasured(suites, share, selection)
-        found += _other_groups(suites, share, selection)
         if share.cut_blocks:
             found.append(f"warning: {share.name}: {share.cut_blocks}")
         if share.left_out:
@@ -101,17 +99,6 @@ def _unmeasured(suites: dict[str, Suite], share: Share, selection: Selection) ->
             by_cause[f"{which} for {layer.kind} layers in {layer.format}"].append(layer.name)
     for cause, names in by_cause.items():
         yield f"{share.name}: not measured, since {cause}: {', '.join(dict.fromkeys(names))}"
-
-
-def _other_groups(suites: dict[str, Suite], share: Share, selection: Selection) -> Iterator[str]:
-    for name in selection.suites or suites:
-        for taken in taken_by(suites[name], share, selection):
-            size, is_own = taken.layer.group_size, "format" in taken.implied
-            if is_own and size not in (None, USUAL_GROUP) and "group_size" not in taken.implied:
-                yield (
-                    f"{share.name}: its {taken.layer.name} have a scale for each {size} weights, "
-                    f"but {name} measures one for each {USUAL_GROUP}"
-                )
 
 
 def _can_run(suite: Suite, layer: Layer, selection: Selection) -> bool:

@@ -232,7 +232,7 @@ def _yardsticks(
             env=env,
             suite=name,
             op=yardstick.op,
-            case=_narrowed(variant.fields, yardstick.op, yardstick.fields),
+            case=_yardstick_case(yardstick, variant.fields),
             impl=impl,
             role="yardstick",
         )
@@ -240,6 +240,13 @@ def _yardsticks(
         for variant in cases
         if not yardstick.in_each or fnmatchcase(impl, variant.only_impl or "*")
     ]
+
+
+def _yardstick_case(yardstick: Yardstick, case: Case) -> Case:
+    """Give the fields that it shares with a case. It has one dtype, which stands for either."""
+    own = describe(yardstick.op).fields.get("dtype", ())
+    shared = [name for name in yardstick.fields if name != "dtype" or case.get(name) in own]
+    return _narrowed(case, yardstick.op, shared)
 
 
 def ceilings_for(matrix: Matrix, cells: list[Cell], device: Device) -> list[Cell]:

@@ -13,7 +13,7 @@ from narrowbench.harness.records.routing import SHARED
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog import models
-from narrowbench.matrix.catalog.checkpoints.layers import SHARED_EXPERT, Layer, Share
+from narrowbench.matrix.catalog.checkpoints.layers import SHARED_EXPERT, Checkpoint, Layer, Share
 from narrowbench.matrix.catalog.flags import load_flags
 from narrowbench.matrix.catalog.locks import read_lock
 from narrowbench.matrix.catalog.releases import with_releases
@@ -21,7 +21,7 @@ from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.catalog.unlocked import as_locked_so_far, locks_so_far
 from narrowbench.matrix.catalog.user_matrix import open_matrix
 from narrowbench.matrix.catalog.vendors import Environment
-from narrowbench.matrix.planning.model_layers import USUAL_GROUP, layer_shape
+from narrowbench.matrix.planning.model_layers import layer_shape
 from narrowbench.matrix.planning.order import Order
 from narrowbench.matrix.planning.plan import ceilings_for, matches, require_matches
 from narrowbench.matrix.planning.rounds import require_room
@@ -67,6 +67,7 @@ def plan_advice(
     settings = _routing_only(selection.settings)
     model = models.find_one(*selection.models)
     share = _share(model, selection)
+    engines = _those_that_load(engines, model.checkpoint, is_named=bool(names))
     question = _question(model, share, selection, settings, effort)
     model_type = model.checkpoint.config.get("model_type")
     if not settings.values and any(model_type in own.fuses_shared for own in engines.values()):
@@ -87,7 +88,7 @@ def plan_advice(
             kept = [cell for cell in own if matches(cell.impl, globs)]
             plan += ceilings_for(pins, kept, selection.device) + kept
     require_room(len(plan) * cap)
-    envs = [env for env in envs if every[env.name]]
+    envs = [env for env in envs if every.get(env.name)]
     return Order(
         matrix=pins,
         envs=envs,
@@ -108,6 +109,20 @@ def _engine(env: Environment) -> Engine:
         return engine
     known = (f"{name} {engine.oldest} or later" for name, engine in load_flags().engines.items())
     raise UsageError(f"there is no advice for {env.name}, only for {', and '.join(known)}")
+
+
+def _those_that_load(
+    engines: dict[str, Engine], checkpoint: Checkpoint, *, is_named: bool
+) -> dict[str, Engine]:
+    """Leave out an engine that refuses the checkpoint, unless it was named or is the last."""
+    reasons = {env: load_flags().refusal(engine, checkpoint) for env, engine in engines.items()}
+    refusals = [f"{env} does not load {why}" for env, why in reasons.items() if why]
+    message = f"{checkpoint.name} cannot be served: {'; '.join(refusals)}"
+    if refusals and (is_named or all(reasons.values())):
+        raise UsageError(message)
+    if refusals:
+        terminal.warn(message)
+    return {env: engine for env, engine in engines.items() if not reasons[env]}
 
 
 def _routing_only(texts: list[str]) -> Settings:
@@ -151,6 +166,9 @@ def _question(
         is_mix=bool(selection.ms),
         rounds=effort.rounds,
         with_slow=effort.with_slow,
+        revision=model.checkpoint.revision,
+        side_file_method=model.checkpoint.side_file_method,
+        needs_own_code=model.checkpoint.needs_own_code,
     )
 
 
@@ -179,15 +197,15 @@ def _asked(layer: Layer, settings: Settings) -> AskedLayer:
     if op is None or layer.weight_only or layer.dynamic_scales:
         return asked
     operation = describe(op)
-    has_group = "group_size" in operation.fields or layer.group_size in (None, USUAL_GROUP)
     has_activation = layer.activation in (None, *operation.fields.get("activation", ()))
     shape = layer_shape(operation, layer, 1)
-    if not (shape and has_group and has_activation):
+    if not (shape and has_activation):
         return asked
     given = {"format": layer.format} | layer.fields
     given |= {name: values[0] for name, values in settings.values.items()}
     fields = {name: given.get(name, values[0]) for name, values in operation.fields.items()}
-    return replace(asked, op=op, case={axis: shape[axis] for axis in operation.axes[1:]} | fields)
+    sizes = {axis: shape[axis] for axis in operation.axes[1:]}
+    return replace(asked, op=op, case=sizes | (operation.normalised(fields) or {}))
 
 
 def _cells(env: str, engine: Engine, question: Question) -> Iterator[Cell]:

@@ -70,7 +70,10 @@ def _value(name: str, text: str, allowed: list[int | str]) -> int | str:
 
 def variants_of(suite: Suite, values: dict[str, list[int | str]]) -> list[Variant]:
     """A value that only other suites have gives this one no variant."""
-    choices = []
+    operation, choices = suite.operation, []
+    for name, needed in operation.optional.items():
+        if set(values.get(name, ())) - {operation.fields[name][0]}:
+            values = {**{key: [value] for key, value in needed.items()}, **values}
     for name, allowed in suite.fields.items():
         aliases = suite.aliases.get(name, {})
         choices.append(
@@ -80,10 +83,9 @@ def variants_of(suite: Suite, values: dict[str, list[int | str]]) -> list[Varian
                 if isinstance(value, int) or name == "routing" or value in (*allowed, *aliases)
             ]
         )
-    return [
-        Variant(
-            {name: value for name, (value, _) in zip(suite.fields, combination, strict=True)},
-            next((impl for _, impl in combination if impl), None),
-        )
-        for combination in itertools.product(*choices)
-    ]
+    variants = []
+    for combination in itertools.product(*choices):
+        given = {name: value for name, (value, _) in zip(suite.fields, combination, strict=True)}
+        if (fields := operation.normalised(given)) is not None:
+            variants.append(Variant(fields, next((impl for _, impl in combination if impl), None)))
+    return variants

@@ -80,13 +80,17 @@ def _candidates(model: PlannedModel, sections: list[Section]) -> Iterator[Part]:
         formats = [name for name, ops in model.ops.items() if operation.name in ops]
         if not formats and (operation.weight is None or _is_quantised(model)):
             continue
+        unnamed = {name: operation.fields[name][0] for name in operation.optional}
+        usual, fields = (unnamed, unnamed | fields) if _is_quantised(model) else ({}, fields)
         form = fields.get("format", next(iter(formats), None))
         weights = [
             weight
             for weight in model.weights
             if not _is_quantised(model) or weight.format == form
             if ("experts" in weight.case) == ("experts" in operation.axes)
-            if all(fields.get(name, value) == value for name, value in weight.case.items())
+            if all(
+                fields.get(name, value) == value for name, value in (usual | weight.case).items()
+            )
         ]
         if weights:
             yield Part(section, weights, form)

@@ -269,7 +269,10 @@ def _short_name(section: Section, sections: list[Section]) -> str:
 def _fitting(yardsticks: pd.DataFrame, contenders: pd.DataFrame) -> "pd.Series[bool]":
     fields = set(contenders["fields"].iloc[0])
     agrees = yardsticks["fields"].map(fields.issuperset)
-    return agrees.astype(bool) & yardsticks["shape"].isin(contenders["shape"])
+    fits = agrees.astype(bool) & yardsticks["shape"].isin(contenders["shape"])
+    # One that names fewer fields is there for another variant.
+    named = yardsticks["fields"].map(len).where(fits, 0)
+    return fits & (named == named.groupby([yardsticks["op"], yardsticks["shape"]]).transform("max"))
 
 
 def _section(contenders: pd.DataFrame, yardsticks: pd.DataFrame) -> Section:

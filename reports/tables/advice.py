@@ -56,7 +56,13 @@ def screen(advice: Advice, engine: EngineAdvice) -> list[Block]:
     if not any(item.steps for flag in engine.flags for item in flag.backends):
         return _without_times(engine)
     blocks: list[Block] = [*_too_large(advice), _headline(engine), Typed(engine.command)]
-    blocks += ["Put the model's path in place of its name."] * advice.needs_path
+    if advice.needs_path:
+        blocks.append("Put the model's path in place of its name.")
+    if advice.needs_own_code:
+        blocks.append(
+            "--trust-remote-code lets the server run Python that comes with the model, with all "
+            "of your rights. The model does not load without it, so read that code first."
+        )
     for launch in engine.launches[1:]:
         if launch.purpose != ADVISED:
             blocks += [

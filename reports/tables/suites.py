@@ -162,15 +162,24 @@ class SuiteTables:
 
     @cached_property
     def _usual_fields(self) -> list[_Field]:
-        every = [pair for grid in self.grids for pair in grid.section.first["fields"]]
+        every = [pair for grid in self.grids for pair in self._fields(grid)]
         names = Counter(name for name, _ in every)
         return [pair for pair, count in Counter(every).items() if count > _USUAL * names[pair[0]]]
+
+    def _fields(self, grid: _Grid) -> list[_Field]:
+        """Give its fields, with the default of an optional one that another grid names."""
+        own, operation = dict(grid.section.first["fields"]), grid.section.operation
+        named = {name for other in self.grids for name, _ in other.section.first["fields"]}
+        for name, needed in operation.optional.items():
+            if name in named and needed.items() <= own.items():
+                own.setdefault(name, operation.fields[name][0])
+        return sorted(own.items())
 
     def _variant(self, grid: _Grid, among: list[_Grid], row: Row | None = None) -> str:
         """Name what sets a row apart from the table's others, beside its sizes."""
         first = grid.section.first
         words = [] if all(g.section.is_main for g in among) else [first["op"]]
-        for name, value in (pair for pair in first["fields"] if pair not in self._usual_fields):
+        for name, value in (pair for pair in self._fields(grid) if pair not in self._usual_fields):
             words.append(value if name == "format" else f"{name}={value}")
         # After its sizes, a line's label has any mode, tensor or inputs.
         return " ".join([*words, *(row["line"].split(" ")[1:] if row else [])])

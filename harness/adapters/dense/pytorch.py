@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from narrowbench.harness.adapters import Needs, Prepared, torch_casts, version_of
 from narrowbench.harness.adapters.compiling import compiled
+from narrowbench.harness.adapters.experts.pytorch import emulation_note
+from narrowbench.harness.formats.weights import INT4_ZERO
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.fused_casts import NormInputs
 from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A8Inputs
@@ -40,14 +42,16 @@ def w8a8(inputs: W8A8Inputs) -> Prepared:
 @Needs(
     min_capability=(8, 0),
     multiples={"n": 8, "k": 16 * _INNER_TILES},
-    values={"group_size": [32, 64, 128, 256]},
+    values={"group_size": [32, 64, 128, 256], "dtype": ["bf16"]},
 )
 def tinygemm(inputs: Int4Inputs) -> Prepared:
-    """It wants the first code in a byte's high half, and a zero beside each scale."""
+    """It wants the first code in a byte's high half, and beside each scale the value of an 8."""
     data, scales = inputs.b.data, inputs.b.scales
     assert scales is not None
     packed = torch._convert_weight_to_int4pack(data << 4 | data >> 4, _INNER_TILES)
-    pairs = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=2)
+    zeros = inputs.b.zeros
+    offsets = torch.zeros_like(scales) if zeros is None else (INT4_ZERO - zeros.int()) * scales
+    pairs = torch.stack([scales.T, offsets.T], dim=2)
     return Prepared(
         lambda: torch._weight_int4pack_mm(inputs.a, packed, inputs.group_size, pairs),
         library=version_of("torch"),
@@ -57,9 +61,9 @@ def tinygemm(inputs: Int4Inputs) -> Prepared:
 @Needs()
 def int4_emulated(inputs: Int4Inputs) -> Prepared:
     return Prepared(
-        lambda: inputs.a @ inputs.b.dequantize().bfloat16().T,
+        lambda: inputs.a @ inputs.b.dequantize().to(inputs.a.dtype).T,
         library=version_of("torch"),
-        notes=("emulated: decodes the weights to BF16 inside the timed call",),
+        notes=(emulation_note(inputs.a),),
     )
 
 

@@ -39,7 +39,7 @@ def marlin(inputs: Int4Inputs) -> Prepared:
     with engine.started(inputs.a):
         from sglang.srt.layers.linear import ReplicatedLinear
 
-        config = engine.quantization(checkpoints.quantization_config("int4", inputs.group_size))
+        config = engine.quantization(checkpoints.quantization_config(inputs.b))
         sizes, prefix = (inputs.a.shape[1], len(inputs.b.data)), engines.unique_prefix()
         with engines.refusals():
             layer = ReplicatedLinear(*sizes, bias=False, quant_config=config, prefix=prefix)

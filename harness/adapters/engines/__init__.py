@@ -6,6 +6,7 @@ A layer that the engine builds pads, repacks and chooses its kernel as the serve
 import itertools
 import os
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,11 +31,12 @@ def rendezvous() -> str:
 
 
 @contextmanager
-def as_a_model_loader(device: torch.device) -> Iterator[None]:
+def as_a_model_loader(x: torch.Tensor) -> Iterator[None]:
+    """Make new tensors on the device of these activations, and in their type."""
     earlier = torch.get_default_dtype()
-    torch.set_default_dtype(torch.bfloat16)
+    torch.set_default_dtype(x.dtype)
     try:
-        with device:
+        with x.device:
             yield
     finally:
         torch.set_default_dtype(earlier)
@@ -50,7 +52,9 @@ def refusals() -> Iterator[None]:
 
 
 def refused(error: Exception) -> UnsupportedError:
-    return UnsupportedError(Reason.of("engine-refuses", message=message_of(error)))
+    # A bare assertion says nothing, but its line does.
+    message = message_of(error) or traceback.extract_tb(error.__traceback__)[-1].line
+    return UnsupportedError(Reason.of("engine-refuses", message=str(message)))
 
 
 def other_kernel(flag: str, value: str, kernel: str) -> UnsupportedError:

@@ -6,24 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowbench.harness.adapters.engines import int4_layouts
 from narrowbench.harness.formats.elements import E2M1, E4M3
-from narrowbench.harness.formats.weights import INT4_GROUP, Weights
+from narrowbench.harness.formats.weights import Weights
 from narrowbench.harness.operations.expert_layer import Experts
 from narrowbench.harness.records.cells import UnmetNeedError
 
+# Of a GPTQ checkpoint with no reordering. An engine may have no parameter for it.
+_UNREAD = ("g_idx",)
+_LARGEST_GROUP = 128  # A checkpoint states a larger one only as one scale for each row.
 
-def quantization_config(name: str, group_size: int = INT4_GROUP) -> dict[str, Any] | None:
-    """That of the format's most usual checkpoints."""
+
+def quantization_config(weights: Weights) -> dict[str, Any] | None:
+    """Give the config of the most usual checkpoints that hold such weights."""
+    form = weights.form
+    is_whole_row = _LARGEST_GROUP < form.block[1] == 2 * weights.data.shape[-1]
+    size = -1 if is_whole_row else form.block[1]
+    groups = {"bits": 4, "group_size": size}
+    if form.scheme == "awq":
+        return groups | {"quant_method": "awq", "zero_point": True, "version": "gemm"}
+    if form.scheme == "gptq":
+        # vLLM would otherwise look in the checkpoint's files for the quantised modules.
+        listed = {"modules_in_block_to_quantize": ["mlp", "mlp.experts"]}
+        return groups | listed | {"quant_method": "gptq", "sym": True, "desc_act": False}
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     int8 = fp8 | {"type": "int"}
     by_row, by_token = {"strategy": "channel"}, {"strategy": "token", "dynamic": True}
-    int4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
+    int4 = {"num_bits": 4, "type": "int", "symmetric": not form.has_zero_points}
+    int4 |= by_row if is_whole_row else {"strategy": "group", "group_size": size}
     configs: dict[str, dict[str, Any]] = {
         "fp8-block": _fp8("dynamic") | {"weight_block_size": [128, 128]},
         "fp8-tensor": _fp8("static"),
         "fp8-channel": _compressed("float-quantized", fp8 | by_row, fp8 | by_token),
         "int8-channel": _compressed("int-quantized", int8 | by_row, int8 | by_token),
-        "int4": _compressed("pack-quantized", int4 | {"group_size": group_size}, None),
+        "int4": _compressed("pack-quantized", int4, None),
         "mxfp4": {"quant_method": "mxfp4"},
         "nvfp4": {
             "quant_method": "modelopt_fp4",
@@ -32,7 +48,7 @@ def quantization_config(name: str, group_size: int = INT4_GROUP) -> dict[str, An
             "ignore": [],
         },
     }
-    return configs.get(name)
+    return configs.get(form.name)
 
 
 def _fp8(activations: str) -> dict[str, Any]:
@@ -62,6 +78,8 @@ def load_experts(layer: Any, experts: Experts, prefix: str) -> None:
     }
     for shard, (stem, weights, limit) in shards.items():
         for suffix, stack in _tensors(weights, limit):
+            if suffix in _UNREAD and not hasattr(layer, f"{stem}_{suffix}"):
+                continue
             parameter, name = getattr(layer, f"{stem}_{suffix}"), f"{prefix}.{stem}_{suffix}"
             for expert, tensor in enumerate(stack):
                 parameter.weight_loader(parameter, tensor, name, shard, expert)
@@ -69,16 +87,16 @@ def load_experts(layer: Any, experts: Experts, prefix: str) -> None:
 
 def _half(w13: Weights, which: int) -> Weights:
     """The gate's or the up projection's. A scale for the whole matrix goes to both."""
-    halves = (
-        x.chunk(2, dim=1)[which] if x.ndim == 3 and x.shape[1] > 1 else x for x in w13.tensors
-    )
-    return Weights(w13.format, *halves)
+    return w13.map(lambda x: x.chunk(2, dim=1)[which] if x.ndim == 3 and x.shape[1] > 1 else x)
 
 
 def _tensors(weights: Weights, input_limit: float) -> Iterator[tuple[str, Tensor]]:
     """By their names in a checkpoint, each with an entry for every expert."""
     name, data, scales, count = weights.format, weights.data, weights.scales, len(weights.data)
-    yield ("weight_packed", data.view(torch.int32)) if name == "int4" else ("weight", data)
+    if name == "int4":
+        yield from int4_layouts.stored(weights).items()
+        return
+    yield "weight", data
     if scales is not None:
         suffix = "weight_scale_inv" if name == "fp8-block" else "weight_scale"
         yield suffix, scales.flatten() if name == "fp8-tensor" else scales
@@ -124,7 +142,8 @@ def load_8_bits(layer: Any, weights: Weights) -> None:
 
 
 def load_int4(layer: Any, weights: Weights) -> None:
-    packed = weights.data.view(torch.int32)
-    layer.weight_packed.data.copy_(packed)
-    layer.weight_scale.data.copy_(weights.scales)
-    layer.weight_shape.data.copy_(torch.tensor([len(packed), 8 * packed.shape[1]]))
+    for name, tensor in int4_layouts.stored(weights).items():
+        if name not in _UNREAD or hasattr(layer, name):
+            getattr(layer, name).data.copy_(tensor)
+    if hasattr(layer, "weight_shape"):
+        layer.weight_shape.data.copy_(torch.tensor([len(weights.data), 2 * weights.data.shape[1]]))

@@ -39,7 +39,7 @@ def started(x: torch.Tensor, *, ep_size: int = 1, **flags: str) -> Iterator[None
     widths = dict.fromkeys(("tp_size", "attn_tp_size", "moe_ep_size"), ep_size)
     groups = dict.fromkeys(("tp_group", "attn_tp_group", "moe_ep_group"))
     share = widths | groups if ep_size > 1 else {}
-    with runtime_context.get_parallel().override(**share), engines.as_a_model_loader(x.device):
+    with runtime_context.get_parallel().override(**share), engines.as_a_model_loader(x):
         yield
 
 
@@ -75,4 +75,10 @@ def quantization(config: dict[str, Any] | None) -> Any:
     if config is None:
         return None
     whole: dict[str, Any] = config | {"packed_modules_mapping": {}}
-    return get_quantization_config(config["quant_method"]).from_config(whole)
+    # The server moves these checkpoints to Marlin's classes, where their config allows it.
+    method = config["quant_method"]
+    if method in ("awq", "gptq"):
+        marlin = get_quantization_config(f"{method}_marlin")
+        method = marlin.override_quantization_method(config, None) or method
+    with engines.refusals():
+        return get_quantization_config(method).from_config(whole)

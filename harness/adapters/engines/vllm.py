@@ -57,7 +57,7 @@ def started(x: torch.Tensor, *, expert_parallel: bool = False, **backends: str) 
             quantization=None,
             quantization_config=None,
         )
-        with engines.as_a_model_loader(x.device):
+        with engines.as_a_model_loader(x):
             yield
 
 
@@ -81,4 +81,5 @@ def quantization(config: dict[str, Any] | None, *, is_gpt_oss: bool = False) -> 
     if config is None:
         return None
     method = "gpt_oss_mxfp4" if is_gpt_oss else config["quant_method"]
-    return get_quantization_config(method).from_config(config)
+    with engines.refusals():
+        return get_quantization_config(method).from_config(config)

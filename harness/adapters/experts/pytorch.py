@@ -10,11 +10,15 @@ from narrowbench.harness.operations.expert_layer import ACTIVATIONS, MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 
 _ANYWHERE = Needs(min_capability=(8, 0), on_cpu=True)
-_EMULATED = "emulated: decodes the weights to BF16 inside the timed call"
 
 
-def _decoded(weights: Weights) -> Tensor:
-    return weights.data if weights.format == "bf16" else weights.dequantize().bfloat16()
+def emulation_note(x: Tensor) -> str:
+    wide = "FP16" if x.dtype == torch.float16 else "BF16"
+    return f"emulated: decodes the weights to {wide} inside the timed call"
+
+
+def _decoded(weights: Weights, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return weights.data if weights.format == "bf16" else weights.dequantize().to(dtype)
 
 
 @_ANYWHERE
@@ -27,18 +31,18 @@ def emulated(inputs: MoeInputs) -> Prepared:
         ends = torch.searchsorted(owners, numbers, right=True, out_int32=True)
 
         def product(rows: Tensor, weights: Weights, bias: Tensor | None) -> Tensor:
-            result = functional.grouped_mm(rows, _decoded(weights).mT, offs=ends).float()
+            result = functional.grouped_mm(rows, _decoded(weights, x.dtype).mT, offs=ends).float()
             return result if bias is None else result + bias[owners.clamp_max(len(experts) - 1)]
 
         gate_up = product(x[order // inputs.top_k], experts.w13, experts.w13_bias)
-        hidden = ACTIVATIONS[experts.activation](*gate_up.chunk(2, dim=1)).bfloat16()
+        hidden = ACTIVATIONS[experts.activation](*gate_up.chunk(2, dim=1)).to(x.dtype)
         terms = product(hidden, experts.w2, experts.w2_bias)
         # The rows of other ranks' experts were never written.
         terms = terms.where((owners < len(experts))[:, None], 0)[order.argsort()]
         by_token = terms.view(*routing.ids.shape, -1) * routing.weights[..., None]
-        return by_token.sum(1).bfloat16()
+        return by_token.sum(1).to(x.dtype)
 
-    notes = () if experts.format == "bf16" else (_EMULATED,)
+    notes = () if experts.format == "bf16" else (emulation_note(x),)
     return Prepared(run, library=version_of("torch"), notes=notes)
 
 
@@ -68,5 +72,5 @@ def grouped_emulated(inputs: GroupedInputs) -> Prepared:
         lambda: functional.grouped_mm(_decoded(inputs.a), _decoded(inputs.b).mT, offs=ends),
         inputs.valid_rows,
         version_of("torch"),
-        notes=(_EMULATED, *_padding_notes(inputs)),
+        notes=(emulation_note(inputs.a.data), *_padding_notes(inputs)),
     )

@@ -54,12 +54,14 @@ def _backend(flag: str, needs: Needs, *formats: str) -> Adapter:
         checkpoints.require_loadable(experts)
         if experts.format == "mxfp4" and not is_gpt_oss:
             raise UnmetNeedError("needs gpt-oss's activation, for which its MXFP4 layer is written")
-        config, chosen = checkpoints.quantization_config(experts.format), flag
+        config, chosen = checkpoints.quantization_config(experts.w2), flag
         if flag == "auto":
             chosen = engine.model_default(config, inputs.ep_size, is_gpt_oss=is_gpt_oss)
         is_four_bit = experts.format in ("int4", "nvfp4")
         if experts.activation == "gelu" and is_four_bit and chosen != "flashinfer_cutlass":
             raise UnmetNeedError("needs SiLU with four-bit weights")
+        if experts.w2.scheme == "gptq" and inputs.x.dtype != torch.float16:
+            raise UnmetNeedError("needs FP16 for GPTQ's experts, whose scales it keeps in FP16")
         lacked = None
         if _needs_cubins(chosen):
             if flag == "auto" and not flashinfer.has_cubins():
@@ -156,7 +158,12 @@ def _loaded(
     kernel = layer.runner_backend.value if layer.runner_backend else chosen
     if flag not in ("auto", kernel):
         raise engines.other_kernel("--moe-runner-backend", flag, kernel)
-    checkpoints.load_experts(layer, inputs.experts, layer.layer_name)
+    try:
+        checkpoints.load_experts(layer, inputs.experts, layer.layer_name)
+    except RuntimeError as error:
+        if inputs.experts.w2.scheme != "asymmetric" or "must match the size" not in str(error):
+            raise
+        raise UnmetNeedError("needs zero points transposed from compressed-tensors'") from error
     layer.quant_method.process_weights_after_loading(layer)
     return layer, kernel
 

@@ -99,7 +99,7 @@ def _empty_layer(inputs: MoeInputs) -> Any:
 
     experts, prefix = inputs.experts, f"{engines.unique_prefix()}.experts"
     is_gpt_oss = experts.activation == "gpt-oss"
-    config = checkpoints.quantization_config(experts.format)
+    config = checkpoints.quantization_config(experts.w2)
     with engines.refusals():
         return FusedMoEFactory(
             inputs.routing.experts,

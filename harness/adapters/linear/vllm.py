@@ -8,7 +8,7 @@ import torch
 from narrowbench.harness.adapters import HOPPER, Adapter, Needs, Prepared, engines, version_of
 from narrowbench.harness.adapters.engines import checkpoints
 from narrowbench.harness.adapters.engines import vllm as engine
-from narrowbench.harness.formats.weights import INT4_GROUP, Weights
+from narrowbench.harness.formats.weights import Weights
 from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A8Inputs, W8A16Inputs
 from narrowbench.harness.records.cells import UnsupportedError
 
@@ -17,17 +17,18 @@ SLOW_IMPORTS = ("vllm._custom_ops", "vllm.model_executor.layers.linear", *engine
 _KERNEL_NAMES = {"auto": "", "torch": "pertensortorch"}
 
 
-def _layer(flag: str, b: Weights, x: torch.Tensor, group_size: int = INT4_GROUP) -> tuple[Any, Any]:
-    """Give the loaded layer, and the object that runs its kernel. `x` is the BF16 input."""
+def _layer(flag: str, b: Weights, x: torch.Tensor) -> tuple[Any, Any]:
+    """Give the loaded layer, and the object that runs its kernel. `x` is the 16-bit input."""
     with engine.started(x, linear_backend=flag):
         from vllm.model_executor.layers.linear import ColumnParallelLinear
 
-        config = engine.quantization(checkpoints.quantization_config(b.format, group_size))
+        config = engine.quantization(checkpoints.quantization_config(b))
         sizes, prefix = (x.shape[1], len(b.data)), engines.unique_prefix()
         with engines.refusals():
             layer = ColumnParallelLinear(*sizes, bias=False, quant_config=config, prefix=prefix)
-        holder = layer.quant_method if b.format == "fp8-tensor" else layer.scheme
-        kernel = holder.fp8_linear if b.format.startswith("fp8") else holder.kernel
+        holder = getattr(layer, "scheme", layer.quant_method)
+        # Where no kernel takes an AWQ layer's shape, the method itself runs a slower one.
+        kernel = getattr(holder, "fp8_linear" if b.format.startswith("fp8") else "kernel", holder)
         if not (name := type(kernel).__name__).lower().startswith(_KERNEL_NAMES.get(flag, flag)):
             raise engines.other_kernel("--linear-backend", flag, name)
         (checkpoints.load_int4 if b.format == "int4" else checkpoints.load_8_bits)(layer, b)
@@ -46,8 +47,7 @@ def _prepared(flag: str, layer: Any, kernel: Any, given: Any) -> Prepared:
 
 def _weight_only(flag: str, needs: Needs) -> Adapter:
     def prepare(inputs: W8A16Inputs | Int4Inputs) -> Prepared:
-        group_size = inputs.group_size if isinstance(inputs, Int4Inputs) else INT4_GROUP
-        return _prepared(flag, *_layer(flag, inputs.b, inputs.a, group_size), inputs.a)
+        return _prepared(flag, *_layer(flag, inputs.b, inputs.a), inputs.a)
 
     return needs(prepare)
 

@@ -3,6 +3,7 @@
 - `VARIABLES`, to be set before the engine is imported;
 - `parse(arguments)` and `knows(variable)`, which ask the engine about what a user would type;
 - `settle(job, model)`, which takes a job's arguments as far as the engine can without a device;
+- `read_quantization(settled)`, which raises if its loader refuses the checkpoint's format;
 - `start(job, model)`, which gives a `Server`.
 """
 

@@ -44,9 +44,18 @@ def settle(job: EngineJob, model: Path) -> Any:
         arguments += ["--cuda-graph-bs-prefill", *captured]
     else:
         arguments += ["--cuda-graph-backend-prefill", "disabled"]
-    settled = parse([*arguments, *job.arguments])
+    settled = parse([*arguments, *job.loading, *job.arguments])
     settled.resolve_once()
     return settled
+
+
+def read_quantization(settled: Any) -> None:
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.model_loader.loader import _get_quantization_config
+
+    if _get_quantization_config(ModelConfig.from_server_args(settled), LoadConfig()) is None:
+        raise ValueError("the engine takes it for an unquantised model")
 
 
 def start(job: EngineJob, model: Path) -> servers.Server:

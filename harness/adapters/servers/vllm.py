@@ -65,7 +65,13 @@ def settle(job: EngineJob, model: Path) -> Any:
         *("--no-async-scheduling", "--no-enable-prefix-caching"),
         *["--no-enable-flashinfer-autotune"] * (not job.autotunes),
     ]
-    return parse([*arguments, *job.arguments]).create_engine_config()
+    return parse([*arguments, *job.loading, *job.arguments]).create_engine_config()
+
+
+def read_quantization(settled: Any) -> None:
+    """Check that settling has read the format. It has raised if the loader refuses it."""
+    if settled.quant_config is None:
+        raise ValueError("the engine takes it for an unquantised model")
 
 
 def start(job: EngineJob, model: Path) -> servers.Server:

@@ -31,6 +31,9 @@ class Description:
     axes: tuple[str, ...]
     # What --set accepts. The first value is the default. A field of numbers takes any positive one.
     fields: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
+    # Fields that a case names only if they have another value than the default. Each gives the
+    # values of other fields that it needs.
+    optional: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     rate: Literal["flops", "bytes"]
     # What a user's kernel may ask for. Without any, the operation takes no user's kernel.
     arguments: tuple[str, ...] = ()
@@ -59,6 +62,16 @@ class Description:
     ceiling: str | None = None
     # As a yardstick, what findings call it.
     yardstick: str | None = None
+
+    def normalised(self, fields: Mapping[str, int | str]) -> dict[str, int | str] | None:
+        """Drop the optional fields at their defaults. None if another does not go with the rest."""
+        kept = {
+            name: value
+            for name, value in fields.items()
+            if name not in self.optional or value != self.fields[name][0]
+        }
+        needed = (pair for name in kept for pair in self.optional.get(name, {}).items())
+        return kept if all(kept.get(name) == value for name, value in needed) else None
 
     @property
     def has_unmeasured_cast(self) -> bool:

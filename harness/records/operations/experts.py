@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from narrowbench.harness.records.operations import int4
 from narrowbench.harness.records.operations.description import Description
 
 FORMATS = ("fp8-block", "fp8-channel", "fp8-tensor", "mxfp4", "nvfp4", "int4", "bf16")
@@ -57,12 +58,19 @@ _layer = partial(
 DESCRIPTIONS = [
     _layer(
         name="moe",
-        title="A whole expert layer, from BF16 tokens and their routing",
-        fields={"format": FORMATS, "activation": ("silu", "gelu", "gpt-oss"), **_ROUTING},
+        title="A whole expert layer, from its tokens and their routing",
+        fields={
+            "format": FORMATS,
+            "activation": ("silu", "gelu", "gpt-oss"),
+            **_ROUTING,
+            **int4.FIELDS,
+        },
+        optional={name: {"format": "int4"} for name in int4.FIELDS},
         arguments=(
             *("x", "topk_ids", "topk_weights", "format", "activation", "input_limits"),
             *("w13", "w13_scales", "w13_global_scales", "w13_bias"),
             *("w2", "w2_scales", "w2_global_scales", "w2_bias"),
+            *("w13_zeros", "w2_zeros", "group_size", "dtype"),
         ),
         probed_values={"activation": ("silu", "gelu")},
     ),

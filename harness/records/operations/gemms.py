@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from narrowbench.harness.records.operations import int4
 from narrowbench.harness.records.operations.description import Description
 
 _HARD_SHAPES = {
@@ -72,10 +73,11 @@ DESCRIPTIONS = [
     ),
     _gemm(
         name="int4-gemm",
-        title="Product of BF16 activations and INT4 weights",
+        title="Product of 16-bit activations and INT4 weights",
         builder="harness.operations.weight_gemms:int4_gemm",
-        fields={"group_size": (128,), **_BF16, **_INPUTS},
-        arguments=("a", "b", "b_scales", "group_size"),
+        fields={**int4.FIELDS, **_INPUTS},
+        optional={"scheme": {}},
+        arguments=("a", "b", "b_scales", "b_zeros", "group_size", "dtype"),
         probed_values={"group_size": (32, 128)},
     ),
     _gemm(

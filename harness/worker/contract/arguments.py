@@ -21,7 +21,11 @@ from narrowbench.harness.worker.engine_steps import server_module
 
 
 def check_arguments(
-    vendor: str, lines: dict[str, list[str]], variables: list[str], jobs: dict[str, Any]
+    vendor: str,
+    lines: dict[str, list[str]],
+    variables: list[str],
+    jobs: dict[str, Any],
+    checkpoints: dict[str, tuple[Any, bool]],
 ) -> Iterator[Clause]:
     """`lines` and `jobs` are by the words that stand for them in the result."""
     module = server_module(vendor)
@@ -36,6 +40,9 @@ def check_arguments(
             yield _clause("variables", vendor, functools.partial(known, module, name))
         for name, fields in jobs.items():
             yield _clause("--verify", vendor, functools.partial(_settled, module, name, fields))
+        for name, (fields, is_refused) in checkpoints.items():
+            attempt = functools.partial(_agreed, module, name, fields, is_refused=is_refused)
+            yield _clause("checkpoints", vendor, attempt)
 
 
 def parsed(module: ModuleType, name: str, arguments: list[str]) -> list[str]:
@@ -54,6 +61,21 @@ def _settled(module: ModuleType, name: str, fields: dict[str, Any]) -> list[str]
     job = EngineJob.of(fields)
     with _refusals(name):
         module.settle(job, servers.write_model(job, Path(name.rpartition("/")[2])))
+    return [name]
+
+
+def _agreed(module: ModuleType, name: str, fields: Any, *, is_refused: bool) -> list[str]:
+    """Check that the engine's loader refuses a checkpoint just if `advise` does."""
+    job = EngineJob.of(fields)
+    try:
+        module.read_quantization(module.settle(job, servers.write_model(job, Path(name))))
+    except (ValueError, AssertionError, NotImplementedError, DeprecationWarning) as error:
+        if not is_refused:
+            raise ValueError(f"{name}: `advise` takes it, but the engine says {error}") from error
+        print(f"{name}: {error}")
+        return [f"{name} (refused)"]
+    if is_refused:
+        raise ValueError(f"{name}: `advise` refuses it, but the engine loads it")
     return [name]
 
 

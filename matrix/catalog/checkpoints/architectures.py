@@ -56,6 +56,10 @@ def of_type(model_type: str) -> Architecture | None:
     )
 
 
+def is_in_transformers(model_type: str) -> bool:
+    return any(model_type in tables()[0][table] for table in ("types", "decoders"))
+
+
 def type_of_class(name: str) -> str | None:
     """Give the model type that a class is named after."""
     types = tables()[0]["types"].items()

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.limits import MAX_DIMENSION
+from narrowbench.matrix.catalog.checkpoints import architectures
 from narrowbench.matrix.catalog.checkpoints.architectures import Architecture
 from narrowbench.matrix.catalog.checkpoints.blocks import block, count_blocks
 from narrowbench.matrix.catalog.checkpoints.config import (
@@ -16,9 +17,15 @@ from narrowbench.matrix.catalog.checkpoints.config import (
     decoder_config,
     nested_configs,
 )
+from narrowbench.matrix.catalog.checkpoints.cut_blocks import cut_blocks
 from narrowbench.matrix.catalog.checkpoints.parts import Experts, Linear, Part, Split
 from narrowbench.matrix.catalog.checkpoints.patterns import time_limit
-from narrowbench.matrix.catalog.checkpoints.quantisation import Quantisation, fields_of
+from narrowbench.matrix.catalog.checkpoints.quantisation import (
+    SIDE_FILES,
+    Quantisation,
+    fields_of,
+    method_of,
+)
 from narrowbench.matrix.catalog.checkpoints.schemes import WHOLE_ROW, Scheme
 from narrowbench.matrix.catalog.checkpoints.stray_fields import require_no_stray
 
@@ -36,8 +43,6 @@ _OUTSIDE = {
 }
 _MX_BLOCK = 32
 SHARED_EXPERT = "shared expert"  # How the names of its layers begin.
-# The weights that share a scale, along an expert's width, as the `moe` suite has them.
-_EXPERT_BLOCKS = {"fp8-block": 128, "int4": 128, "nvfp4": 16}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +56,8 @@ class Layer:
     format: str
     count: int = 1
     group_size: int | None = None  # Of INT4.
+    scheme: str | None = None  # Of INT4, unless it is compressed-tensors' symmetric one.
+    dtype: str | None = None  # Of INT4's activations, unless it is BF16.
     weight_only: bool = False  # Whether NVFP4 leaves the activations in 16 bits.
     dynamic_scales: bool = False  # Of a dense layer's activations, in `fp8-tensor`.
     experts: int | None = None  # On this GPU.
@@ -69,6 +76,8 @@ class Layer:
         """Besides the format, under the names that --set has for them."""
         own = {
             "group_size": self.group_size,
+            "scheme": self.scheme,
+            "dtype": self.dtype,
             "activation": self.activation,
             "ep_size": self.ep_size,
         }
@@ -85,18 +94,7 @@ class Share:
     blocks: int
     layers: list[Layer]
     left_out: list[str]
-
-    @property
-    def cut_blocks(self) -> str | None:
-        """Why its experts cannot be measured, if TP cuts through the weights that share a scale."""
-        for layer in self.layers if self.tp_size > self.ep_size else []:
-            if layer.kind == "moe" and layer.n % (size := _EXPERT_BLOCKS.get(layer.format, 1)):
-                return (
-                    f"TP {self.tp_size} leaves each expert {layer.n} wide, but they are measured "
-                    f"only in whole {layer.format} blocks of {size}; "
-                    f"--ep-sizes {self.tp_size} keeps them whole"
-                )
-        return None
+    cut_blocks: str | None = None  # Where TP cuts through weights that share a scale.
 
     def with_shared_expert(self, layer: Layer) -> Layer | None:
         """Give an expert layer with the shared expert as one more, if that is like the others."""
@@ -123,6 +121,8 @@ class Checkpoint:
     place: str  # What an error calls it.
     config: Any  # What config.json holds.
     side_files: dict[str, Any] = field(default_factory=dict)  # What the one beside it holds.
+    revision: str | None = None  # On Hugging Face.
+    has_own_tokenizer: bool = False  # Whether its tokenizer is code that comes with it.
 
     def on_one_gpu(self, tp_size: int = 1, ep_size: int = 1) -> Share:
         config, split = self._decoder, Split(self.name, tp_size, ep_size)
@@ -139,9 +139,10 @@ class Checkpoint:
             found = [
                 item
                 for index, own in enumerate(parts)
-                for item in _layers(quantisation, index, own, split)
+                for item in _layers(quantisation, index, own, split, is_fp16=self._is_fp16)
             ]
             quantisation.require_understood(blocks, is_multimodal=self._is_multimodal)
+            cut = cut_blocks(config, quantisation, parts, split)
         counts = Counter(item for item in found if isinstance(item, Layer))
         if not counts:
             raise config.guess("no block is of a known kind")
@@ -162,11 +163,27 @@ class Checkpoint:
             blocks=blocks,
             layers=[replace(layer, count=count) for layer, count in counts.items()],
             left_out=list(dict.fromkeys(left_out)),
+            cut_blocks=cut,
         )
 
     @cached_property
     def quantization_config(self) -> Config:
         return fields_of(self._chain, self.side_files, self._decoder)
+
+    @property
+    def side_file_method(self) -> str | None:
+        """Give the quantisation method, if a server would not look for the file that states it."""
+        is_unread = any(SIDE_FILES[name] for name in self.side_files)
+        return method_of(self.quantization_config) if is_unread else None
+
+    @property
+    def needs_own_code(self) -> bool:
+        """Tell whether a server must run code that comes with the model."""
+        outer = self._chain[0]
+        # A built-in model has its sizes alone.
+        may_have_code = "auto_map" in outer or "architectures" not in outer
+        is_foreign = not architectures.is_in_transformers(str(outer.get("model_type")))
+        return self.has_own_tokenizer or (may_have_code and is_foreign)
 
     @cached_property
     def _chain(self) -> list[dict[str, Any]]:
@@ -180,13 +197,19 @@ class Checkpoint:
     def _decoder(self) -> Config:
         return decoder_config(self._chain, self.place)
 
+    @cached_property
+    def _is_fp16(self) -> bool:
+        """Tell whether a server runs it in FP16. It goes by the outermost type that is stated."""
+        stated = (fields.get(key) for fields in self._chain for key in ("dtype", "torch_dtype"))
+        return next(filter(None, stated), None) in ("float16", "half")
+
     @property
     def _is_multimodal(self) -> bool:
         return len(self._chain) > 1 or "vision_config" in self._chain[0]
 
 
 def _layers(
-    quantisation: Quantisation, index: int, parts: list[Part], split: Split
+    quantisation: Quantisation, index: int, parts: list[Part], split: Split, *, is_fp16: bool
 ) -> Iterator[Layer | str]:
     for part in parts:
         if isinstance(part, str):
@@ -199,9 +222,15 @@ def _layers(
         )
         for layer, scheme in found:
             group = layer.k if scheme.group_size == WHOLE_ROW else scheme.group_size
-            yield replace(layer, group_size=group, weight_only=scheme.weight_only)
-            if scheme.zero_points:
-                yield "the zero points of INT4"
+            yield replace(
+                layer,
+                group_size=group,
+                scheme=scheme.int4_scheme,
+                dtype="fp16" if is_fp16 and scheme.format == "int4" else None,
+                weight_only=scheme.weight_only,
+            )
+            if scheme.is_reordered:
+                yield "the reordering of INT4's activations"
 
 
 def _dense(quantisation: Quantisation, index: int, part: Linear) -> Iterator[tuple[Layer, Scheme]]:
@@ -227,6 +256,8 @@ def _experts(
     every = part.experts * split.ep_size
     matrices = ["gate"] * part.is_gated + ["up", "down"]
     found = [quantisation.of_experts(index, part.parent, matrix, every) for matrix in matrices]
+    # A scale for each whole row is a group of another size in each matrix.
+    found = [Scheme("int4-channel") if x.group_size == WHOLE_ROW else x for x in found]
     layer = Layer(
         name="experts",
         kind="moe",

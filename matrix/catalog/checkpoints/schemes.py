@@ -14,8 +14,8 @@ class Scheme:
     format: str
     group_size: int | None = None  # Of INT4.
     weight_only: bool = False  # Whether NVFP4 leaves the activations in 16 bits.
-    packing: str | None = None  # Of INT4: "gptq" or "awq". None is compressed-tensors' own.
-    zero_points: bool = False
+    int4_scheme: str | None = None  # A value of the field `scheme`. None is the default.
+    is_reordered: bool = False  # Whether GPTQ's groups are not neighbours in a row.
     dynamic_scales: bool = False  # Of `fp8-tensor`: whether the activations have no stored scale.
 
 
@@ -56,7 +56,10 @@ def of_integers(fields: Config, packing: str, *, zero_points: bool) -> Scheme:
         return Scheme(f"int{bits}-w{bits}a16")
     key = "q_group_size" if fields.get("q_group_size") else "group_size"
     group = WHOLE_ROW if fields.get(key) == WHOLE_ROW else fields.size(key, 128)
-    return Scheme("int4", group, packing=packing, zero_points=zero_points)
+    if zero_points != (packing == "awq"):  # Neither tool's kernels take the other's kind.
+        return Scheme(f"int4-{packing}-{'asymmetric' if zero_points else 'symmetric'}")
+    is_reordered = bool(fields.get("desc_act")) and group != WHOLE_ROW
+    return Scheme("int4", group, int4_scheme=packing, is_reordered=is_reordered)
 
 
 def of_auto_round(fields: Config) -> Scheme:
@@ -98,7 +101,9 @@ def of_group(group: Config) -> Scheme:
             return Scheme(f"int8-{strategy}")
         case False, 4, 16, "channel" | "group":
             size = WHOLE_ROW if strategy == "channel" else weights.size("group_size")
-            return Scheme("int4", size, zero_points=weights.get("symmetric") is False)
+            scheme = "asymmetric" if weights.get("symmetric") is False else None
+            is_reordered = weights.get("actorder") in (True, "group", "dynamic")
+            return Scheme("int4", size, int4_scheme=scheme, is_reordered=is_reordered)
     return Scheme(f"{'fp' if is_float else 'int'}{bits}-w{bits}a{input_bits}")
 
 

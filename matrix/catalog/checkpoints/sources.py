@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from narrowbench.matrix.catalog.checkpoints.hub import Repository
 from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint
 from narrowbench.matrix.catalog.checkpoints.quantisation import SIDE_FILES, stated_in
 
-_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
+_CONFIG, _ADAPTER, _TOKENIZER = "config.json", "adapter_config.json", "tokenizer_config.json"
 
 
 def from_path(path: Path) -> Checkpoint:
@@ -40,7 +41,8 @@ def from_hub(text: str) -> Checkpoint:
     """Read a model on Hugging Face. A branch, tag or commit may follow its name, after an @."""
     repository = Repository(text)
     file = repository.fetch(_CONFIG) or repository.fetch(_ADAPTER) or repository.require(_CONFIG)
-    return _checkpoint(text, text, file, repository.fetch)
+    revision = text.partition("@")[2] or None
+    return replace(_checkpoint(text, text, file, repository.fetch), revision=revision)
 
 
 def _checkpoint(
@@ -53,10 +55,16 @@ def _checkpoint(
             f"{place} is a {str(config['peft_type'])[:20]} adapter, which has no layers of its "
             f"own; name its base model, {base}"
         )
-    for side in () if stated_in(nested_configs(config, place)) else SIDE_FILES:
+    checkpoint = Checkpoint(name, place, config)
+    is_stated = stated_in(nested_configs(config, place))
+    if "auto_map" in config and (found := beside(_TOKENIZER)):
+        tokenizer = _json(found)
+        has_code = isinstance(tokenizer, dict) and "auto_map" in tokenizer
+        checkpoint = replace(checkpoint, has_own_tokenizer=has_code)
+    for side in () if is_stated else SIDE_FILES:
         if found := beside(side):
-            return Checkpoint(name, place, config, {side: _json(found)})
-    return Checkpoint(name, place, config)
+            return replace(checkpoint, side_files={side: _json(found)})
+    return checkpoint
 
 
 def _json(file: Path) -> Any:

@@ -39,6 +39,7 @@ def advise(evidence: Evidence, path: str | None = None) -> Advice:
     return Advice(
         model=question.model,
         needs_path=question.is_local and path is None,
+        needs_own_code=question.needs_own_code,
         tp_size=question.tp_size,
         ep_size=question.ep_size,
         gpu=evidence.run.gpu,

@@ -95,6 +95,9 @@ class Engine:
     flags: list[Flag]
     # The model types whose shared expert it may run as one more expert.
     fuses_shared: list[str] = field(default_factory=list)
+    refuses: list[str] = field(default_factory=list)  # Features of a checkpoint.
+    # The value of --quantization, by a method that only a file beside the config states.
+    side_file_methods: dict[str, str] = field(default_factory=dict)
 
     def captured_tokens(self, gpu: Gpu | None) -> int:
         return next((graphs.tokens for graphs in self.graphs if graphs.fits(gpu)), 0)
@@ -103,11 +106,20 @@ class Engine:
         tp = [self.tp_flag, str(tp_size)] * (tp_size > 1)
         return tp + [self.ep_flag, *[str(ep_size)] * self.ep_takes_size] * (ep_size > 1)
 
+    def quantization(self, side_file_method: str | None) -> list[str]:
+        value = self.side_file_methods.get(side_file_method or "")
+        return ["--quantization", value] if value else []
+
     def command(self, model: str, question: Question, settings: Settings) -> str:
         sharing = self.sharing(question.tp_size, question.ep_size)
+        loading = self.quantization(question.side_file_method)
+        if question.revision:
+            model = model.removesuffix(f"@{question.revision}")
+            loading += ["--revision", question.revision]
+        if question.needs_own_code:
+            loading.append("--trust-remote-code")
         # A folder's name may begin as an option does.
         model = f"./{model}" if model.startswith("-") else model
         variables = [f"{name}={shlex.quote(value)}" for name, value in settings.variables.items()]
-        return " ".join(
-            [*variables, shlex.join([*self.serve, model, *sharing, *settings.arguments])]
-        )
+        words = [*self.serve, model, *loading, *sharing, *settings.arguments]
+        return " ".join([*variables, shlex.join(words)])

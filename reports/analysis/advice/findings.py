@@ -130,6 +130,7 @@ class EngineAdvice:
 @dataclass(frozen=True, kw_only=True)
 class Advice:
     model: str
+    needs_own_code: bool  # Whether the commands let the engine run code of the model's.
     needs_path: bool  # Whether the commands have the model's name where its path belongs.
     tp_size: int
     ep_size: int

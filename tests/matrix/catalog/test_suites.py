@@ -111,6 +111,7 @@ def test_each_shape_goes_to_the_suites_that_take_its_form():
     cells = contenders("vllm", shapes=["8x256x128", "8x128"], settings=["dtype=fp16"])
     assert {(cell.suite, cell.parts.shape) for cell in cells} == {
         ("nvfp4-gemm", "8x256x128"),
+        ("int4-gemm", "8x256x128"),
         ("fp8-quant", "8x128"),
         ("nvfp4-quant", "8x128"),
     }

@@ -178,11 +178,10 @@ def test_few_kv_heads_are_repeated_and_a_stated_head_size_is_used(tmp_path):
 @pytest.mark.parametrize(
     ("content", "tp_size", "message"),
     [
-        (config("dbrx", 4096, 14336, 32, 8), 1, "parts that its fields do not describe"),
+        (config("dbrx", 4096, 14336, 32, 8), 1, "model_type 'dbrx' is not one that"),
         (config("qwen2", 3584, 18944, 28, 4), 8, "8 does not divide the 28 attention heads of net"),
         (config("mistral", 12288, 28672, 96, 8), 3, "3 neither divides nor repeats the 8 KV heads"),
         (config("llama", 4096, 1001, 32, 8), 2, "2 does not divide the MLP width 1001"),
-        (config("novel", 4096, 1024, 24, 8), 1, "config.json: it has no head_dim"),
         (LLAMA | {"hidden_size": -1}, 1, "hidden_size is '-1', not a positive whole number"),
         ([LLAMA], 1, "has no model_type"),
     ],

@@ -92,7 +92,7 @@ def test_mxfp4_experts_are_padded_to_whole_blocks_as_the_engines_pad_them(run):
 
 
 def test_a_tp_size_that_cuts_the_experts_blocks_is_named_with_its_cure(run, capsys):
-    cut = "TP 4 leaves each expert 192 wide, but they are measured only in whole fp8-block blocks"
+    cut = "TP 4 leaves each expert 192 wide, which cuts its fp8-block blocks of 128"
     options = ["--models=Qwen3-30B-A3B-FP8", "--m=4", "--tp-sizes=4"]
     assert cut in run(*options)[1]
     assert "warning" not in run(*options, "--ep-sizes=4")[1]
@@ -131,8 +131,36 @@ def test_experts_are_never_measured_as_other_work_in_silence(run):
     assert "no suite has the activation relu2: experts" in said
     cells, _ = run("--suite=moe", "--set=activation=gelu", config=NEMOTRON)
     assert values(cells, "activation") == {("moe", "gelu")}
-    _, said = run(config=QWEN_MOE, quantised=tensors(INT4))
-    assert "a scale for each 32 weights, but moe measures one for each 128" in said
+
+
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+
+
+@pytest.mark.parametrize(
+    ("quantised", "dtype", "dense", "experts"),
+    [
+        (AWQ, "float16", (64, "awq", "fp16"), (64, "awq", "fp16")),
+        (GPTQ, "bfloat16", (128, "gptq", "bf16"), (None, "gptq", None)),
+        (tensors(INT4), "bfloat16", (32, None, "bf16"), (32, None, None)),
+        (
+            tensors(INT4 | {"symmetric": False}),
+            None,
+            *[(32, "asymmetric", x) for x in ("bf16", None)],
+        ),
+    ],
+)
+def test_int4_is_measured_as_the_checkpoint_has_it(run, quantised, dtype, dense, experts):
+    cells, _ = run(config=QWEN_MOE | {"torch_dtype": dtype}, quantised=quantised)
+    found = {(c.suite, *map(c.case.get, ("group_size", "scheme", "dtype"))) for c in cells}
+    assert found == {("int4-gemm", *dense), ("moe", *experts)}
+
+
+def test_a_field_of_int4_chooses_int4_experts(run):
+    for options in ([], [SHAPE]):
+        cells, _ = run("--suite=moe", "--set=scheme=awq", *options)
+        assert values(cells, "format", "scheme") == {("moe", "int4", "awq")}
+    assert run(SHAPE, "--set=scheme=awq", "--set=format=bf16")[0] is None
 
 
 def test_ep_sizes_divide_the_experts_of_a_shape(run):

@@ -82,3 +82,13 @@ def test_a_published_suite_fits_80_lines_and_leans_on_no_other_file(summary, gpu
     text = summary(ROOT / "reports/published" / gpu, "--suite=fp8-gemm")
     assert len(text.splitlines()) <= 80
     assert "](" not in text
+
+
+def test_a_variant_at_its_default_is_named_beside_another(tmp_path, summary):
+    case = {"m": 64, "n": 4096, "k": 4096, "group_size": 128, "dtype": "bf16"}
+    rows = [
+        row("a/x", time, suite="int4-gemm", op="int4-gemm", case=case | own)
+        for time, own in ((10, {}), (20, {"scheme": "awq"}))
+    ]
+    (times,) = tables(summary(write(tmp_path, rows)))["int4-gemm: time in µs"]
+    assert [line["Variant"] for line in times] == ["scheme=symmetric", "scheme=awq"]

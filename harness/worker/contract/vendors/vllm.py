@@ -1,11 +1,16 @@
 """vLLM without a GPU."""
 
 import importlib
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 
 from narrowbench.harness.adapters import layouts
+from narrowbench.harness.adapters.engines import int4_layouts
+from narrowbench.harness.base.inputs import gaussian
+from narrowbench.harness.formats.layouts import unpack_nibbles
+from narrowbench.harness.formats.weights import int4_format, quantize_weights
 from narrowbench.harness.worker.contract.launches import Launches, NoOutputError
 from narrowbench.harness.worker.contract.vendors import (
     deepgemm,
@@ -54,4 +59,24 @@ def _nvfp4_operand() -> str:
     return require_equal(x.dequantize(), decoded.flatten(1), "NVFP4 packing and swizzle")
 
 
-COMPARISONS = [_nvfp4_operand]
+def _int4_checkpoints() -> str:
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+    from vllm.model_executor.layers.quantization.utils import quant_utils as theirs
+
+    form = int4_format(32, "asymmetric", torch.float16)
+    weights = quantize_weights(gaussian(24, 64, "b", torch.device("cpu")), form)
+    assert weights.zeros is not None
+    nibbles, zeros = unpack_nibbles(weights.data).int(), weights.zeros.int()
+    expected = {
+        ("gptq", "qweight"): theirs.gptq_pack(nibbles.T, 4, 64, 24),
+        ("awq", "qweight"): theirs.awq_pack(nibbles.T, 4, 64, 24),
+        ("awq", "qzeros"): theirs.awq_pack(zeros.T, 4, 2, 24),
+        ("asymmetric", "weight_zero_point"): pack_to_int32((zeros - 8).char(), 4, packed_dim=0),
+    }
+    for (scheme, name), tensor in expected.items():
+        ours = int4_layouts.stored(replace(weights, scheme=scheme))[name]
+        require_equal(ours, tensor, f"{name} of {scheme}")
+    return "INT4 as GPTQ, AWQ and compressed-tensors pack it"
+
+
+COMPARISONS = [_nvfp4_operand, _int4_checkpoints]

@@ -35,7 +35,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from narrowbench.matrix import cli
 from narrowbench.matrix.base.errors import NarrowbenchError, UsageError
-from narrowbench.matrix.catalog.user_matrix import open_matrix
+from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
 from narrowbench.matrix.cli.demo import demo as run_demo
 
 # nox opens the root logger to every level, and narrowbench's libraries run in its process.

@@ -14,11 +14,11 @@ from typing import Any
 from benchmarks.common import publish
 from narrowbench.harness.records.results import METHODS
 from narrowbench.matrix.base.paths import ROOT
-from narrowbench.matrix.catalog.shape_text import parse_shape
+from narrowbench.matrix.catalog.inputs.shape_text import parse_shape
 from narrowbench.matrix.commands.profile import NCU_OPTIONS, capture, find_ncu
 from narrowbench.matrix.execution.execute import execute
-from narrowbench.matrix.execution.where import Where
-from narrowbench.matrix.planning.order import make_order
+from narrowbench.matrix.execution.options import ExecutionOptions
+from narrowbench.matrix.planning.run_spec import make_run_spec
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.runners.choice import find_python
 from narrowbench.reports.results.load import load_results
@@ -36,8 +36,10 @@ _CACHE_CONTROLS = {"ncu_us": "all", "ncu_with_our_flush_us": "none"}
 
 
 def main(out: Path, python: str) -> None:
-    order = make_order(["torch"], _SELECTION, METHODS["cuda"], 1, lift_gates=False)
-    results = load_results([execute(order, Where(out=out / "trace", pythons=[python])).folder])
+    order = make_run_spec(["torch"], _SELECTION, METHODS["cuda"], 1, lift_gates=False)
+    results = load_results(
+        [execute(order, ExecutionOptions(out=out / "trace", pythons=[python])).folder]
+    )
     rows = [row for row in results.measurements if row.role == "contender"]
     cells = [cell for cell in order.plan if cell.role == "contender"]
     table = [
@@ -51,7 +53,13 @@ def main(out: Path, python: str) -> None:
     counts = [sum(not item.name.startswith("Mem") for item in row.kernels) for row in rows]
     for name, control in _CACHE_CONTROLS.items():
         report, options = out / f"{control}.ncu-rep", ["--cache-control", control]
-        capture(order, cells, Where(pythons=[python]), report, [*options, "--metrics", _METRIC])
+        capture(
+            order,
+            cells,
+            ExecutionOptions(pythons=[python]),
+            report,
+            [*options, "--metrics", _METRIC],
+        )
         for line, time_us in zip(table, _times_us(report, counts), strict=True):
             line[name] = time_us
     gpu, known = next(iter(results.runs.values())).gpu, _known_lengths(out, python)

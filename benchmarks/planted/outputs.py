@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from narrowbench.harness.adapters import Adapter
-from narrowbench.harness.checking.hard_cases import fitted
+from narrowbench.harness.checking.shape_probes import fitted
 from narrowbench.harness.checking.trials import Subject
 from narrowbench.harness.formats.elements import E2M1
 from narrowbench.harness.formats.mx import decode_e8m0

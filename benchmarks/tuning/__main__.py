@@ -24,18 +24,18 @@ from unittest import mock
 
 from benchmarks.common import narrowbench, publish, timed
 from narrowbench.harness.records.cells import Cell
-from narrowbench.harness.records.tile_jobs import Trial
+from narrowbench.harness.records.tile_jobs import TileTrial
 from narrowbench.harness.records.tiles import Tile
 from narrowbench.matrix.base import source
 from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.commands.tune import open_site
+from narrowbench.matrix.commands.tune.evaluator import TileEvaluator, tokens_of
 from narrowbench.matrix.commands.tune.grid import AXES
-from narrowbench.matrix.commands.tune.layers import Plan, plan_tuning
-from narrowbench.matrix.commands.tune.referee import Referee, tokens_of
+from narrowbench.matrix.commands.tune.layers import TuningPlan, plan_tuning
 from narrowbench.matrix.execution.gpus import choose_gpu
+from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.tasks import run_task
 from narrowbench.matrix.execution.tile_workers import open_workers
-from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.runners.local import ExistingRunner
 
@@ -53,7 +53,7 @@ def main(
 ) -> None:
     selection = Selection(ms=TOKENS, tp_sizes=[int(tp)], settings=[f"format={form}"])
     plan = plan_tuning(model, env, selection)
-    vendor, stored = plan.order.envs[0].vendor, out / "tuning.json"
+    vendor, stored = plan.spec.envs[0].vendor, out / "tuning.json"
     tiles = vendors_grid(vendor, form)
     figures: dict[str, Any] = json.loads(stored.read_text()) if stored.exists() else {}
     if "ours_s" not in figures:
@@ -100,17 +100,17 @@ def stratified(groups: list[list[Tile]]) -> list[Tile]:
 
 
 def against_whole_grid(
-    plan: Plan, python: str, ours: list[Tile | None], tiles: list[Tile]
+    plan: TuningPlan, python: str, ours: list[Tile | None], tiles: list[Tile]
 ) -> dict[str, Any]:
     """Every tile is timed once, and the best again. The leaders then meet ours and the default."""
     cells, swept = _cells(plan), _task(plan, python, "sweep:times_of_tiles", tiles)
     with (
-        open_site(plan, Where(pythons=[python]), lambda log: None) as site,
+        open_site(plan, ExecutionOptions(pythons=[python]), lambda log: None) as site,
         open_workers(site, 1 + _ROUNDS) as pool,
     ):
-        referee = Referee(pool)
+        evaluator = TileEvaluator(pool)
         leaders = [
-            _leaders(referee, cell, dict(zip(tiles, times, strict=True)))
+            _leaders(evaluator, cell, dict(zip(tiles, times, strict=True)))
             for cell, times in zip(cells, swept, strict=True)
         ]
         rivals: list[dict[Tile | None, list[float]]] = [
@@ -121,19 +121,21 @@ def against_whole_grid(
             pool.renew()
             for cell, times in zip(cells, rivals, strict=True):
                 for tile, rounds in times.items():
-                    outcome = referee.attempt(Trial(cell, tile), "time")
+                    outcome = evaluator.attempt(TileTrial(cell, tile), "time")
                     rounds.append(median(outcome.samples_us) if outcome else math.inf)
     return {
         "tiles_in_grid": len(tiles),
         "tiles_that_fit": sum(time_us is not None for time_us in swept[0]),
-        "rejected_in_shortlist": [f"{x.tile}: {x.reason}" for x in referee.rejected.values()],
+        "rejected_in_shortlist": [f"{x.tile}: {x.reason}" for x in evaluator.rejected.values()],
         "counts": list(map(_count, cells, ours, leaders, rivals)),
     }
 
 
-def _leaders(referee: Referee, cell: Cell, swept: dict[Tile, float | None]) -> list[Tile]:
+def _leaders(evaluator: TileEvaluator, cell: Cell, swept: dict[Tile, float | None]) -> list[Tile]:
     shortlist = sorted(swept, key=lambda tile: swept[tile] or math.inf)[:_SHORTLIST]
-    outcomes = {tile: referee.attempt(Trial(cell, tile), "screen", _SAMPLES) for tile in shortlist}
+    outcomes = {
+        tile: evaluator.attempt(TileTrial(cell, tile), "screen", _SAMPLES) for tile in shortlist
+    }
     times = {tile: median(outcome.samples_us) for tile, outcome in outcomes.items() if outcome}
     return sorted(times, key=times.__getitem__)[:_LEADERS]
 
@@ -154,7 +156,7 @@ def _count(
     }
 
 
-def _vendors_time(plan: Plan, python: str, groups: list[list[Tile]]) -> dict[str, Any]:
+def _vendors_time(plan: TuningPlan, python: str, groups: list[list[Tile]]) -> dict[str, Any]:
     sample, start = stratified(groups), time.perf_counter()
     sample_s = sum(_task(plan, python, "vendor_tuner:seconds_of_tiles", sample))
     start_s = time.perf_counter() - start - sample_s
@@ -164,7 +166,7 @@ def _vendors_time(plan: Plan, python: str, groups: list[list[Tile]]) -> dict[str
     }
 
 
-def _task(plan: Plan, python: str, function: str, tiles: list[Tile]) -> list[Any]:
+def _task(plan: TuningPlan, python: str, function: str, tiles: list[Tile]) -> list[Any]:
     """`function` is in a module beside this one, and gives a record for each cell."""
     arguments = {
         "address": plan.engine.address,
@@ -179,7 +181,7 @@ def _task(plan: Plan, python: str, function: str, tiles: list[Tile]) -> list[Any
         return run_task(runner, stage, function, arguments, gpu=choose_gpu()).records
 
 
-def _cells(plan: Plan) -> list[Cell]:
+def _cells(plan: TuningPlan) -> list[Cell]:
     return [cell for target in plan.targets for cell in target.cells]
 
 

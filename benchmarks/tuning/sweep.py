@@ -16,7 +16,7 @@ from narrowbench.harness.timing import Call
 from narrowbench.harness.timing.power import Rest
 from narrowbench.harness.timing.spans import busy_us
 from narrowbench.harness.timing.trace import trace_calls
-from narrowbench.harness.worker.ahead.forks import compile_variants, missing_variants
+from narrowbench.harness.worker.precompile.forks import compile_variants, missing_variants
 
 _BATCH, _COMPILE_S = 16, 300
 

@@ -25,7 +25,7 @@ _SUFFIXES = {1 << 20: "a", 1 << 21: "f"}
 
 
 @dataclass(frozen=True, order=True)
-class Target:
+class CodeTarget:
     capability: Capability
     suffix: str = ""  # "a" is for this GPU alone, and "f" for its family.
     is_ptx: bool = False
@@ -61,12 +61,12 @@ def require_code(
 
 
 @functools.cache
-def targets_of(file: Path) -> frozenset[Target]:
+def targets_of(file: Path) -> frozenset[CodeTarget]:
     with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as data:
         return frozenset(_targets(data))
 
 
-def _targets(data: mmap.mmap) -> Iterator[Target]:
+def _targets(data: mmap.mmap) -> Iterator[CodeTarget]:
     end = 0
     while (start := data.find(_START, end, len(data) - _SIZE.size)) >= 0:
         entry = end = start + len(_START) + _SIZE.size
@@ -79,7 +79,7 @@ def _targets(data: mmap.mmap) -> Iterator[Target]:
                 break
             if kind in (_PTX, _MACHINE_CODE):
                 suffix = "".join(text for bit, text in _SUFFIXES.items() if flags & bit)
-                found.append(Target(divmod(number, 10), suffix, kind == _PTX))
+                found.append(CodeTarget(divmod(number, 10), suffix, kind == _PTX))
             entry += header + payload
         if entry == limit:
             yield from found

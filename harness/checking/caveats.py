@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from narrowbench.harness.adapters import Adapter, Prepared
 from narrowbench.harness.judges import Judge, WrongResultError
 from narrowbench.harness.judges.accuracy import Errors
-from narrowbench.harness.operations.problem import Change, Problem, Within
+from narrowbench.harness.operations.problem import InputChange, Problem, Within
 from narrowbench.harness.records import caveats
 from narrowbench.harness.records.caveats import Caveat
 from narrowbench.harness.records.cells import Cell
 
-_Trial = TypeVar("_Trial", bound=Change | Problem)
+_Trial = TypeVar("_Trial", bound=InputChange | Problem)
 
 
 class CaveatMetError(Exception):

@@ -12,32 +12,38 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from narrowbench.harness.adapters import Adapter
-from narrowbench.harness.checking import hard_cases, margins, repeats, scales, shortcuts
+from narrowbench.harness.checking import overruns, repeats, scales, shape_probes, shortcuts
 from narrowbench.harness.checking.caveats import CaveatMetError, bounded, caveat_of
 from narrowbench.harness.checking.trials import Subject, seeded
 from narrowbench.harness.judges import RemarkError, WrongResultError
 from narrowbench.harness.operations import OPERATIONS
-from narrowbench.harness.operations.problem import Change, Probe, Problem
+from narrowbench.harness.operations.problem import InputChange, Probe, Problem
 from narrowbench.harness.records.cases import Case, shape_text
 from narrowbench.harness.records.caveats import Caveat
 from narrowbench.harness.records.cells import Cell, UnsupportedError
-from narrowbench.harness.records.hard_cells import hard_cells, with_other_values, with_partial_tile
+from narrowbench.harness.records.probe_cells import (
+    probe_cells,
+    with_other_values,
+    with_partial_tile,
+)
 from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.text import error_text
 from narrowbench.harness.timing.work import Work, observe
 
-_Built = dict[Hashable, Change | Problem]
+_Built = dict[Hashable, InputChange | Problem]
 
 
 class ProbeError(WrongResultError):
-    def __init__(self, reason: Reason, *, condemns: bool = False) -> None:
+    def __init__(self, reason: Reason, *, fails_all_shapes: bool = False) -> None:
         super().__init__(reason)
         self.probe = str(reason.fields["probe"])
-        self.condemns = condemns  # Whether it holds for the implementation's other kernels too.
+        self.fails_all_shapes = (
+            fails_all_shapes  # Whether it holds for the implementation's other kernels too.
+        )
 
 
 @dataclass
-class Verdict:
+class ProbeVerdict:
     """What some probes found."""
 
     notes: list[str] = field(default_factory=list)
@@ -49,7 +55,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Site:
+class ProbeSite:
     """A kernel, prepared for a case."""
 
     cell: Cell
@@ -70,22 +76,22 @@ class Prober:
     ) -> None:
         """`announce` gets the name of each probe as it starts, in case the process dies in it."""
         self._seed, self._announce, self._is_usable = seed, announce, is_usable
-        self._verdicts: dict[Hashable, Verdict] = {
-            key: Verdict(fault=reason) for key, reason in faults.items()
+        self._verdicts: dict[Hashable, ProbeVerdict] = {
+            key: ProbeVerdict(fault=reason) for key, reason in faults.items()
         }
-        self._found = Verdict()
+        self._found = ProbeVerdict()
         # What has been built for the current case, for its rivals.
         self.built: _Built = {}
 
-    def for_cell(self, site: Site) -> Verdict:
+    def for_cell(self, site: ProbeSite) -> ProbeVerdict:
         """Run the probes that every cell gets. Raise if one fails."""
-        self._found = Verdict()
+        self._found = ProbeVerdict()
         self._values(site, ("cell",), self.built)
         if site.adapter.is_users:
             self._same_work(site)
         return self._found
 
-    def for_kernel(self, site: Site, work: Work) -> Iterator[Verdict]:
+    def for_kernel(self, site: ProbeSite, work: Work) -> Iterator[ProbeVerdict]:
         """Give the verdicts on the implementation and on this kernel. Raise if either is wrong."""
         variant = site.cell.variant_key
         key = variant, work.signature
@@ -97,23 +103,23 @@ class Prober:
                 self._verdicts[name] = self._examine(examine, site, work)
             verdict = self._verdicts[name]
             if verdict.fault:
-                raise ProbeError(verdict.fault, condemns=name == variant)
+                raise ProbeError(verdict.fault, fails_all_shapes=name == variant)
             yield verdict
 
     def _examine(
-        self, examine: Callable[[Site, Work], Hashable], site: Site, work: Work
-    ) -> Verdict:
-        self._found = Verdict()
+        self, examine: Callable[[ProbeSite, Work], Hashable], site: ProbeSite, work: Work
+    ) -> ProbeVerdict:
+        self._found = ProbeVerdict()
         try:
             return replace(self._found, signature=examine(site, work))
         except ProbeError as fault:
-            return Verdict(fault=fault.reason)
+            return ProbeVerdict(fault=fault.reason)
         finally:
             self._announce(None)
 
-    def _implementation(self, timed: Site, work: Work) -> Hashable:
+    def _implementation(self, timed: ProbeSite, work: Work) -> Hashable:
         small, per_shape = None, timed.subject.kernel.per_shape
-        for name, cell in hard_cells(timed.cell).items():
+        for name, cell in probe_cells(timed.cell).items():
             if small and per_shape:
                 break
             site = self._at_shape(name, cell, timed, {})
@@ -127,7 +133,7 @@ class Prober:
             self._users_arguments(small or timed)
         return signature if small else work.signature
 
-    def _users_arguments(self, site: Site) -> None:
+    def _users_arguments(self, site: ProbeSite) -> None:
         """Probe what a user's function does with its arguments before the timed call."""
         with self._probe("changed-scales", site):
             scales.require_layout_only(site.adapter, site.subject)
@@ -136,7 +142,7 @@ class Prober:
             if other := self._at_shape(name, cell, site, {}):
                 self._values(other, ("implementation",), {}, only=name.removeprefix("other-"))
 
-    def _small(self, site: Site) -> None:
+    def _small(self, site: ProbeSite) -> None:
         self._values(site, ("cell", "implementation", "kernel"), {})
         subject = site.subject
         with self._probe("lookalike-inputs", site):
@@ -147,9 +153,9 @@ class Prober:
             with self._probe("every-call", site):
                 repeats.judge_every_call(subject)
         if not subject.kernel.per_shape:
-            self._first_call("strided-rows", site, hard_cases.with_strided_rows(subject.problem))
+            self._first_call("strided-rows", site, shape_probes.with_strided_rows(subject.problem))
 
-    def _kernel(self, site: Site, work: Work) -> None:
+    def _kernel(self, site: ProbeSite, work: Work) -> None:
         # Each call of a random kernel needs a whole verdict, so those are made at a small shape.
         if not site.subject.problem.is_random:
             with self._probe("every-call", site):
@@ -162,7 +168,7 @@ class Prober:
         if not site.subject.kernel.per_shape and (ragged := with_partial_tile(site.cell)):
             self._at_shape("partial-tile", ragged, site, self.built)
 
-    def _repeat_probes(self, site: Site) -> None:
+    def _repeat_probes(self, site: ProbeSite) -> None:
         for probe in site.subject.problem.probes:
             if probe.is_repeated:
                 problem = self._trial(probe, site, self.built)
@@ -170,7 +176,7 @@ class Prober:
                 repeats.judge_every_call(Subject.prepare(site.adapter, problem, site.subject.guard))
 
     def _values(
-        self, site: Site, kinds: tuple[str, ...], built: _Built, only: str | None = None
+        self, site: ProbeSite, kinds: tuple[str, ...], built: _Built, only: str | None = None
     ) -> None:
         taken: set[str] = set()
         for probe in site.subject.problem.probes:
@@ -181,17 +187,17 @@ class Prober:
             if is_wanted and self._try(probe, self._trial(probe, site, built), site):
                 taken.add(probe.name)
 
-    def _trial(self, probe: Probe, site: Site, built: _Built) -> Change | Problem:
+    def _trial(self, probe: Probe, site: ProbeSite, built: _Built) -> InputChange | Problem:
         if probe.name not in built:
             built[probe.name] = probe.make(self._generator(probe.name, site))
         return built[probe.name]
 
-    def _try(self, probe: Probe, trial: Change | Problem, site: Site) -> bool:
+    def _try(self, probe: Probe, trial: InputChange | Problem, site: ProbeSite) -> bool:
         """Say whether the kernel took the probe and passed it."""
         trial = bounded(trial, site.caveat(probe.name))
         site = replace(site, cell=replace(site.cell, case={**site.cell.case, **probe.case}))
         with self._probe(probe.name, site):
-            if isinstance(trial, Change):
+            if isinstance(trial, InputChange):
                 site.subject.try_change(trial)
                 return True
             with self._refusable(probe.name, site) if probe.case else nullcontext():
@@ -202,11 +208,11 @@ class Prober:
             return True
         return False
 
-    def _same_work(self, site: Site) -> None:
+    def _same_work(self, site: ProbeSite) -> None:
         with self._probe("same-work", site):
             shortcuts.require_same_work(site.subject, self._generator("same-work", site))
 
-    def _at_shape(self, name: str, cell: Cell, timed: Site, built: _Built) -> Site | None:
+    def _at_shape(self, name: str, cell: Cell, timed: ProbeSite, built: _Built) -> ProbeSite | None:
         def build(case: Case) -> Problem:
             if (key := tuple(case.items())) not in built:
                 built[key] = OPERATIONS[cell.op].build(case, timed.subject.device)
@@ -215,12 +221,12 @@ class Prober:
             return problem
 
         try:
-            case, problem = hard_cases.fitted(cell.case, timed.adapter.needs, build)
+            case, problem = shape_probes.fitted(cell.case, timed.adapter.needs, build)
         except UnsupportedError:
             return None
         return self._first_call(name, replace(timed, cell=replace(cell, case=case)), problem)
 
-    def _first_call(self, name: str, site: Site, problem: Problem) -> Site | None:
+    def _first_call(self, name: str, site: ProbeSite, problem: Problem) -> ProbeSite | None:
         """Give the kernel as prepared for this problem, or None if it refuses it."""
         with self._probe(name, site):
             with self._refusable(name, site):
@@ -229,12 +235,12 @@ class Prober:
             subject.judge(raw)
             # torch.compile would trace the margins, and compile again.
             if not subject.kernel.per_shape:
-                margins.require_writes_in_bounds(subject)
+                overruns.require_writes_in_bounds(subject)
             return replace(site, subject=subject)
         return None
 
     @contextmanager
-    def _refusable(self, name: str, site: Site) -> Iterator[None]:
+    def _refusable(self, name: str, site: ProbeSite) -> Iterator[None]:
         """Let a kernel refuse a shape or a layout by raising anything."""
         try:
             yield
@@ -247,7 +253,7 @@ class Prober:
             raise UnsupportedError(error_text(error)) from error
 
     @contextmanager
-    def _probe(self, name: str, site: Site) -> Iterator[None]:
+    def _probe(self, name: str, site: ProbeSite) -> Iterator[None]:
         place = {"step": "probe", "probe": name, "shape": shape_text(site.cell.parts.sizes)}
         caveat = site.caveat(name)
         self._found.caveats_probed += [caveat.name] if caveat else []
@@ -269,5 +275,5 @@ class Prober:
                 raise
             raise ProbeError(Reason.of("raised", message=error_text(error), **place)) from error
 
-    def _generator(self, name: str, site: Site) -> torch.Generator:
+    def _generator(self, name: str, site: ProbeSite) -> torch.Generator:
         return seeded(self._seed, name, site.subject.device)

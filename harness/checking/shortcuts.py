@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from narrowbench.harness.base.poison import whole_storage
 from narrowbench.harness.checking.trials import Subject, holding
 from narrowbench.harness.judges import WrongResultError
-from narrowbench.harness.operations.problem import Change, Writes
+from narrowbench.harness.operations.problem import InputChange, Writes
 from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.timing.host import WARM_UP_CALLS
 from narrowbench.harness.timing.work import Work, observe
@@ -24,7 +24,7 @@ _LONGER, _LONGER_US = 1.3, 2.0
 _WIDENED = 1.6
 
 
-def lookalikes(subject: Subject, generator: Generator) -> Iterator[Change]:
+def lookalikes(subject: Subject, generator: Generator) -> Iterator[InputChange]:
     """Values that a cache would take for the timed ones, by their sum or by a sample of them."""
     problem = subject.problem
     yield problem.change(

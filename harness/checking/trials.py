@@ -14,7 +14,7 @@ from narrowbench.harness.base.poison import poison_free_memory, poison_outputs, 
 from narrowbench.harness.checking.guard import Guard
 from narrowbench.harness.judges import WrongResultError, wrong_form
 from narrowbench.harness.judges.accuracy import Errors
-from narrowbench.harness.operations.problem import Change, Problem, Writes
+from narrowbench.harness.operations.problem import InputChange, Problem, Writes
 from narrowbench.harness.records.reasons import Value
 
 
@@ -56,7 +56,7 @@ class Subject:
         finally:
             poison_outputs(raw)
 
-    def try_change(self, change: Change) -> None:
+    def try_change(self, change: InputChange) -> None:
         with holding([(self.problem.live_operand, change.values), *change.others]):
             raw = self.run()
             # Which rows of an output count may depend on the operands that changed.

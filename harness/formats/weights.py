@@ -21,7 +21,7 @@ _WHOLE = 0  # As the side of a block: the whole side of the matrix.
 
 
 @dataclass(frozen=True)
-class Format:
+class WeightFormat:
     name: str
     element: str
     largest: float  # Of a code.
@@ -58,19 +58,19 @@ _STORED = {"bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn, "int8": torch.in
 FORMATS = {
     form.name: form
     for form in (
-        Format("bf16", "bf16", 1),
-        Format("fp8-block", "e4m3", E4M3.largest, (128, 128)),
-        Format("fp8-channel", "e4m3", E4M3.largest, (1, _WHOLE)),
-        Format("fp8-tensor", "e4m3", E4M3.largest),
-        Format("int8-channel", "int8", 127, (1, _WHOLE)),
-        Format("int4", "int4", 7, (1, GROUP_SIZE), torch.bfloat16),
-        Format("mxfp4", "e2m1", E2M1.largest, (1, 32), torch.uint8),
-        Format("nvfp4", "e2m1", E2M1.largest, (1, 16), torch.float8_e4m3fn),
+        WeightFormat("bf16", "bf16", 1),
+        WeightFormat("fp8-block", "e4m3", E4M3.largest, (128, 128)),
+        WeightFormat("fp8-channel", "e4m3", E4M3.largest, (1, _WHOLE)),
+        WeightFormat("fp8-tensor", "e4m3", E4M3.largest),
+        WeightFormat("int8-channel", "int8", 127, (1, _WHOLE)),
+        WeightFormat("int4", "int4", 7, (1, GROUP_SIZE), torch.bfloat16),
+        WeightFormat("mxfp4", "e2m1", E2M1.largest, (1, 32), torch.uint8),
+        WeightFormat("nvfp4", "e2m1", E2M1.largest, (1, 16), torch.float8_e4m3fn),
     )
 }
 
 
-def int4_format(group_size: int, scheme: str, dtype: torch.dtype) -> Format:
+def int4_format(group_size: int, scheme: str, dtype: torch.dtype) -> WeightFormat:
     """Give INT4 as one checkpoint has it. Its scales have the type of its activations."""
     return replace(FORMATS["int4"], block=(1, group_size), scale_dtype=dtype, scheme=scheme)
 
@@ -87,7 +87,7 @@ class Weights:
     scheme: str = SYMMETRIC
 
     @property
-    def form(self) -> Format:
+    def form(self) -> WeightFormat:
         if self.format != "int4" or self.scales is None:
             return FORMATS[self.format]
         group_size = 2 * self.data.shape[-1] // self.scales.shape[-1]
@@ -129,7 +129,7 @@ class Weights:
         return blocks.mul_(scales[..., :, None, :, None]).flatten(-2).flatten(-3, -2)
 
 
-def quantize_weights(x: Tensor, form: Format, *, pow2: bool = False) -> Weights:
+def quantize_weights(x: Tensor, form: WeightFormat, *, pow2: bool = False) -> Weights:
     """Quantise a matrix. With `pow2`, scales are powers of two, and simple values stay exact."""
     name = form.name
     if name == "bf16":
@@ -159,7 +159,7 @@ def _scales(spans: Tensor, steps: float, dtype: torch.dtype, *, pow2: bool) -> T
     return scales.to(dtype).clamp_min_(least)
 
 
-def _with_zero_points(x: Tensor, form: Format, *, pow2: bool) -> Weights:
+def _with_zero_points(x: Tensor, form: WeightFormat, *, pow2: bool) -> Weights:
     """Spread each group's range, with 0 in it, over all sixteen nibbles."""
     groups = x.float().unflatten(1, (-1, form.block[1]))
     low, high = groups.amin(2).clamp_max(0), groups.amax(2).clamp_min(0)
@@ -169,12 +169,12 @@ def _with_zero_points(x: Tensor, form: Format, *, pow2: bool) -> Weights:
     return _from_groups(form, codes, zeros, scales)
 
 
-def _from_groups(form: Format, codes: Tensor, zeros: Tensor, scales: Tensor) -> Weights:
+def _from_groups(form: WeightFormat, codes: Tensor, zeros: Tensor, scales: Tensor) -> Weights:
     nibbles = (codes + zeros[..., None]).clamp_(0, INT4_TOP).flatten(1).byte()
     return Weights(form.name, pack_nibbles(nibbles), scales, None, zeros.byte(), form.scheme)
 
 
-def from_codes(form: Format, codes: Tensor, scales: Tensor, generator: Generator) -> Weights:
+def from_codes(form: WeightFormat, codes: Tensor, scales: Tensor, generator: Generator) -> Weights:
     """Build a matrix of these codes, with these powers of two for its blocks' scales.
 
     A group's zero point is drawn from those that its codes leave room for.

@@ -21,7 +21,7 @@ from narrowbench.harness.judges import (
 )
 from narrowbench.harness.judges.accuracy import NO_ERRORS, Errors, errors
 from narrowbench.harness.judges.bias import BiasTest
-from narrowbench.harness.judges.schemes import Scheme
+from narrowbench.harness.judges.schemes import CastScheme
 from narrowbench.harness.records.reasons import Reason
 
 
@@ -38,7 +38,7 @@ class Cast:
 @dataclass(frozen=True)
 class CastJudge:
     source: Tensor  # The values to cast. It must not be the live operand, which the check changes.
-    scheme: Scheme
+    scheme: CastScheme
     # The reference quantiser's decoded output. It gives the errors, and has no part in the verdict.
     reference: Tensor | None = None
     global_scale: float = 1.0

@@ -14,7 +14,7 @@ FLOAT32_SLACK = 2.0**-18
 
 
 @dataclass(frozen=True)
-class Scheme:
+class CastScheme:
     element: Element
     block_size: int
     scale_dtype: torch.dtype
@@ -30,7 +30,7 @@ class Scheme:
 
 
 # vLLM and SGLang take amax to be at least 1e-10, which gives a scale just under 2^-42.
-FP8_ROWS = Scheme(
+FP8_ROWS = CastScheme(
     E4M3,
     128,
     torch.float32,
@@ -38,11 +38,13 @@ FP8_ROWS = Scheme(
     scale_floor=2.0**-42,
     column_major_scales=True,
 )
-NVFP4 = Scheme(E2M1, nvfp4.BLOCK_SIZE, torch.float8_e4m3fn, nvfp4.block_scales, scale_floor=2.0**-6)
+NVFP4 = CastScheme(
+    E2M1, nvfp4.BLOCK_SIZE, torch.float8_e4m3fn, nvfp4.block_scales, scale_floor=2.0**-6
+)
 
 
-def mx_scheme(element: Element, scaling: str, block_size: int) -> Scheme:
-    return Scheme(
+def mx_scheme(element: Element, scaling: str, block_size: int) -> CastScheme:
+    return CastScheme(
         element,
         block_size,
         torch.uint8,

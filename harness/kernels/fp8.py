@@ -7,12 +7,12 @@ from torch import Tensor
 
 from narrowbench.harness.formats.layouts import round_up
 from narrowbench.harness.kernels import tiles
-from narrowbench.harness.kernels.launch import Tile, on_device_of, require_castable
+from narrowbench.harness.kernels.launch import KernelTile, on_device_of, require_castable
 from narrowbench.harness.kernels.packed import INTERPRETED, float_of, reciprocal
 from narrowbench.harness.kernels.rounding import e4m3_words, is_finite
 
 _SIZE = tl.constexpr(128)
-TILE = Tile(16, 128, 4, span=16)
+TILE = KernelTile(16, 128, 4, span=16)
 
 
 def cast_fp8(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ MAX_SIDE = 1 << 22
 
 
 @dataclass(frozen=True)
-class Tile:
+class KernelTile:
     rows: int
     columns: int
     warps: int

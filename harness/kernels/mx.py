@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowbench.harness.kernels import tiles
-from narrowbench.harness.kernels.launch import Tile, on_device_of, require_castable
+from narrowbench.harness.kernels.launch import KernelTile, on_device_of, require_castable
 from narrowbench.harness.kernels.packed import float_of
 from narrowbench.harness.kernels.rounding import e2m1_words, e4m3_words, is_finite, largest_of
 
@@ -15,12 +15,12 @@ _SIZE = tl.constexpr(BLOCK_SIZE)
 _WIDTHS = {"mxfp8": 8, "mxfp4": 4}
 # By the dimensions and the width of a code.
 TILES = {
-    ((0,), 8): Tile(1, 2048, 4),
-    ((0,), 4): Tile(1, 2048, 4, span=16),
-    ((1,), 8): Tile(256, 64, 4, group=2),
-    ((1,), 4): Tile(128, 64, 4),
-    ((0, 1), 8): Tile(128, 64, 4, group=8, span=16),
-    ((0, 1), 4): Tile(128, 64, 4, group=8, span=16),
+    ((0,), 8): KernelTile(1, 2048, 4),
+    ((0,), 4): KernelTile(1, 2048, 4, span=16),
+    ((1,), 8): KernelTile(256, 64, 4, group=2),
+    ((1,), 4): KernelTile(128, 64, 4),
+    ((0, 1), 8): KernelTile(128, 64, 4, group=8, span=16),
+    ((0, 1), 4): KernelTile(128, 64, 4, group=8, span=16),
 }
 
 

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from narrowbench.harness.formats.layouts import round_up
 from narrowbench.harness.kernels import tiles
-from narrowbench.harness.kernels.launch import Tile, on_device_of, require_castable
+from narrowbench.harness.kernels.launch import KernelTile, on_device_of, require_castable
 from narrowbench.harness.kernels.packed import bits_of, float_of, reciprocal
 from narrowbench.harness.kernels.rounding import e2m1_words, e4m3_pair, e4m3_value, is_finite
 
 SIZE = tl.constexpr(16)
 # Small inputs need many short programs to fill the GPU.
-SMALL_TILE, LARGE_TILE = Tile(16, 64, 4), Tile(32, 128, 4, span=16)
+SMALL_TILE, LARGE_TILE = KernelTile(16, 64, 4), KernelTile(32, 128, 4, span=16)
 _LARGE_ELEMENTS = 1 << 21
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from narrowbench.harness.formats.hadamard import SIGNS
 from narrowbench.harness.formats.layouts import round_up
 from narrowbench.harness.kernels import nvfp4, packed, tiles
-from narrowbench.harness.kernels.launch import Tile, on_device_of, require_castable
+from narrowbench.harness.kernels.launch import KernelTile, on_device_of, require_castable
 from narrowbench.harness.kernels.nvfp4 import SIZE
 from narrowbench.harness.kernels.rounding import is_finite, largest_of, random_word
 
-AMAX_TILE, CAST_TILE = Tile(32, 256, 4), Tile(64, 128, 4, group=2, span=16)
+AMAX_TILE, CAST_TILE = KernelTile(32, 256, 4), KernelTile(64, 128, 4, group=2, span=16)
 # Left alone, the compiler takes 148, and a quarter fewer warps fit.
 _REGISTERS = 128
 _NEGATED = tl.constexpr(sum(1 << index for index, sign in enumerate(SIGNS) if sign < 0))

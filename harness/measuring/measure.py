@@ -11,13 +11,13 @@ from narrowbench.harness.base.inputs import digest
 from narrowbench.harness.base.poison import poison_outputs
 from narrowbench.harness.checking import shortcuts
 from narrowbench.harness.checking.guard import Guard
-from narrowbench.harness.checking.probing import ProbeError, Prober, Site, Verdict
+from narrowbench.harness.checking.probing import ProbeError, Prober, ProbeSite, ProbeVerdict
 from narrowbench.harness.checking.trials import Subject, failing, guarded, plain, seeded
 from narrowbench.harness.judges import WrongResultError, accuracy
 from narrowbench.harness.measuring.bench import Bench
 from narrowbench.harness.measuring.memory import DeviceMemory
-from narrowbench.harness.operations import OPERATIONS, kept
-from narrowbench.harness.operations.problem import Change, Problem
+from narrowbench.harness.operations import OPERATIONS, weight_cache
+from narrowbench.harness.operations.problem import InputChange, Problem
 from narrowbench.harness.records.cells import UnsupportedError
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.operations.description import LIVE_ARGUMENTS
@@ -43,7 +43,7 @@ class _Shared:
     key: Any
     problem: Problem
     digest: str
-    fresh: dict[str, Change] = field(default_factory=dict)
+    fresh: dict[str, InputChange] = field(default_factory=dict)
 
 
 class Measurer:
@@ -67,14 +67,14 @@ class Measurer:
         self._shared: _Shared | None = None
         self._row: Measurement
         # Whether the last cell's fault holds for every cell of its variant.
-        self.condemns = False
+        self.fails_all_shapes = False
 
     def measure(self, row: Measurement, adapter: Adapter, *, probed: bool = False) -> Measurement:
         """Fill in `row`. Whatever the kernel does, short of ending the process, gives a status.
 
         With `probed`, an earlier round has run the probes.
         """
-        start, self._row, self.condemns = time.perf_counter(), row, False
+        start, self._row, self.fails_all_shapes = time.perf_counter(), row, False
         self._settle(adapter, probed=probed or row.role == "ceiling")
         self._memory.collect()
         self._note(*(self._guard.notes if self._guard else ()))
@@ -90,7 +90,7 @@ class Measurer:
             self._end("wrong", fault.reason)
             if isinstance(fault, ProbeError):
                 self._fill(probe=fault.probe)
-                self.condemns = fault.condemns
+                self.fails_all_shapes = fault.fails_all_shapes
         except Exception as error:
             message = error_text(error)
             if absences := [code for words, code in _ABSENCES.items() if words in message]:
@@ -99,7 +99,7 @@ class Measurer:
             self._end("error", Reason.of("error", message=message))
         # A faulty kernel may have written anywhere, and must not get the next one blamed.
         self._forget_case()
-        return kept.forget()
+        return weight_cache.forget()
 
     def _end(self, status: Status, cause: Reason) -> None:
         """Give the row its outcome. Only a row with a time has caveats."""
@@ -124,7 +124,7 @@ class Measurer:
         self._try_fresh(subject, shared, "fresh-after", is_users=adapter.is_users)
         if digest(*shared.problem.operands) != shared.digest:
             raise WrongResultError(Reason("changed-inputs"))
-        site = Site(self._row, adapter, subject)
+        site = ProbeSite(self._row, adapter, subject)
         verdicts = [self._prober.for_cell(site)]
         if not probed:
             verdicts += self._prober.for_kernel(site, _work_of(subject, timing))
@@ -133,7 +133,7 @@ class Measurer:
             self._guard.require_no_fault()
         return timing
 
-    def _record(self, verdicts: list[Verdict]) -> None:
+    def _record(self, verdicts: list[ProbeVerdict]) -> None:
         self._note(*(note for verdict in verdicts for note in verdict.notes))
         met = {name for verdict in verdicts for name in verdict.caveats}
         probed = {name for verdict in verdicts for name in verdict.caveats_probed}

@@ -17,11 +17,11 @@ from narrowbench.harness.judges import Judge, Remarking, Several
 from narrowbench.harness.judges.accuracy import errors
 from narrowbench.harness.judges.casts import CastJudge
 from narrowbench.harness.judges.dense import EXACT, ROUNDING, DenseJudge
-from narrowbench.harness.judges.schemes import FLOAT32_SLACK, FP8_ROWS, NVFP4, Scheme, mx_scheme
+from narrowbench.harness.judges.schemes import FLOAT32_SLACK, FP8_ROWS, NVFP4, CastScheme, mx_scheme
+from narrowbench.harness.operations.cast_probes import fp4_ties, hard_values
 from narrowbench.harness.operations.draws import normal, normal_like
-from narrowbench.harness.operations.hard_casts import fp4_ties, hard_values
 from narrowbench.harness.operations.operands import cast_source
-from narrowbench.harness.operations.problem import Change, Probe, Problem
+from narrowbench.harness.operations.problem import InputChange, Probe, Problem
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import require_multiples
 from narrowbench.harness.records.operations.casts import MX_MODES, CastMode
@@ -78,9 +78,9 @@ def nvfp4_quant(case: Case, device: torch.device) -> Problem:
             _nvfp4_reference,
         )
 
-        def rescale() -> Change:
+        def rescale() -> InputChange:
             judge = CastJudge(x.clone(), NVFP4, global_scale=number / 2)
-            return Change(x.clone(), judge, [(inputs.global_scale, inputs.global_scale / 2)])
+            return InputChange(x.clone(), judge, [(inputs.global_scale, inputs.global_scale / 2)])
 
         return replace(problem, operands=(x, inputs.global_scale), rescale=rescale)
 
@@ -135,7 +135,7 @@ def nvfp4_rht(case: Case, device: torch.device) -> Problem:
     require_multiples(case, {"m": hadamard.SIZE, "k": nvfp4.BLOCK_SIZE})
     inputs = RhtInputs(cast_source(case, device), stochastic=case["rounding"] == "stochastic")
 
-    def judge(source: Tensor, scheme: Scheme) -> CastJudge:
+    def judge(source: Tensor, scheme: CastScheme) -> CastJudge:
         scale = nvfp4.default_global_scale(source).item()
         options = {"finds_global_scale": True, "stochastic": inputs.stochastic}
         return CastJudge(source, scheme, None, scale, **options)

@@ -8,17 +8,17 @@ import torch
 from torch import Generator, Tensor
 
 from narrowbench.harness.base.inputs import gaussian
-from narrowbench.harness.formats.weights import FORMATS, Format, quantize_weights, stacked
+from narrowbench.harness.formats.weights import FORMATS, WeightFormat, quantize_weights, stacked
 from narrowbench.harness.judges import Judge
 from narrowbench.harness.judges.accuracy import Errors, errors
 from narrowbench.harness.judges.dense import DenseJudge
 from narrowbench.harness.operations import routing
 from narrowbench.harness.operations.draws import normal_like
 from narrowbench.harness.operations.expert_layer import Experts, MoeInputs
-from narrowbench.harness.operations.hard_experts import HardExperts
-from narrowbench.harness.operations.kept import kept
+from narrowbench.harness.operations.expert_probes import ExpertProbes
 from narrowbench.harness.operations.operands import dtype_of, weight_format
-from narrowbench.harness.operations.problem import Change, Problem
+from narrowbench.harness.operations.problem import InputChange, Problem
+from narrowbench.harness.operations.weight_cache import cached_weights
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import UnmetNeedError, require_multiples
 
@@ -47,7 +47,7 @@ def moe(case: Case, device: torch.device) -> Problem:
         raise UnmetNeedError(f"needs top_k to be at most the {whole} experts; it is {top_k}")
 
     key = form, activation, local, n, k, device
-    experts, loss = kept(key, local * n * k, lambda: _gaussian_experts(*key))
+    experts, loss = cached_weights(key, local * n * k, lambda: _gaussian_experts(*key))
     chosen = routing.timed_routing(str(case["routing"]), m, top_k, whole, device)
     inputs = MoeInputs(gaussian(m, k, "a", device).to(dtype), chosen, experts)
 
@@ -55,9 +55,9 @@ def moe(case: Case, device: torch.device) -> Problem:
         reference = replace(inputs, routing=routed).answer(x)[0]
         return DenseJudge(reference, dtype, _LIMITS.get(name, _IN_FP8))
 
-    def renew(generator: Generator) -> Change:
+    def renew(generator: Generator) -> InputChange:
         x, routed = normal_like(inputs.x, generator), chosen.redrawn(generator)
-        return Change(x, judge_of(x, routed), chosen.becoming(routed))
+        return InputChange(x, judge_of(x, routed), chosen.becoming(routed))
 
     counts = chosen.counts()[:local]
     weight_bytes = sum(tensor.nbytes for tensor in experts.tensors)
@@ -71,7 +71,7 @@ def moe(case: Case, device: torch.device) -> Problem:
         judge_of=judge_of,
         renew=renew,
         reorder=lambda generator: chosen.becoming(chosen.with_tokens_shuffled(generator)),
-        probes=HardExperts(inputs).probes(),
+        probes=ExpertProbes(inputs).probes(),
         flops=6 * int(counts.sum()) * n * k,
         unread_bytes=weight_bytes // local * idle_experts + inputs.x[0].nbytes * idle_tokens,
         math_dtype=_MATH.get(form.element, "bf16"),
@@ -81,7 +81,7 @@ def moe(case: Case, device: torch.device) -> Problem:
 
 
 def _gaussian_experts(
-    own: Format, activation: str, count: int, n: int, k: int, device: torch.device
+    own: WeightFormat, activation: str, count: int, n: int, k: int, device: torch.device
 ) -> tuple[Experts, float]:
     """Also gives what quantising the weights costs, as measured on the first expert."""
     has_biases = activation == "gpt-oss"
@@ -92,7 +92,7 @@ def _gaussian_experts(
         gain = 2.0 ** -round(math.log2(columns) / 2) * (2 if has_biases and part == "w13" else 1)
         return gaussian(rows, columns, f"{part}/{expert}", device).mul_(gain)
 
-    def layer(form: Format, experts: int) -> Experts:
+    def layer(form: WeightFormat, experts: int) -> Experts:
         w13, w2 = (
             stacked(quantize_weights(matrix(part, expert), form) for expert in range(experts))
             for part in ("w13", "w2")

@@ -10,13 +10,13 @@ from torch import Generator, Tensor
 from narrowbench.harness.formats.fp8_block import Fp8BlockTensor, quantize_fp8_block
 from narrowbench.harness.operations.draws import choices, normal, normal_like, powers
 from narrowbench.harness.operations.gemm import matrices, shape_of
-from narrowbench.harness.operations.hard_products import HardProducts, Side
 from narrowbench.harness.operations.problem import Probe, Problem
 from narrowbench.harness.operations.product import Product
+from narrowbench.harness.operations.product_probes import OperandRange, ProductProbes
 from narrowbench.harness.records.cases import Case
 
 # Servers take an amax to be at least 1e-10 for A, and 1e-4 where they requantise B.
-_A, _B = Side((1, 128), -24, 24), Side((128, 128), -12, 24)
+_A, _B = OperandRange((1, 128), -24, 24), OperandRange((128, 128), -12, 24)
 _LARGEST_CODE = 0x7E
 
 
@@ -44,7 +44,7 @@ def fp8_gemm(case: Case, device: torch.device) -> Problem:
     originals, scales = matrices(case, device), str(case["scales"])
     a, b = _quantized(*originals, scales=scales)
     pose = partial(_gemm, pow2_scales=scales == "pow2")
-    hard = HardProducts(shape_of(case), _A, _B, lambda *pair: pose(*_quantized(*pair)))
+    hard = ProductProbes(shape_of(case), _A, _B, lambda *pair: pose(*_quantized(*pair)))
     uneven = [_uneven_scales(pose, a, b)] if scales == "pow2" else []
     return pose(a, b).problem(originals, [*uneven, *hard.probes()])
 
@@ -56,7 +56,7 @@ def fp8_linear(case: Case, device: torch.device) -> Problem:
     are such that either choice loses nothing, so one reference judges them all.
     """
     a, b = map(_lossless, matrices(case, device), (_A.block, _B.block))
-    hard = HardProducts(shape_of(case), _A, _B, lambda *pair: _linear(*_with_largest_codes(*pair)))
+    hard = ProductProbes(shape_of(case), _A, _B, lambda *pair: _linear(*_with_largest_codes(*pair)))
     return _linear(a, b).problem(probes=[_uneven_scales(_linear, a, b), *hard.probes()])
 
 

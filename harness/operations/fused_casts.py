@@ -12,8 +12,8 @@ from narrowbench.harness.formats.fp8_block import quantize_fp8_block
 from narrowbench.harness.judges.accuracy import errors
 from narrowbench.harness.judges.casts import CastJudge
 from narrowbench.harness.judges.schemes import FP8_ROWS
+from narrowbench.harness.operations.cast_probes import Gains, hard_values
 from narrowbench.harness.operations.draws import by_block, choices, normal, normal_like, powers
-from narrowbench.harness.operations.hard_casts import Gains, hard_values
 from narrowbench.harness.operations.problem import Probe, Problem
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import require_multiples

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from narrowbench.harness.judges.dense import ROUNDING
 from narrowbench.harness.operations.draws import normal, normal_like
-from narrowbench.harness.operations.hard_products import HardProducts, wide_side
 from narrowbench.harness.operations.operands import activations, weight
 from narrowbench.harness.operations.problem import Problem
 from narrowbench.harness.operations.product import Product
+from narrowbench.harness.operations.product_probes import ProductProbes, wide_side
 from narrowbench.harness.records.cases import Case
 
 # Hopper's FP8 tensor cores keep about 14 bits of a running sum, and fast accumulation never
@@ -35,7 +35,7 @@ def shape_of(case: Case) -> tuple[int, int, int]:
 
 def bf16_gemm(case: Case, device: torch.device) -> Problem:
     originals, side = matrices(case, device), wide_side(torch.bfloat16, 128)
-    hard = HardProducts(shape_of(case), side, side, lambda a, b: _bf16(a.bfloat16(), b.bfloat16()))
+    hard = ProductProbes(shape_of(case), side, side, lambda a, b: _bf16(a.bfloat16(), b.bfloat16()))
     return _bf16(*originals).problem(originals, hard.probes())
 
 

@@ -13,9 +13,9 @@ from narrowbench.harness.judges import require_form
 from narrowbench.harness.operations import routing
 from narrowbench.harness.operations.draws import normal
 from narrowbench.harness.operations.gemm import shape_of
-from narrowbench.harness.operations.hard_products import HardProducts, Side
-from narrowbench.harness.operations.problem import Change, Problem
+from narrowbench.harness.operations.problem import InputChange, Problem
 from narrowbench.harness.operations.product import Product
+from narrowbench.harness.operations.product_probes import OperandRange, ProductProbes
 from narrowbench.harness.operations.weight_gemms import FAST_ACCUMULATION
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import require_multiples
@@ -105,12 +105,14 @@ def grouped_gemm(case: Case, device: torch.device) -> Problem:
             groups=counts,
         )
 
-    hard = HardProducts((m, groups * n, k), Side(a_block, -24, 24), Side(b_block, -12, 24), product)
+    hard = ProductProbes(
+        (m, groups * n, k), OperandRange(a_block, -24, 24), OperandRange(b_block, -12, 24), product
+    )
     originals = gaussian(m, k, "a", device), gaussian(groups * n, k, "b", device)
     timed = product(*originals)
     problem = timed.problem(originals, hard.probes())
 
-    def renew(generator: Generator) -> Change:
+    def renew(generator: Generator) -> InputChange:
         """Hand each group's number of rows to another group, as a new routing would."""
         turn = int(torch.randint(1, max(2, groups), (), generator=generator, device=device))
         moved = counts[turn:] + counts[:turn]
@@ -124,7 +126,7 @@ def grouped_gemm(case: Case, device: torch.device) -> Problem:
             timed, groups=moved, decode_a=lambda data: replace(a, data=data).dequantize()[new[-1]]
         )
         writes = list(zip(timed.inputs.grouping, new, strict=True))
-        return Change(values, regrouped.judge_of(values), writes)
+        return InputChange(values, regrouped.judge_of(values), writes)
 
     padding = problem.inputs.a.nbytes * (total - m) // total
     unread_bytes = padding + counts.count(0) * problem.inputs.b[0].nbytes

@@ -11,14 +11,14 @@ from narrowbench.harness.formats.nvfp4 import BLOCK_SIZE, Nvfp4Tensor, quantize_
 from narrowbench.harness.judges.dense import ROUNDING
 from narrowbench.harness.operations.draws import normal_like
 from narrowbench.harness.operations.gemm import matrices, shape_of
-from narrowbench.harness.operations.hard_products import HardProducts, Side, wide_side
 from narrowbench.harness.operations.problem import Problem
 from narrowbench.harness.operations.product import Product
+from narrowbench.harness.operations.product_probes import OperandRange, ProductProbes, wide_side
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import require_multiples
 
 # With a global scale of 8, a block whose amax is 0.75 x 2^e has the scale 2^e.
-_SIDE = Side((1, BLOCK_SIZE), -6, 8, unit=0.75, binades=5, has_subnormal_scales=True)
+_SIDE = OperandRange((1, BLOCK_SIZE), -6, 8, unit=0.75, binades=5, has_subnormal_scales=True)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def nvfp4_gemm(case: Case, device: torch.device) -> Problem:
     require_multiples(case, {"k": BLOCK_SIZE})
     originals = matrices(case, device)
     dtype = originals[0].dtype
-    hard = HardProducts(
+    hard = ProductProbes(
         shape_of(case), _SIDE, _SIDE, lambda a, b: _w4a4(_exactly(a), _exactly(b), dtype), dtype
     )
     a, b = map(quantize_nvfp4, originals)
@@ -52,7 +52,7 @@ def nvfp4_gemm(case: Case, device: torch.device) -> Problem:
 def w4a16_gemm(case: Case, device: torch.device) -> Problem:
     require_multiples(case, {"k": BLOCK_SIZE})
     a, weight = originals = matrices(case, device)
-    hard = HardProducts(
+    hard = ProductProbes(
         shape_of(case),
         wide_side(a.dtype, BLOCK_SIZE),
         _SIDE,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from narrowbench.harness.base.inputs import gaussian, with_outliers
 from narrowbench.harness.formats.stored import dequantize_stored
-from narrowbench.harness.formats.weights import FORMATS, Format, int4_format
+from narrowbench.harness.formats.weights import FORMATS, WeightFormat, int4_format
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import UnsupportedError
 from narrowbench.harness.records.operations.int4 import GROUP_SIZE, SYMMETRIC
@@ -23,7 +23,7 @@ def dtype_of(case: Case) -> torch.dtype:
     return DTYPES[str(case.get("dtype", "bf16"))]
 
 
-def weight_format(name: str, case: Case) -> Format:
+def weight_format(name: str, case: Case) -> WeightFormat:
     if name != "int4":
         return FORMATS[name]
     size, scheme = int(case.get("group_size", GROUP_SIZE)), str(case.get("scheme", SYMMETRIC))

@@ -15,7 +15,7 @@ Within = Callable[[Bound], Judge]
 
 
 @dataclass(frozen=True)
-class Change:
+class InputChange:
     """Other values for the live operand, and the judge of the answer that they give."""
 
     values: Tensor
@@ -29,7 +29,7 @@ class Probe:
     """Inputs of the same shape that expose a fault which the timed inputs would hide."""
 
     name: str
-    # A `Change` is written into the live operand. For a `Problem`, the kernel is prepared anew.
+    # A `InputChange` is written into the live operand. For a `Problem`, the kernel is prepared anew.
     make: Callable[[Generator], "Change | Problem"]
     # How often it runs: for each implementation, each kernel that one launches, or each cell.
     each: Literal["implementation", "kernel", "cell"] = "implementation"
@@ -53,12 +53,12 @@ class Problem:
     draw: Callable[[Generator], Tensor]  # Gives new values for it.
     judge_of: Callable[[Tensor], Judge]  # Judges the answer, when it holds the given values.
     # Where a server changes further operands in every step: new values for them all.
-    renew: Callable[[Generator], Change] | None = None
+    renew: Callable[[Generator], InputChange] | None = None
     # Other values for those operands, which leave the amount of work as it is.
     reorder: Callable[[Generator], Writes] = lambda generator: ()
     # The activations' scales. An adapter may copy them into its own layout, ahead of the call.
     scales: Tensor | None = None
-    rescale: Callable[[], Change] | None = None  # Gives other values for them.
+    rescale: Callable[[], InputChange] | None = None  # Gives other values for them.
     within: Within | None = None
     probes: Sequence[Probe] = ()
     is_random: bool = False  # Whether the right answer differs from call to call.
@@ -73,10 +73,10 @@ class Problem:
     # Of quantised weights, padded to whole tiles. A kernel may keep a repacked copy of that size.
     weight_bytes: int = 0
 
-    def change(self, values: Tensor) -> Change:
-        return Change(values, self.judge_of(values))
+    def change(self, values: Tensor) -> InputChange:
+        return InputChange(values, self.judge_of(values))
 
-    def fresh(self, generator: Generator) -> Change:
+    def fresh(self, generator: Generator) -> InputChange:
         """Draw new values for every operand that a kernel must read in each call."""
         return self.renew(generator) if self.renew else self.change(self.draw(generator))
 

@@ -13,7 +13,7 @@ from narrowbench.harness.formats.layouts import round_up
 from narrowbench.harness.judges import Judge
 from narrowbench.harness.judges.accuracy import Errors, errors
 from narrowbench.harness.judges.dense import ROUNDING, BoundedJudge, DenseJudge
-from narrowbench.harness.operations.problem import Change, Probe, Problem
+from narrowbench.harness.operations.problem import InputChange, Probe, Problem
 
 _TILE = 128
 # In a shorter row, the error relative to the row's norm varies too much from seed to seed.
@@ -68,11 +68,11 @@ class Product:
         loss = errors(reference, exact).whole
         return replace(problem, format_error=loss, products=(reference, exact.bfloat16()))
 
-    def _with_halved_scales(self) -> Change:
+    def _with_halved_scales(self) -> InputChange:
         assert self.a_scales is not None
         values, halves = self.operands[0], (self.a_scales.float() / 2).to(self.a_scales.dtype)
         judge = self._judge_of_decoded(self.decode_a(values) / 2)
-        return Change(values.clone(), judge, [(self.a_scales, halves)])
+        return InputChange(values.clone(), judge, [(self.a_scales, halves)])
 
     def judged_by(self, judge: Judge) -> Problem:
         return Problem(

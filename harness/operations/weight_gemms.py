@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 from narrowbench.harness.formats.weights import (
     FORMATS,
     INT4_TOP,
-    Format,
+    WeightFormat,
     Weights,
     from_codes,
     quantize_weights,
@@ -26,16 +26,16 @@ from narrowbench.harness.operations.draws import (
     powers,
 )
 from narrowbench.harness.operations.gemm import matrices, shape_of
-from narrowbench.harness.operations.hard_products import (
-    HardProducts,
-    Side,
+from narrowbench.harness.operations.operands import weight_format
+from narrowbench.harness.operations.problem import Probe, Problem
+from narrowbench.harness.operations.product import Product
+from narrowbench.harness.operations.product_probes import (
+    OperandRange,
+    ProductProbes,
     exactly,
     one_in_each_row,
     wide_side,
 )
-from narrowbench.harness.operations.operands import weight_format
-from narrowbench.harness.operations.problem import Probe, Problem
-from narrowbench.harness.operations.product import Product
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import require_multiples
 
@@ -45,7 +45,7 @@ FAST_ACCUMULATION = ROUNDING[torch.bfloat16].times(4)
 # round a zero point's offset apart, and that is about three times a typical weight.
 _ROUNDED_WEIGHTS, _ROUNDED_OFFSETS = 2, 4
 _LEAST_CODES = "least-codes"
-_DrawWeights = Callable[[Format, Size, Generator], Weights]
+_DrawWeights = Callable[[WeightFormat, Size, Generator], Weights]
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,10 @@ def w8a8_gemm(case: Case, device: torch.device) -> Problem:
             weight_bits=8,
         )
 
-    a, b = (Side(form.block_in(rows, k), -24, 24, binades=_binades(name)) for rows in (m, n))
-    probes = HardProducts((m, n, k), a, b, partial(product, pow2=True)).probes()
+    a, b = (
+        OperandRange(form.block_in(rows, k), -24, 24, binades=_binades(name)) for rows in (m, n)
+    )
+    probes = ProductProbes((m, n, k), a, b, partial(product, pow2=True)).probes()
     probes += [] if is_fp8 else [Probe(_LEAST_CODES, least_codes)]
     return product(*originals).problem(originals, probes)
 
@@ -112,8 +114,8 @@ def w8a16_gemm(case: Case, device: torch.device) -> Problem:
         a = one_in_each_row((m, k), generator).bfloat16()
         return exactly(_weight_only(W8A16Inputs(a, _with_least_codes(form, (n, k), generator)), 8))
 
-    b = Side(form.block_in(n, k), -24, 12, binades=_binades(name))
-    hard = HardProducts((m, n, k), wide_side(torch.bfloat16, k), b, partial(product, pow2=True))
+    b = OperandRange(form.block_in(n, k), -24, 12, binades=_binades(name))
+    hard = ProductProbes((m, n, k), wide_side(torch.bfloat16, k), b, partial(product, pow2=True))
     integers = [] if name.startswith("fp8") else [Probe(_LEAST_CODES, least_codes)]
     return product(*originals).problem(originals, [*hard.probes(), *integers])
 
@@ -132,28 +134,28 @@ def int4_gemm(case: Case, device: torch.device) -> Problem:
         return exactly(_weight_only(Int4Inputs(a, draw(form, (n, k), generator)), 4))
 
     lowest, highest = (-24, 12) if dtype == torch.bfloat16 else (-9, 9)
-    sides = wide_side(dtype, size), Side((1, size), lowest, highest, binades=3)
-    probes = HardProducts((m, n, k), *sides, partial(product, pow2=True), dtype).probes()
+    sides = wide_side(dtype, size), OperandRange((1, size), lowest, highest, binades=3)
+    probes = ProductProbes((m, n, k), *sides, partial(product, pow2=True), dtype).probes()
     probes.append(Probe(_LEAST_CODES, partial(one_term_each, _with_least_codes)))
     if form.has_zero_points:
         probes.append(Probe("every-zero-point", partial(one_term_each, _with_every_zero_point)))
     return product(*originals).problem(originals, probes)
 
 
-def _with_least_codes(form: Format, size: Size, generator: Generator) -> Weights:
+def _with_least_codes(form: WeightFormat, size: Size, generator: Generator) -> Weights:
     """Draw integer weights of which half are -128, or -8. Our symmetric quantiser gives none."""
     codes = choices([-form.largest - 1] * 3 + [-form.largest, form.largest, 1], size, generator)
     return _with_drawn_scales(form, codes, generator)
 
 
-def _with_every_zero_point(form: Format, size: Size, generator: Generator) -> Weights:
+def _with_every_zero_point(form: WeightFormat, size: Size, generator: Generator) -> Weights:
     """Draw weights whose zero points go from 0 to 15. Gaussian ones stay near the middle."""
     nibbles = range(INT4_TOP + 1)
     codes = choices(nibbles, size, generator) - by_block(nibbles, size, form.block, generator)
     return _with_drawn_scales(form, codes, generator)
 
 
-def _with_drawn_scales(form: Format, codes: Tensor, generator: Generator) -> Weights:
+def _with_drawn_scales(form: WeightFormat, codes: Tensor, generator: Generator) -> Weights:
     (rows, columns), (down, across) = codes.shape, form.block_in(*codes.shape)
     scales = choices(powers(-8, -6), (rows // down, columns // across), generator)
     return from_codes(form, codes, scales, generator)

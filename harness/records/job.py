@@ -132,7 +132,7 @@ class Finished:
     # The worker exits now, and the next cell is not to blame.
     retiring: bool = False
     # The row failed a probe that every cell of its variant would fail.
-    condemns: bool = False
+    fails_all_shapes: bool = False
 
 
 Event = Ready | StartFailed | Compiling | Began | Finished

@@ -7,8 +7,8 @@ raise FORMAT_VERSION, with a migration, for any other change.
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal, get_args
 
+from narrowbench.harness.records.advice_request import AdviceRequest
 from narrowbench.harness.records.cells import Cell, Device
-from narrowbench.harness.records.questions import Question
 from narrowbench.harness.records.reasons import Reason
 
 FORMAT_VERSION = 1
@@ -99,7 +99,7 @@ class Run:
     harness_files: dict[str, str] = field(default_factory=dict)
     user_files: dict[str, str] = field(default_factory=dict)
     max_rounds: int | None = None  # A noisy cell may have rounds past the plan's, up to this one.
-    question: Question | None = None  # Of a run that `advise` made.
+    question: AdviceRequest | None = None  # Of a run that `advise` made.
     slow_left_out: list[str] = field(default_factory=list)  # What --slow would have added.
 
 

@@ -15,7 +15,7 @@ Depth = Literal["screen", "time", "check", "recheck"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class TuningJob:
     """What holds for all of a worker's requests."""
 
     engine: str  # The address of a `TiledEngine`.
@@ -26,12 +26,12 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TileTrial:
     cell: Cell
     tile: Tile | None  # None leaves the choice to the engine.
 
     @classmethod
-    def read(cls, fields: dict[str, Any]) -> "Trial":
+    def read(cls, fields: dict[str, Any]) -> "TileTrial":
         return cls(Cell(**fields["cell"]), fields["tile"] and Tile(**fields["tile"]))
 
 
@@ -43,28 +43,28 @@ class Describe:
 
 @dataclass(frozen=True)
 class Compile:
-    trials: list[Trial]
+    trials: list[TileTrial]
     with_probes: bool = False
     request: Literal["compile"] = "compile"
 
 
 @dataclass(frozen=True)
 class Attempt:
-    trial: Trial
+    trial: TileTrial
     depth: Depth
     samples: int = 1  # Of a screening.
     request: Literal["attempt"] = "attempt"
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadFiles:
     """Put these files in a folder, and set the engine's variable to it."""
 
     files: dict[str, str]
     request: Literal["load"] = "load"
 
 
-Request = Describe | Compile | Attempt | Load
+Request = Describe | Compile | Attempt | LoadFiles
 
 
 def read_request(fields: dict[str, Any]) -> Request:
@@ -72,10 +72,10 @@ def read_request(fields: dict[str, Any]) -> Request:
         case "describe":
             return Describe(Cell(**fields["cell"]))
         case "compile":
-            return Compile(list(map(Trial.read, fields["trials"])), fields["with_probes"])
+            return Compile(list(map(TileTrial.read, fields["trials"])), fields["with_probes"])
         case "attempt":
-            return Attempt(Trial.read(fields["trial"]), fields["depth"], fields["samples"])
-    return Load(fields["files"])
+            return Attempt(TileTrial.read(fields["trial"]), fields["depth"], fields["samples"])
+    return LoadFiles(fields["files"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +109,7 @@ class Compiled:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class TileOutcome:
     """Of an attempt, or of any request that fails or has nothing more to tell."""
 
     answer: Literal["outcome"] = "outcome"
@@ -120,4 +120,4 @@ class Outcome:
     retiring: bool = False  # The device is broken, so this worker is of no more use.
 
 
-Answer = Imported | Busy | Described | Compiled | Outcome
+TileAnswer = Imported | Busy | Described | Compiled | TileOutcome

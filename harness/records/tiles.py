@@ -42,7 +42,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Choice:
+class TileChoice:
     """What an engine takes for the layer's two products."""
 
     up: Entry
@@ -53,7 +53,7 @@ class Choice:
 class Span:
     first: int
     last: int
-    choice: Choice
+    choice: TileChoice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,12 +65,12 @@ class Schedule:
     down_path: str
     spans: list[Span]
 
-    def at(self, tokens: int) -> Choice:
+    def at(self, tokens: int) -> TileChoice:
         return next((span for span in self.spans if tokens <= span.last), self.spans[-1]).choice
 
     def with_tile(self, tile: Tile, first: int, last: int) -> "Schedule":
         """The tile serves both products from `first` to `last`. No other count changes."""
-        new = Choice(tile.entry, self.at(first).down and tile.entry)
+        new = TileChoice(tile.entry, self.at(first).down and tile.entry)
         before = [replace(s, last=min(s.last, first - 1)) for s in self.spans if s.first < first]
         after = [replace(s, first=max(s.first, last + 1)) for s in self.spans if s.last > last]
         return replace(self, spans=_joined([*before, Span(first, last, new), *after]))
@@ -86,7 +86,7 @@ class Schedule:
         return {path: json.dumps(keys, indent=4) + "\n" for path, keys in tables.items() if keys}
 
 
-def spans_of(choose: Callable[[int], Choice]) -> list[Span]:
+def spans_of(choose: Callable[[int], TileChoice]) -> list[Span]:
     return _joined(Span(tokens, tokens, choose(tokens)) for tokens in range(1, MOST_TOKENS + 1))
 
 

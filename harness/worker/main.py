@@ -13,7 +13,6 @@ import traceback
 from pathlib import Path
 
 from narrowbench.harness.records import jsonl
-from narrowbench.harness.records.hard_cells import hard_cells
 from narrowbench.harness.records.job import (
     EVENTS_FILE,
     LEASE_FILE,
@@ -31,10 +30,11 @@ from narrowbench.harness.records.job import (
     adapter_key,
     resolve,
 )
+from narrowbench.harness.records.probe_cells import probe_cells
 from narrowbench.harness.records.results import Measurement
 from narrowbench.harness.records.text import error_text
 from narrowbench.harness.worker import cuda_compat, installed, toolchain
-from narrowbench.harness.worker.ahead import HELPER_FLAG, Compilers, mark_tried
+from narrowbench.harness.worker.precompile import HELPER_FLAG, Compilers, mark_tried
 from narrowbench.harness.worker.standby import stand_by
 
 
@@ -46,7 +46,7 @@ def main() -> None:
     folder = Path(sys.argv[1])
     faulthandler.enable()
     if HELPER_FLAG in sys.argv:
-        from narrowbench.harness.worker.ahead.helper import compile_cells
+        from narrowbench.harness.worker.precompile.helper import compile_cells
 
         compile_cells(Job.read(folder), folder)
         return
@@ -154,8 +154,8 @@ def work(job: Job, folder: Path) -> None:
     for place, cell in enumerate(job.cells):
         row = Measurement.pending(cell, job.method, job.run)
         row = measurer.measure(row, loaded[adapter_key(cell.op, cell.impl)], probed=place in probed)
-        mark_tried(job, cell, *hard_cells(cell).values())
+        mark_tried(job, cell, *probe_cells(cell).values())
         broken = not bench.is_usable()
-        emit(Finished(row=row, retiring=broken, condemns=measurer.condemns))
+        emit(Finished(row=row, retiring=broken, fails_all_shapes=measurer.fails_all_shapes))
         if broken:
             return

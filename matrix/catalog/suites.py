@@ -8,11 +8,11 @@ from narrowbench.harness.records.cases import shape_form, shape_text
 from narrowbench.harness.records.operations import descriptions
 from narrowbench.harness.records.operations.description import Description
 from narrowbench.matrix.base import paths
-from narrowbench.matrix.catalog.shape_text import WrittenShape, fits
+from narrowbench.matrix.catalog.inputs.shape_text import WrittenShape, fits
 from narrowbench.matrix.catalog.toml_files import OperationName, TomlTable, load_table
 
 
-class Yardstick(TomlTable):
+class YardstickSpec(TomlTable):
     """Other work on a suite's shapes, shown for scale. It takes only these fields."""
 
     op: OperationName
@@ -42,7 +42,7 @@ class Suite(TomlTable):
     description: str
     op: OperationName
     also: list[OperationName] = []  # Further operations on the same shapes.
-    yardsticks: list[Yardstick] = []
+    yardsticks: list[YardstickSpec] = []
     shapes: list[WrittenShape] = []  # Without any, those of the default model.
     presets: list[Preset] = []  # Beside `shapes`.
     m: list[int] = []  # Empty where a model's layers do not give the shapes.

@@ -10,7 +10,7 @@ from narrowbench.harness.records.results import Cache
 from narrowbench.matrix.cli import options
 from narrowbench.matrix.cli.models import Model
 from narrowbench.matrix.cli.options import MOST_ROUNDS, Texts
-from narrowbench.matrix.cli.shared import cluster_of, plain_errors, where_of
+from narrowbench.matrix.cli.shared import cluster_of, execution_options, plain_errors
 from narrowbench.matrix.planning.selection import Selection
 
 
@@ -61,15 +61,15 @@ def advise(
     verbose: options.Verbose = False,
 ) -> None:
     """Measure a model's layers under each backend, and print the flags to serve it with."""
-    from narrowbench.matrix.catalog.models import find_one
+    from narrowbench.matrix.catalog.models.lookup import find_one
     from narrowbench.matrix.commands import advise as command
     from narrowbench.matrix.execution.execute import execute
     from narrowbench.matrix.execution.store import resumed_folder
+    from narrowbench.matrix.planning.advice import Effort, plan_advice
     from narrowbench.matrix.planning.methods import choose_method
-    from narrowbench.matrix.planning.questions import Effort, plan_advice
 
     with plain_errors():
-        where = where_of(
+        execution = execution_options(
             out,
             runner,
             python,
@@ -92,12 +92,12 @@ def advise(
             quick=quick,
             trusts_resumed=trust,
         )
-        order = plan_advice(
+        spec = plan_advice(
             envs or [],
             selection,
             choose_method(device, None, cache, power),
             Effort(rounds=rounds, max_rounds=max_rounds, with_slow=slow),
-            resumed_folder(where.out, resume=resume),
+            resumed_folder(execution.out, resume=resume),
             dry_run=dry_run,
         )
         cluster = cluster_of(
@@ -109,18 +109,18 @@ def advise(
             options=slurm_option or None,
         )
         found, is_on_cluster = find_one(model), cluster is not None
-        command.forewarn(model, found, order, where)
-        cut = command.model_to_verify(found, order, is_on_cluster=is_on_cluster) if verify else None
+        command.forewarn(model, found, spec, execution)
+        cut = command.model_to_verify(found, spec, is_on_cluster=is_on_cluster) if verify else None
         if dry_run:
             from narrowbench.matrix.commands.dry_run import preview
 
-            preview(order, where, cluster)
+            preview(spec, execution, cluster)
             command.preview_verifying(cut)
             return
         if cluster:
             from narrowbench.matrix.execution.slurm import execute_on_cluster
 
-            outcome = execute_on_cluster(order, where, cluster)
+            outcome = execute_on_cluster(spec, execution, cluster)
         else:
-            outcome = execute(order, where)
-        raise typer.Exit(command.conclude(order, where, outcome, found, cut))
+            outcome = execute(spec, execution)
+        raise typer.Exit(command.conclude(spec, execution, outcome, found, cut))

@@ -54,7 +54,7 @@ def _continues(option: str, argument: str) -> bool:
     """A list ends at an option or an environment."""
     if option in _NUMBER_LISTS:
         return bool(re.match(r"-?\d", argument))
-    from narrowbench.matrix.catalog.vendors import load_matrix
+    from narrowbench.matrix.catalog.environments.vendors import load_matrix
 
     # A further version may be in the user's own matrix, which is not known yet.
     vendors = "|".join(map(re.escape, load_matrix().vendors))

@@ -9,13 +9,13 @@ import typer
 from typer import Argument, Option
 
 from narrowbench.harness.records.results import METHODS, Cache, Timer
-from narrowbench.matrix.base.ahead import importing
+from narrowbench.matrix.base.background_imports import importing
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.cli import options
 from narrowbench.matrix.cli.options import MOST_ROUNDS, Profiler, Texts
-from narrowbench.matrix.cli.shared import cluster_of, plain_errors, where_of
+from narrowbench.matrix.cli.shared import cluster_of, execution_options, plain_errors
 from narrowbench.matrix.planning.selection import Selection
-from narrowbench.reports.output.formats import Format
+from narrowbench.reports.output.formats import ReportFormat
 
 # These take about as long to import as torch does in a worker.
 _FOR_THE_REPORT = (
@@ -82,15 +82,15 @@ def run(
     verbose: options.Verbose = False,
 ) -> None:
     """Check and time the kernels of each environment, then write one report."""
-    from narrowbench.matrix.catalog.shape_files import read_shapes
-    from narrowbench.matrix.catalog.shape_text import parse_shape
+    from narrowbench.matrix.catalog.inputs.shape_files import read_shapes
+    from narrowbench.matrix.catalog.inputs.shape_text import parse_shape
     from narrowbench.matrix.execution.execute import execute
     from narrowbench.matrix.execution.store import resumed_folder
     from narrowbench.matrix.planning.methods import choose_method
-    from narrowbench.matrix.planning.order import make_order
+    from narrowbench.matrix.planning.run_spec import make_run_spec
 
     with plain_errors():
-        where = where_of(
+        execution = execution_options(
             out,
             runner,
             python,
@@ -121,20 +121,20 @@ def run(
             trusts_resumed=trust,
         )
         method = choose_method(device, timer, cache, power)
-        order = make_order(
+        spec = make_run_spec(
             envs or [],
             selection,
             method,
             rounds,
             lift_gates=lift_gates,
             max_rounds=max_rounds,
-            resumed=resumed_folder(where.out, resume=resume),
+            resumed=resumed_folder(execution.out, resume=resume),
             dry_run=dry_run,
         )
         if baseline:
             from narrowbench.reports.analysis.baselines import require_baselines
 
-            require_baselines(baseline, order.plan)
+            require_baselines(baseline, spec.plan)
         cluster = cluster_of(
             slurm,
             jobs=slurm_jobs,
@@ -147,15 +147,15 @@ def run(
         if dry_run:
             from narrowbench.matrix.commands.dry_run import preview
 
-            preview(order, where, cluster)
+            preview(spec, execution, cluster)
             return
         if cluster:
             from narrowbench.matrix.execution.slurm import execute_on_cluster
 
-            outcome = execute_on_cluster(order, where, cluster)
+            outcome = execute_on_cluster(spec, execution, cluster)
         else:
             with importing(*_FOR_THE_REPORT):
-                outcome = execute(order, where)
+                outcome = execute(spec, execution)
         from narrowbench.matrix.commands import run as command
 
         # Python's last collection would walk all of pandas and matplotlib.
@@ -166,7 +166,7 @@ def run(
 def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Results folders.")],
     formats: Annotated[
-        list[Format] | None, Option("--format", help="Default: md. Repeatable with --out.")
+        list[ReportFormat] | None, Option("--format", help="Default: md. Repeatable with --out.")
     ] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Write report.<format> here, not to stdout.")
@@ -189,16 +189,16 @@ def report(
     from narrowbench.matrix.commands import report as command
 
     with plain_errors():
-        names = [str(kind) for kind in formats or [Format.MARKDOWN]]
+        names = [str(kind) for kind in formats or [ReportFormat.MARKDOWN]]
         if out is None and len(names) > 1:
             raise UsageError("several formats need --out")
-        if impls and Format.MARKDOWN in names:
+        if impls and ReportFormat.MARKDOWN in names:
             from narrowbench.matrix.commands.pull_request import write_table
 
             if models or tp_sizes or ep_sizes:
                 raise UsageError("--impl's table sums no model; leave out --models and its sizes")
             write_table(folders, out, impls, suites or [], baseline or [])
-            names, baseline = [name for name in names if name != Format.MARKDOWN], []
+            names, baseline = [name for name in names if name != ReportFormat.MARKDOWN], []
         if names:
             sums = models or [], tp_sizes or [], ep_sizes or []
             command.report(folders, names, out, baseline or [], *sums, suites or [], impls or [])
@@ -214,7 +214,7 @@ def compare(
     form: options.FormChoice = "text",
 ) -> None:
     """Judge each cell as faster, slower or the same, and fail on a regression."""
-    from narrowbench.matrix.catalog.vendors import load_matrix
+    from narrowbench.matrix.catalog.environments.vendors import load_matrix
     from narrowbench.matrix.commands.compare import show_comparison
     from narrowbench.reports import compare as gate
     from narrowbench.reports.compare.sides import open_side
@@ -256,21 +256,21 @@ def reproduce(
 ) -> None:
     """Rebuild a run's environments from its locks, run its cases again, and judge."""
     from narrowbench.matrix.commands import reproduce as command
-    from narrowbench.matrix.commands.foreign import require_consent
+    from narrowbench.matrix.commands.trust import require_consent
     from narrowbench.reports.compare import require_threshold
 
     with plain_errors():
-        where = where_of(
+        execution = execution_options(
             out, runner, python, gpu, resume=resume, timeout_s=timeout, jobs=jobs, verbose=verbose
         )
         fraction = require_threshold(threshold)
         repeat = command.open_repeat(folder.expanduser(), rounds, inputs or [], max_rounds)
-        is_foreign = command.announce(repeat, where)
+        is_foreign = command.announce(repeat, execution)
         if dry_run:
             return
         if not trust:
             require_consent(repeat.code, is_foreign=is_foreign)
-        raise typer.Exit(command.reproduce(repeat, where, fraction, form))
+        raise typer.Exit(command.reproduce(repeat, execution, fraction, form))
 
 
 def profile(
@@ -292,12 +292,12 @@ def profile(
     gpu: options.OneGpu = None,
 ) -> None:
     """Check one cell, then profile one call of it."""
-    from narrowbench.matrix.catalog.shape_text import parse_shape
+    from narrowbench.matrix.catalog.inputs.shape_text import parse_shape
     from narrowbench.matrix.commands import profile as command
-    from narrowbench.matrix.planning.order import make_order
+    from narrowbench.matrix.planning.run_spec import make_run_spec
 
     with plain_errors():
-        where = where_of(out, runner, python, gpu)
+        execution = execution_options(out, runner, python, gpu)
         selection = Selection(
             device=device,
             suites=suites or [],
@@ -307,8 +307,8 @@ def profile(
             kernels=kernels or [],
             matrix=matrix,
         )
-        order = make_order([env], selection, METHODS[device], 1, lift_gates=False)
-        raise typer.Exit(command.profile(order, where, tool, ncu_options))
+        spec = make_run_spec([env], selection, METHODS[device], 1, lift_gates=False)
+        raise typer.Exit(command.profile(spec, execution, tool, ncu_options))
 
 
 def format_errors(

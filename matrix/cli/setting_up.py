@@ -7,15 +7,15 @@ import typer
 from typer import Argument, Option
 
 from narrowbench.matrix.cli import options
-from narrowbench.matrix.cli.shared import plain_errors, where_of
+from narrowbench.matrix.cli.shared import execution_options, plain_errors
 
 if TYPE_CHECKING:
-    from narrowbench.matrix.catalog.vendors import Matrix
+    from narrowbench.matrix.catalog.environments.vendors import Matrix
 
 
 def _matrix_with(names: options.Texts, file: Path | None) -> "Matrix":
-    from narrowbench.matrix.catalog.releases import with_releases
-    from narrowbench.matrix.catalog.user_matrix import open_matrix
+    from narrowbench.matrix.catalog.environments.releases import with_releases
+    from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
 
     return with_releases(open_matrix(file), names or [])
 
@@ -23,8 +23,8 @@ def _matrix_with(names: options.Texts, file: Path | None) -> "Matrix":
 def list_matrix(matrix: options.OwnMatrix = None) -> None:
     """Show the environments, suites, models and implementations."""
     from narrowbench.matrix.base import terminal
+    from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
     from narrowbench.matrix.catalog.suites import load_suites
-    from narrowbench.matrix.catalog.user_matrix import open_matrix
     from narrowbench.matrix.commands.listing import listing
 
     with plain_errors():
@@ -36,7 +36,7 @@ def outdated(
     form: Annotated[Literal["text", "json"], Option("--format", help="For stdout.")] = "text",
 ) -> None:
     """List each vendor's default beside the newest release on the package index."""
-    from narrowbench.matrix.catalog.user_matrix import open_matrix
+    from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
     from narrowbench.matrix.commands.outdated import show_outdated
 
     with plain_errors():
@@ -54,8 +54,8 @@ def doctor(
     from narrowbench.matrix.commands.doctor import examine
 
     with plain_errors():
-        pins, where = _matrix_with(envs, matrix), where_of(None, runner, python, gpu)
-        raise typer.Exit(examine(pins, pins.select(envs or [], own_builds=True), where))
+        pins, execution = _matrix_with(envs, matrix), execution_options(None, runner, python, gpu)
+        raise typer.Exit(examine(pins, pins.select(envs or [], own_builds=True), execution))
 
 
 def lock(
@@ -64,7 +64,7 @@ def lock(
     upgrade: Annotated[bool, Option("--upgrade", help="Take the newest dependencies.")] = False,
 ) -> None:
     """Resolve environments into hash locks. With --matrix, only the pins of that file."""
-    from narrowbench.matrix.catalog.user_matrix import open_matrix
+    from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
     from narrowbench.matrix.commands import lock as command
 
     with plain_errors():
@@ -101,7 +101,7 @@ def import_environments(
     matrix: options.OwnMatrix = None,
 ) -> None:
     """Verify exported environments, and install them without a network."""
-    from narrowbench.matrix.catalog.user_matrix import open_matrix
+    from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
     from narrowbench.matrix.commands import offline
 
     with plain_errors():

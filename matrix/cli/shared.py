@@ -13,7 +13,7 @@ from narrowbench.harness.records.text import harmless
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import NarrowbenchError
 from narrowbench.matrix.cli.options import Texts
-from narrowbench.matrix.execution.where import Where
+from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.reports.results.errors import ReportError
 
 if TYPE_CHECKING:
@@ -38,18 +38,18 @@ def _about_the_cache(error: Exception) -> str:
     return hint * is_of_cache
 
 
-def where_of(
+def execution_options(
     out: Path | None,
     runner: str,
     python: Texts,
     gpu: str | None,
     seed: int | None = None,
     **rest: Any,
-) -> Where:
-    where = Where(
+) -> ExecutionOptions:
+    execution = ExecutionOptions(
         out=out and out.expanduser(), runner=runner, pythons=python or [], gpu=gpu, **rest
     )
-    return where if seed is None else replace(where, seed=seed)
+    return execution if seed is None else replace(execution, seed=seed)
 
 
 def cluster_of(is_asked: bool, **settings: Any) -> "Cluster | None":

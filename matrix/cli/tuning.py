@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from narrowbench.matrix.cli import options
 from narrowbench.matrix.cli.models import Model
-from narrowbench.matrix.cli.shared import plain_errors, where_of
+from narrowbench.matrix.cli.shared import execution_options, plain_errors
 from narrowbench.matrix.planning.selection import Selection
 
 
@@ -40,7 +40,9 @@ def tune(
     from narrowbench.matrix.commands.tune.layers import plan_tuning
 
     with plain_errors():
-        where = where_of(out, runner, python, gpu, seed=seed, timeout_s=timeout, jobs=jobs)
+        execution = execution_options(
+            out, runner, python, gpu, seed=seed, timeout_s=timeout, jobs=jobs
+        )
         selection = Selection(
             device=device,
             tp_sizes=tp_sizes or [],
@@ -49,4 +51,4 @@ def tune(
             settings=settings or [],
             matrix=matrix,
         )
-        command.tune(plan_tuning(model, env, selection), where, rounds)
+        command.tune(plan_tuning(model, env, selection), execution, rounds)

@@ -2,8 +2,8 @@
 
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.workspace import workspace
-from narrowbench.matrix.catalog.locks import Lock, read_lock
-from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.catalog.environments.locks import Lock, read_lock
+from narrowbench.matrix.catalog.environments.vendors import Environment
 from narrowbench.matrix.execution.installing import Downloads
 from narrowbench.matrix.runners import Runner
 from narrowbench.matrix.runners.choice import builder

@@ -7,15 +7,15 @@ from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.text import counted, slow_line
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import SetupError, UsageError
-from narrowbench.matrix.catalog.locks import Lock
-from narrowbench.matrix.catalog.release_locks import LINUX
-from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.catalog.environments.locks import Lock
+from narrowbench.matrix.catalog.environments.release_locks import LINUX
+from narrowbench.matrix.catalog.environments.vendors import Environment
 from narrowbench.matrix.execution import resuming, store
 from narrowbench.matrix.execution.execute import lacking
 from narrowbench.matrix.execution.gpus import find_gpus
+from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.slurm import Cluster
-from narrowbench.matrix.execution.where import Where
-from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.planning.run_spec import RunSpec
 from narrowbench.matrix.runners.choice import builder, parse_interpreters
 from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
 from narrowbench.matrix.runners.recipe import base_image
@@ -26,52 +26,52 @@ from narrowbench.reports.tables.table import Table
 _MARKERS = LINUX | {"python_version": "3.12", "python_full_version": "3.12.0"}
 
 
-def preview(order: Order, where: Where, cluster: Cluster | None) -> None:
+def preview(spec: RunSpec, execution: ExecutionOptions, cluster: Cluster | None) -> None:
     """It refuses what the run would, as far as that shows without a GPU."""
-    interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
-    folder = store.choose_folder(where.out, resume=where.resume)
-    if order.device == "cpu":
-        find_gpus(order.device, where.gpu)
-    submission = [_submission(order, where, cluster)] if cluster else []
-    cells = _unfinished(order, folder) if run_file(folder).exists() else order.plan
+    interpreters = parse_interpreters(execution.pythons, execution.runner, spec.resolve, spec.envs)
+    folder = store.choose_folder(execution.out, resume=execution.resume)
+    if spec.device == "cpu":
+        find_gpus(spec.device, execution.gpu)
+    submission = [_submission(spec, execution, cluster)] if cluster else []
+    cells = _unfinished(spec, folder) if run_file(folder).exists() else spec.plan
     needed = {cell.env for cell in cells}
-    kinds = _runner_kinds(where.runner, may_use_docker=order.device == "cuda" and not cluster)
+    kinds = _runner_kinds(execution.runner, may_use_docker=spec.device == "cuda" and not cluster)
     setups = [
         [env.name, kind, work]
-        for env in order.envs
+        for env in spec.envs
         if env.name in needed
-        for kind, work in _setups(env, order.locks.get(env.name), kinds, interpreters)
+        for kind, work in _setups(env, spec.locks.get(env.name), kinds, interpreters)
     ]
     choice = "The run takes docker if that can reach the GPU, and else venv."
     tables = [
         _cell_table(cells),
-        _file_table(order, folder),
+        _file_table(spec, folder),
         Table(
             "Environments",
             ["Environment", "Runner", "What a run would do first"],
             setups,
-            caption=choice * any(kind == "docker" != where.runner for _, kind, _ in setups),
+            caption=choice * any(kind == "docker" != execution.runner for _, kind, _ in setups),
         ),
     ]
     terminal.show_tables([table for table in tables if table.rows])
-    for line in (*submission, *slow_line(order.slow_left_out), _tally(order, cells, folder)):
+    for line in (*submission, *slow_line(spec.slow_left_out), _tally(spec, cells, folder)):
         terminal.say(line)
 
 
-def _submission(order: Order, where: Where, cluster: Cluster) -> str:
-    if where.gpu is not None:
+def _submission(spec: RunSpec, execution: ExecutionOptions, cluster: Cluster) -> str:
+    if execution.gpu is not None:
         raise UsageError("--gpu contradicts --slurm, where each job is given its GPU")
-    options = cluster.sbatch_options(order.device) | {"time": str(cluster.minutes)}
+    options = cluster.sbatch_options(spec.device) | {"time": str(cluster.minutes)}
     words = (f"--{name}" + f"={value}" * (value is not True) for name, value in options.items())
     return f"It would submit an array of up to {cluster.jobs} to Slurm, with {' '.join(words)}."
 
 
-def _unfinished(order: Order, folder: Path) -> list[Cell]:
-    if unlocked := [env.name for env in order.envs if env.name not in order.locks]:
+def _unfinished(spec: RunSpec, folder: Path) -> list[Cell]:
+    if unlocked := [env.name for env in spec.envs if env.name not in spec.locks]:
         raise UsageError(f"cannot resume {folder}: it has no lock of {unlocked[0]}")
     # `reopen` mends the files that it is told are this command's own, but never the plan.
-    _, times = resuming.reopen(folder, order.describe(None, source.identify_harness()), RUN_FILE)
-    return lacking(order, order.plan, times, folder)
+    _, times = resuming.reopen(folder, spec.describe(None, source.identify_harness()), RUN_FILE)
+    return lacking(spec, spec.plan, times, folder)
 
 
 def _runner_kinds(asked: str, *, may_use_docker: bool) -> list[str]:
@@ -117,18 +117,18 @@ def _cell_table(cells: list[Cell]) -> Table:
     return Table("Cells", headers, rows, (5,), caption * bool(rows))
 
 
-def _file_table(order: Order, folder: Path) -> Table:
-    rows = [[name, str(len(data))] for name, data in order.user_files.items()]
+def _file_table(spec: RunSpec, folder: Path) -> Table:
+    rows = [[name, str(len(data))] for name, data in spec.user_files.items()]
     return Table(f"Your files, for {folder / store.USER_FOLDER}", ["File", "Bytes"], rows, (1,))
 
 
-def _tally(order: Order, cells: list[Cell], folder: Path) -> str:
+def _tally(spec: RunSpec, cells: list[Cell], folder: Path) -> str:
     count = len({cell.key[:-1] for cell in cells})
     opening = "That is round 1. " * all(cell.round == 1 for cell in cells)
-    further = f"{opening}A backend that may win" if order.question else "A noisy cell"
-    extra = f"{further} would get up to {order.max_rounds} rounds. " * bool(cells)
+    further = f"{opening}A backend that may win" if spec.question else "A noisy cell"
+    extra = f"{further} would get up to {spec.max_rounds} rounds. " * bool(cells)
     return (
         f"Dry run: {counted(len(cells), 'measurement')} of {counted(count, 'cell')} "
         f"would go to {folder}. "
-        f"{extra * (order.max_rounds > order.plan[-1].round)}Nothing was written."
+        f"{extra * (spec.max_rounds > spec.plan[-1].round)}Nothing was written."
     )

@@ -6,8 +6,8 @@ from narrowbench.harness.records.cases import Case
 from narrowbench.matrix.base import source
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.workspace import workspace
-from narrowbench.matrix.catalog import tensor_files
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
+from narrowbench.matrix.catalog.inputs import tensor_files
 from narrowbench.matrix.execution.tasks import run_task, task_runners
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table

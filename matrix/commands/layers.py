@@ -5,16 +5,16 @@ from dataclasses import asdict
 
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog import models
-from narrowbench.matrix.catalog.checkpoints.layers import Layer, Share
+from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.catalog.models.layers import Layer, ModelShard
 from narrowbench.reports.tables.table import Table
 
 
 def show_layers(text: str, tp_sizes: list[int], ep_sizes: list[int], form: str) -> None:
-    splits = models.splits(tp_sizes, ep_sizes)
+    splits = lookup.splits(tp_sizes, ep_sizes)
     if form == "json" and len(splits) > 1:
         raise UsageError("--format json takes one TP size and one EP size")
-    checkpoint = models.find_one(text).checkpoint
+    checkpoint = lookup.find_one(text).checkpoint
     shares = [checkpoint.on_one_gpu(*split) for split in splits]
     if form == "json":
         print(json.dumps(list(map(_entry, shares[0].layers)), indent=2))
@@ -27,7 +27,7 @@ def _entry(layer: Layer) -> dict[str, object]:
     return {name: value for name, value in asdict(layer).items() if value}
 
 
-def _table(share: Share) -> Table:
+def _table(share: ModelShard) -> Table:
     rows = [
         [
             layer.name,
@@ -58,5 +58,5 @@ def _details(layer: Layer) -> str:
     return ", ".join(map(str, filter(None, details)))
 
 
-def _left_out(share: Share) -> str:
+def _left_out(share: ModelShard) -> str:
     return f"Left out: {'; '.join(share.left_out)}."

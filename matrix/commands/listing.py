@@ -4,11 +4,11 @@ from collections import defaultdict
 
 from narrowbench.harness.records.cases import shape_form
 from narrowbench.harness.records.operations import describe
-from narrowbench.matrix.catalog.evidence import read_evidence
-from narrowbench.matrix.catalog.models import load_models, read_layers
-from narrowbench.matrix.catalog.releases import cached_releases
+from narrowbench.matrix.catalog.environments.evidence import read_evidence
+from narrowbench.matrix.catalog.environments.releases import cached_releases
+from narrowbench.matrix.catalog.environments.vendors import Matrix
+from narrowbench.matrix.catalog.models.lookup import load_models, read_layers
 from narrowbench.matrix.catalog.suites import Suite
-from narrowbench.matrix.catalog.vendors import Matrix
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.planning.shapes import shapes_of
 from narrowbench.reports.tables.table import Table

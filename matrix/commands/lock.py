@@ -1,10 +1,10 @@
 """`narrowbench lock`."""
 
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog import releases
-from narrowbench.matrix.catalog.locks import read_lock, write_lock
-from narrowbench.matrix.catalog.user_matrix import is_repeated
-from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.catalog.environments import releases
+from narrowbench.matrix.catalog.environments.locks import read_lock, write_lock
+from narrowbench.matrix.catalog.environments.user_matrix import is_repeated
+from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 
 
 def lock(matrix: Matrix, names: list[str], *, upgrade: bool) -> None:

@@ -12,9 +12,9 @@ from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import read_text
 from narrowbench.matrix.base.workspace import signals_interrupt
-from narrowbench.matrix.catalog.locks import read_lock, stored_lock
-from narrowbench.matrix.catalog.releases import adopt, named_releases
-from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.catalog.environments.locks import read_lock, stored_lock
+from narrowbench.matrix.catalog.environments.releases import adopt, named_releases
+from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.commands.build import fetch_downloads
 from narrowbench.matrix.downloads.files import download_root, store
 from narrowbench.matrix.runners.choice import builder

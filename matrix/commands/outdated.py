@@ -8,14 +8,14 @@ from packaging.version import Version
 
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import SetupError
-from narrowbench.matrix.catalog import on_index
-from narrowbench.matrix.catalog.release_locks import package_of
-from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.catalog.environments import index_releases
+from narrowbench.matrix.catalog.environments.release_locks import package_of
+from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.reports.tables.table import Table
 
 
 @dataclass(frozen=True)
-class Standing:
+class PinStatus:
     """The fields are public, as the JSON."""
 
     vendor: str
@@ -43,18 +43,18 @@ def show_outdated(matrix: Matrix, form: str) -> int:
     return int(bool(errors))
 
 
-def _standing(env: Environment) -> Standing:
+def _standing(env: Environment) -> PinStatus:
     if (package := package_of(env)) is None:
-        return Standing(env.vendor, None, env.version)
+        return PinStatus(env.vendor, None, env.version)
     try:
-        newest = on_index.newest(package).public
+        newest = index_releases.newest(package).public
     except SetupError as error:
-        return Standing(env.vendor, package, env.version, error=str(error))
+        return PinStatus(env.vendor, package, env.version, error=str(error))
     is_newer = Version(newest) > Version(env.version)
-    return Standing(env.vendor, package, env.version, newest, is_newer, f"{env.vendor}-{newest}")
+    return PinStatus(env.vendor, package, env.version, newest, is_newer, f"{env.vendor}-{newest}")
 
 
-def _table(found: list[Standing]) -> Table:
+def _table(found: list[PinStatus]) -> Table:
     rows = [
         [
             item.vendor,

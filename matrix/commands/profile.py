@@ -12,9 +12,9 @@ from narrowbench.matrix.base.errors import NarrowbenchError, SetupError, UsageEr
 from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.execution.gpus import find_gpus
 from narrowbench.matrix.execution.installing import install
+from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.tasks import run_task
-from narrowbench.matrix.execution.where import Where
-from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.planning.run_spec import RunSpec
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
 from narrowbench.reports.results.writing import write_whole
@@ -25,15 +25,15 @@ _CELLS_NAMED = 12
 NCU_OPTIONS = ["--clock-control", "none", "--profile-from-start", "off"]
 
 
-def profile(order: Order, where: Where, tool: str, ncu_options: str | None) -> int:
+def profile(spec: RunSpec, execution: ExecutionOptions, tool: str, ncu_options: str | None) -> int:
     """Give the exit status."""
-    cell = _only_cell(order.plan)
-    out = where.out or Path(f"profile{_SUFFIXES[tool]}")
+    cell = _only_cell(spec.plan)
+    out = execution.out or Path(f"profile{_SUFFIXES[tool]}")
     if out.exists() or out.is_symlink():
         raise UsageError(f"{out} exists; choose another name with --out")
     if ncu_options is not None and tool != "ncu":
         raise UsageError("--ncu-options contradicts --tool chrome")
-    (outcome,) = capture(order, [cell], where, out, _ncu(ncu_options) if tool == "ncu" else None)
+    (outcome,) = capture(spec, [cell], execution, out, _ncu(ncu_options) if tool == "ncu" else None)
     name = f"{cell.impl} {cell.parts.label}"
     if outcome.status == "unsupported":
         raise NarrowbenchError(f"{name} is unsupported: {outcome.details[0]}")
@@ -44,36 +44,36 @@ def profile(order: Order, where: Where, tool: str, ncu_options: str | None) -> i
 
 
 def capture(
-    order: Order, cells: list[Cell], where: Where, out: Path, ncu: list[str] | None
+    spec: RunSpec, cells: list[Cell], execution: ExecutionOptions, out: Path, ncu: list[str] | None
 ) -> list[Clause]:
     """The cells are of one environment. `ncu` holds its options, or None for a Chrome trace."""
-    (env,) = (env for env in order.envs if env.name == cells[0].env)
-    if ncu is not None and (order.device == "cpu" or where.runner in IMAGE_RUNNERS):
-        cause = "a GPU" if order.device == "cpu" else "the venv or the existing runner"
+    (env,) = (env for env in spec.envs if env.name == cells[0].env)
+    if ncu is not None and (spec.device == "cpu" or execution.runner in IMAGE_RUNNERS):
+        cause = "a GPU" if spec.device == "cpu" else "the venv or the existing runner"
         raise UsageError(f"Nsight Compute needs {cause}; --tool chrome does not")
-    interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, [env])
-    if len(gpus := find_gpus(order.device, where.gpu)) > 1:
+    interpreters = parse_interpreters(execution.pythons, execution.runner, spec.resolve, [env])
+    if len(gpus := find_gpus(spec.device, execution.gpu)) > 1:
         raise UsageError("profile takes one GPU")
     gpu = gpus[0] if gpus else None
-    kind = "venv" if ncu is not None and where.runner == "auto" else where.runner
+    kind = "venv" if ncu is not None and execution.runner == "auto" else execution.runner
     runners = choose_runners(
-        kind, {env.name: order.locks[env.name]}, interpreters, gpu, terminal.say
+        kind, {env.name: spec.locks[env.name]}, interpreters, gpu, terminal.say
     )
     name = f"profile{_SUFFIXES['chrome' if ncu is None else 'ncu']}"
     arguments = {
-        "device": order.device,
+        "device": spec.device,
         "cells": [asdict(cell) for cell in cells],
-        "addresses": order.matrix.adapters(cells),
+        "addresses": spec.matrix.adapters(cells),
         "trace": name if ncu is None else None,
     }
     prefix = [] if ncu is None else [find_ncu(), *NCU_OPTIONS, *ncu, "--export"]
     with workspace() as stage:
         source.stage_harness(stage)
-        order.stage(stage, cells)
+        spec.stage(stage, cells)
         function = "harness.worker.profiling:profile_cells"
         prefix += [str(stage.parent / name)] if prefix else []
         runner = runners[env.name]
-        installation = install(env, order.locks[env.name], runner, stage, gpu, terminal.say)
+        installation = install(env, spec.locks[env.name], runner, stage, gpu, terminal.say)
         answer = run_task(
             runner, stage, function, arguments, gpu=gpu, prefix=prefix, installation=installation
         )

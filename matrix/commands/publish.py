@@ -8,10 +8,14 @@ from pathlib import Path
 
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import NarrowbenchError
-from narrowbench.matrix.catalog.evidence import proofs_in, read_evidence, write_evidence
-from narrowbench.matrix.catalog.locks import Lock
-from narrowbench.matrix.catalog.vendors import load_matrix
-from narrowbench.matrix.commands.advice_files import advice_files
+from narrowbench.matrix.catalog.environments.evidence import (
+    proofs_in,
+    read_evidence,
+    write_evidence,
+)
+from narrowbench.matrix.catalog.environments.locks import Lock
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
+from narrowbench.matrix.commands.advise.files import advice_files
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.output.formats import PAGES
 from narrowbench.reports.output.render import rendered_files

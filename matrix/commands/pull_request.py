@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 
 from narrowbench.matrix.base import terminal
-from narrowbench.matrix.commands.repeating import repeat_commands
-from narrowbench.reports.analysis.duels import duels
+from narrowbench.matrix.commands.repeat_commands import repeat_commands
+from narrowbench.reports.analysis.head_to_head import head_to_heads
 from narrowbench.reports.analysis.report import Report
+from narrowbench.reports.output.overwrite import replace_reports
 from narrowbench.reports.output.pull_request import render_pull_request
-from narrowbench.reports.output.replacing import replace_reports
 from narrowbench.reports.results.load import load_results
 from narrowbench.reports.results.subset import of_suites
 
@@ -22,7 +22,7 @@ def write_table(
     folders = [folder.expanduser() for folder in folders]
     whole = load_results(folders, may_abridge=True)
     results = of_suites(whole, suites)
-    every = duels(Report(results, rivals), impls)
+    every = head_to_heads(Report(results, rivals), impls)
     asked = {"--impl": impls, "--suite": suites, "--baseline": rivals}
     options = [(option, value) for option, values in asked.items() for value in values]
     commands = repeat_commands(every, whole, whole.folders, [*options])

@@ -9,8 +9,8 @@ from pathlib import Path
 from narrowbench.harness.records.results import PlannedModel
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog import models
-from narrowbench.matrix.commands.advice_files import advice_files
+from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.commands.advise.files import advice_files
 from narrowbench.reports.analysis.baselines import require_baselines
 from narrowbench.reports.analysis.model_parts import lacking
 from narrowbench.reports.analysis.report import Report
@@ -48,8 +48,8 @@ def _built_in_models(results: Results) -> list[PlannedModel]:
     sizes = {size for row in results.measurements for size in row.case.values()}
     experts = [row.case for row in results.measurements if row.op == "moe"]
     return [
-        *models.built_in_among(sizes, _USUAL_TP_SIZES),
-        *models.built_in_with_experts(experts, _USUAL_TP_SIZES),
+        *lookup.built_in_among(sizes, _USUAL_TP_SIZES),
+        *lookup.built_in_with_experts(experts, _USUAL_TP_SIZES),
     ]
 
 
@@ -80,7 +80,7 @@ def report(
         raise UsageError("several formats need --out")
     if (tp_sizes or ep_sizes) and not model_names:
         raise UsageError(f"--{'tp' if tp_sizes else 'ep'}-sizes needs --models")
-    asked = models.planned(model_names, tp_sizes, ep_sizes)
+    asked = lookup.planned(model_names, tp_sizes, ep_sizes)
     folders = [folder.expanduser() for folder in folders]
     opened = open_report(
         folders, baselines, asked, needs_samples="html" in formats, suites=suites, impls=impls

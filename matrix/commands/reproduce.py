@@ -17,20 +17,24 @@ from narrowbench.harness.records.results import (
 from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base import paths, terminal
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog import tensor_files
-from narrowbench.matrix.catalog.locks import stored_lock
-from narrowbench.matrix.catalog.tensor_files import StoredTensor
-from narrowbench.matrix.catalog.user_kernels import find_kernels, kernel_sources, with_kernels
-from narrowbench.matrix.catalog.vendors import Environment, Matrix, load_matrix
-from narrowbench.matrix.commands import foreign
-from narrowbench.matrix.commands.advice_files import write_advice
+from narrowbench.matrix.catalog.environments.locks import stored_lock
+from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix, load_matrix
+from narrowbench.matrix.catalog.inputs import tensor_files
+from narrowbench.matrix.catalog.inputs.tensor_files import StoredTensor
+from narrowbench.matrix.catalog.user_kernels.discovery import (
+    find_kernels,
+    kernel_sources,
+    with_kernels,
+)
+from narrowbench.matrix.commands import trust
+from narrowbench.matrix.commands.advise.files import write_advice
 from narrowbench.matrix.commands.compare import show_comparison
 from narrowbench.matrix.commands.run import write_report
 from narrowbench.matrix.execution.execute import INTERRUPTED, execute
+from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.store import USER_FOLDER
-from narrowbench.matrix.execution.where import Where
-from narrowbench.matrix.planning.order import Order
-from narrowbench.matrix.planning.rounds import choose_cap, in_rounds, require_room
+from narrowbench.matrix.planning.rounds import choose_cap, in_rounds, require_within_limit
+from narrowbench.matrix.planning.run_spec import RunSpec
 from narrowbench.matrix.runners.choice import parse_interpreters
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.compare import as_reproduction, compare
@@ -46,7 +50,7 @@ _ROUNDS_FOR_AN_INTERVAL = 3
 class Repeat:
     folder: Path
     original: Side
-    order: Order
+    spec: RunSpec
 
     @property
     def code(self) -> list[Path]:
@@ -66,7 +70,7 @@ def open_repeat(
     original = side_of(Report(load_results([folder])))
     run = original.run
     homes = [(own, original.results.folders[own.run]) for own in original.results.runs.values()]
-    files = {k: v for own, home in homes for k, v in foreign.stored_files(own, home).items()}
+    files = {k: v for own, home in homes for k, v in trust.stored_files(own, home).items()}
     matrix = with_kernels(load_matrix(), find_kernels(files))
     first_round = [cell for cell in run.plan if cell.round == 1]
     _require_known(run, first_round, matrix)
@@ -74,9 +78,9 @@ def open_repeat(
     if not (rounds or max_rounds) and stored_rounds > 1 and run.max_rounds:
         # The cap carries over. Which cells need it is for the repeat's own noise to say.
         max_rounds = max(run.max_rounds, stored_rounds)
-        require_room(len(first_round) * max_rounds)
+        require_within_limit(len(first_round) * max_rounds)
     rounds = rounds or (stored_rounds if stored_rounds > 1 else _ROUNDS_FOR_AN_INTERVAL)
-    order = Order(
+    spec = RunSpec(
         matrix=matrix,
         envs=_environments(run, matrix),
         locks={
@@ -95,30 +99,30 @@ def open_repeat(
         tensors=_tensors(first_round, inputs),
         user_files=files,
     )
-    return Repeat(folder, original, order)
+    return Repeat(folder, original, spec)
 
 
-def announce(repeat: Repeat, where: Where) -> bool:
+def announce(repeat: Repeat, execution: ExecutionOptions) -> bool:
     """Say what would be installed and run. Give whether any package is foreign."""
-    order = repeat.order
-    given = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
-    cells = counted(sum(cell.round == 1 for cell in order.plan), "cell")
-    rounds = counted(order.plan[-1].round, "round")
+    spec = repeat.spec
+    given = parse_interpreters(execution.pythons, execution.runner, spec.resolve, spec.envs)
+    cells = counted(sum(cell.round == 1 for cell in spec.plan), "cell")
+    rounds = counted(spec.plan[-1].round, "round")
     terminal.say(
-        f"This repeats {cells} in {rounds}, on {'a CPU' if order.device == 'cpu' else 'a GPU'}."
+        f"This repeats {cells} in {rounds}, on {'a CPU' if spec.device == 'cpu' else 'a GPU'}."
     )
     for name in given:
         terminal.say(f"{name} uses your interpreter, and installs nothing.")
-    locks = {name: lock for name, lock in order.locks.items() if name not in given}
-    return foreign.announce(order.matrix, locks, repeat.code)
+    locks = {name: lock for name, lock in spec.locks.items() if name not in given}
+    return trust.announce(spec.matrix, locks, repeat.code)
 
 
-def reproduce(repeat: Repeat, where: Where, threshold: float, form: str) -> int:
+def reproduce(repeat: Repeat, execution: ExecutionOptions, threshold: float, form: str) -> int:
     """Give the exit status."""
     originals = {folder.resolve() for folder in (repeat.folder, *members(repeat.folder))}
-    if where.resume and (where.out is None or where.out.resolve() in originals):
+    if execution.resume and (execution.out is None or execution.out.resolve() in originals):
         raise UsageError("--resume needs --out, with the folder of the repeat")
-    outcome = execute(repeat.order, where)
+    outcome = execute(repeat.spec, execution)
     again = side_of(write_report(outcome.folder, []))
     terminal.say(f"Report: {outcome.folder / 'report.md'}")
     for path in write_advice(outcome.folder)[:1]:

@@ -6,10 +6,10 @@ from narrowbench.harness.records.reasons import NOT_REACHED
 from narrowbench.harness.records.results import FAILURES, Measurement
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.commands.report import open_report
-from narrowbench.matrix.execution.execute import INTERRUPTED, Outcome
+from narrowbench.matrix.execution.execute import INTERRUPTED, RunOutcome
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.compare.upgrades import histories
-from narrowbench.reports.output.formats import Format
+from narrowbench.reports.output.formats import ReportFormat
 from narrowbench.reports.output.render import write_reports
 from narrowbench.reports.output.summary import summary_parts
 from narrowbench.reports.tables import summary, upgrades
@@ -17,7 +17,7 @@ from narrowbench.reports.tables.provenance import lock_warnings
 from narrowbench.reports.tables.table import Table, printable
 
 
-def conclude(outcome: Outcome, baselines: list[str]) -> int:
+def conclude(outcome: RunOutcome, baselines: list[str]) -> int:
     """Write and show the report. Give the exit status."""
     report = write_report(outcome.folder, baselines)
     results, frame = report.results, report.frame
@@ -29,8 +29,8 @@ def conclude(outcome: Outcome, baselines: list[str]) -> int:
     reached = (row for row in results.measurements if row.cause != NOT_REACHED)
     if any(row.status in ("error", "timeout") for row in reached):
         terminal.say(f"The workers' output, with any traceback: {outcome.folder / 'logs'}")
-    terminal.say(f"To paste: {outcome.folder / Format.SUMMARY.file}")
-    terminal.say(f"Report: {outcome.folder / Format.MARKDOWN.file}")
+    terminal.say(f"To paste: {outcome.folder / ReportFormat.SUMMARY.file}")
+    terminal.say(f"Report: {outcome.folder / ReportFormat.MARKDOWN.file}")
     return INTERRUPTED if outcome.interrupted else exit_status(results.measurements)
 
 

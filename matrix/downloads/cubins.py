@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from narrowbench.matrix.base.errors import SetupError
-from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.downloads.files import download_root, fetch, has_digest
 from narrowbench.matrix.runners import HostGpu
 

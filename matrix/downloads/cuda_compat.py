@@ -10,7 +10,7 @@ from pathlib import Path
 import zstandard
 
 from narrowbench.matrix.base.workspace import holding
-from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.catalog.environments.vendors import Environment
 from narrowbench.matrix.downloads.files import download_root, fetch, has_digest
 from narrowbench.matrix.runners import HostGpu
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.operations import describe
-from narrowbench.matrix.catalog.vendors import Matrix
+from narrowbench.matrix.catalog.environments.vendors import Matrix
 
 
 def batches(cells: Iterable[Cell], matrix: Matrix) -> list[list[Cell]]:

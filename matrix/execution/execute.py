@@ -9,24 +9,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
-from narrowbench.harness.records.room import room_for
+from narrowbench.harness.records.host_capacity import process_capacity
 from narrowbench.harness.records.text import counted, slow_line
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError
 from narrowbench.matrix.base.workspace import workspace
-from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.catalog.environments.vendors import Environment
 from narrowbench.matrix.execution import duration, store
-from narrowbench.matrix.execution.fit import require_fit
 from narrowbench.matrix.execution.gpus import claim, find_gpus
 from narrowbench.matrix.execution.installing import install
+from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.progress import RunProgress
+from narrowbench.matrix.execution.release_check import require_adapters_fit
 from narrowbench.matrix.execution.standby import Sleepers
 from narrowbench.matrix.execution.supervisor import Context, Setup, Supervisor
 from narrowbench.matrix.execution.waves import Waves
-from narrowbench.matrix.execution.where import Where
-from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.planning.gpu_split import split
 from narrowbench.matrix.planning.rounds import Times, extra_round, still_to_do
-from narrowbench.matrix.planning.shares import split
+from narrowbench.matrix.planning.run_spec import RunSpec
 from narrowbench.matrix.runners import HostGpu, Installation, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.reports.results.files import run_file
@@ -38,69 +38,79 @@ _BYTES_FOR_A_COMPILER = 4 << 30
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunOutcome:
     folder: Path
     interrupted: bool
 
 
-def execute(order: Order, where: Where, job: tuple[int, int] | None = None) -> Outcome:
+def execute(
+    spec: RunSpec, execution: ExecutionOptions, job: tuple[int, int] | None = None
+) -> RunOutcome:
     """Every option is validated before anything is built or written.
 
     `job` is the index and the size of a Slurm array, whose jobs share the folder.
     """
-    interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
-    folder = where.out if job and where.out else store.choose_folder(where.out, resume=where.resume)
-    gpus = find_gpus(order.device, where.gpu)
-    if order.question and len(gpus) > 1:
+    interpreters = parse_interpreters(execution.pythons, execution.runner, spec.resolve, spec.envs)
+    folder = (
+        execution.out
+        if job and execution.out
+        else store.choose_folder(execution.out, resume=execution.resume)
+    )
+    gpus = find_gpus(spec.device, execution.gpu)
+    if spec.question and len(gpus) > 1:
         terminal.say(f"Advice adds up the times of one card, so only {gpus[0].label} is used.")
         gpus = gpus[:1]
     first = gpus[0] if gpus else None
-    runners = choose_runners(where.runner, order.locks, interpreters, first, terminal.say)
-    cells = split(order.plan, job[1])[job[0]] if job else order.plan
+    runners = choose_runners(execution.runner, spec.locks, interpreters, first, terminal.say)
+    cells = split(spec.plan, job[1])[job[0]] if job else spec.plan
     try:
         with workspace() as stage:
-            run = order.describe(first.name if first else None, source.stage_harness(stage))
-            order.stage(stage, cells)
-            require_fit(order, runners, first, stage, run.harness_digest, verbose=where.verbose)
-            opened = store.open_store(folder, order, run, resume=where.resume, job=job and job[0])
+            run = spec.describe(first.name if first else None, source.stage_harness(stage))
+            spec.stage(stage, cells)
+            require_adapters_fit(
+                spec, runners, first, stage, run.harness_digest, verbose=execution.verbose
+            )
+            opened = store.open_store(
+                folder, spec, run, resume=execution.resume, job=job and job[0]
+            )
             with opened as results:
                 times = results.times
                 # The split comes first, so that a resumed run gives each card the same shapes.
                 split_up = itertools.zip_longest(gpus, split(cells, len(gpus) or 1))
-                shares = [pair for pair in split_up if lacking(order, pair[1], times, folder)]
+                shares = [pair for pair in split_up if lacking(spec, pair[1], times, folder)]
                 if done := sum(cell.key in times for cell in cells):
                     terminal.say(f"Resuming {folder}: {done} of {len(cells)} cells are finished.")
-                _measure(order, where, results, runners, stage, shares)
+                _measure(spec, execution, results, runners, stage, shares)
     except KeyboardInterrupt:
         if not run_file(folder).exists():
             raise
         terminal.say(f"Interrupted. {HOW_TO_RESUME.format(folder)}")
-        return Outcome(folder, interrupted=True)
+        return RunOutcome(folder, interrupted=True)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         cause = f"a disk is full ({error}). {HOW_TO_RESUME.format(folder)}"
         raise NarrowbenchError(cause) from error
-    return Outcome(folder, interrupted=False)
+    return RunOutcome(folder, interrupted=False)
 
 
-def lacking(order: Order, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
+def lacking(spec: RunSpec, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
     """What a share is known to lack. More rounds may follow from it."""
-    if not order.is_race:
-        return still_to_do(share, times, order.max_rounds)
+    if not spec.is_race:
+        return still_to_do(share, times, spec.max_rounds)
     return [cell for cell in share if cell.key not in times] or _next_stage(folder)
 
 
 def _next_stage(folder: Path) -> list[Cell]:
     # This needs pandas, which a plain run imports only while its workers start.
-    from narrowbench.matrix.planning.race import next_stage
+    from narrowbench.matrix.planning.elimination import next_stage
 
     return next_stage(folder)
 
 
 def _measure(
-    order: Order,
-    where: Where,
+    spec: RunSpec,
+    execution: ExecutionOptions,
     results: store.Store,
     runners: dict[str, Runner],
     stage: Path,
@@ -108,41 +118,41 @@ def _measure(
 ) -> None:
     times = results.times
     planned = sum(cell.key not in times for _, share in shares for cell in share)
-    progress = RunProgress(planned, verbose=where.verbose)
+    progress = RunProgress(planned, verbose=execution.verbose)
     context = Context(
-        matrix=order.matrix,
+        matrix=spec.matrix,
         store=results,
         stage=stage,
-        timeout_s=where.timeout_s,
+        timeout_s=execution.timeout_s,
         # A CPU run compiles nothing, and its workers start quickly.
-        compile_jobs=where.jobs if order.device == "cuda" else where.jobs or 0,
+        compile_jobs=execution.jobs if spec.device == "cuda" else execution.jobs or 0,
         workers=len(shares),
-        seed=where.seed,
+        seed=execution.seed,
         progress=progress,
         stop=threading.Event(),
     )
-    lacked = (lacking(order, share, times, results.folder) for _, share in shares)
+    lacked = (lacking(spec, share, times, results.folder) for _, share in shares)
     # A later stage of a race may go back to any environment.
-    needed = {cell.env for cells in lacked for cell in (order.plan if order.is_race else cells)}
+    needed = {cell.env for cells in lacked for cell in (spec.plan if spec.is_race else cells)}
     with progress, ThreadPoolExecutor(len(shares) or 1) as pool:
         # Nothing is downloaded or built while a GPU is held.
         setups = {
             env.name: Setup(
                 env,
-                order.locks[env.name],
+                spec.locks[env.name],
                 runners[env.name],
-                _install(env, order, runners[env.name], shares[0][0], context),
+                _install(env, spec, runners[env.name], shares[0][0], context),
             )
-            for env in order.envs
+            for env in spec.envs
             if env.name in needed
         }
-        for line in slow_line(order.slow_left_out):
+        for line in slow_line(spec.slow_left_out):
             terminal.say(line)
         if shares and (gpu := shares[0][0]):
             due = [cell for _, share in shares for cell in share if cell.key not in times]
             _announce_duration(context, setups, gpu, due)
         try:
-            lanes = {pool.submit(_run_share, context, setups, *share, order) for share in shares}
+            lanes = {pool.submit(_run_share, context, setups, *share, spec) for share in shares}
             while lanes:
                 # A signal that lands on another thread is handled only when this one wakes.
                 ended, lanes = wait(lanes, timeout=_POLL_S, return_when=FIRST_EXCEPTION)
@@ -153,13 +163,11 @@ def _measure(
 
 
 def _install(
-    env: Environment, order: Order, runner: Runner, gpu: HostGpu | None, context: Context
+    env: Environment, spec: RunSpec, runner: Runner, gpu: HostGpu | None, context: Context
 ) -> Installation | str:
     """Give the installation, or why there is none."""
     try:
-        return install(
-            env, order.locks[env.name], runner, context.stage, gpu, context.progress.echo
-        )
+        return install(env, spec.locks[env.name], runner, context.stage, gpu, context.progress.echo)
     except SetupError as error:
         terminal.say(f"{env.name} could not run: {error}")
         return str(error)
@@ -179,20 +187,24 @@ def _announce_duration(
         for name, supervisor in supervisors.items()
         for cell in supervisor.uncompiled(c for c in cells if c.env == name and cost_s(c))
     ]
-    cores = context.compile_jobs or room_for(_BYTES_FOR_A_COMPILER)
+    cores = context.compile_jobs or process_capacity(_BYTES_FOR_A_COMPILER)
     context.progress.expect(cells, cost_s, duration.compiling_s(uncompiled, cores), context.workers)
 
 
 def _run_share(
-    context: Context, setups: dict[str, Setup], gpu: HostGpu | None, share: list[Cell], order: Order
+    context: Context,
+    setups: dict[str, Setup],
+    gpu: HostGpu | None,
+    share: list[Cell],
+    spec: RunSpec,
 ) -> None:
     sleepers = Sleepers(context.stage, gpu)
     supervisors = {name: Supervisor(context, own, gpu, sleepers) for name, own in setups.items()}
-    rounds, cap, times = order.plan[-1].round, order.max_rounds, context.store.times
-    why = ("cell that may yet win", "cells that may yet win") if order.is_race else ("noisy cell",)
+    rounds, cap, times = spec.plan[-1].round, spec.max_rounds, context.store.times
+    why = ("cell that may yet win", "cells that may yet win") if spec.is_race else ("noisy cell",)
 
     def further() -> list[Cell]:
-        if order.is_race:
+        if spec.is_race:
             return _next_stage(context.store.folder)
         return extra_round(share, times, cap)
 

@@ -7,8 +7,8 @@ from narrowbench.harness.records.downloads import CUBINS, CUDA_COMPAT
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.base.processes import Echo
-from narrowbench.matrix.catalog.locks import Lock
-from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.catalog.environments.locks import Lock
+from narrowbench.matrix.catalog.environments.vendors import Environment
 from narrowbench.matrix.downloads import cubins, cuda_compat
 from narrowbench.matrix.downloads.cubins import CubinSet
 from narrowbench.matrix.execution.tasks import run_task

@@ -7,8 +7,8 @@ from narrowbench.harness.records.cases import fields_text, shape_text
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import Measurement, Run
 from narrowbench.harness.records.routing import counts_file
-from narrowbench.matrix.catalog.user_kernels import source_of
-from narrowbench.matrix.catalog.vendors import Matrix
+from narrowbench.matrix.catalog.environments.vendors import Matrix
+from narrowbench.matrix.catalog.user_kernels.discovery import source_of
 
 _STORED = "user"
 

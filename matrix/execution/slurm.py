@@ -19,12 +19,12 @@ from narrowbench.matrix.base import paths, source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError, UsageError
 from narrowbench.matrix.base.workspace import holding, is_abandoned
 from narrowbench.matrix.execution import resuming, store
-from narrowbench.matrix.execution.execute import HOW_TO_RESUME, Outcome, execute, lacking
+from narrowbench.matrix.execution.execute import HOW_TO_RESUME, RunOutcome, execute, lacking
+from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.slurm_gpus import with_a_gpu
-from narrowbench.matrix.execution.where import Where
-from narrowbench.matrix.planning.order import Order
+from narrowbench.matrix.planning.gpu_split import split
 from narrowbench.matrix.planning.rounds import Times
-from narrowbench.matrix.planning.shares import split
+from narrowbench.matrix.planning.run_spec import RunSpec
 from narrowbench.matrix.runners.choice import builder, parse_interpreters
 from narrowbench.reports.results.files import run_file
 
@@ -91,8 +91,8 @@ class Cluster:
 
 @dataclass(frozen=True)
 class _Job:
-    order: Order
-    where: Where
+    spec: RunSpec
+    execution: ExecutionOptions
     count: int
     state: Path
 
@@ -104,7 +104,7 @@ class _Job:
         if own := os.pathsep.join(entry for entry in path if entry != str(paths.ROOT)):
             os.environ["PYTHONPATH"] = own
         try:
-            execute(self.order, self.where, (index, self.count))
+            execute(self.spec, self.where, (index, self.count))
         except NarrowbenchError as error:
             (self.state / f"{index + 1}.failure").write_text(str(error), encoding="utf-8")
             raise SystemExit(str(error)) from error
@@ -114,14 +114,14 @@ class _Job:
         return submitit.helpers.DelayedSubmission(self, index)
 
 
-def execute_on_cluster(order: Order, where: Where, cluster: Cluster) -> Outcome:
-    options, minutes = cluster.sbatch_options(order.device), cluster.minutes
-    if where.gpu is not None:
+def execute_on_cluster(spec: RunSpec, execution: ExecutionOptions, cluster: Cluster) -> RunOutcome:
+    options, minutes = cluster.sbatch_options(spec.device), cluster.minutes
+    if execution.gpu is not None:
         raise UsageError("--gpu contradicts --slurm, where each job is given its GPU")
     if missing := [name for name in ("sbatch", "srun", "squeue") if not shutil.which(name)]:
         raise SetupError(f"{missing[0]} is not on the PATH; use --slurm on a cluster's login node")
-    interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, order.envs)
-    folder = store.choose_folder(where.out, resume=where.resume)
+    interpreters = parse_interpreters(execution.pythons, execution.runner, spec.resolve, spec.envs)
+    folder = store.choose_folder(execution.out, resume=execution.resume)
     # A job's logs name hosts and paths, so they stay out of the results.
     key = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:12]
     state = paths.cache_root() / "slurm" / key
@@ -130,32 +130,32 @@ def execute_on_cluster(order: Order, where: Where, cluster: Cluster) -> Outcome:
         raise UsageError(f"another command is still waiting for the jobs of {folder}")
     with holding(state / "owner"):
         if _queued(state):
-            if not where.resume:
+            if not execution.resume:
                 raise UsageError(f"Slurm still has jobs for {folder}; add --resume to wait")
             terminal.say("Waiting for the jobs that an earlier command submitted.")
             if not _wait(state):
                 return _outcome(folder, state, interrupted=True)
-        if indices := _unfinished_shares(order, folder, cluster.jobs):
-            kind = "venv" if where.runner == "auto" and not interpreters else where.runner
+        if indices := _unfinished_shares(spec, folder, cluster.jobs):
+            kind = "venv" if execution.runner == "auto" and not interpreters else execution.runner
             if kind in ("auto", *_BUILT_AHEAD):
-                for name in order.locks.keys() - interpreters.keys():
-                    builder(kind, name, order.locks[name]).build(terminal.say)
+                for name in spec.locks.keys() - interpreters.keys():
+                    builder(kind, name, spec.locks[name]).build(terminal.say)
             folder.mkdir(parents=True, exist_ok=True)
-            in_job = replace(where, out=folder.absolute(), resume=True, runner=kind)
-            _submit(_Job(order, in_job, cluster.jobs, state), indices, options, minutes)
+            in_job = replace(execution, out=folder.absolute(), resume=True, runner=kind)
+            _submit(_Job(spec, in_job, cluster.jobs, state), indices, options, minutes)
             return _outcome(folder, state, interrupted=not _wait(state))
-    return Outcome(folder, interrupted=False)
+    return RunOutcome(folder, interrupted=False)
 
 
-def _unfinished_shares(order: Order, folder: Path, count: int) -> list[int]:
+def _unfinished_shares(spec: RunSpec, folder: Path, count: int) -> list[int]:
     times: Times = {}
     if run_file(folder).exists():
-        wanted = order.describe(None, source.identify_harness())
+        wanted = spec.describe(None, source.identify_harness())
         store.add_rounds(folder, wanted)
         with store.writing_to(folder):
             _, times = resuming.reopen(folder, wanted, "*.jsonl")
-    shares = enumerate(split(order.plan, count))
-    return [index for index, share in shares if lacking(order, share, times, folder)]
+    shares = enumerate(split(spec.plan, count))
+    return [index for index, share in shares if lacking(spec, share, times, folder)]
 
 
 def _submit(job: _Job, indices: list[int], options: dict[str, str | bool], minutes: int) -> None:
@@ -221,7 +221,7 @@ def _until_none_is_queued(state: Path) -> None:
         time.sleep(pause_s)
 
 
-def _outcome(folder: Path, state: Path, *, interrupted: bool) -> Outcome:
+def _outcome(folder: Path, state: Path, *, interrupted: bool) -> RunOutcome:
     for file in sorted(state.glob("*.failure")):
         terminal.say(f"Job {file.stem} failed: {file.read_text(encoding='utf-8')}")
     if not run_file(folder).exists():
@@ -230,4 +230,4 @@ def _outcome(folder: Path, state: Path, *, interrupted: bool) -> Outcome:
         raise SetupError(f"no job began to measure; their logs are in {state}")
     if interrupted:
         terminal.say(f"The jobs are cancelled. {HOW_TO_RESUME.format(folder)}")
-    return Outcome(folder, interrupted)
+    return RunOutcome(folder, interrupted)

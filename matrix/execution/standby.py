@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from narrowbench.harness.records import jsonl
+from narrowbench.harness.records.host_capacity import process_capacity
 from narrowbench.harness.records.job import STANDBY_FILE, WAITING_FILE, Standby
-from narrowbench.harness.records.room import room_for
 from narrowbench.matrix.base.errors import SetupError, StoppedError
 from narrowbench.matrix.base.workspace import holding
 from narrowbench.matrix.execution.launching import START_TIMEOUT_S, open_launch
@@ -25,7 +25,7 @@ _POLL_S = 0.05
 
 
 def wave_size(jobs: int | None, gpus: int) -> int:
-    return max(1, room_for(_HOST_BYTES_EACH) // gpus if jobs is None else jobs)
+    return max(1, process_capacity(_HOST_BYTES_EACH) // gpus if jobs is None else jobs)
 
 
 @dataclass(frozen=True)

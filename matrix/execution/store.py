@@ -15,9 +15,9 @@ from narrowbench.harness.records.results import Measurement, Process, Run
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.privacy import scrub
 from narrowbench.matrix.execution import resuming
-from narrowbench.matrix.planning.order import Order
-from narrowbench.reports.output.formats import CONDITIONS, MODELS, PAGES, VERSIONS, Format
-from narrowbench.reports.output.replacing import require_replaceable
+from narrowbench.matrix.planning.run_spec import RunSpec
+from narrowbench.reports.output.formats import CONDITIONS, MODELS, PAGES, VERSIONS, ReportFormat
+from narrowbench.reports.output.overwrite import require_replaceable
 from narrowbench.reports.results.files import RUN_FILE, any_form, matching, run_file
 from narrowbench.reports.results.run_sets import SET_FILE
 from narrowbench.reports.results.writing import require_plain, write_files
@@ -97,10 +97,10 @@ class Store:
 
 @contextmanager
 def open_store(
-    folder: Path, order: Order, run: Run, *, resume: bool, job: int | None = None
+    folder: Path, spec: RunSpec, run: Run, *, resume: bool, job: int | None = None
 ) -> Iterator[Store]:
     """If the folder already has a run, the store goes on with that one."""
-    _require_writable(folder, order, is_first=not run_file(folder).exists() and job is None)
+    _require_writable(folder, spec, is_first=not run_file(folder).exists() and job is None)
     try:
         (folder / "logs").mkdir(parents=True, exist_ok=True)
         is_new = _start(folder, run)
@@ -115,23 +115,23 @@ def open_store(
         times: dict[Hashable, float | None] = {}
         if not is_new:
             run, times = resuming.reopen(folder, run, f"*{suffix}.jsonl")
-        files = {f"locks/{env}.txt": lock.text.encode() for env, lock in order.locks.items()}
-        files |= {f"{USER_FOLDER}/{name}": data for name, data in order.user_files.items()}
+        files = {f"locks/{env}.txt": lock.text.encode() for env, lock in spec.locks.items()}
+        files |= {f"{USER_FOLDER}/{name}": data for name, data in spec.user_files.items()}
         write_files(folder, {k: v for k, v in files.items() if not any_form(folder / k).exists()})
         yield Store(folder, run, times, suffix)
 
 
-def _require_writable(folder: Path, order: Order, *, is_first: bool) -> None:
+def _require_writable(folder: Path, spec: RunSpec, *, is_first: bool) -> None:
     """Refuse now, and not after the measuring, what would be written through or over."""
-    logs = [f"logs/{env.name}{kind}.log" for env in order.envs for kind in ("", ".verify")]
+    logs = [f"logs/{env.name}{kind}.log" for env in spec.envs for kind in ("", ".verify")]
     appended = (*folder.glob("*.jsonl"), *folder.glob("logs/*.log"))
     for name in (*logs, *(file.relative_to(folder).as_posix() for file in appended)):
         require_plain(folder, name)
     if taken := [name for name in logs if is_first and (folder / name).exists()]:
         raise UsageError(f"--out {folder} already holds {taken[0]}; choose a new folder")
-    pages = {cell.suite for cell in order.plan} | {MODELS, VERSIONS, CONDITIONS}
-    reports = [own.file for own in Format if own is not Format.BEST]
-    reports += ["advice.md", "advice.json"] * bool(order.question)
+    pages = {cell.suite for cell in spec.plan} | {MODELS, VERSIONS, CONDITIONS}
+    reports = [own.file for own in ReportFormat if own is not ReportFormat.BEST]
+    reports += ["advice.md", "advice.json"] * bool(spec.question)
     require_replaceable(folder, [*reports, *(f"{PAGES}/{name}.md" for name in pages)])
 
 

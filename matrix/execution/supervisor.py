@@ -16,6 +16,7 @@ from pydantic import Field, TypeAdapter
 
 from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.compile_marks import mark_path
 from narrowbench.harness.records.job import (
     EVENTS_FILE,
     JOB_FILE,
@@ -27,15 +28,14 @@ from narrowbench.harness.records.job import (
     Ready,
     StartFailed,
 )
-from narrowbench.harness.records.marks import mark_path
 from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import EvidenceLevel, Measurement, Process, Status
 from narrowbench.harness.records.text import harmless, without_middle
 from narrowbench.matrix.base.errors import SetupError, StoppedError
 from narrowbench.matrix.base.privacy import scrub
-from narrowbench.matrix.catalog.evidence import read_evidence
-from narrowbench.matrix.catalog.locks import Lock
-from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.catalog.environments.evidence import read_evidence
+from narrowbench.matrix.catalog.environments.locks import Lock
+from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.execution.batches import batches
 from narrowbench.matrix.execution.launching import (
     START_TIMEOUT_S,
@@ -268,7 +268,7 @@ class Supervisor:
                 case Finished():
                     self._retired = event.retiring
                     row = event.row
-                    if event.condemns and row.cause:
+                    if event.fails_all_shapes and row.cause:
                         self._faults[row.variant_key] = row.cause
                     self._store_next(row)
             moved_on |= not isinstance(event, Began)
@@ -302,7 +302,7 @@ class Supervisor:
 
     def _store_next(self, row: Measurement) -> None:
         if row.status == "error":
-            _require_room(row.reason or "", self._context.stage.parent)
+            _require_disk_space(row.reason or "", self._context.stage.parent)
         if self._killed_by:
             note = f"tried again, after a worker ended with {self._killed_by}"
             row = replace(row, notes=[*row.notes, note])
@@ -349,7 +349,7 @@ class _EventReader:
                 yield _EVENT.validate_json(whole)
 
 
-def _require_room(reason: str, folder: Path) -> None:
+def _require_disk_space(reason: str, folder: Path) -> None:
     """A full disk is no fault of the kernel's. It stops the run, and the cell stays unfinished."""
     for code in (errno.ENOSPC, errno.EDQUOT):
         if os.strerror(code) in reason:

@@ -10,8 +10,8 @@ from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.job import EVENTS_FILE, TASK_FILE, Task
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import SetupError
-from narrowbench.matrix.catalog.locks import read_lock
-from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.catalog.environments.locks import read_lock
+from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.execution.gpus import claim
 from narrowbench.matrix.execution.launching import last_words, open_launch, read_log
 from narrowbench.matrix.runners import HostGpu, Installation, Launch, Runner

@@ -14,14 +14,14 @@ from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.job import EVENTS_FILE
 from narrowbench.harness.records.tile_jobs import (
     REQUESTS_FILE,
-    Answer,
     Attempt,
     Busy,
     Imported,
-    Outcome,
     Request,
-    Terms,
-    Trial,
+    TileAnswer,
+    TileOutcome,
+    TileTrial,
+    TuningJob,
 )
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.execution.launching import (
@@ -40,7 +40,7 @@ _POLL_S = 0.005
 _SILENCE_S, _ASKING_S = 0.5, 0.2
 # Each costs an engine's start. Beyond this, the fault is not the tiles'.
 _MOST_LOSSES = 20
-_ANSWER: TypeAdapter[Answer] = TypeAdapter(Annotated[Answer, Field(discriminator="answer")])
+_ANSWER: TypeAdapter[TileAnswer] = TypeAdapter(Annotated[TileAnswer, Field(discriminator="answer")])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class Site:
     installation: Installation
     stage: Path
     gpu: HostGpu | None
-    terms: Terms
+    terms: TuningJob
     keep_log: Callable[[str], None]
 
 
@@ -72,22 +72,22 @@ class _Process:
             raise SetupError(f"the worker did not start: {getattr(answer, 'reason', answer)}")
         return answer
 
-    def ask(self, request: Request, limit_s: float) -> Answer:
+    def ask(self, request: Request, limit_s: float) -> TileAnswer:
         jsonl.append(self._requests, request, durable=False)
         while isinstance(answer := self._answer(limit_s), Busy):
             pass
         return answer
 
-    def _answer(self, limit_s: float) -> Answer:
+    def _answer(self, limit_s: float) -> TileAnswer:
         line, ending, start = b"", None, time.monotonic()
         while not (line := line + self._answers.readline()).endswith(b"\n"):
             if ending:
                 self.close()
                 reason = f"the worker ended with {ending}{last_words(read_log(self._log))}"
-                return Outcome(status="error", reason=reason, retiring=True)
+                return TileOutcome(status="error", reason=reason, retiring=True)
             if (silent_s := time.monotonic() - start) > limit_s:
                 reason = f"no result within {limit_s:g} s; --timeout sets the limit"
-                return Outcome(status="timeout", reason=reason, retiring=True)
+                return TileOutcome(status="timeout", reason=reason, retiring=True)
             time.sleep(_POLL_S)
             ending = self._worker.wait(_ASKING_S) if silent_s > _SILENCE_S else None
         return _ANSWER.validate_json(line)
@@ -114,17 +114,17 @@ class Workers:
             self._current.close()
         self._current = None
 
-    def ask(self, request: Request) -> Answer:
+    def ask(self, request: Request) -> TileAnswer:
         is_new, limit_s = self._current is None, self._site.terms.timeout_s
         if not (isinstance(request, Attempt) and request.trial.tile):
             limit_s = max(limit_s, START_TIMEOUT_S)  # The layer's other kernels may compile first.
         elif is_new:
             # A tile is not to blame for the time that a process takes to warm up.
-            warm = self.ask(Attempt(Trial(request.trial.cell, None), "screen"))
-            if isinstance(warm, Outcome) and warm.status != "ok":
+            warm = self.ask(Attempt(TileTrial(request.trial.cell, None), "screen"))
+            if isinstance(warm, TileOutcome) and warm.status != "ok":
                 raise SetupError(f"the default tile fails in a new worker: {warm.reason}")
         answer = self._process().ask(request, limit_s)
-        if isinstance(answer, Outcome) and answer.retiring:
+        if isinstance(answer, TileOutcome) and answer.retiring:
             self.renew()
             self._losses += 1
             if self._losses > _MOST_LOSSES:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from narrowbench.harness.records.cases import Shape
 from narrowbench.harness.records.operations import int4
 from narrowbench.harness.records.operations.description import Description
-from narrowbench.matrix.catalog import models
-from narrowbench.matrix.catalog.checkpoints.layers import Layer, Share
-from narrowbench.matrix.catalog.shape_text import fits
+from narrowbench.matrix.catalog.inputs.shape_text import fits
+from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.catalog.models.layers import Layer, ModelShard
 from narrowbench.matrix.catalog.suites import Suite
 from narrowbench.matrix.planning.selection import Selection
 
@@ -23,11 +23,11 @@ class Taken:
     only_ops: list[str] | None = None
 
 
-def shares_of(selection: Selection) -> list[Share]:
-    return models.to_measure(selection.models, selection.tp_sizes, selection.ep_sizes)
+def shares_of(selection: Selection) -> list[ModelShard]:
+    return lookup.to_measure(selection.models, selection.tp_sizes, selection.ep_sizes)
 
 
-def taken_by(suite: Suite, share: Share, selection: Selection) -> list[Taken]:
+def taken_by(suite: Suite, share: ModelShard, selection: Selection) -> list[Taken]:
     """A suite that is named takes a checkpoint in another format as if it were unquantised."""
     runnable = [layer for layer in share.layers if _can_run(suite, layer, selection)]
     own = [layer for layer in runnable if _has_format(suite, layer)]
@@ -71,7 +71,9 @@ def cautions(suites: dict[str, Suite], selection: Selection) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _wrong_suites(suites: dict[str, Suite], share: Share, selection: Selection) -> Iterator[str]:
+def _wrong_suites(
+    suites: dict[str, Suite], share: ModelShard, selection: Selection
+) -> Iterator[str]:
     for name in selection.suites if share.is_quantised else []:
         layers = [taken.layer for taken in taken_by(suites[name], share, selection)]
         if layers and not any(_has_format(suites[name], layer) for layer in layers):
@@ -87,7 +89,7 @@ def _wrong_suites(suites: dict[str, Suite], share: Share, selection: Selection) 
             )
 
 
-def _unmeasured(suites: dict[str, Suite], share: Share, selection: Selection) -> Iterator[str]:
+def _unmeasured(suites: dict[str, Suite], share: ModelShard, selection: Selection) -> Iterator[str]:
     chosen = [suites[name] for name in selection.suites or suites]
     taken = {item.layer for suite in chosen for item in taken_by(suite, share, selection)}
     by_cause = defaultdict(list)

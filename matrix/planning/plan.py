@@ -11,12 +11,12 @@ from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import MOST_MEASUREMENTS
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.shape_text import fits
-from narrowbench.matrix.catalog.suites import Suite, Yardstick
-from narrowbench.matrix.catalog.tensor_files import StoredTensor
-from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
+from narrowbench.matrix.catalog.inputs.shape_text import fits
+from narrowbench.matrix.catalog.inputs.tensor_files import StoredTensor
+from narrowbench.matrix.catalog.suites import Suite, YardstickSpec
 from narrowbench.matrix.planning.model_layers import cautions
-from narrowbench.matrix.planning.rounds import require_room
+from narrowbench.matrix.planning.rounds import require_within_limit
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.planning.settings import Settings, Variant, parse_settings, variants_of
 from narrowbench.matrix.planning.shapes import Shaped, shapes_of, tensor_shapes
@@ -58,7 +58,7 @@ def make_plan(
             if _is_wanted(matrix, cell, selection)
         )
         contenders = list(itertools.islice(every, MOST_MEASUREMENTS + 1))
-        require_room(len(cells) + len(contenders))
+        require_within_limit(len(cells) + len(contenders))
         slow += (cell for cell in contenders if _is_too_slow(matrix, cell, selection))
         contenders = [cell for cell in contenders if not _is_too_slow(matrix, cell, selection)]
         # Every environment has torch, but one measurement of a yardstick is enough.
@@ -140,7 +140,7 @@ def _cases(suite: Suite, selection: Selection, settings: Settings) -> list[Varia
     generated: list[Variant] = []
     for alike in shapes.values():
         variants = variants_of(suite, alike[0].implied | settings.values)
-        require_room(len(generated) + len(alike) * len(variants))
+        require_within_limit(len(generated) + len(alike) * len(variants))
         generated += [
             Variant(
                 {**item.shape, **variant.fields}, variant.only_impl or item.only_impl, item.only_ops
@@ -213,7 +213,7 @@ def _narrowed(case: Case, op: str, fields: Iterable[str]) -> Case:
 
 
 def _sites(
-    matrix: Matrix, yardstick: Yardstick, envs: list[Environment], host: str
+    matrix: Matrix, yardstick: YardstickSpec, envs: list[Environment], host: str
 ) -> list[tuple[str, str]]:
     """Each environment that measures it, with the implementation."""
     if not yardstick.in_each:
@@ -225,7 +225,7 @@ def _sites(
 
 
 def _yardsticks(
-    name: str, yardstick: Yardstick, cases: list[Variant], sites: list[tuple[str, str]]
+    name: str, yardstick: YardstickSpec, cases: list[Variant], sites: list[tuple[str, str]]
 ) -> list[Cell]:
     return [
         Cell(
@@ -242,7 +242,7 @@ def _yardsticks(
     ]
 
 
-def _yardstick_case(yardstick: Yardstick, case: Case) -> Case:
+def _yardstick_case(yardstick: YardstickSpec, case: Case) -> Case:
     """Give the fields that it shares with a case. It has one dtype, which stands for either."""
     own = describe(yardstick.op).fields.get("dtype", ())
     shared = [name for name in yardstick.fields if name != "dtype" or case.get(name) in own]

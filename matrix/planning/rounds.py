@@ -20,7 +20,7 @@ Times = Mapping[Hashable, float | None]
 
 def in_rounds(cells: list[Cell], rounds: int) -> list[Cell]:
     """Each round goes through every environment. Rivals on one case stay together."""
-    require_room(len(cells) * rounds)
+    require_within_limit(len(cells) * rounds)
     return [cell for number in range(1, rounds + 1) for cell in as_round(cells, number)]
 
 
@@ -79,7 +79,7 @@ def as_round(cells: list[Cell], number: int) -> list[Cell]:
     ]
 
 
-def require_room(measurements: int) -> None:
+def require_within_limit(measurements: int) -> None:
     if measurements > MOST_MEASUREMENTS:
         raise UsageError(
             f"these options give {measurements} measurements or more; the limit is "

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from narrowbench.harness.records.cases import Case
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog import tensor_files
-from narrowbench.matrix.catalog.routing_files import Routings
+from narrowbench.matrix.catalog.inputs import tensor_files
+from narrowbench.matrix.catalog.inputs.routing_files import Routings
+from narrowbench.matrix.catalog.inputs.tensor_files import StoredTensor
 from narrowbench.matrix.catalog.suites import Suite
-from narrowbench.matrix.catalog.tensor_files import StoredTensor
 
 
 @dataclass(frozen=True)

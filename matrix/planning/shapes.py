@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 
 from narrowbench.harness.records.cases import Shape
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.shape_text import fits
+from narrowbench.matrix.catalog.inputs.shape_text import fits
+from narrowbench.matrix.catalog.inputs.tensor_files import StoredTensor
 from narrowbench.matrix.catalog.suites import Suite
-from narrowbench.matrix.catalog.tensor_files import StoredTensor
 from narrowbench.matrix.planning.model_layers import layer_shape, matrix_shape, shares_of, taken_by
 from narrowbench.matrix.planning.selection import Selection
 

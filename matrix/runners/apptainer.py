@@ -12,7 +12,7 @@ from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.base.processes import Echo, run_command
 from narrowbench.matrix.base.workspace import holding
-from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.runners import Installation, Launch, inside, recipe
 from narrowbench.matrix.runners.child import ChildWorker
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from narrowbench.matrix.base.errors import SetupError, UsageError
-from narrowbench.matrix.catalog.locks import Lock
-from narrowbench.matrix.catalog.vendors import Environment
+from narrowbench.matrix.catalog.environments.locks import Lock
+from narrowbench.matrix.catalog.environments.vendors import Environment
 from narrowbench.matrix.runners import Builder, HostGpu, Runner
 from narrowbench.matrix.runners.apptainer import ApptainerRunner
 from narrowbench.matrix.runners.local import ExistingRunner, VenvRunner

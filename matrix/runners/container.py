@@ -15,7 +15,7 @@ from docker.types import Mount
 
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.base.processes import Echo
-from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.runners import Ending, Installation, Launch, inside
 from narrowbench.matrix.runners.archives import load_archive, save_archive
 from narrowbench.matrix.runners.engine import ENGINE_ERRORS, is_rootless

@@ -13,7 +13,7 @@ from narrowbench.matrix.base.index import URL_VARIABLE, package_index
 from narrowbench.matrix.base.processes import Echo, run_command
 from narrowbench.matrix.base.uv_program import uv_program
 from narrowbench.matrix.base.workspace import holding, workspace
-from narrowbench.matrix.catalog.locks import LOCK_FILE, SOURCE_LOCK_FILE, Lock
+from narrowbench.matrix.catalog.environments.locks import LOCK_FILE, SOURCE_LOCK_FILE, Lock
 from narrowbench.matrix.runners import Installation, Launch
 from narrowbench.matrix.runners.child import ChildWorker
 from narrowbench.matrix.runners.pythons import ONLY_WHEELS, PythonSearch

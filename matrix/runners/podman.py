@@ -8,7 +8,7 @@ from pathlib import Path
 
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.base.processes import Echo
-from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.runners import Installation, Launch, inside
 from narrowbench.matrix.runners.archives import load_archive, save_archive
 from narrowbench.matrix.runners.child import ChildWorker

@@ -12,7 +12,7 @@ from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.base.processes import Echo, run_command
 from narrowbench.matrix.base.uv_program import uv_program
-from narrowbench.matrix.catalog.locks import LOCK_FILE, Lock
+from narrowbench.matrix.catalog.environments.locks import LOCK_FILE, Lock
 
 ONLY_WHEELS = ["--require-hashes", "--only-binary", ":all:"]
 # The locks are tested on these. A newer Python may have every wheel, and still no torch.compile.

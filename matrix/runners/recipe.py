@@ -12,7 +12,7 @@ from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.index import package_index
 from narrowbench.matrix.base.processes import Echo, run_command
 from narrowbench.matrix.base.workspace import workspace
-from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.environments.locks import Lock
 
 RECIPE = paths.RECIPES / "Dockerfile"
 # Mounted while a step runs, and in no layer.

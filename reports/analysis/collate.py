@@ -16,7 +16,7 @@ from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.operations.description import MEMORY
 from narrowbench.harness.records.reasons import NOT_REACHED, Reason
 from narrowbench.harness.records.results import Gpu, Measurement, Status
-from narrowbench.reports.analysis import physics, timings
+from narrowbench.reports.analysis import roofline, timings
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.load import Results
 
@@ -69,12 +69,12 @@ _COPIED += [
     "probe",
     "residual_sketch",
     *_ERRORS,
-    *physics.WORK,
+    *roofline.WORK,
 ]
 _OF_PARTS = ["label", "shape", "variant", "sizes", "fields", "mode"]
 _RENAMED = {"label": "case", "residual_sketch": "sketch"}
 _SETTING = ["run", "env", "timer", "cache", "power"]
-_BOUNDED = ["role", "cache", "math_dtype", "time_us", "tflops", "gb_s", "unranked", *physics.WORK]
+_BOUNDED = ["role", "cache", "math_dtype", "time_us", "tflops", "gb_s", "unranked", *roofline.WORK]
 
 Row = dict[str, Any]
 Columns = dict[str, np.ndarray]
@@ -226,9 +226,9 @@ def _timings(cells: list[list[Measurement]], is_ok: np.ndarray, gpus: dict[str, 
 
 def _against_ceilings(columns: Columns, gpus: dict[str, Gpu]) -> Columns:
     """Each environment has its own. A ceiling that failed is kept, and gives no roofline."""
-    found = {name: np.full(len(columns["op"]), None) for name in physics.ROOFLINE}
+    found = {name: np.full(len(columns["op"]), None) for name in roofline.ROOFLINE}
     found["unranked"] = columns["unranked"].copy()
-    numbers = ["time_us", "tflops", "gb_s", *physics.WORK]
+    numbers = ["time_us", "tflops", "gb_s", *roofline.WORK]
     frame = pd.DataFrame(
         {name: columns[name] for name in [*_SETTING, *_BOUNDED, "status", "ceiling_of"]},
         dtype=object,
@@ -243,11 +243,11 @@ def _against_ceilings(columns: Columns, gpus: dict[str, Gpu]) -> Columns:
         rates = tried["gb_s"].where(tried["ceiling_of"] == MEMORY, tried["tflops"])
         ceilings = dict(zip(tried["ceiling_of"], rates, strict=True))
         right = own.loc[own["status"] == "ok", _BOUNDED]
-        for name, values in physics.roofline(right, ceilings).items():
+        for name, values in roofline.roofline(right, ceilings).items():
             found[str(name)][values.index] = values
         if gpu := gpus.get(str(run)):
             judged = right[(right["role"] != "ceiling") & right["unranked"].isna()]
-            reasons = physics.beyond_physics(judged, gpu, ceilings)
+            reasons = roofline.beyond_physics(judged, gpu, ceilings)
             found["unranked"][reasons.index] = reasons
     return found
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from narrowbench.reports.analysis.collate import Row
-from narrowbench.reports.analysis.rivalry import Outcome, between
+from narrowbench.reports.analysis.comparison_rules import Outcome, between
 from narrowbench.reports.analysis.sections import Section, geometric_mean, ran_apart
 
 Line = dict[str, Row]  # The ok cells of one shape, by column.
@@ -21,7 +21,7 @@ _MOST_RANGES = 16
 
 
 @dataclass(frozen=True)
-class Standing:
+class Ranking:
     """Over the shapes of one size along the first axis, or of one mode, or several that agree."""
 
     places: list[Place]
@@ -51,7 +51,7 @@ def by_place(lines: Iterable[Line]) -> list[tuple[list[Place], list[Line]]]:
     ]
 
 
-def standings(section: Section) -> list[Standing]:
+def standings(section: Section) -> list[Ranking]:
     groups = by_place(section.latest[line] for line in section.leaders)
     each = [stand(places, lines, section) for places, lines in groups]
     if any(isinstance(item.places[0], str) for item in each):
@@ -60,9 +60,9 @@ def standings(section: Section) -> list[Standing]:
     return [joined(list(same)) for _, same in alike]
 
 
-def joined(parts: list[Standing]) -> Standing:
+def joined(parts: list[Ranking]) -> Ranking:
     """Led by those that lead in every part."""
-    return Standing(
+    return Ranking(
         [place for part in parts for place in part.places],
         tuple(name for name in parts[0].leaders if all(name in part.leaders for part in parts)),
         parts[0].beats_yardstick,
@@ -70,7 +70,7 @@ def joined(parts: list[Standing]) -> Standing:
     )
 
 
-def stand(places: list[Place], lines: list[Line], section: Section) -> Standing:
+def stand(places: list[Place], lines: list[Line], section: Section) -> Ranking:
     """Only kernels that ran the same shapes are ranked, so that none wins by skipping one."""
     ran = {name: [name in line for line in lines] for name in section.choices}
     widest = max(ran.values(), key=sum)
@@ -79,7 +79,7 @@ def stand(places: list[Place], lines: list[Line], section: Section) -> Standing:
     first, *others = sorted(times, key=times.__getitem__)
     tied = [name for name in others if is_close(shared, first, name)]
     over = speedup(lines, first, yardstick_of(section))
-    return Standing(places, (first, *tied), None if over is None else over > 1, lines)
+    return Ranking(places, (first, *tied), None if over is None else over > 1, lines)
 
 
 def is_close(lines: list[Line], first: str, other: str) -> bool:
@@ -132,7 +132,7 @@ class Crossover:
     loser: str
 
 
-def lead_of(standing: Standing, section: Section) -> Lead:
+def lead_of(standing: Ranking, section: Section) -> Lead:
     lines, first = standing.lines, standing.leaders[0]
     others = [name for name in section.choices if name not in standing.leaders]
     leads = {name: lead for name in others if (lead := speedup(lines, first, name))}
@@ -146,7 +146,7 @@ def lead_of(standing: Standing, section: Section) -> Lead:
     )
 
 
-def crossovers(ranked: list[Standing], section: Section) -> Iterator[Crossover]:
+def crossovers(ranked: list[Ranking], section: Section) -> Iterator[Crossover]:
     for before, after in itertools.pairwise(ranked):
         last, first = before.places[-1], after.places[0]
         if isinstance(last, str) or isinstance(first, str):

@@ -15,7 +15,7 @@ _TRAFFIC = ("inputs", "routing")
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     """The layers that are one section's work. It has a line for each of them."""
 
     section: Section
@@ -23,7 +23,7 @@ class Part:
     format: str | None  # That the section measures.
 
 
-def parts_of(model: PlannedModel, sections: list[Section]) -> list[Part]:
+def parts_of(model: PlannedModel, sections: list[Section]) -> list[ModelPart]:
     # A suite's other operations already stand beside its main one.
     mains = {(s.first["suite"], s.setting, s.first["gpu"]) for s in sections if s.is_main}
     return [
@@ -41,7 +41,7 @@ def lacking(model: PlannedModel, sections: list[Section]) -> Weight | None:
     return min(gaps, key=len, default=model.weights)[0] if all(gaps) else None
 
 
-def absent(part: Part) -> list[Weight]:
+def absent(part: ModelPart) -> list[Weight]:
     operation = part.section.operation
     planned = part.section.sides
     return [weight for weight in part.weights if weight_sides(operation, weight) not in planned]
@@ -57,9 +57,9 @@ def weight_sides(operation: Description, weight: Weight) -> Sides:
     return line_sides(operation, weight.case | dict(sides))
 
 
-def combinations(model: PlannedModel, parts: list[Part]) -> Iterator[list[Part]]:
+def combinations(model: PlannedModel, parts: list[ModelPart]) -> Iterator[list[ModelPart]]:
     """Each way in which several sections share the model, under one setting and the same inputs."""
-    groups: dict[tuple[str | None, ...], dict[str, list[Part]]] = defaultdict(dict)
+    groups: dict[tuple[str | None, ...], dict[str, list[ModelPart]]] = defaultdict(dict)
     for part in parts:
         # An unquantised model is summed as it would run in each format.
         form = None if _is_quantised(model) else part.format
@@ -74,7 +74,7 @@ def combinations(model: PlannedModel, parts: list[Part]) -> Iterator[list[Part]]
                 yield list(chosen)
 
 
-def _candidates(model: PlannedModel, sections: list[Section]) -> Iterator[Part]:
+def _candidates(model: PlannedModel, sections: list[Section]) -> Iterator[ModelPart]:
     for section in sections:
         operation, fields = section.operation, dict(section.first["fields"])
         formats = [name for name, ops in model.ops.items() if operation.name in ops]
@@ -93,7 +93,7 @@ def _candidates(model: PlannedModel, sections: list[Section]) -> Iterator[Part]:
             )
         ]
         if weights:
-            yield Part(section, weights, form)
+            yield ModelPart(section, weights, form)
 
 
 def _is_quantised(model: PlannedModel) -> bool:

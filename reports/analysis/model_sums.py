@@ -11,15 +11,15 @@ import pandas as pd
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import PlannedModel, Weight
 from narrowbench.reports.analysis.collate import Row, as_ranked, records
+from narrowbench.reports.analysis.comparison_rules import competes
 from narrowbench.reports.analysis.model_parts import (
-    Part,
+    ModelPart,
     Sides,
     combinations,
     line_sides,
     parts_of,
     weight_sides,
 )
-from narrowbench.reports.analysis.rivalry import competes
 from narrowbench.reports.analysis.sections import JUDGED, SETTING, Section
 
 Quantisers = dict[Hashable, float]
@@ -28,7 +28,7 @@ Counted = tuple[int, dict[str, Row]]
 
 
 @dataclass(frozen=True)
-class Choice:
+class SumColumn:
     """Each layer takes the fastest of these columns."""
 
     kind: Literal["yardstick", "kernel", "mix"]
@@ -50,8 +50,8 @@ class ModelSums:
     model: PlannedModel
     section: Section
     weights: list[Weight]
-    choices: list[Choice]
-    by_tokens: dict[int, dict[Choice, Total]]
+    choices: list[SumColumn]
+    by_tokens: dict[int, dict[SumColumn, Total]]
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ class WholeSums:
     """Of several sections, such as a dense one and the experts. Each has a total of its own."""
 
     model: PlannedModel
-    parts: list[Part]
-    choices: list[Choice]
-    by_tokens: dict[int, dict[Choice, list[Total]]]
+    parts: list[ModelPart]
+    choices: list[SumColumn]
+    by_tokens: dict[int, dict[SumColumn, list[Total]]]
 
 
 def model_sums(
@@ -96,9 +96,9 @@ def _activations(row: Row, quantiser: str) -> Hashable:
     return quantiser, fields, sizes, *(row[name] for name in (*SETTING, "env"))
 
 
-def _sums(model: PlannedModel, part: Part, quantisers: Quantisers) -> ModelSums:
+def _sums(model: PlannedModel, part: ModelPart, quantisers: Quantisers) -> ModelSums:
     choices = list(_choices(part.section))
-    sums: dict[int, dict[Choice, Total]] = defaultdict(dict)
+    sums: dict[int, dict[SumColumn, Total]] = defaultdict(dict)
     for tokens, layers in _layers(model, part).items():
         for choice in choices:
             if total := _sum(layers, choice.columns, part.section, quantisers):
@@ -107,11 +107,11 @@ def _sums(model: PlannedModel, part: Part, quantisers: Quantisers) -> ModelSums:
     return ModelSums(model, part.section, part.weights, kept, dict(sums))
 
 
-def _whole(model: PlannedModel, parts: list[Part], quantisers: Quantisers) -> WholeSums:
+def _whole(model: PlannedModel, parts: list[ModelPart], quantisers: Quantisers) -> WholeSums:
     columns = [_columns_by_choice(part.section) for part in parts]
     layers = [_layers(model, part) for part in parts]
     choices = [choice for choice in columns[0] if all(choice in own for own in columns)]
-    sums: dict[int, dict[Choice, list[Total]]] = defaultdict(dict)
+    sums: dict[int, dict[SumColumn, list[Total]]] = defaultdict(dict)
     for tokens, choice in itertools.product(layers[0], choices):
         totals = [
             _sum(own[tokens], names[choice], part.section, quantisers) if tokens in own else None
@@ -123,20 +123,20 @@ def _whole(model: PlannedModel, parts: list[Part], quantisers: Quantisers) -> Wh
     return WholeSums(model, parts, kept, dict(sums))
 
 
-def _columns_by_choice(section: Section) -> dict[Choice, list[str]]:
+def _columns_by_choice(section: Section) -> dict[SumColumn, list[str]]:
     """The yardstick, and each environment. Sections share no more than that."""
-    found = {Choice("yardstick", ()): [*section.yardstick.columns]} if section.yardstick else {}
+    found = {SumColumn("yardstick", ()): [*section.yardstick.columns]} if section.yardstick else {}
     rows = {name: row for line in section.measured.values() for name, row in line.items()}
     runs = {(row["env"], row["run"]) for row in rows.values()}
     for name, row in rows.items():
         if not describe(row["op"]).yardstick and competes(row["impl"]):
             is_repeated = sum(env == row["env"] for env, _ in runs) > 1
-            choice = Choice("mix", (), row["env"], row["run"] if is_repeated else None)
+            choice = SumColumn("mix", (), row["env"], row["run"] if is_repeated else None)
             found.setdefault(choice, []).append(name)
     return found
 
 
-def _layers(model: PlannedModel, part: Part) -> dict[int, list[Counted]]:
+def _layers(model: PlannedModel, part: ModelPart) -> dict[int, list[Counted]]:
     """By the number of tokens."""
     operation = part.section.operation
     lines: dict[int, dict[Sides, dict[str, Row]]] = defaultdict(dict)
@@ -152,11 +152,11 @@ def _layers(model: PlannedModel, part: Part) -> dict[int, list[Counted]]:
     }
 
 
-def _choices(section: Section) -> Iterator[Choice]:
+def _choices(section: Section) -> Iterator[SumColumn]:
     if yardstick := section.yardstick:
-        yield Choice("yardstick", yardstick.columns)
+        yield SumColumn("yardstick", yardstick.columns)
     named = yardstick.column if yardstick else None
-    yield from (Choice("kernel", (name,)) for name in section.columns if name != named)
+    yield from (SumColumn("kernel", (name,)) for name in section.columns if name != named)
     by_env: dict[tuple[str, str], set[str]] = defaultdict(set)
     for line in section.measured.values():
         for name, row in line.items():
@@ -165,7 +165,7 @@ def _choices(section: Section) -> Iterator[Choice]:
     for (env, run), names in by_env.items():
         is_repeated = sum(other == env for other, _ in by_env) > 1
         if len(names) > 1:
-            yield Choice("mix", tuple(sorted(names)), env, run if is_repeated else None)
+            yield SumColumn("mix", tuple(sorted(names)), env, run if is_repeated else None)
 
 
 def _sum(

@@ -8,8 +8,8 @@ import pandas as pd
 
 from narrowbench.harness.records.results import PlannedModel
 from narrowbench.reports.analysis.collate import collate
+from narrowbench.reports.analysis.recommendations import Findings
 from narrowbench.reports.analysis.sections import Section, split_sections
-from narrowbench.reports.analysis.stakes import Findings
 from narrowbench.reports.results.load import Results
 
 

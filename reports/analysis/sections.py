@@ -12,7 +12,7 @@ from narrowbench.harness.records.cases import fields_text
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.operations.description import Description
 from narrowbench.reports.analysis.collate import UNRANKED, Row, as_ranked, records
-from narrowbench.reports.analysis.rivalry import Outcome, between, competes
+from narrowbench.reports.analysis.comparison_rules import Outcome, between, competes
 
 SETTING = ["gpu", "timer", "cache", "power"]
 JUDGED = ["ok", "wrong", UNRANKED]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from narrowbench.harness.records.results import PlannedModel
 from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.analysis.findings import Line, Place, by_place, mean, stand
-from narrowbench.reports.analysis.model_parts import Part, line_sides, parts_of, weight_sides
+from narrowbench.reports.analysis.model_parts import ModelPart, line_sides, parts_of, weight_sides
 from narrowbench.reports.analysis.sections import Section
 
 
@@ -48,7 +48,7 @@ def _view(
     return View(model, places, times, leaders, labels)
 
 
-def _model_views(model: PlannedModel, part: Part) -> Iterator[View]:
+def _model_views(model: PlannedModel, part: ModelPart) -> Iterator[View]:
     section, operation = part.section, part.section.operation
     labels: dict[Place, dict[object, str]] = defaultdict(dict)
     for label, sizes in zip(section.cells["line"], section.cells["sizes"], strict=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from narrowbench.harness.records.text import counted
 from narrowbench.reports.compare import cautions
-from narrowbench.reports.compare.changes import Change, ceiling_moves, provenance_changes
+from narrowbench.reports.compare.changes import ProvenanceChange, ceiling_moves, provenance_changes
 from narrowbench.reports.compare.coverage import Coverage, coverage_of
 from narrowbench.reports.compare.retuned import excuse_retuned
 from narrowbench.reports.compare.sides import Side, is_unreached, pair_cells
@@ -30,7 +30,7 @@ class Comparison:
     new: Side
     threshold: float
     cells: list[Judged]  # The worst first, and the yardsticks last.
-    changes: list[Change]
+    changes: list[ProvenanceChange]
     warnings: list[str]
     coverage: Coverage
     strict: bool = False

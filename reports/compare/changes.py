@@ -9,14 +9,14 @@ from narrowbench.reports.compare.sides import Side, pair_environments
 
 
 @dataclass(frozen=True)
-class Change:
+class ProvenanceChange:
     where: str
     what: str
     old: str | None
     new: str | None
 
 
-def provenance_changes(old: Side, new: Side) -> list[Change]:
+def provenance_changes(old: Side, new: Side) -> list[ProvenanceChange]:
     changes = _between("run", _of_run(old.run), _of_run(new.run))
     if old.run.harness_files and new.run.harness_files:
         changes += _between("harness", old.run.harness_files, new.run.harness_files)
@@ -30,9 +30,9 @@ def provenance_changes(old: Side, new: Side) -> list[Change]:
     return changes
 
 
-def _between(where: str, old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
+def _between(where: str, old: dict[str, Any], new: dict[str, Any]) -> list[ProvenanceChange]:
     return [
-        Change(
+        ProvenanceChange(
             where, what, *(None if v is None else str(v) for v in (old.get(what), new.get(what)))
         )
         for what in old | new

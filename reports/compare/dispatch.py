@@ -12,7 +12,7 @@ from narrowbench.reports.results.load import Results
 
 
 @dataclass(frozen=True)
-class Choice:
+class DispatchChoice:
     backend: str | None  # As the server names it.
     kernels: tuple[str, ...]  # As the GPU's trace does. Other timers give none.
 
@@ -21,8 +21,8 @@ class Choice:
 class Switch:
     """Each side holds only what the other lacks."""
 
-    old: Choice
-    new: Choice
+    old: DispatchChoice
+    new: DispatchChoice
     cells: list[Judged]
 
 
@@ -31,7 +31,7 @@ def is_default(row: Row) -> bool:
 
 
 def switches(cells: list[Judged], results: Results) -> list[Switch]:
-    choices: dict[tuple[str | None, ...], Choice] = {}
+    choices: dict[tuple[str | None, ...], DispatchChoice] = {}
     # Few cells differ in their choice, and a large report has very many.
     choice_of, beyond = functools.cache(_choice), functools.cache(_beyond)
     for row in results.measurements:
@@ -39,7 +39,7 @@ def switches(cells: list[Judged], results: Results) -> list[Switch]:
             choice = choice_of(row.dispatched, tuple([kernel.name for kernel in row.kernels]))
             if choice.backend or choice.kernels:
                 choices.setdefault(row.key[:-1], choice)
-    found: dict[tuple[str, str, Choice, Choice], list[Judged]] = defaultdict(list)
+    found: dict[tuple[str, str, DispatchChoice, DispatchChoice], list[Judged]] = defaultdict(list)
     for cell in (cell for cell in cells if is_default(cell.new)):
         old, new = choices.get(key_of(cell.old)), choices.get(key_of(cell.new))
         if old and new and (was := beyond(old, new)) != (now := beyond(new, old)):
@@ -47,9 +47,9 @@ def switches(cells: list[Judged], results: Results) -> list[Switch]:
     return [Switch(old, new, own) for (_, _, old, new), own in found.items()]
 
 
-def _choice(backend: str | None, kernels: tuple[str, ...]) -> Choice:
+def _choice(backend: str | None, kernels: tuple[str, ...]) -> DispatchChoice:
     families = dict.fromkeys(kernel_family(name) for name in kernels if name)
-    return Choice(backend, tuple(families))
+    return DispatchChoice(backend, tuple(families))
 
 
 def kernel_family(name: str) -> str:
@@ -61,8 +61,8 @@ def kernel_family(name: str) -> str:
     return inner[1] if inner else family or name
 
 
-def _beyond(choice: Choice, other: Choice) -> Choice:
+def _beyond(choice: DispatchChoice, other: DispatchChoice) -> DispatchChoice:
     """What was not recorded on one side is no change."""
     backend = choice.backend if other.backend not in (None, choice.backend) else None
     kernels = (name for name in choice.kernels if other.kernels and name not in other.kernels)
-    return Choice(backend, tuple(kernels))
+    return DispatchChoice(backend, tuple(kernels))

@@ -11,7 +11,7 @@ from narrowbench.reports.analysis.collate import Row, as_ranked
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.analysis.sections import SETTING, geometric_mean
 from narrowbench.reports.analysis.versions import version_key
-from narrowbench.reports.compare.changes import Change, ceiling_moves, provenance_changes
+from narrowbench.reports.compare.changes import ProvenanceChange, ceiling_moves, provenance_changes
 from narrowbench.reports.compare.dispatch import Switch, switches
 from narrowbench.reports.compare.sides import Side, is_contender, pair_cells
 from narrowbench.reports.compare.verdicts import Judged, Verdict, judge_newcomers, judge_pairs
@@ -49,12 +49,12 @@ _BY_VERDICT = {
 
 
 @dataclass(frozen=True)
-class Step:
+class VersionStep:
     old: Side
     new: Side
     cells: dict[Effect, list[Judged]]  # Of the contenders. Those that never ran are left out.
     switches: list[Switch]
-    libraries: list[Change]
+    libraries: list[ProvenanceChange]
     only_old: list[Row]  # Planned for one version alone.
     only_new: list[Row]
     cautions: list[str]
@@ -72,7 +72,7 @@ class History:
     run: Run
     vendor: str
     sides: list[Side]
-    steps: list[Step]
+    steps: list[VersionStep]
 
 
 def histories(report: Report) -> Iterator[History]:
@@ -118,7 +118,7 @@ def _sides(report: Report, run: Run, envs: list[PlannedEnvironment]) -> list[Sid
     ]
 
 
-def _step(old: Side, new: Side) -> Step:
+def _step(old: Side, new: Side) -> VersionStep:
     pairing = pair_cells(old, new)
     pairs = [pair for pair in pairing.pairs if is_contender(pair[1])]
     judged = judge_pairs(pairs, THRESHOLD) + judge_newcomers(pairing.only_new)
@@ -129,7 +129,7 @@ def _step(old: Side, new: Side) -> Step:
     statuses = ((c.old["status"], c.new["status"], c.new["impl"]) for c in by_effect[None])
     withdrawn = (impl for was, now, impl in statuses if (was, now) == ("wrong", "unsupported"))
     shown = {f"package {name}" for side in (old, new) for name in side.envs[0].libraries}
-    return Step(
+    return VersionStep(
         old,
         new,
         cells,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from narrowbench.harness.records.results import FAILURES
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import Row
-from narrowbench.reports.analysis.rivalry import TIE_REACH, Outcome, outcome
+from narrowbench.reports.analysis.comparison_rules import TIE_REACH, Outcome, outcome
 from narrowbench.reports.analysis.sections import SETTING
 from narrowbench.reports.compare.sides import is_contender, is_unreached
 

@@ -8,7 +8,7 @@ PAGES = "pages"
 MODELS, VERSIONS, CONDITIONS = "whole-models", "versions-and-gpus", "conditions"
 
 
-class Format(StrEnum):
+class ReportFormat(StrEnum):
     MARKDOWN = "md"
     SUMMARY = "summary"
     CSV = "csv"
@@ -18,5 +18,5 @@ class Format(StrEnum):
 
     @property
     def file(self) -> str:
-        others = {Format.BEST: "report.best.json", Format.SUMMARY: "report.summary.md"}
+        others = {ReportFormat.BEST: "report.best.json", ReportFormat.SUMMARY: "report.summary.md"}
         return others.get(self, f"report.{self}")

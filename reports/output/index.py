@@ -4,10 +4,10 @@ from collections import Counter
 
 from narrowbench.harness.records.results import FAILURES, Run
 from narrowbench.reports.analysis.report import Report
-from narrowbench.reports.output.parts import Links, Part, file_names, with_content
-from narrowbench.reports.tables import across
+from narrowbench.reports.output.document import DocumentPart, Links, file_names, with_content
+from narrowbench.reports.tables import versions_and_gpus
 from narrowbench.reports.tables.findings import versus
-from narrowbench.reports.tables.stakes import pick_cells
+from narrowbench.reports.tables.recommendations import pick_cells
 from narrowbench.reports.tables.table import Table, without_empty_columns
 
 _FOLDER = "runs"
@@ -23,15 +23,15 @@ def run_pages(report: Report) -> dict[str, Report]:
     }
 
 
-def index_parts(report: Report, pages: dict[str, Report]) -> list[Part]:
+def index_parts(report: Report, pages: dict[str, Report]) -> list[DocumentPart]:
     links = {_name(own): page for page, own in pages.items()}
     headers = ["Run", "Environments", "Suites", "ok", "Failed"]
     runs = Table("Runs", headers, list(map(_run_row, pages.values())), (3, 4), links=links)
     parts = [
-        Part("Runs", [runs, Links("Side by side:", {"report": "all runs in one report"})]),
-        Part("What to use", [*_picks(list(pages.values()), links)]),
-        Part("Across versions", [across.versions(report.sections)]),
-        Part("Across GPUs", [across.gpus(report.frame)]),
+        DocumentPart("Runs", [runs, Links("Side by side:", {"report": "all runs in one report"})]),
+        DocumentPart("What to use", [*_picks(list(pages.values()), links)]),
+        DocumentPart("Across versions", [versions_and_gpus.versions(report.sections)]),
+        DocumentPart("Across GPUs", [versions_and_gpus.gpus(report.frame)]),
     ]
     return with_content(parts)
 

@@ -6,8 +6,15 @@ import re
 
 from tabulate import DataRow, TableFormat, tabulate
 
-from narrowbench.reports.output.formats import PAGES, Format
-from narrowbench.reports.output.parts import SUMMARY, Block, Command, Links, Part, by_page
+from narrowbench.reports.output.document import (
+    SUMMARY,
+    Block,
+    Command,
+    DocumentPart,
+    Links,
+    by_page,
+)
+from narrowbench.reports.output.formats import PAGES, ReportFormat
 from narrowbench.reports.plots import FOLDER, Plot
 from narrowbench.reports.tables.table import Table, printable
 
@@ -18,14 +25,14 @@ _SPECIAL = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)
 _LIST_MARK = re.compile(r"^(?!--[a-z])(\d*)([-+.)=])")
 
 
-def render_markdown(title: str, parts: list[Part]) -> str:
+def render_markdown(title: str, parts: list[DocumentPart]) -> str:
     """Every page in one text."""
     return _page(f"# {escape(title)}", parts, None)
 
 
-def markdown_files(title: str, parts: list[Part]) -> dict[str, str]:
+def markdown_files(title: str, parts: list[DocumentPart]) -> dict[str, str]:
     """The summary, and then the pages that it links to."""
-    files, first = {}, Format.MARKDOWN.file
+    files, first = {}, ReportFormat.MARKDOWN.file
     for page, own in by_page(parts).items():
         name, root, heading = first, "", f"# {escape(title)}"
         if page != SUMMARY:
@@ -35,7 +42,7 @@ def markdown_files(title: str, parts: list[Part]) -> dict[str, str]:
     return files
 
 
-def _page(heading: str, parts: list[Part], root: str | None) -> str:
+def _page(heading: str, parts: list[DocumentPart], root: str | None) -> str:
     """Pages and plots are linked only if the way to the report's folder is given."""
     blocks = [heading]
     for part in parts:

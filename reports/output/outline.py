@@ -1,14 +1,26 @@
 """The order of a report for people: a summary, and then the pages that hold its evidence."""
 
 from narrowbench.reports.analysis.baselines import choose_baselines
+from narrowbench.reports.analysis.recommendations import Findings
 from narrowbench.reports.analysis.report import Report
-from narrowbench.reports.analysis.stakes import Findings
 from narrowbench.reports.compare.upgrades import History, histories
+from narrowbench.reports.output.document import (
+    Block,
+    Command,
+    DocumentPart,
+    file_names,
+    with_content,
+)
 from narrowbench.reports.output.formats import CONDITIONS, MODELS, VERSIONS
-from narrowbench.reports.output.front import front_page
-from narrowbench.reports.output.parts import Block, Command, Part, file_names, with_content
+from narrowbench.reports.output.front_page import front_page
 from narrowbench.reports.plots import Plot, leading_plot, plots_of, version_plots
-from narrowbench.reports.tables import across, findings, outcomes, stakes, upgrades
+from narrowbench.reports.tables import (
+    findings,
+    outcomes,
+    recommendations,
+    upgrades,
+    versions_and_gpus,
+)
 from narrowbench.reports.tables.models import model_tables
 from narrowbench.reports.tables.provenance import lock_warnings, provenance_tables
 from narrowbench.reports.tables.speed import comparison_tables
@@ -16,23 +28,27 @@ from narrowbench.reports.tables.speed import comparison_tables
 _ABRIDGED = " This section is too large to show each shape; the CSV has every figure."
 
 
-def outline(report: Report) -> list[Part]:
+def outline(report: Report) -> list[DocumentPart]:
     frame, sections = report.frame, report.sections
     suites, plots = suite_pages(report), plots_of(report)
     found = list(histories(report))
-    behind: list[Part] = []
+    behind: list[DocumentPart] = []
     for suite, page in suites.items():
         places = [at for at, section in enumerate(sections) if section.first["suite"] == suite]
         own = [report.findings[at] for at in places]
-        behind.append(Part(f"Findings for {suite}", _suite_findings(own), page))
+        behind.append(DocumentPart(f"Findings for {suite}", _suite_findings(own), page))
         behind += [_section_part(report, at, plots[at], page) for at in places]
     models = report.likely_models
     behind = with_content(
         [
             *behind,
-            Part("Sums over a model", [*model_tables(frame, sections, models)], MODELS),
+            DocumentPart("Sums over a model", [*model_tables(frame, sections, models)], MODELS),
             *_upgrade_parts(found),
-            Part("Each kernel", [across.versions(sections), across.gpus(frame)], VERSIONS),
+            DocumentPart(
+                "Each kernel",
+                [versions_and_gpus.versions(sections), versions_and_gpus.gpus(frame)],
+                VERSIONS,
+            ),
             *_condition_parts(report),
         ]
     )
@@ -49,20 +65,20 @@ def suite_pages(report: Report) -> dict[str, str]:
 def _suite_findings(own: list[Findings]) -> list[Block]:
     return [
         findings.fastest(own),
-        findings.crossings(own) + stakes.drivers(own) + stakes.unserved(own),
-        stakes.avoid(own),
-        stakes.headroom(own),
+        findings.crossings(own) + recommendations.drivers(own) + recommendations.unserved(own),
+        recommendations.avoid(own),
+        recommendations.headroom(own),
     ]
 
 
-def _section_part(report: Report, index: int, plots: list[Plot], page: str) -> Part:
+def _section_part(report: Report, index: int, plots: list[Plot], page: str) -> DocumentPart:
     section = report.sections[index]
     first, *rest = comparison_tables(section, choose_baselines(section, report.baselines))
     setting = section.setting + _ABRIDGED * section.is_huge
-    return Part(section.title, [setting, *plots, first, *rest], page)
+    return DocumentPart(section.title, [setting, *plots, first, *rest], page)
 
 
-def _upgrade_parts(found: list[History]) -> list[Part]:
+def _upgrade_parts(found: list[History]) -> list[DocumentPart]:
     parts = []
     for history, plots in zip(found, version_plots(found), strict=True):
         blocks: list[Block] = [[upgrades.verdict(step) for step in history.steps], *plots]
@@ -73,11 +89,11 @@ def _upgrade_parts(found: list[History]) -> list[Part]:
                 blocks.append(" ".join([f"{upgrades.title(step)}.", *remarks]))
         run, is_repeated = history.run, sum(h.vendor == history.vendor for h in found) > 1
         where = f" ({run.gpu or 'CPU'}, run {run.run})" * is_repeated
-        parts.append(Part(f"Upgrading {history.vendor}{where}", blocks, VERSIONS))
+        parts.append(DocumentPart(f"Upgrading {history.vendor}{where}", blocks, VERSIONS))
     return parts
 
 
-def _condition_parts(report: Report) -> list[Part]:
+def _condition_parts(report: Report) -> list[DocumentPart]:
     frame, results = report.frame, report.results
     not_run = outcomes.not_run(frame)
     blocks: dict[str, list[Block]] = {
@@ -90,4 +106,4 @@ def _condition_parts(report: Report) -> list[Part]:
             Command("narrowbench reproduce ."),
         ],
     }
-    return [Part(title, own, CONDITIONS) for title, own in blocks.items()]
+    return [DocumentPart(title, own, CONDITIONS) for title, own in blocks.items()]

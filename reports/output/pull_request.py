@@ -3,10 +3,10 @@
 import re
 
 from narrowbench.harness.records.text import harmless
-from narrowbench.reports.analysis.duels import Duel
+from narrowbench.reports.analysis.head_to_head import HeadToHead
 from narrowbench.reports.output import markdown
 from narrowbench.reports.results.load import Results
-from narrowbench.reports.tables import duels as tables
+from narrowbench.reports.tables import head_to_head as tables
 
 _ABOUT_PATHS = (
     "Each PATH is a Python that has that environment's packages. Without its --python, a pinned "
@@ -16,7 +16,7 @@ _MOST_OPEN_LINES = 12
 
 
 def render_pull_request(
-    every: list[list[Duel]], results: Results, commands: list[list[str]]
+    every: list[list[HeadToHead]], results: Results, commands: list[list[str]]
 ) -> str:
     """Each command is a list of quoted pieces, between which a line may break."""
     blocks = []

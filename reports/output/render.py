@@ -5,10 +5,10 @@ from pathlib import Path
 
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.output import exports
-from narrowbench.reports.output.formats import INDEX, Format
+from narrowbench.reports.output.formats import INDEX, ReportFormat
 from narrowbench.reports.output.markdown import markdown_files, render_markdown
 from narrowbench.reports.output.outline import outline
-from narrowbench.reports.output.replacing import replace_reports
+from narrowbench.reports.output.overwrite import replace_reports
 from narrowbench.reports.output.summary import summary_parts
 from narrowbench.reports.plots import FOLDER, Plot
 
@@ -38,7 +38,7 @@ def rendered_files(report: Report, formats: list[str]) -> Iterator[tuple[str, st
 
             yield from html_files(report, parts)
         else:
-            yield Format(name).file, _EXPORTS[name](report)
+            yield ReportFormat(name).file, _EXPORTS[name](report)
     if "md" in formats:
         plots = (block for part in parts for block in part.blocks if isinstance(block, Plot))
         yield from ((f"{FOLDER}/{plot.file}", plot.svg) for plot in dict.fromkeys(plots))
@@ -50,5 +50,5 @@ def write_reports(
     """Write the reports, and `others` with them or not at all. Give the reports' paths."""
     files = dict(rendered_files(report, formats))
     replace_reports(folder, files | (others or {}))
-    names = [*(Format(name).file for name in dict.fromkeys(formats)), INDEX]
+    names = [*(ReportFormat(name).file for name in dict.fromkeys(formats)), INDEX]
     return [folder / name for name in names if name in files]

@@ -1,8 +1,8 @@
 """The summary: the answer first, and short enough to paste into a pull request."""
 
+from narrowbench.reports.analysis.comparison_rules import competes
 from narrowbench.reports.analysis.report import Report
-from narrowbench.reports.analysis.rivalry import competes
-from narrowbench.reports.output.parts import Block, Part, with_content
+from narrowbench.reports.output.document import Block, DocumentPart, with_content
 from narrowbench.reports.tables import caveats, figures, summary
 from narrowbench.reports.tables.suites import FASTEST, suite_tables
 from narrowbench.reports.tables.table import Table
@@ -30,7 +30,7 @@ def _legend(tables: list[Table]) -> str:
     return " ".join([*marks, *wrong, "A dash is a case that the kernel does not take.", _ERRORS])
 
 
-def summary_parts(report: Report) -> list[Part]:
+def summary_parts(report: Report) -> list[DocumentPart]:
     results, frame = report.results, report.frame
     suites = suite_tables(report.sections)
     times = [own.comparison() for own in suites]
@@ -44,13 +44,13 @@ def summary_parts(report: Report) -> list[Part]:
         notes.append("Emulations and narrowbench's own kernels show only where no library's ran.")
     return with_content(
         [
-            Part("", opening),
+            DocumentPart("", opening),
             *(
-                Part(own.title, [own.answer(), table, own.accuracy()])
+                DocumentPart(own.title, [own.answer(), table, own.accuracy()])
                 for own, table in zip(suites, times, strict=True)
             ),
-            Part("Faults and caveats", [[*faults, *summary.caveat_lines(frame)]]),
-            Part(
+            DocumentPart("Faults and caveats", [[*faults, *summary.caveat_lines(frame)]]),
+            DocumentPart(
                 "How it was measured",
                 [[*summary.setting(results, frame), *notes, *summary.not_measured(results, frame)]],
             ),

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from narrowbench.harness.records.cases import shape_text
 from narrowbench.reports.analysis.baselines import choose_baselines
 from narrowbench.reports.analysis.collate import Row
+from narrowbench.reports.analysis.comparison_rules import OWN
 from narrowbench.reports.analysis.findings import Line, Place, yardstick_of
-from narrowbench.reports.analysis.rivalry import OWN
 from narrowbench.reports.analysis.sections import Section, geometric_mean
 from narrowbench.reports.compare.dispatch import is_default
 from narrowbench.reports.plots.styles import YARDSTICK, Style, style_of

@@ -3,7 +3,7 @@
 import zlib
 from dataclasses import dataclass
 
-from narrowbench.reports.analysis.rivalry import EMULATION
+from narrowbench.reports.analysis.comparison_rules import EMULATION
 
 # Okabe and Ito's colours, then others that stay apart for colour-blind readers. Each is kept to a
 # middle lightness, which shows on white and on near black. The marker says the same again.

@@ -98,7 +98,7 @@ def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
     for folder, file in files:
         for place, record in _read(file, warnings):
             if isinstance(record, Measurement):
-                _require_room(len(stored) // 2, place)
+                _require_within_limit(len(stored) // 2, place)
                 _require_sketch(record.residual_sketch, place)
                 # Sorting gives both ends and the median at once.
                 samples = sorted(record.samples_us)
@@ -108,7 +108,7 @@ def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
             elif isinstance(record, Run):
                 runs_in[folder].append(record)
                 sizes[record.run] = len(record.plan)
-                _require_room(sum(sizes.values()), place)
+                _require_within_limit(sum(sizes.values()), place)
             # A folder that is given twice, or copied, adds nothing.
             first, known = stored.setdefault(_identity(record), (place, record))
             if known is not record and known != record:
@@ -152,7 +152,7 @@ def _extra_rounds(left: Iterable[Stored], runs: dict[str, Run]) -> list[Measurem
     return sorted(rows.values(), key=lambda row: (row.round, row.run, row.key))
 
 
-def _require_room(measurements: int, place: Place) -> None:
+def _require_within_limit(measurements: int, place: Place) -> None:
     if measurements > MOST_MEASUREMENTS:
         raise ReportError(f"{place}: a report holds at most {MOST_MEASUREMENTS} measurements")
 

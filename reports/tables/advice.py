@@ -7,15 +7,15 @@ from narrowbench.reports.analysis.advice.findings import (
     ADVISED,
     Advice,
     BackendFinding,
+    CommandLine,
     EngineAdvice,
     FlagFinding,
-    Launch,
     Step,
 )
-from narrowbench.reports.analysis.advice.weights import leaves_no_room
+from narrowbench.reports.analysis.advice.memory import fills_the_gpu
 from narrowbench.reports.analysis.collate import caveat_text
 from narrowbench.reports.tables import caveats, figures
-from narrowbench.reports.tables.advice_checks import check_lines, check_tables
+from narrowbench.reports.tables.advice_verification import check_lines, check_tables
 from narrowbench.reports.tables.table import Table
 
 _LABELS = {
@@ -99,7 +99,7 @@ def _without_times(engine: EngineAdvice) -> list[Block]:
 
 def _too_large(advice: Advice) -> Iterator[str]:
     weights, memory = advice.weight_bytes, advice.memory_bytes
-    if memory and leaves_no_room(weights, memory):
+    if memory and fills_the_gpu(weights, memory):
         yield (
             f"This model does not fit at TP {advice.tp_size}: the measured layers' weights alone "
             f"take {weights / 2**30:.1f} GiB of each GPU, which has {memory / 2**30:.1f}. With "
@@ -126,7 +126,7 @@ def _headline(engine: EngineAdvice) -> str:
     return f"For your mix, these layers are {speedup} as fast with this{_crossing(advised)}:"
 
 
-def _crossing(launch: Launch) -> str:
+def _crossing(launch: CommandLine) -> str:
     counts = " and ".join(map(str, launch.crossings))
     return f" (the lead changes near {counts} tokens)" if counts else ""
 

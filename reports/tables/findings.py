@@ -1,8 +1,8 @@
 """The findings, as a table and as sentences."""
 
-from narrowbench.reports.analysis.findings import Lead, Place, Standing, crossovers, lead_of
+from narrowbench.reports.analysis.findings import Lead, Place, Ranking, crossovers, lead_of
+from narrowbench.reports.analysis.recommendations import Findings
 from narrowbench.reports.analysis.sections import Section
-from narrowbench.reports.analysis.stakes import Findings
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table, without_empty_columns
 
@@ -75,7 +75,7 @@ def _axis(section: Section) -> str:
     return section.operation.axes[0].upper()
 
 
-def _cells(standing: Standing, lead: Lead, section: Section) -> list[str]:
+def _cells(standing: Ranking, lead: Lead, section: Section) -> list[str]:
     has_rival = lead.runner_up or standing.leaders[1:]
     return [
         span(standing.places, section),
@@ -88,7 +88,7 @@ def _cells(standing: Standing, lead: Lead, section: Section) -> list[str]:
     ]
 
 
-def _caption(ranked: list[Standing], leads: list[Lead]) -> str:
+def _caption(ranked: list[Ranking], leads: list[Lead]) -> str:
     caption = "Figures are the first-named kernel's, as geometric means over the shapes."
     if any(standing.leaders[1:] for standing in ranked):
         caption += " Names joined by = differ by less than the noise, or with one round, 4%."

@@ -5,8 +5,14 @@ import itertools
 import pandas as pd
 
 from narrowbench.harness.records.results import PlannedModel, Weight
-from narrowbench.reports.analysis.model_sums import Choice, ModelSums, Total, WholeSums, model_sums
-from narrowbench.reports.analysis.rivalry import OWN
+from narrowbench.reports.analysis.comparison_rules import OWN
+from narrowbench.reports.analysis.model_sums import (
+    ModelSums,
+    SumColumn,
+    Total,
+    WholeSums,
+    model_sums,
+)
 from narrowbench.reports.analysis.sections import Section
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
@@ -75,7 +81,7 @@ def _title(model: PlannedModel, work: str) -> str:
     )
 
 
-def _heading(choice: Choice, section: Section) -> str:
+def _heading(choice: SumColumn, section: Section) -> str:
     if choice.kind == "yardstick" and section.yardstick:
         return section.yardstick.name
     if choice.kind == "mix":

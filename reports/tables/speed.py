@@ -9,14 +9,14 @@ import pandas as pd
 
 from narrowbench.harness.records import sketch
 from narrowbench.reports.analysis import noise
-from narrowbench.reports.analysis.rivalry import OWN
+from narrowbench.reports.analysis.comparison_rules import OWN
 from narrowbench.reports.analysis.sections import Section, geometric_mean, ran_apart
 from narrowbench.reports.tables import caveats, figures
 from narrowbench.reports.tables.table import Table
 
 _MOST_PAIRED = 24
 _THROTTLED = "‡"
-_SHARED = "§"
+_SHARED = "."
 _CACHED = "¶"
 _APART = "≈"
 

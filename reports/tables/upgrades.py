@@ -8,8 +8,8 @@ from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.compare.cautions import about_cards
-from narrowbench.reports.compare.dispatch import Choice, is_default
-from narrowbench.reports.compare.upgrades import HARMS, THRESHOLD, Effect, Step, mean_ratio
+from narrowbench.reports.compare.dispatch import DispatchChoice, is_default
+from narrowbench.reports.compare.upgrades import HARMS, THRESHOLD, Effect, VersionStep, mean_ratio
 from narrowbench.reports.compare.verdicts import Judged
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
@@ -28,11 +28,11 @@ PLOT_CAPTION = (
 )
 
 
-def title(step: Step) -> str:
+def title(step: VersionStep) -> str:
     return " to ".join(step.names)
 
 
-def verdict(step: Step) -> str:
+def verdict(step: VersionStep) -> str:
     """It stands alone, on a terminal too."""
     if not step.cells:
         return f"{title(step)}: no cell ran in both."
@@ -51,7 +51,7 @@ def verdict(step: Step) -> str:
     return " ".join(sentences)
 
 
-def _headline(step: Step) -> str:
+def _headline(step: VersionStep) -> str:
     for effects, words in (
         ([Effect.WRONG], "wrong results from"),
         (HARMS, "worse for"),
@@ -66,7 +66,7 @@ def _headline(step: Step) -> str:
     return "nothing that could be judged got worse" if unjudged else "nothing got worse"
 
 
-def remarks(step: Step) -> list[str]:
+def remarks(step: VersionStep) -> list[str]:
     """What limits the verdict."""
     found = []
     if step.libraries:
@@ -90,7 +90,7 @@ def remarks(step: Step) -> list[str]:
     return [*found, *about_cards(cells, THRESHOLD), *step.cautions]
 
 
-def changes(step: Step) -> Table:
+def changes(step: VersionStep) -> Table:
     totals = Counter(_kernel(cell) for cells in step.cells.values() for cell in cells)
     rows = [
         [
@@ -108,7 +108,7 @@ def changes(step: Step) -> Table:
     return Table(f"What changed, {title(step)}", headers, rows, [3, 4], METHOD)
 
 
-def default_kernels(step: Step) -> Table:
+def default_kernels(step: VersionStep) -> Table:
     rows = [
         [
             switch.cells[0].new["op"],
@@ -171,6 +171,6 @@ def _cases(rows: list[Row]) -> str:
     return f"{len(rows)}, with {axis.upper()} = {span}"
 
 
-def _choice(choice: Choice) -> str:
+def _choice(choice: DispatchChoice) -> str:
     names = (n if len(n) <= _LONGEST_KERNEL else f"{n[:_LONGEST_KERNEL]}…" for n in choice.kernels)
     return ": ".join(filter(None, [choice.backend, ", ".join(names)])) or figures.ABSENT

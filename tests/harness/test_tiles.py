@@ -10,15 +10,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from narrowbench.harness.records.tiles import MOST_TOKENS, Choice, Schedule, Span, Tile
-from narrowbench.harness.worker.ahead.forks import in_forks
+from narrowbench.harness.records.tiles import MOST_TOKENS, Schedule, Span, Tile, TileChoice
+from narrowbench.harness.worker.precompile.forks import in_forks
 
 SMALL, LARGE, OURS = (Tile(m, 64, 128, 1, 4, 3).entry for m in (16, 64, 32))
 WITH_TMA = LARGE | {"USE_TMA": True}
 
 
 def schedule(downs):
-    spans = [Span(1, 64, Choice(SMALL, downs[0])), Span(65, MOST_TOKENS, Choice(LARGE, downs[1]))]
+    spans = [
+        Span(1, 64, TileChoice(SMALL, downs[0])),
+        Span(65, MOST_TOKENS, TileChoice(LARGE, downs[1])),
+    ]
     return Schedule(variable="V", up_path="up", down_path="down", spans=spans)
 
 
@@ -35,8 +38,8 @@ def test_a_tile_serves_its_spans_and_every_other_count_keeps_both_its_tiles(span
     files = tuned.files()
     for tokens in (*range(1, 140), 10**6):
         is_ours = any(first <= tokens <= first + more for first, more in spans)
-        wanted = Choice(OURS, OURS) if is_ours else before.at(tokens)
-        assert Choice(nearest(files["up"], tokens), nearest(files["down"], tokens)) == wanted
+        wanted = TileChoice(OURS, OURS) if is_ours else before.at(tokens)
+        assert TileChoice(nearest(files["up"], tokens), nearest(files["down"], tokens)) == wanted
 
 
 def test_an_engine_with_no_second_file_gets_none():

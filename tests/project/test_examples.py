@@ -9,7 +9,7 @@ import sys
 import pytest
 import yaml
 
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from tests.support import ON_CPU, ON_STUB, ROOT, edit, script
 from tests.support.engines import require_engine
 from tests.support.folder_index import FolderIndex

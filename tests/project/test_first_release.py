@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from narrowbench.matrix.catalog.user_matrix import open_matrix
+from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.output.render import render
 from narrowbench.reports.results.files import run_file, run_folders

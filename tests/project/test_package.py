@@ -12,8 +12,8 @@ import pytest
 from uv import find_uv_bin
 
 from narrowbench import __version__
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.catalog.suites import load_suites
-from narrowbench.matrix.catalog.vendors import load_matrix
 from narrowbench.reports.results.schema import schema_text
 from tests.support import ON_CPU, ROOT, contenders, copy_checkout, narrowbench, records
 from tests.support.engines import BASE

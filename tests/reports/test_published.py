@@ -10,10 +10,10 @@ import torch
 
 from narrowbench.harness.base.inputs import digest
 from narrowbench.harness.operations import OPERATIONS
-from narrowbench.matrix.catalog.evidence import proofs_in, read_evidence
-from narrowbench.matrix.catalog.locks import read_lock
-from narrowbench.matrix.catalog.vendors import load_matrix
-from narrowbench.matrix.commands.advice_files import advice_of, open_evidence
+from narrowbench.matrix.catalog.environments.evidence import proofs_in, read_evidence
+from narrowbench.matrix.catalog.environments.locks import read_lock
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
+from narrowbench.matrix.commands.advise.files import advice_of, open_evidence
 from narrowbench.matrix.commands.publish import publications, published_files
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.compare import compare

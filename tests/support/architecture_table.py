@@ -16,13 +16,13 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.checkpoints import architectures
-from narrowbench.matrix.catalog.checkpoints.blocks import block, count_blocks
-from narrowbench.matrix.catalog.checkpoints.config import Config
-from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint
-from narrowbench.matrix.catalog.checkpoints.module_names import ModuleNames
-from narrowbench.matrix.catalog.checkpoints.parts import Linear, Split
-from narrowbench.matrix.catalog.checkpoints.stray_fields import SIZING
+from narrowbench.matrix.catalog.models import architectures
+from narrowbench.matrix.catalog.models.blocks import block, count_blocks
+from narrowbench.matrix.catalog.models.config import Config
+from narrowbench.matrix.catalog.models.layers import Checkpoint
+from narrowbench.matrix.catalog.models.module_names import ModuleNames
+from narrowbench.matrix.catalog.models.parts import Linear, Split
+from narrowbench.matrix.catalog.models.stray_fields import SIZING
 from tests.support import ROOT
 from tests.support import transformers_models as built
 
@@ -50,7 +50,7 @@ def decoder_types():
 
 def table():
     decoders, types = decoder_types(), {}
-    text = "".join((ROOT / f"matrix/catalog/checkpoints/{x}.py").read_text() for x in _READERS)
+    text = "".join((ROOT / f"matrix/catalog/models/{x}.py").read_text() for x in _READERS)
     wanted = {prefix + word for word in re.findall(r'"(\w+)"', text) for prefix in ("", "swa_")}
     wanted.add("vocab_size")  # It sizes the embedding.
     for kind in sorted({*CAUSAL, *decoders.values()} - decoders.keys() - _MISREAD):
@@ -167,4 +167,4 @@ def _is_read_rightly(kind, entry, model):
 
 
 if __name__ == "__main__":
-    (ROOT / "matrix/catalog/checkpoints/architectures.json").write_text(text())
+    (ROOT / "matrix/catalog/models/architectures.json").write_text(text())

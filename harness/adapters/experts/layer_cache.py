@@ -26,12 +26,12 @@ def cached_layer(inputs: MoeInputs, key: Hashable, load: Callable[[], _Layer]) -
         layer: _Layer = own[key]
     else:
         layer = load()
-        if _has_room(inputs.x.device):
+        if _has_spare_memory(inputs.x.device):
             own[key] = layer
     return layer
 
 
-def _has_room(device: torch.device) -> bool:
+def _has_spare_memory(device: torch.device) -> bool:
     if device.type != "cuda":
         return True
     free, total = torch.cuda.mem_get_info(device)

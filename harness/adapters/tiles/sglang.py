@@ -7,7 +7,7 @@ from typing import Any
 
 from narrowbench.harness.adapters.experts import sglang as experts
 from narrowbench.harness.adapters.tiles import TiledEngine, arguments_given
-from narrowbench.harness.records.tiles import Choice, Entry, Schedule, spans_of
+from narrowbench.harness.records.tiles import Entry, Schedule, TileChoice, spans_of
 
 
 class _Sglang(TiledEngine):
@@ -31,9 +31,9 @@ class _Sglang(TiledEngine):
 
         asked = arguments_given(fused_moe, "try_get_optimal_moe_config", run)
 
-        def choose(tokens: int) -> Choice:
+        def choose(tokens: int) -> TileChoice:
             up, (down, _) = fused_moe.try_get_optimal_moe_config(**asked | {"M": tokens})
-            return Choice(up, down or up)
+            return TileChoice(up, down or up)
 
         count, _, width = asked["w2_shape"]
         kind = asked["dtype"], asked["block_shape"], asked["per_channel_quant"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from narrowbench.harness.adapters.experts import vllm as experts
 from narrowbench.harness.adapters.tiles import TiledEngine, arguments_given
-from narrowbench.harness.records.tiles import Choice, Entry, Schedule, spans_of
+from narrowbench.harness.records.tiles import Entry, Schedule, TileChoice, spans_of
 
 
 class _Vllm(TiledEngine):
@@ -34,9 +34,11 @@ class _Vllm(TiledEngine):
         # A second file that it ships would go on applying, unless the folder has one too.
         downs = block and fused_moe.get_moe_configs(*layer, *block, down_moe=True)
 
-        def choose(tokens: int) -> Choice:
+        def choose(tokens: int) -> TileChoice:
             up = fused_moe.try_get_optimal_moe_config(**asked | {"M": tokens})
-            return Choice(up, downs[min(downs, key=lambda m: abs(m - tokens))] if downs else None)
+            return TileChoice(
+                up, downs[min(downs, key=lambda m: abs(m - tokens))] if downs else None
+            )
 
         name = fused_moe.get_config_file_name(*layer, block)
         return Schedule(

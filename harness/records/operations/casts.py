@@ -30,7 +30,7 @@ MX_MODES = {
     "_".join(mode.words(with_format=True)): mode for mode in [*map(CastMode, _DIMS), *_QUANTISING]
 }
 
-_HARD_SHAPES = {
+_PROBE_SHAPES = {
     "small": {"m": 168, "k": 256},
     "one-row": {"m": 1, "k": 384},
     "partial-tile": {"m": 1093, "k": 256},
@@ -41,7 +41,7 @@ _pass = partial(
     axes=("m", "k"),
     rate="bytes",
     activations=("m", "k"),
-    hard_shapes=_HARD_SHAPES,
+    probe_shapes=_PROBE_SHAPES,
     footprint=lambda case: 12 * case["m"] * case["k"],
 )
 _INPUTS = {"inputs": ("gaussian", "outliers")}

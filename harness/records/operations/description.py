@@ -42,7 +42,7 @@ class Description:
 
     # Small shapes that every implementation must get right, by the name of their probe. Hard
     # values are tried on the first that it takes. A size is lowered to a multiple that it needs.
-    hard_shapes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    probe_shapes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     # Values of a field, beside those that are timed, for a user's function that names it.
     probed_values: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
 

@@ -20,7 +20,7 @@ _SMALL_GROUPS = {"m": 72, "n": 256, "k": 1024, "experts": 4}
 _MANY_GROUPS = {"m": 700, "n": 128, "k": 128, "experts": 300}
 
 
-def _hard_shapes(small: dict[str, int]) -> dict[str, dict[str, int]]:
+def _probe_shapes(small: dict[str, int]) -> dict[str, dict[str, int]]:
     """Engines compile for each shape of weight, so only M varies."""
     return {"small": small, "one-row": small | {"m": 1}, "partial-tile": small | {"m": 1093}}
 
@@ -49,7 +49,7 @@ _layer = partial(
     builder="harness.operations.experts:moe",
     axes=("m", "n", "k", "experts", "top_k"),
     rate="flops",
-    hard_shapes=_hard_shapes(_SMALL),
+    probe_shapes=_probe_shapes(_SMALL),
     flaw=_layer_flaw,
     footprint=_layer_footprint,
     keeps_weights=True,
@@ -91,7 +91,7 @@ DESCRIPTIONS = [
             *("a", "a_scales", "b", "b_scales", "starts", "counts", "row_groups"),
             *("format", "layout"),
         ),
-        hard_shapes=_hard_shapes(_SMALL_GROUPS) | {"many-experts": _MANY_GROUPS},
+        probe_shapes=_probe_shapes(_SMALL_GROUPS) | {"many-experts": _MANY_GROUPS},
         footprint=lambda case: (
             16 * (case["m"] + case["experts"] * case["n"]) * case["k"] + 24 * case["m"] * case["n"]
         ),

@@ -5,7 +5,7 @@ from functools import partial
 from narrowbench.harness.records.operations import int4
 from narrowbench.harness.records.operations.description import Description
 
-_HARD_SHAPES = {
+_PROBE_SHAPES = {
     "small": {"m": 72, "n": 384, "k": 1024},
     "one-row": {"m": 1, "n": 384, "k": 1024},
     "partial-tile": {"m": 1093, "n": 256, "k": 384},
@@ -17,7 +17,7 @@ _gemm = partial(
     rate="flops",
     activations=("m", "k"),
     weight=("n", "k"),
-    hard_shapes=_HARD_SHAPES,
+    probe_shapes=_PROBE_SHAPES,
     footprint=lambda case: 16 * (case["m"] + case["n"]) * case["k"] + 24 * case["m"] * case["n"],
 )
 _INPUTS = {"inputs": ("gaussian", "outliers")}

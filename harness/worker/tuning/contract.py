@@ -16,7 +16,7 @@ from narrowbench.harness.adapters.tiles import TiledEngine
 from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.records.job import resolve
 from narrowbench.harness.records.tiles import FORMATS, Tile
-from narrowbench.harness.worker.ahead.forks import compile_variants, missing_variants
+from narrowbench.harness.worker.precompile.forks import compile_variants, missing_variants
 from narrowbench.harness.worker.tuning.session import load_files
 
 _TOKENS = 24

@@ -19,11 +19,11 @@ from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.job import EVENTS_FILE, resolve
 from narrowbench.harness.records.tile_jobs import (
     REQUESTS_FILE,
-    Answer,
     Busy,
     Imported,
     Request,
-    Terms,
+    TileAnswer,
+    TuningJob,
     read_request,
 )
 from narrowbench.harness.worker.tuning.session import Session, failure
@@ -32,7 +32,7 @@ _POLL_S = 0.01
 
 
 def serve(**fields: Any) -> None:
-    terms = Terms(**fields)
+    terms = TuningJob(**fields)
     engine: TiledEngine = resolve(terms.engine)
     # The default is the engine as it is shipped, and not the files of an earlier tuning.
     os.environ.pop(engine.variable, None)
@@ -73,5 +73,5 @@ def _still_busy() -> None:
     _say(Busy())
 
 
-def _say(answer: Answer) -> None:
+def _say(answer: TileAnswer) -> None:
     jsonl.append(Path(EVENTS_FILE), answer, durable=False)

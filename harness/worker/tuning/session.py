@@ -15,39 +15,39 @@ from narrowbench.harness.checking.trials import Subject, failing
 from narrowbench.harness.judges import WrongResultError
 from narrowbench.harness.measuring.bench import Bench
 from narrowbench.harness.measuring.measure import Measurer
-from narrowbench.harness.operations import OPERATIONS, kept
+from narrowbench.harness.operations import OPERATIONS, weight_cache
 from narrowbench.harness.records.cells import Cell, UnsupportedError
-from narrowbench.harness.records.hard_cells import hard_cells, with_partial_tile
+from narrowbench.harness.records.host_capacity import process_capacity
+from narrowbench.harness.records.probe_cells import probe_cells, with_partial_tile
 from narrowbench.harness.records.results import METHODS, Measurement
-from narrowbench.harness.records.room import room_for
 from narrowbench.harness.records.text import error_text, message_of
 from narrowbench.harness.records.tile_jobs import (
-    Answer,
     Attempt,
     Compile,
     Compiled,
     Describe,
     Described,
-    Load,
-    Outcome,
+    LoadFiles,
     Request,
-    Terms,
-    Trial,
+    TileAnswer,
+    TileOutcome,
+    TileTrial,
+    TuningJob,
 )
-from narrowbench.harness.timing.few import few_samples
-from narrowbench.harness.worker.ahead.forks import Variant, compile_variants, missing_variants
+from narrowbench.harness.timing.fixed_count import fixed_count_sampler
+from narrowbench.harness.worker.precompile.forks import Variant, compile_variants, missing_variants
 
 _HOST_BYTES_EACH = 1 << 30  # What a fork adds, for its compiler.
 _SHARE_FOR_LAYERS = 0.25  # Of the GPU's memory.
 _FOLDER = "tiles"
 
 
-def failure(error: Exception) -> Outcome:
+def failure(error: Exception) -> TileOutcome:
     if isinstance(error, WrongResultError):
-        return Outcome(status="wrong", reason=message_of(error))
+        return TileOutcome(status="wrong", reason=message_of(error))
     if isinstance(error, UnsupportedError):
-        return Outcome(status="unsupported", reason=message_of(error))
-    return Outcome(status="error", reason=error_text(error))
+        return TileOutcome(status="unsupported", reason=message_of(error))
+    return TileOutcome(status="error", reason=error_text(error))
 
 
 def load_files(engine: TiledEngine, files: dict[str, str], folder: Path) -> None:
@@ -60,31 +60,31 @@ def load_files(engine: TiledEngine, files: dict[str, str], folder: Path) -> None
 
 class Session:
     def __init__(
-        self, engine: TiledEngine, bench: Bench, terms: Terms, beat: Callable[[], None]
+        self, engine: TiledEngine, bench: Bench, terms: TuningJob, beat: Callable[[], None]
     ) -> None:
         """`beat` tells the host that a long request is getting on."""
         self._engine, self._bench, self._terms, self._beat = engine, bench, terms, beat
         self._measurer = Measurer(bench, lambda row: beat(), seed=terms.seed)
-        self._sample = few_samples(bench.device, bench.make_cold)
+        self._sample = fixed_count_sampler(bench.device, bench.make_cold)
         self._layers: dict[Hashable, Subject] = {}
         self._compiled: set[Variant] = set()
 
-    def answer(self, request: Request) -> Answer:
+    def answer(self, request: Request) -> TileAnswer:
         match request:
             case Describe():
                 return self._describe(request.cell)
             case Compile():
                 return self._compile(request)
-            case Load():
+            case LoadFiles():
                 load_files(self._engine, request.files, Path(_FOLDER))
-                return Outcome(status="ok")
+                return TileOutcome(status="ok")
             case Attempt():
                 if request.depth in ("check", "recheck"):
                     return self._check(request.trial, probed=request.depth == "recheck")
                 return self._time(request)
 
-    def with_health(self, answer: Answer) -> Answer:
-        if isinstance(answer, Outcome) and not self._bench.is_usable():
+    def with_health(self, answer: TileAnswer) -> TileAnswer:
+        if isinstance(answer, TileOutcome) and not self._bench.is_usable():
             return replace(answer, retiring=True)
         return answer
 
@@ -104,23 +104,23 @@ class Session:
         probes = [
             self._variants(replace(trial, cell=cell))
             for trial in (request.trials if request.with_probes else [])
-            for cell in (*hard_cells(trial.cell).values(), with_partial_tile(trial.cell))
+            for cell in (*probe_cells(trial.cell).values(), with_partial_tile(trial.cell))
             if cell
         ]
         new = [item for own in (*needs, *probes) for item in own if item not in self._compiled]
-        jobs = self._terms.jobs or max(1, room_for(_HOST_BYTES_EACH))
+        jobs = self._terms.jobs or max(1, process_capacity(_HOST_BYTES_EACH))
         faults = compile_variants(kernel, new, jobs, self._terms.timeout_s, self._beat)
         self._compiled |= set(new) - faults.keys()
         return Compiled(faults=[next(filter(None, map(faults.get, own)), None) for own in needs])
 
-    def _variants(self, trial: Trial) -> list[Variant]:
+    def _variants(self, trial: TileTrial) -> list[Variant]:
         self._beat()
         # The attempt meets the same fault, and reports it.
         with contextlib.suppress(Exception):
             return missing_variants(self._engine.kernel(), self._subject(trial).kernel.run)
         return []
 
-    def _time(self, request: Attempt) -> Outcome:
+    def _time(self, request: Attempt) -> TileOutcome:
         subject = self._subject(request.trial)
         try:
             with self._engine.watching() as launched, failing(step="first-call"):
@@ -135,7 +135,7 @@ class Session:
         except WrongResultError:
             self._discard_if_spoilt(request.trial.cell)
             raise
-        return Outcome(status="ok", samples_us=times, launched=launched)
+        return TileOutcome(status="ok", samples_us=times, launched=launched)
 
     def _discard_if_spoilt(self, cell: Cell) -> None:
         """A wrong tile may have written to the inputs, and must not get the next one blamed."""
@@ -144,9 +144,9 @@ class Session:
             layer.judge(layer.run())
         except WrongResultError:
             self._layers.clear()
-            kept.forget()
+            weight_cache.forget()
 
-    def _check(self, trial: Trial, *, probed: bool) -> Outcome:
+    def _check(self, trial: TileTrial, *, probed: bool) -> TileOutcome:
         self._layers.clear()
         engine, tile = self._engine, trial.tile
         adapter = replace(
@@ -157,9 +157,9 @@ class Session:
         cell = replace(trial.cell, impl=f"{trial.cell.impl} {tile or 'default'}")
         row = Measurement.pending(cell, METHODS[self._terms.device], run="")
         row = self._measurer.measure(row, adapter, probed=probed)
-        return Outcome(status=row.status, reason=row.reason, samples_us=row.samples_us)
+        return TileOutcome(status=row.status, reason=row.reason, samples_us=row.samples_us)
 
-    def _subject(self, trial: Trial) -> Subject:
+    def _subject(self, trial: TileTrial) -> Subject:
         layer = self._layer(trial.cell)
         return replace(layer, kernel=self._engine.forcing(layer.kernel, trial.tile))
 

@@ -5,13 +5,13 @@ import shutil
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import NoGpuError, SetupError
 from narrowbench.matrix.base.workspace import workspace
-from narrowbench.matrix.catalog.locks import read_lock
-from narrowbench.matrix.catalog.vendors import Environment, Matrix
+from narrowbench.matrix.catalog.environments.locks import read_lock
+from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.commands.doctor import gpu_checks, host_checks, toolchain_checks
 from narrowbench.matrix.commands.doctor.findings import Finding, failed, fine
 from narrowbench.matrix.execution.gpus import find_gpus, is_claimed
+from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.tasks import run_task
-from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.runners import HostGpu, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
@@ -19,13 +19,13 @@ from narrowbench.matrix.runners.local import VenvRunner
 from narrowbench.reports.tables.table import Table
 
 
-def examine(matrix: Matrix, envs: list[Environment], where: Where) -> int:
+def examine(matrix: Matrix, envs: list[Environment], execution: ExecutionOptions) -> int:
     """Give the exit status. No environment is downloaded or built."""
-    interpreters = parse_interpreters(where.pythons, where.runner, matrix.full_name, envs)
+    interpreters = parse_interpreters(execution.pythons, execution.runner, matrix.full_name, envs)
     locks = {env.name: read_lock(env) for env in envs}
     locked = {name: lock for name, lock in locks.items() if name not in interpreters}
     try:
-        gpus = find_gpus("cuda", where.gpu)
+        gpus = find_gpus("cuda", execution.gpu)
         findings = gpu_checks.examine(gpus, locked)
     except NoGpuError as error:
         gpus, findings = [], [gpu_checks.no_gpu(error)]
@@ -33,16 +33,16 @@ def examine(matrix: Matrix, envs: list[Environment], where: Where) -> int:
 
     obstacles: list[str] = []
     try:
-        runners = choose_runners(where.runner, locks, interpreters, gpu, obstacles.append)
+        runners = choose_runners(execution.runner, locks, interpreters, gpu, obstacles.append)
         built = {name: runner for name, runner in runners.items() if runner.is_built()}
     except SetupError as error:
         runners, built = {}, {}
         obstacles.append(str(error))
-    kind = where.runner if locked else "existing"
+    kind = execution.runner if locked else "existing"
     if kind == "auto":
         kind = "venv" if obstacles else "docker"
     findings.append(fine("Runner", kind))
-    could_be_docker = kind == "docker" or (where.runner == "auto" and shutil.which("docker"))
+    could_be_docker = kind == "docker" or (execution.runner == "auto" and shutil.which("docker"))
     if locked and could_be_docker and (gpu or (kind == "docker" and obstacles)):
         findings.append(host_checks.docker(next(iter(obstacles), None), is_required=kind != "venv"))
     findings += host_checks.other_engines(kind)

@@ -5,7 +5,7 @@ import re
 import pynvml
 
 from narrowbench.matrix.base.errors import NoGpuError
-from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.commands.doctor.findings import Finding, failed, fine, warning
 from narrowbench.matrix.execution.gpus import driver, is_claimed
 from narrowbench.matrix.runners import HostGpu

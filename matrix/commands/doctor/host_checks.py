@@ -73,13 +73,15 @@ def disks(kind: str, unbuilt: int) -> list[Finding]:
     findings = []
     if images:
         fix = f"Free some space, as with `{kind} image prune`, or name fewer environments."
-        findings.append(_room("Disk for images", images, unbuilt * _ENVIRONMENT_GB, fix))
+        findings.append(_disk_space("Disk for images", images, unbuilt * _ENVIRONMENT_GB, fix))
     else:
         cache_gb += unbuilt * _ENVIRONMENT_GB
     return [
         *findings,
-        _room("Disk for the cache", paths.cache_root(), cache_gb, cache_fix, writes=True),
-        _room("Disk for results", Path.cwd(), _RESULTS_GB, "Choose another --out.", writes=True),
+        _disk_space("Disk for the cache", paths.cache_root(), cache_gb, cache_fix, writes=True),
+        _disk_space(
+            "Disk for results", Path.cwd(), _RESULTS_GB, "Choose another --out.", writes=True
+        ),
     ]
 
 
@@ -92,7 +94,9 @@ def _image_store(kind: str) -> Path | None:
     return next((Path(line) for line in answer.splitlines() if line.startswith("/")), None)
 
 
-def _room(check: str, path: Path, needed_gb: float, fix: str, *, writes: bool = False) -> Finding:
+def _disk_space(
+    check: str, path: Path, needed_gb: float, fix: str, *, writes: bool = False
+) -> Finding:
     folder = next(p for p in (path, *path.parents) if os.path.exists(p))  # noqa: PTH110
     if writes and not (folder.is_dir() and os.access(folder, os.W_OK)):
         return failed(check, f"{folder} is not a folder that you can write to", fix)

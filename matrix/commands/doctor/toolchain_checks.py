@@ -8,7 +8,7 @@ from narrowbench.matrix.base import source
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.base.processes import run_command
 from narrowbench.matrix.base.workspace import workspace
-from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.commands.doctor.findings import Finding, failed, fine, warning
 from narrowbench.matrix.execution.tasks import run_task
 from narrowbench.matrix.runners import Runner, pythons

@@ -6,43 +6,43 @@ from contextlib import contextmanager
 from functools import partial
 
 from narrowbench import __version__
-from narrowbench.harness.records.tile_jobs import Terms
+from narrowbench.harness.records.tile_jobs import TuningJob
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.commands.tune import output, steps
+from narrowbench.matrix.commands.tune.evaluator import TileEvaluator
 from narrowbench.matrix.commands.tune.findings import TunedLayer
-from narrowbench.matrix.commands.tune.layers import Plan
-from narrowbench.matrix.commands.tune.referee import Referee
+from narrowbench.matrix.commands.tune.layers import TuningPlan
 from narrowbench.matrix.execution import store
 from narrowbench.matrix.execution.gpus import claim, find_gpus
+from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.tile_workers import Site, open_workers
-from narrowbench.matrix.execution.where import Where
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.reports.results.writing import require_plain, write_files
 
 
-def tune(plan: Plan, where: Where, rounds: int) -> None:
-    start, folder = time.monotonic(), store.choose_folder(where.out, resume=False)
+def tune(plan: TuningPlan, execution: ExecutionOptions, rounds: int) -> None:
+    start, folder = time.monotonic(), store.choose_folder(execution.out, resume=False)
     output.require_free(folder, [output.RECORD_FILE])
     require_plain(folder, output.LOG_FILE)
-    with open_site(plan, where, partial(output.keep_log, folder)) as site:
+    with open_site(plan, execution, partial(output.keep_log, folder)) as site:
         folder.mkdir(parents=True, exist_ok=True)
         site.keep_log("")  # A folder that cannot be written to fails now.
         # One for the search, one for each round, and one for the proof.
         with open_workers(site, rounds + 2) as workers:
-            referee = Referee(workers)
-            layers = [steps.open_layer(referee, target) for target in plan.targets]
+            evaluator = TileEvaluator(workers)
+            layers = [steps.open_layer(evaluator, target) for target in plan.targets]
             output.require_free(folder, _paths(layers))
-            files = _find_tiles(referee, layers, rounds)
+            files = _find_tiles(evaluator, layers, rounds)
             facts = {
                 "narrowbench_version": __version__,
                 "model": plan.model,
-                "env": plan.order.envs[0].name,
-                "seed": where.seed,
+                "env": plan.spec.envs[0].name,
+                "seed": execution.seed,
                 "seconds": round(time.monotonic() - start, 1),
             }
-    rejected = list(referee.rejected.values())
+    rejected = list(evaluator.rejected.values())
     record = output.record(facts, layers, rejected, list(files))
     # Each appears whole or not at all, since a server may be watching the folder.
     texts = files | {output.RECORD_FILE: record}
@@ -51,20 +51,24 @@ def tune(plan: Plan, where: Where, rounds: int) -> None:
 
 
 @contextmanager
-def open_site(plan: Plan, where: Where, keep_log: Callable[[str], None]) -> Iterator[Site]:
+def open_site(
+    plan: TuningPlan, execution: ExecutionOptions, keep_log: Callable[[str], None]
+) -> Iterator[Site]:
     """The environment is built before the GPU is claimed."""
-    order, (env,) = plan.order, plan.order.envs
-    interpreters = parse_interpreters(where.pythons, where.runner, order.resolve, [env])
-    if len(gpus := find_gpus(order.device, where.gpu)) > 1:
+    order, (env,) = plan.spec, plan.spec.envs
+    interpreters = parse_interpreters(execution.pythons, execution.runner, order.resolve, [env])
+    if len(gpus := find_gpus(order.device, execution.gpu)) > 1:
         raise UsageError("tune takes one GPU")
     gpu = gpus[0] if gpus else None
-    runner = choose_runners(where.runner, order.locks, interpreters, gpu, terminal.say)[env.name]
-    terms = Terms(
+    runner = choose_runners(execution.runner, order.locks, interpreters, gpu, terminal.say)[
+        env.name
+    ]
+    terms = TuningJob(
         engine=plan.engine.address,
         device=order.device,
-        seed=where.seed,
-        jobs=where.jobs,
-        timeout_s=where.timeout_s,
+        seed=execution.seed,
+        jobs=execution.jobs,
+        timeout_s=execution.timeout_s,
     )
     with workspace() as stage:
         source.stage_harness(stage)
@@ -90,28 +94,28 @@ def _paths(layers: list[TunedLayer]) -> list[str]:
     return paths
 
 
-def _find_tiles(referee: Referee, layers: list[TunedLayer], rounds: int) -> dict[str, str]:
+def _find_tiles(evaluator: TileEvaluator, layers: list[TunedLayer], rounds: int) -> dict[str, str]:
     """Give the files, by their paths. There are none if nothing is gained."""
     counts = [count for layer in layers for count in layer.counts]
     for layer in layers:
         terminal.say(f"Searching the tiles of the {layer.name}")
-        steps.check_default(referee, layer.counts)
-        steps.race(referee, layer.counts)
+        steps.check_default(evaluator, layer.counts)
+        steps.search_tiles(evaluator, layer.counts)
     terminal.say("Checking the finalists")
-    steps.check_finalists(referee, counts)
+    steps.check_finalists(evaluator, counts)
     for turn in range(rounds):
         terminal.say(f"Timing the winners against the default: round {turn + 1} of {rounds}")
-        steps.retime(referee, counts, turn)
-    steps.drop_rejected(referee, counts)
+        steps.retime(evaluator, counts, turn)
+    steps.drop_rejected(evaluator, counts)
     for layer in layers:
-        steps.confine(referee, layer.counts)
-    steps.drop_rejected(referee, counts)
+        steps.confine(evaluator, layer.counts)
+    steps.drop_rejected(evaluator, counts)
     for layer in layers:
-        steps.require_right_defaults(referee, layer)
+        steps.require_right_defaults(evaluator, layer)
     if not any(count.span for count in counts):
         return {}
     # A layer that gains nothing gets a file too, since the folder may hide the engine's own.
     files = {path: text for layer in layers for path, text in layer.schedule.files().items()}
     terminal.say("Loading the files in a fresh process")
-    steps.prove(referee, layers, files)
+    steps.prove(evaluator, layers, files)
     return files

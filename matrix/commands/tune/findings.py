@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.tile_jobs import Described
 from narrowbench.harness.records.tiles import Schedule, Tile
-from narrowbench.matrix.commands.tune.referee import tokens_of
+from narrowbench.matrix.commands.tune.evaluator import tokens_of
 from narrowbench.reports.analysis.noise import Estimate, ratio_of
 
 # A smaller gain is not worth a file that must be kept up with the engine.

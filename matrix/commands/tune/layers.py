@@ -7,11 +7,11 @@ from narrowbench.harness.records.results import METHODS
 from narrowbench.harness.records.tiles import FORMATS, MOST_TOKENS
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog import models
-from narrowbench.matrix.catalog.checkpoints.layers import Layer, Share
+from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.catalog.models.layers import Layer, ModelShard
 from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.planning.model_layers import layer_shape
-from narrowbench.matrix.planning.order import Order, make_order
+from narrowbench.matrix.planning.run_spec import RunSpec, make_run_spec
 from narrowbench.matrix.planning.selection import Selection
 
 SUITE = "moe"
@@ -19,7 +19,7 @@ TOKENS = [2**power for power in range(14)]
 
 
 @dataclass(frozen=True)
-class Engine:
+class TunableEngine:
     address: str  # Of its `TiledEngine`.
     impl: str
     flag: str  # The server reads the files only under this.
@@ -27,8 +27,10 @@ class Engine:
 
 
 ENGINES = {
-    "vllm": Engine("harness.adapters.tiles.vllm:engine", "vllm/triton", "--moe-backend triton"),
-    "sglang": Engine(
+    "vllm": TunableEngine(
+        "harness.adapters.tiles.vllm:engine", "vllm/triton", "--moe-backend triton"
+    ),
+    "sglang": TunableEngine(
         "harness.adapters.tiles.sglang:engine",
         "sglang/triton",
         "--moe-runner-backend triton",
@@ -38,7 +40,7 @@ ENGINES = {
 
 
 @dataclass(frozen=True)
-class Target:
+class TuningTarget:
     """One layer, which has its own file."""
 
     name: str
@@ -46,23 +48,23 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TuningPlan:
     model: str
-    engine: Engine
-    order: Order
-    targets: list[Target]
+    engine: TunableEngine
+    spec: RunSpec
+    targets: list[TuningTarget]
 
 
-def plan_tuning(model: str, env: str, selection: Selection) -> Plan:
+def plan_tuning(model: str, env: str, selection: Selection) -> TuningPlan:
     engine = next((own for name, own in ENGINES.items() if _is_of(env, name)), None)
     if engine is None:
         raise UsageError(f"{env!r} reads no tile files; choose a release of {' or '.join(ENGINES)}")
-    if len(splits := models.splits(selection.tp_sizes, selection.ep_sizes)) > 1:
+    if len(splits := lookup.splits(selection.tp_sizes, selection.ep_sizes)) > 1:
         raise UsageError("tune takes one TP size and one EP size")
     tokens = sorted(set(selection.ms or TOKENS))
     if tokens[-1] > MOST_TOKENS // 2:
         raise UsageError(f"--m: tune takes at most {MOST_TOKENS // 2} tokens, not {tokens[-1]}")
-    share = models.find_one(model).checkpoint.on_one_gpu(*splits[0])
+    share = lookup.find_one(model).checkpoint.on_one_gpu(*splits[0])
     layers = _expert_layers(share, selection.settings)
     orders = [_order(layer, tokens, env, engine, selection) for layer in layers]
     # Whether the server fuses depends on the model and its flags, and changes the file's name.
@@ -71,8 +73,8 @@ def plan_tuning(model: str, env: str, selection: Selection) -> Plan:
             layers.append(fused)
             orders.append(_order(fused, tokens, env, engine, _without_counts(selection)))
     targets = [
-        Target(layer.name, [c for c in order.plan if c.op == SUITE and c.role == "contender"])
-        for layer, order in zip(layers, orders, strict=True)
+        TuningTarget(layer.name, [c for c in spec.plan if c.op == SUITE and c.role == "contender"])
+        for layer, spec in zip(layers, orders, strict=True)
     ]
     if any(len(target.cells) != len(tokens) for target in targets):
         raise UsageError("--set: tune takes one value for each field")
@@ -82,14 +84,14 @@ def plan_tuning(model: str, env: str, selection: Selection) -> Plan:
         terminal.warn(
             f"{share.name} has its experts in {own}; these tiles are for a copy in {form}"
         )
-    return Plan(share.name, engine, orders[0], targets)
+    return TuningPlan(share.name, engine, orders[0], targets)
 
 
 def _is_of(env: str, vendor: str) -> bool:
     return env == vendor or env.startswith((f"{vendor}-", f"{vendor}+"))
 
 
-def _expert_layers(share: Share, settings: list[str]) -> list[Layer]:
+def _expert_layers(share: ModelShard, settings: list[str]) -> list[Layer]:
     given = _fields_in(settings)
     layers = [layer for layer in share.layers if layer.kind == "moe"]
     if not layers:
@@ -133,7 +135,9 @@ def _fields_in(settings: list[str]) -> set[str]:
     return {text.partition("=")[0].strip().lower().replace("-", "_") for text in settings}
 
 
-def _order(layer: Layer, tokens: list[int], env: str, engine: Engine, asked: Selection) -> Order:
+def _order(
+    layer: Layer, tokens: list[int], env: str, engine: TunableEngine, asked: Selection
+) -> RunSpec:
     operation, given = load_suites()[SUITE].operation, _fields_in(asked.settings)
     own = {"format": layer.format} | layer.fields
     selection = Selection(
@@ -147,4 +151,4 @@ def _order(layer: Layer, tokens: list[int], env: str, engine: Engine, asked: Sel
         ],
         matrix=asked.matrix,
     )
-    return make_order([env], selection, METHODS[asked.device], 1, lift_gates=False)
+    return make_run_spec([env], selection, METHODS[asked.device], 1, lift_gates=False)

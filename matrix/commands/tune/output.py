@@ -12,9 +12,9 @@ from narrowbench.harness.records.jsonl import plain
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.privacy import scrub
+from narrowbench.matrix.commands.tune.evaluator import Rejection
 from narrowbench.matrix.commands.tune.findings import Count, TunedLayer
-from narrowbench.matrix.commands.tune.layers import Plan
-from narrowbench.matrix.commands.tune.referee import Rejection
+from narrowbench.matrix.commands.tune.layers import TuningPlan
 from narrowbench.reports.results.writing import require_plain
 from narrowbench.reports.tables.table import Table
 
@@ -68,7 +68,11 @@ def _entry(count: Count) -> dict[str, Any]:
 
 
 def show(
-    plan: Plan, layers: list[TunedLayer], rejected: list[Rejection], folder: Path, files: list[str]
+    plan: TuningPlan,
+    layers: list[TunedLayer],
+    rejected: list[Rejection],
+    folder: Path,
+    files: list[str],
 ) -> None:
     terminal.show_tables([_table(plan, layer) for layer in layers])
     _say_rejected(rejected)
@@ -83,7 +87,7 @@ def show(
     print(f"  export {variable}={shlex.quote(str(folder.absolute()))}")
 
 
-def _table(plan: Plan, layer: TunedLayer) -> Table:
+def _table(plan: TuningPlan, layer: TunedLayer) -> Table:
     parts, gpu = layer.counts[0].cell.parts, layer.found.gpu
     sizes = shape_text({axis: size for axis, size in parts.sizes.items() if axis != "m"})
     caption = (

@@ -5,14 +5,14 @@ from statistics import median
 
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.text import counted
-from narrowbench.harness.records.tile_jobs import Load, Trial
+from narrowbench.harness.records.tile_jobs import LoadFiles, TileTrial
 from narrowbench.harness.records.tiles import Tile
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import NarrowbenchError
+from narrowbench.matrix.commands.tune.evaluator import TileEvaluator, tokens_of
 from narrowbench.matrix.commands.tune.findings import Count, TunedLayer
 from narrowbench.matrix.commands.tune.grid import Limits, grid
-from narrowbench.matrix.commands.tune.layers import Target
-from narrowbench.matrix.commands.tune.referee import Referee, tokens_of
+from narrowbench.matrix.commands.tune.layers import TuningTarget
 from narrowbench.matrix.commands.tune.search import FINALISTS, Rung, Timings, search
 
 # How far down its ranking a count looks for a tile that passes the check.
@@ -20,8 +20,8 @@ _MOST_CHECKED = 32
 _EDGE_SAMPLES, _EDGE_SLACK = 12, 1.02
 
 
-def open_layer(referee: Referee, target: Target) -> TunedLayer:
-    found = referee.describe(target.cells[0])
+def open_layer(evaluator: TileEvaluator, target: TuningTarget) -> TunedLayer:
+    found = evaluator.describe(target.cells[0])
     limits = Limits(
         format=str(target.cells[0].case["format"]),
         shared_bytes=found.shared_bytes,
@@ -34,67 +34,71 @@ def open_layer(referee: Referee, target: Target) -> TunedLayer:
     return TunedLayer(target.name, found, counts)
 
 
-def check_default(referee: Referee, counts: list[Count]) -> None:
+def check_default(evaluator: TileEvaluator, counts: list[Count]) -> None:
     """The engine's own tiles must be right too, or a wrong one could pass as unbeaten."""
-    trials = [Trial(count.cell, None) for count in counts]
-    referee.compile(trials, with_probes=True)
+    trials = [TileTrial(count.cell, None) for count in counts]
+    evaluator.compile(trials, with_probes=True)
     for trial in trials:
-        referee.attempt(trial, "check")
+        evaluator.attempt(trial, "check")
 
 
-def race(referee: Referee, counts: list[Count]) -> None:
+def search_tiles(evaluator: TileEvaluator, counts: list[Count]) -> None:
     """The counts take each rung together, which gives every core something to compile."""
     searches = [search(count.grid, count.default) for count in counts]
     rungs = {place: next(own) for place, own in enumerate(searches)}
     while rungs:
-        trials = [Trial(counts[i].cell, tile) for i, rung in rungs.items() for tile in rung.tiles]
+        trials = [
+            TileTrial(counts[i].cell, tile) for i, rung in rungs.items() for tile in rung.tiles
+        ]
         if trials:
             tiles = counted(len(trials), "tile")
-            terminal.say(f"  timing {tiles}, {len(referee.rejected)} rejected so far")
-        referee.compile(trials)
+            terminal.say(f"  timing {tiles}, {len(evaluator.rejected)} rejected so far")
+        evaluator.compile(trials)
         for place, rung in list(rungs.items()):
             try:
-                rungs[place] = searches[place].send(_screen(referee, counts[place].cell, rung))
+                rungs[place] = searches[place].send(_screen(evaluator, counts[place].cell, rung))
             except StopIteration as end:
                 counts[place].ranking = end.value
                 del rungs[place]
 
 
-def _screen(referee: Referee, cell: Cell, rung: Rung) -> Timings:
-    outcomes = {t: referee.attempt(Trial(cell, t), "screen", rung.samples) for t in rung.tiles}
+def _screen(evaluator: TileEvaluator, cell: Cell, rung: Rung) -> Timings:
+    outcomes = {
+        t: evaluator.attempt(TileTrial(cell, t), "screen", rung.samples) for t in rung.tiles
+    }
     return {tile: outcome.samples_us for tile, outcome in outcomes.items() if outcome}
 
 
-def check_finalists(referee: Referee, counts: list[Count]) -> None:
+def check_finalists(evaluator: TileEvaluator, counts: list[Count]) -> None:
     """The next in the ranking steps up for each that fails, here or at another count."""
     passed: list[dict[Tile, float]] = [{} for _ in counts]
     tried = [0] * len(counts)
 
     def finalists(count: Count) -> list[Tile]:
-        return [tile for tile in count.ranking if tile not in referee.rejected][:FINALISTS]
+        return [tile for tile in count.ranking if tile not in evaluator.rejected][:FINALISTS]
 
     while due := [
-        (place, Trial(count.cell, tile), tile)
+        (place, TileTrial(count.cell, tile), tile)
         for place, count in enumerate(counts)
         for tile in finalists(count)
         if tile not in passed[place] and tried[place] < _MOST_CHECKED
     ]:
-        referee.compile((trial for _, trial, _ in due), with_probes=True)
+        evaluator.compile((trial for _, trial, _ in due), with_probes=True)
         for place, trial, tile in due:
             tried[place] += 1
-            if outcome := referee.attempt(trial, "check"):
+            if outcome := evaluator.attempt(trial, "check"):
                 passed[place][tile] = median(outcome.samples_us)
     for count, times in zip(counts, passed, strict=True):
-        count.best = min(times.keys() - referee.rejected, key=times.__getitem__, default=None)
+        count.best = min(times.keys() - evaluator.rejected, key=times.__getitem__, default=None)
 
 
-def retime(referee: Referee, counts: list[Count], turn: int) -> None:
+def retime(evaluator: TileEvaluator, counts: list[Count], turn: int) -> None:
     """One round, in a fresh process. A search's own times flatter the tile that they chose."""
-    referee.workers.renew()
+    evaluator.workers.renew()
     for count in counts:
         sides = [(None, count.default_us), *[(count.best, count.best_us)] * bool(count.best)]
         for tile, times in sides[:: -1 if turn % 2 else 1]:
-            if outcome := referee.attempt(Trial(count.cell, tile), "time"):
+            if outcome := evaluator.attempt(TileTrial(count.cell, tile), "time"):
                 times.append(median(outcome.samples_us))
 
 
@@ -105,43 +109,43 @@ def reach(tokens: list[int], count: int) -> tuple[int, int]:
     return max([3 * count // 4 + 1, *firsts]), min([3 * count // 2, *lasts])
 
 
-def confine(referee: Referee, counts: list[Count]) -> None:
+def confine(evaluator: TileEvaluator, counts: list[Count]) -> None:
     """A tile's span reaches to an end only if it is right there, and no slower than the default."""
     tokens = [count.tokens for count in counts]
     ends = [(count, reach(tokens, count.tokens)) for count in counts if count.gains]
-    referee.compile(
-        Trial(_at(count.cell, end), tile)
+    evaluator.compile(
+        TileTrial(_at(count.cell, end), tile)
         for count, own in ends
         for end in own
         for tile in (None, count.best)
     )
     for count, own in ends:
-        first, last = (end if _holds(referee, count, end) else count.tokens for end in own)
+        first, last = (end if _holds(evaluator, count, end) else count.tokens for end in own)
         count.span = first, last
 
 
-def _holds(referee: Referee, count: Count, tokens: int) -> bool:
+def _holds(evaluator: TileEvaluator, count: Count, tokens: int) -> bool:
     if tokens == count.tokens:
         return True
-    trials = (Trial(_at(count.cell, tokens), tile) for tile in (None, count.best))
-    old, new = (referee.attempt(trial, "screen", _EDGE_SAMPLES) for trial in trials)
-    if not (new and referee.attempt(Trial(_at(count.cell, tokens), count.best), "recheck")):
+    trials = (TileTrial(_at(count.cell, tokens), tile) for tile in (None, count.best))
+    old, new = (evaluator.attempt(trial, "screen", _EDGE_SAMPLES) for trial in trials)
+    if not (new and evaluator.attempt(TileTrial(_at(count.cell, tokens), count.best), "recheck")):
         return False
     return bool(old and median(new.samples_us) <= _EDGE_SLACK * median(old.samples_us))
 
 
-def drop_rejected(referee: Referee, counts: list[Count]) -> None:
+def drop_rejected(evaluator: TileEvaluator, counts: list[Count]) -> None:
     for count in counts:
-        if count.best in referee.rejected:
+        if count.best in evaluator.rejected:
             count.best, count.best_us, count.span = None, [], None
 
 
-def require_right_defaults(referee: Referee, layer: TunedLayer) -> None:
+def require_right_defaults(evaluator: TileEvaluator, layer: TunedLayer) -> None:
     """A file repeats the engine's own choices, and the search may have met one of them too."""
     for span in layer.schedule.spans:
         up, down = span.choice.up, span.choice.down or {}  # This may be only a part of a tile.
         for entry in (up, up | down):
-            if (found := referee.rejected.get(Tile.of(entry))) and found.status == "wrong":
+            if (found := evaluator.rejected.get(Tile.of(entry))) and found.status == "wrong":
                 raise NarrowbenchError(
                     f"nothing is written, since the engine's own tile for {span.first} to "
                     f"{span.last} tokens, {found.tile}, is wrong at M = {found.tokens}: "
@@ -149,16 +153,16 @@ def require_right_defaults(referee: Referee, layer: TunedLayer) -> None:
                 )
 
 
-def prove(referee: Referee, layers: list[TunedLayer], files: dict[str, str]) -> None:
+def prove(evaluator: TileEvaluator, layers: list[TunedLayer], files: dict[str, str]) -> None:
     """A fresh process gets the files and the variable, and nothing is forced on it."""
-    referee.workers.renew()
-    referee.workers.ask(Load(files))
+    evaluator.workers.renew()
+    evaluator.workers.ask(LoadFiles(files))
     for layer in layers:
         wanted = layer.schedule
-        if referee.describe(layer.counts[0].cell).schedule != wanted:
+        if evaluator.describe(layer.counts[0].cell).schedule != wanted:
             raise _not_loaded(f"the engine's choices are not those of {wanted.up_path}")
         for count in (count for count in layer.counts if count.span):
-            outcome = referee.attempt(Trial(count.cell, None), "screen")
+            outcome = evaluator.attempt(TileTrial(count.cell, None), "screen")
             if not outcome or set(outcome.launched) != {count.best}:
                 raise _not_loaded(f"the engine does not launch {count.best} at M = {count.tokens}")
 

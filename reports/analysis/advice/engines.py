@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from narrowbench.harness.records.questions import AskedLayer, Question
+from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer
 from narrowbench.harness.records.results import Gpu
 
 
@@ -42,13 +42,13 @@ class Flag:
     def layers(self) -> str:
         return "expert layers" if self.kind == "moe" else "dense layers"
 
-    def covered(self, question: Question) -> list[AskedLayer]:
+    def covered(self, question: AdviceRequest) -> list[AskedLayer]:
         """None, if it would also change a layer that cannot be checked."""
         own = [layer for layer in question.layers if layer.kind == self.kind]
         reached = [layer for layer in own if self.kind == "moe" or layer.format != "bf16"]
         return reached if all(map(self.default.is_for, reached)) else []
 
-    def rivals(self, question: Question) -> list[Backend]:
+    def rivals(self, question: AdviceRequest) -> list[Backend]:
         """One value holds for every layer, so it must have a kernel for each."""
         layers = self.covered(question)
         return [item for item in self.backends if layers and all(map(item.is_for, layers))]
@@ -69,14 +69,14 @@ class Graphs:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """What is typed, besides the program and the model."""
 
     variables: dict[str, str]
     arguments: list[str]
 
     @classmethod
-    def of(cls, choices: Iterable[tuple[Flag, Backend]]) -> "Settings":
+    def of(cls, choices: Iterable[tuple[Flag, Backend]]) -> "ServerSettings":
         chosen = [(flag, backend) for flag, backend in choices if backend is not flag.default]
         return cls(
             {name: value for _, backend in chosen for name, value in backend.variables.items()},
@@ -85,7 +85,7 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Engine:
+class EngineSpec:
     oldest: str
     serve: list[str]  # The model comes next.
     tp_flag: str
@@ -110,7 +110,7 @@ class Engine:
         value = self.side_file_methods.get(side_file_method or "")
         return ["--quantization", value] if value else []
 
-    def command(self, model: str, question: Question, settings: Settings) -> str:
+    def command(self, model: str, question: AdviceRequest, settings: ServerSettings) -> str:
         sharing = self.sharing(question.tp_size, question.ep_size)
         loading = self.quantization(question.side_file_method)
         if question.revision:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from narrowbench.harness.records.engine_steps import KernelSum
-from narrowbench.reports.analysis.advice.engines import Settings
-from narrowbench.reports.analysis.advice.trials import Fault, FaultKind
+from narrowbench.reports.analysis.advice.backend_results import Fault, FaultKind
+from narrowbench.reports.analysis.advice.engines import ServerSettings
 
 Verdict = (
     Literal["default", "advised", "same", "faster", "mixed", "tie", "inconclusive", "slower"]
@@ -55,12 +55,12 @@ class FlagFinding:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class CommandLine:
     """One way to start the engine."""
 
     purpose: str  # DEFAULT, ADVISED, or the phase that it is best for.
     command: str
-    settings: Settings
+    settings: ServerSettings
     choices: dict[str, str]  # By flag, where it is not the default.
     steps: list[Step]
     # Numbers of tokens at which it trades places with the launch that it is an alternative to.
@@ -70,7 +70,7 @@ class Launch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Change:
+class StepChange:
     """A step of the real engine, beside the same step with the default flags."""
 
     time_us: float
@@ -80,7 +80,7 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gap:
+class PredictionGap:
     """The kernel that does most to put a step's prediction off, in the direction that it is off."""
 
     kernel: str
@@ -94,8 +94,8 @@ class CheckedStep:
     # The time of the measured layers on the device.
     predicted_us: float
     traced_us: float
-    gap: Gap | None  # None where the two are near.
-    device: Change
+    gap: PredictionGap | None  # None where the two are near.
+    device: StepChange
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +121,7 @@ class EngineAdvice:
     command: str  # The advised one.
     tune_command: str
     captured_tokens: int
-    launches: list[Launch]  # The default first. Without an ADVISED one, it is the advice.
+    launches: list[CommandLine]  # The default first. Without an ADVISED one, it is the advice.
     flags: list[FlagFinding]
     left_out: list[str]
     checks: list[Check] = field(default_factory=list)

@@ -10,21 +10,21 @@ from importlib import resources
 import jinja2
 
 from narrowbench.reports.analysis.report import Report
-from narrowbench.reports.output.formats import INDEX, Format
+from narrowbench.reports.output.document import SUMMARY, DocumentPart, by_page
+from narrowbench.reports.output.formats import INDEX, ReportFormat
 from narrowbench.reports.output.index import index_parts, run_pages
 from narrowbench.reports.output.outline import outline
 from narrowbench.reports.output.page.cells import every_cell
 from narrowbench.reports.output.page.charts import works
-from narrowbench.reports.output.parts import SUMMARY, Part, by_page
 from narrowbench.reports.plots import Plot
 from narrowbench.reports.tables.summary import alarms, faults
 
 _MOST_ALARMS = 3  # Under the chart. The summary has more.
 
 
-def html_files(report: Report, parts: list[Part]) -> Iterator[tuple[str, str]]:
+def html_files(report: Report, parts: list[DocumentPart]) -> Iterator[tuple[str, str]]:
     """The report is first."""
-    yield Format.HTML.file, _report(report, parts)
+    yield ReportFormat.HTML.file, _report(report, parts)
     if len(report.results.runs) > 1:
         runs = run_pages(report)
         for page, own in runs.items():
@@ -33,7 +33,7 @@ def html_files(report: Report, parts: list[Part]) -> Iterator[tuple[str, str]]:
         yield INDEX, _template().render(title=report.title, summary=summary, link_form="%s.html")
 
 
-def _report(report: Report, parts: list[Part], index: str = "") -> str:
+def _report(report: Report, parts: list[DocumentPart], index: str = "") -> str:
     pages = by_page(parts)
     summary = pages.pop(SUMMARY)
     blocks = (block for own in pages.values() for part in own for block in part.blocks)

@@ -4,13 +4,13 @@ from collections import defaultdict
 from typing import Any
 
 from narrowbench.harness.records.results import PlannedModel
+from narrowbench.reports.analysis.comparison_rules import OWN
 from narrowbench.reports.analysis.report import Report
-from narrowbench.reports.analysis.rivalry import OWN
 from narrowbench.reports.analysis.sections import Section, ranking
 from narrowbench.reports.analysis.views import View, views
 from narrowbench.reports.plots.styles import YARDSTICK, style_of
 from narrowbench.reports.tables import figures
-from narrowbench.reports.tables.stakes import marked
+from narrowbench.reports.tables.recommendations import marked
 
 _MOST_SHAPES = 24
 # Of a column that has no bar, the first of these that it met is shown.

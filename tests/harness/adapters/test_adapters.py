@@ -6,7 +6,7 @@ from narrowbench.harness.adapters import layouts
 from narrowbench.harness.adapters.compiling import bind_compiled
 from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.records.cells import UnsupportedError
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 
 IMPLEMENTATIONS = load_matrix().implementations
 CASE = {"m": 64, "n": 256, "k": 256}

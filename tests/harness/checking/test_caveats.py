@@ -8,7 +8,7 @@ import torch
 from narrowbench.harness.adapters import Needs, Prepared
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.records.caveats import BY_NAME, CAVEATS, SCRIPT_FOLDER
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from tests.harness.checking.subjects import assert_wrong, pending, with_one_bad_tile
 from tests.support import ROOT, kernels
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from narrowbench.harness.adapters import Needs
-from narrowbench.harness.checking.hard_cases import with_strided_rows
+from narrowbench.harness.checking.shape_probes import with_strided_rows
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.operations import OPERATIONS
 from tests.harness.checking.subjects import (
@@ -135,7 +135,7 @@ def test_probes_run_once_for_each_kernel_and_a_fault_reaches_only_that_kernels_c
     assert rows[1].cause == rows[2].cause
     assert_wrong(rows[1], probe="mixed-blocks", shape="256x256")
     assert prepared.count(1093) == 1
-    assert not measurer.condemns
+    assert not measurer.fails_all_shapes
 
 
 def test_a_round_after_the_first_skips_the_probes(bench):

@@ -12,7 +12,7 @@ from narrowbench.harness.base.inputs import gaussian, with_outliers
 from narrowbench.harness.formats import hadamard, quantize
 from narrowbench.harness.formats.layouts import swizzle
 from narrowbench.harness.kernels import fp8, gemm, mx, nvfp4, rht
-from narrowbench.harness.kernels.launch import Tile
+from narrowbench.harness.kernels.launch import KernelTile
 from narrowbench.harness.operations import OPERATIONS
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -42,7 +42,7 @@ def every_value(dtype):
 def few_programs(monkeypatch):
     """The interpreter's time goes by the number of programs. A GPU gets the real tiles."""
     if DEVICE.type == "cpu":
-        tile = Tile(128, 256, 4, group=2, span=16)
+        tile = KernelTile(128, 256, 4, group=2, span=16)
         monkeypatch.setattr(mx, "TILES", dict.fromkeys(mx.TILES, tile))
         for module in (fp8, nvfp4, rht):
             for name in (name for name in vars(module) if name.endswith("TILE")):

@@ -11,8 +11,8 @@ import torch
 from uv import find_uv_bin
 
 import narrowbench as api
-from narrowbench.matrix.catalog.locks import read_lock
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.locks import read_lock
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from tests.support import ROOT, copy_checkout, edit, narrowbench
 
 
@@ -38,9 +38,13 @@ def test_the_kernels_match_the_reference():
 @pytest.mark.usefixtures("kept_jit_cache")
 def test_the_kernels_compile(tmp_path, capability):
     root = copy_checkout(tmp_path)
-    edit(root / "matrix/commands/contract.py", '("9.0", "10.0", "12.0")', f'("{capability}",)')
     edit(
-        root / "matrix/execution/rehearsals.py",
+        root / "matrix/commands/contract/__init__.py",
+        '("9.0", "10.0", "12.0")',
+        f'("{capability}",)',
+    )
+    edit(
+        root / "matrix/execution/contract_check.py",
         '"6x384x256", "128x384x512", "144x160", ',
         '"6x384x256", ',
     )

@@ -6,9 +6,9 @@ from dataclasses import replace
 from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.results import METHODS, Activity, Gpu, Measurement, Process
 from narrowbench.matrix.base.source import Harness
-from narrowbench.matrix.commands.advice_files import advice_files
-from narrowbench.matrix.planning.questions import Effort, plan_advice
-from narrowbench.matrix.planning.race import next_stage
+from narrowbench.matrix.commands.advise.files import advice_files
+from narrowbench.matrix.planning.advice import Effort, plan_advice
+from narrowbench.matrix.planning.elimination import next_stage
 from narrowbench.matrix.planning.selection import Selection
 
 QWEN = "Qwen/Qwen3-30B-A3B-FP8"

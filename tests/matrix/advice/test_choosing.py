@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from narrowbench.harness.records.results import Activity
-from narrowbench.matrix.catalog.models import load_models
+from narrowbench.matrix.catalog.models.lookup import load_models
 from narrowbench.matrix.commands.report import open_report
-from narrowbench.matrix.planning.race import next_stage
-from narrowbench.reports.analysis.advice.choosing import crossings
+from narrowbench.matrix.planning.elimination import next_stage
+from narrowbench.reports.analysis.advice.backend_selection import crossings
 from narrowbench.reports.results.load import load_results
 from narrowbench.reports.tables import summary
 from tests.matrix.advice.races import H100, QWEN, Advised, plan, race, taking

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from narrowbench.matrix.base.source import identify_harness
-from narrowbench.matrix.catalog.models import load_models
+from narrowbench.matrix.catalog.models.lookup import load_models
 from narrowbench.matrix.commands.publish import published_files
 from tests.matrix.advice.races import QWEN, plan, race
 from tests.support import ON_STUB, STUB, contenders, narrowbench, strict_json

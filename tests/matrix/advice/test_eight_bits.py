@@ -6,9 +6,9 @@ import pytest
 
 from narrowbench.harness.records.reasons import Reason
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.models import load_models
+from narrowbench.matrix.catalog.models.lookup import load_models
 from tests.matrix.advice.races import plan, race, taking
-from tests.matrix.catalog.checkpoints.test_layers import FP8, INT8, tensors
+from tests.matrix.catalog.models.test_layers import FP8, INT8, tensors
 
 PER_CHANNEL = "RedHatAI/Meta-Llama-3.1-8B-Instruct-FP8-dynamic"
 DEFAULT, CUTLASS, TORCH = (

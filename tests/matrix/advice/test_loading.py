@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.checkpoints.features import features_of
-from narrowbench.matrix.catalog.flags import load_flags
-from narrowbench.reports.analysis.advice.engines import Settings
+from narrowbench.matrix.catalog.environments.engines import load_flags
+from narrowbench.matrix.catalog.models.features import features_of
+from narrowbench.reports.analysis.advice.engines import ServerSettings
 from tests.matrix.advice.races import plan
-from tests.matrix.catalog.checkpoints.test_layers import BLOCKS, INT4, tensors
+from tests.matrix.catalog.models.test_layers import BLOCKS, INT4, tensors
 
 FLAGS = load_flags()
 DENSE = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2}
@@ -31,7 +31,7 @@ def model(tmp_path):
 
 
 def command(question, vendor, name="net"):
-    return shlex.split(FLAGS.engines[vendor].command(name, question, Settings({}, [])))
+    return shlex.split(FLAGS.engines[vendor].command(name, question, ServerSettings({}, [])))
 
 
 @pytest.mark.parametrize("name", sorted({x for e in FLAGS.engines.values() for x in e.refuses}))

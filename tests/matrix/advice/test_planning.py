@@ -5,12 +5,12 @@ import json
 import pytest
 
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.flags import load_flags
-from narrowbench.matrix.catalog.models import load_models
+from narrowbench.matrix.catalog.environments.engines import load_flags
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
+from narrowbench.matrix.catalog.models.lookup import load_models
 from narrowbench.matrix.catalog.suites import load_suites
-from narrowbench.matrix.catalog.vendors import load_matrix
-from narrowbench.matrix.execution.arguments import command_lines
-from narrowbench.matrix.execution.rehearsals import contract_cells
+from narrowbench.matrix.commands.contract.flags import command_lines
+from narrowbench.matrix.execution.contract_check import contract_cells
 from narrowbench.matrix.planning.plan import make_plan
 from narrowbench.matrix.planning.selection import Selection
 from tests.matrix.advice.races import QWEN, plan

@@ -13,11 +13,11 @@ import requests
 from narrowbench.harness.adapters.servers import vllm
 from narrowbench.harness.records.engine_steps import EngineJob, KernelSum
 from narrowbench.matrix.base import source
-from narrowbench.matrix.catalog import models
-from narrowbench.matrix.catalog.checkpoints.cutting import cut_down
-from narrowbench.matrix.commands import verify
-from narrowbench.matrix.commands.advice_files import open_evidence, read_verification
-from narrowbench.matrix.execution.where import Where
+from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.catalog.models.truncation import cut_down
+from narrowbench.matrix.commands.advise import verify
+from narrowbench.matrix.commands.advise.files import open_evidence, read_verification
+from narrowbench.matrix.execution.options import ExecutionOptions
 from tests.matrix.advice.races import QWEN, plan, race, taking
 
 MARLIN = ["--moe-backend", "marlin"]
@@ -39,8 +39,8 @@ def started(tmp_path, monkeypatch, private_cache):
 
     def start(trouble="", **options):
         monkeypatch.setenv("TEST_TROUBLE", trouble)
-        evidence, cut = open_evidence(folder), cut_down(models.find_one(QWEN).checkpoint, 1)
-        where = Where(pythons=[sys.executable], **{"jobs": 6} | options)
+        evidence, cut = open_evidence(folder), cut_down(lookup.find_one(QWEN).checkpoint, 1)
+        where = ExecutionOptions(pythons=[sys.executable], **{"jobs": 6} | options)
         verify.verify(replace(order, device="cpu"), where, evidence, cut, folder)
         turns = [json.loads(file.read_text()) for file in sorted(tmp_path.glob("*.json"))]
         return read_verification(evidence, folder).starts, turns

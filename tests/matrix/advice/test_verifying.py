@@ -18,14 +18,14 @@ from narrowbench.harness.records.engine_steps import (
     sums_by_function,
 )
 from narrowbench.harness.records.results import Activity
-from narrowbench.harness.worker.contract.arguments import parsed
+from narrowbench.harness.worker.contract.flags import parsed
 from narrowbench.harness.worker.engine_steps import read_traces
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog import models
-from narrowbench.matrix.catalog.checkpoints.cutting import cut_down
-from narrowbench.matrix.catalog.checkpoints.layers import Checkpoint
-from narrowbench.matrix.commands.advice_files import advice_of, open_evidence, write_verification
-from narrowbench.reports.analysis.advice.checks import Start, Verification, wanted_steps
+from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.catalog.models.layers import Checkpoint
+from narrowbench.matrix.catalog.models.truncation import cut_down
+from narrowbench.matrix.commands.advise.files import advice_of, open_evidence, write_verification
+from narrowbench.reports.analysis.advice.verification import Start, Verification, wanted_steps
 from tests.matrix.advice.races import QWEN, Advised, plan, race, taking
 
 
@@ -34,7 +34,7 @@ def kernels(*spans):
 
 
 def test_a_cut_keeps_one_gpus_layers_and_a_block_of_each_kind():
-    checkpoint = models.find_one("DeepSeek-V3").checkpoint
+    checkpoint = lookup.find_one("DeepSeek-V3").checkpoint
     cut = cut_down(checkpoint, 8)
     counts = {x.name: n for x, n in zip(checkpoint.on_one_gpu(8).layers, cut.counts, strict=True)}
     assert (cut.blocks, counts["q_b"], counts["gate and up"], counts["experts"]) == (4, 4, 1, 3)
@@ -55,7 +55,7 @@ def test_a_cut_keeps_the_size_of_a_head_and_shortens_the_lists():
 
 
 def test_a_model_whose_first_blocks_lack_a_layer_is_not_cut():
-    config = models.load_models().configs[QWEN] | {"mlp_only_layers": [40]}
+    config = lookup.load_models().configs[QWEN] | {"mlp_only_layers": [40]}
     with pytest.raises(UsageError, match="cannot cut mine down"):
         cut_down(Checkpoint("mine", "mine", config), 1)
 
@@ -63,7 +63,7 @@ def test_a_model_whose_first_blocks_lack_a_layer_is_not_cut():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "tp_size"), [(QWEN, 2), ("DeepSeek-V3", 8), ("gpt-oss-20b", 1)])
 def test_a_built_in_models_cut_is_a_whole_config_with_the_same_layers(tmp_path, name, tp_size):
-    checkpoint = models.find_one(name).checkpoint
+    checkpoint = lookup.find_one(name).checkpoint
     cut = cut_down(checkpoint, tp_size)
     step = WantedStep(tokens=9000, is_decode=False, is_captured=False, kernels=[], main_kernels=[])
     job = EngineJob(
@@ -73,7 +73,7 @@ def test_a_built_in_models_cut_is_a_whole_config_with_the_same_layers(tmp_path, 
     assert config["architectures"][0].endswith("ForCausalLM")
     assert config["max_position_embeddings"] > 9000
     layers = zip(checkpoint.on_one_gpu(tp_size).layers, cut.counts, strict=True)
-    assert models.read_layers(str(tmp_path)).layers == [replace(x, count=n) for x, n in layers]
+    assert lookup.read_layers(str(tmp_path)).layers == [replace(x, count=n) for x, n in layers]
 
 
 def test_a_trace_gives_the_layers_share_and_any_kernel_that_a_step_lacked():

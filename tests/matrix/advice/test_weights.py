@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from narrowbench.reports.analysis.advice.weights import weight_bytes
+from narrowbench.reports.analysis.advice.memory import weight_bytes
 from tests.matrix.advice.races import H100, QWEN, plan, race
 
 QWEN_DENSE, QWEN_EXPERT = (5120 + 4096) * 2048, 3 * 768 * 2048

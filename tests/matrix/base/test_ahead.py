@@ -2,7 +2,7 @@ import importlib.util
 import subprocess
 import sys
 
-from narrowbench.matrix.base.ahead import importing
+from narrowbench.matrix.base.background_imports import importing
 from narrowbench.matrix.cli import measuring
 from tests.support import ROOT, wait_until
 

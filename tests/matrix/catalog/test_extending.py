@@ -10,10 +10,14 @@ import pytest
 from narrowbench.harness.records.operations import descriptions
 from narrowbench.matrix import cli
 from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
+from narrowbench.matrix.catalog.environments.vendors import BUILT_IN, load_matrix
 from narrowbench.matrix.catalog.suites import load_suites
-from narrowbench.matrix.catalog.user_kernels import find_kernels, hosting, read_kernel_files
-from narrowbench.matrix.catalog.user_matrix import open_matrix
-from narrowbench.matrix.catalog.vendors import BUILT_IN, load_matrix
+from narrowbench.matrix.catalog.user_kernels.discovery import (
+    find_kernels,
+    hosting,
+    read_kernel_files,
+)
 from tests.support import ON_CPU, ROOT, contenders, edit, narrowbench, records
 
 EXAMPLE = ROOT / "examples/my_kernel.py"

@@ -12,9 +12,9 @@ from narrowbench.harness.records.results import METHODS
 from narrowbench.matrix import cli
 from narrowbench.matrix.base import source
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog import kernel_folders
-from narrowbench.matrix.catalog.user_kernels import find_kernels, read_kernel_files
-from narrowbench.matrix.planning.order import make_order
+from narrowbench.matrix.catalog.user_kernels import folders
+from narrowbench.matrix.catalog.user_kernels.discovery import find_kernels, read_kernel_files
+from narrowbench.matrix.planning.run_spec import make_run_spec
 from narrowbench.matrix.planning.selection import Selection
 from tests.support import ON_CPU, ON_STUB, ROOT, STUB, contenders, edit, narrowbench, records
 
@@ -56,7 +56,7 @@ def test_only_the_sources_are_taken_and_what_may_be_missed_is_named(tmp_path, mo
     files = read_kernel_files([Path(), folder])
     stored = sorted([*kept, "k.py", "narrowbench.include", "same.json"])
     assert sorted(files) == [f"my_kernel/{name}" for name in stored]
-    assert all(map(kernel_folders.is_stored_member, files))
+    assert all(map(folders.is_stored_member, files))
     assert [kernel.address for kernel in find_kernels(files)] == ["narrowbench_user.my_kernel.k:f"]
     warning = capsys.readouterr().err
     for text in ("weights.bin (over 4 MiB)", "k.so (build output)", "away (a link that leads out)"):
@@ -103,21 +103,21 @@ def test_folders_and_files_of_one_name_are_kept_apart(tmp_path):
     ],
 )
 def test_a_mistake_in_a_folder_is_named(tmp_path, monkeypatch, files, message):
-    monkeypatch.setattr(kernel_folders, "MOST_FILES", 3)
+    monkeypatch.setattr(folders, "MOST_FILES", 3)
     with pytest.raises(UsageError, match=message):
         find_kernels(read_kernel_files(sorted(make(tmp_path, files).iterdir())))
 
 
 @pytest.mark.parametrize("name", ["a/../b.py", "../a/b.py", "/a/b.py", "a//b", "a/.git/x", "a/b\0"])
 def test_stored_results_cannot_name_a_file_elsewhere(name):
-    assert not kernel_folders.is_stored_member(name)
+    assert not folders.is_stored_member(name)
 
 
 def test_an_order_carries_the_whole_folder_to_another_machine(tmp_path):
     """Slurm sends a job the pickled order, and a container sees only the stage."""
     folder = ROOT / "examples/cuda_kernel"
     selection = Selection(suites=["fp8-quant"], kernels=[folder])
-    order = make_order(["vllm"], selection, METHODS["cuda"], 1, lift_gates=False)
+    order = make_run_spec(["vllm"], selection, METHODS["cuda"], 1, lift_gates=False)
     pickle.loads(pickle.dumps(order)).stage(tmp_path, [])
     staged = {x.name: x.read_bytes() for x in (tmp_path / "narrowbench_user/cuda_kernel").iterdir()}
     assert staged == {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from narrowbench.matrix import cli
-from narrowbench.matrix.catalog import user_matrix
-from narrowbench.matrix.catalog.locks import read_lock
+from narrowbench.matrix.catalog.environments import user_matrix
+from narrowbench.matrix.catalog.environments.locks import read_lock
 from tests.support import ON_STUB, ROOT, edit, records
 
 NAME = "torchao-0.15.0"

@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from narrowbench.harness.operations import operands
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog import tensor_files
+from narrowbench.matrix.catalog.inputs import tensor_files
 
 N, K = 192, 384
 FP8 = torch.float8_e4m3fn

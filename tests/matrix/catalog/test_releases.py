@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from narrowbench.matrix import cli
-from narrowbench.matrix.catalog.locks import read_lock
-from narrowbench.matrix.catalog.release_locks import LINUX
-from narrowbench.matrix.catalog.releases import with_releases
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.locks import read_lock
+from narrowbench.matrix.catalog.environments.release_locks import LINUX
+from narrowbench.matrix.catalog.environments.releases import with_releases
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from tests.support import ON_STUB, contenders, narrowbench, records
 from tests.support.engines import SITE
 from tests.support.folder_index import FolderIndex

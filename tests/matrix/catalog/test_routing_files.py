@@ -7,7 +7,7 @@ import torch
 
 from narrowbench.harness.operations import routing
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.routing_files import Routings
+from narrowbench.matrix.catalog.inputs.routing_files import Routings
 from tests.support import ON_CPU, contenders, narrowbench
 
 COUNTS = [30, 0, 10, 20]

@@ -3,7 +3,7 @@
 import pytest
 
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.shape_files import read_shapes
+from narrowbench.matrix.catalog.inputs.shape_files import read_shapes
 
 FIRST, SECOND = (8, 384, 512), (40, 640, 256)
 

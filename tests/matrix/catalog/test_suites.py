@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from narrowbench.matrix import cli
-from narrowbench.matrix.catalog.shape_text import parse_shape
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
+from narrowbench.matrix.catalog.inputs.shape_text import parse_shape
 from narrowbench.matrix.catalog.suites import load_suites
-from narrowbench.matrix.catalog.vendors import load_matrix
 from narrowbench.matrix.planning.plan import make_plan
 from narrowbench.matrix.planning.selection import Selection
 
@@ -129,7 +129,7 @@ def test_each_shape_goes_to_the_suites_that_take_its_form():
 def test_lists_may_be_spelt_in_any_usual_way(arguments, monkeypatch):
     given = []
     monkeypatch.setattr(
-        "narrowbench.matrix.planning.order.make_order",
+        "narrowbench.matrix.planning.run_spec.make_run_spec",
         lambda *asked, **_: sys.exit(given.extend(asked)),
     )
     assert cli.main(["run", *arguments.split()]) == 0

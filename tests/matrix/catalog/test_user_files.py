@@ -7,10 +7,10 @@ import pytest
 from narrowbench.matrix import cli
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog import models
-from narrowbench.matrix.catalog.models import load_models
-from narrowbench.matrix.catalog.shape_files import MOST_SHAPES, read_shapes
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
+from narrowbench.matrix.catalog.inputs.shape_files import MOST_SHAPES, read_shapes
+from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.catalog.models.lookup import load_models
 from tests.support import ON_STUB, narrowbench, records
 
 CLEAN = "m,n,k\n1,4096,14336\n64,7168,2048\n"
@@ -137,14 +137,14 @@ def test_a_config_gives_the_built_in_models_weights(tmp_path, plan_of, name, pub
     file, sizes = saved(tmp_path / "config.json", json.dumps(published)), ["--tp-sizes=1,2,4"]
     assert plan_of("--models", file, *sizes) == plan_of("--models", name, *sizes)
     for built_in, own in zip(
-        *(models.planned([x], [1, 4]) for x in (name, str(file))), strict=True
+        *(lookup.planned([x], [1, 4]) for x in (name, str(file))), strict=True
     ):
         assert built_in.weights == own.weights
 
 
 def test_only_the_dense_built_in_models_are_summed():
-    assert [model.name for model in models.planned(["all"], [1])] == list(load_models().models)[:6]
-    assert models.planned(["Qwen2.5-7B"], [8]) == []
+    assert [model.name for model in lookup.planned(["all"], [1])] == list(load_models().models)[:6]
+    assert lookup.planned(["Qwen2.5-7B"], [8]) == []
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_variants_of_a_config_give_one_plan(tmp_path, plan_of, content):
 def test_few_kv_heads_are_repeated_and_a_stated_head_size_is_used(tmp_path):
     folder = tmp_path / "models--org--Small/snapshots/0a1b"
     saved(folder / "config.json", json.dumps(config("qwen3", 1024, 3072, 16, 2, head_dim=128)))
-    model = models.read_layers(str(folder), 8)
+    model = lookup.read_layers(str(folder), 8)
     assert model.name == "org/Small"
     assert [(w.n, w.k) for w in model.layers] == [
         (512, 1024),
@@ -205,7 +205,7 @@ def test_variants_of_the_matrix_give_one_plan(tmp_path, plan_of, monkeypatch, re
     clean = plan_of()
     file = saved(tmp_path / "matrix.toml", resave((paths.MATRIX / "matrix.toml").read_text()))
     monkeypatch.setattr(
-        "narrowbench.matrix.planning.order.open_matrix", lambda _: load_matrix(file)
+        "narrowbench.matrix.planning.run_spec.open_matrix", lambda _: load_matrix(file)
     )
     assert plan_of() == clean
 

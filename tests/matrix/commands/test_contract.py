@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from narrowbench.matrix.catalog.evidence import Evidence, read_evidence, write_evidence
-from narrowbench.matrix.catalog.locks import read_lock
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.evidence import Evidence, read_evidence, write_evidence
+from narrowbench.matrix.catalog.environments.locks import read_lock
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from tests.support import checkout_with_kernels, copy_checkout, edit, narrowbench
 
 MATRIX = load_matrix()
@@ -17,7 +17,7 @@ MATRIX = load_matrix()
 
 def only_on_blackwell(root):
     """Each pretended GPU costs a process."""
-    edit(root / "matrix/commands/contract.py", '("9.0", "10.0", "12.0")', '("10.0",)')
+    edit(root / "matrix/commands/contract/__init__.py", '("9.0", "10.0", "12.0")', '("10.0",)')
     return root
 
 

@@ -12,8 +12,8 @@ import pytest
 
 from narrowbench.matrix import cli
 from narrowbench.matrix.base.errors import SetupError
-from narrowbench.matrix.catalog.locks import Lock, read_lock
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.locks import Lock, read_lock
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.commands.doctor import gpu_checks, host_checks, toolchain_checks
 from narrowbench.matrix.execution.gpus import choose_gpu, claim
 from narrowbench.matrix.runners import engine, gpu_trial, pythons

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from narrowbench.matrix import cli
-from narrowbench.matrix.catalog.locks import read_lock
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.locks import read_lock
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.runners.local import VenvRunner
 from tests.support import ON_STUB, ROOT, records
 

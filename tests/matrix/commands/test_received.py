@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from narrowbench.matrix import cli
-from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.commands.reproduce import open_repeat
 from tests.support import ON_STUB, ROOT, edit, narrowbench
 from tests.support.stored import row, write

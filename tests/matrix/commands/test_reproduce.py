@@ -11,8 +11,8 @@ import sys
 import pytest
 
 from narrowbench.matrix import cli
-from narrowbench.matrix.catalog.locks import read_lock, stored_lock
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.locks import read_lock, stored_lock
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from tests.support import (
     ON_CPU,
     ON_STUB,

@@ -18,7 +18,7 @@ import zstandard
 from narrowbench.harness.records.downloads import CUBINS, CUDA_COMPAT
 from narrowbench.matrix import cli
 from narrowbench.matrix.base.errors import SetupError
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.downloads import cubins, cuda_compat
 from narrowbench.matrix.downloads.cubins import CubinSet
 from narrowbench.matrix.execution.installing import Downloads

@@ -6,7 +6,7 @@ import pytest
 from narrowbench.harness.timing.nvml import Monitor
 from narrowbench.matrix import cli
 from narrowbench.matrix.base.errors import NoGpuError, UsageError
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.execution.gpus import choose_gpu
 from tests.support import fake_nvml, records
 from tests.support.fake_nvml import MIG_UUID, ON_THE_CPU, UUIDS, python_with
@@ -113,7 +113,7 @@ def test_a_driver_clash_is_one_failure_and_other_environments_still_run(tmp_path
     matrix = load_matrix().model_copy(update={"ceilings": []})
     out = tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("narrowbench.matrix.planning.order.open_matrix", lambda _: matrix)
+        patch.setattr("narrowbench.matrix.planning.run_spec.open_matrix", lambda _: matrix)
         pythons = [f"--python=vllm={clashing}", f"--python=torch={working}"]
         status = cli.main(
             [

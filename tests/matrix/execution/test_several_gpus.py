@@ -8,12 +8,12 @@ import pynvml
 import pytest
 
 from narrowbench.harness.records.results import METHODS, Gpu, Process
-from narrowbench.harness.worker.ahead.tuning import BusyTuning
+from narrowbench.harness.worker.precompile.tuning import BusyTuning
 from narrowbench.matrix.base.errors import NoGpuError, UsageError
 from narrowbench.matrix.execution.gpus import find_gpus
-from narrowbench.matrix.planning.order import make_order
+from narrowbench.matrix.planning.gpu_split import split
+from narrowbench.matrix.planning.run_spec import make_run_spec
 from narrowbench.matrix.planning.selection import Selection
-from narrowbench.matrix.planning.shares import split
 from narrowbench.reports.results.load import load_results
 from narrowbench.reports.tables.provenance import moving_warnings
 from tests.support import ROOT, STUB, contenders, fake_nvml, rounds_by_m, stored_lines, wait_until
@@ -56,7 +56,7 @@ def test_two_models_cannot_share_a_run(monkeypatch):
 
 @pytest.mark.parametrize("count", [1, 3, 8])
 def test_the_whole_matrix_splits_evenly_and_by_shape(count):
-    plan = make_order([], Selection(), METHODS["cuda"], 3, lift_gates=False).plan
+    plan = make_run_spec([], Selection(), METHODS["cuda"], 3, lift_gates=False).plan
     shares, cards = split(plan, count), defaultdict(set)
     assert sorted(cell.key for share in shares for cell in share) == sorted(c.key for c in plan)
     for card, share in enumerate(shares):

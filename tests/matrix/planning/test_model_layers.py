@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 from narrowbench.matrix import cli
-from narrowbench.matrix.catalog import models
-from tests.matrix.catalog.checkpoints.configs import LLAMA, NEMOTRON, QWEN_MOE
-from tests.matrix.catalog.checkpoints.test_layers import BLOCKS, FP4, FP8, INT4, INT8, tensors
+from narrowbench.matrix.catalog.models import lookup
+from tests.matrix.catalog.models.configs import LLAMA, NEMOTRON, QWEN_MOE
+from tests.matrix.catalog.models.test_layers import BLOCKS, FP4, FP8, INT4, INT8, tensors
 
 SHAPE = "--shape=m=4,n=256,k=512,experts=16,top_k=2"
 PER_CHANNEL = tensors(FP8 | {"strategy": "channel"}, FP8)
@@ -87,7 +87,7 @@ def test_mxfp4_experts_are_padded_to_whole_blocks_as_the_engines_pad_them(run):
     cells, said = run("--models=gpt-oss-20b", "--m=4", "--tp-sizes", "2", "4", "8")
     assert values(cells, "n") == {("moe", 1440), ("moe", 736), ("moe", 384)}
     assert "warning" not in said
-    (model,) = models.planned(["gpt-oss-20b"], [4])
+    (model,) = lookup.planned(["gpt-oss-20b"], [4])
     assert [weight.n for weight in model.weights if weight.name == "experts"] == [736]
 
 

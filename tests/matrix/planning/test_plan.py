@@ -6,10 +6,10 @@ import pytest
 from narrowbench.matrix import cli
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import SetupError, UsageError
-from narrowbench.matrix.catalog.locks import Lock, read_lock, write_lock
-from narrowbench.matrix.catalog.shape_text import parse_shape
+from narrowbench.matrix.catalog.environments.locks import Lock, read_lock, write_lock
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
+from narrowbench.matrix.catalog.inputs.shape_text import parse_shape
 from narrowbench.matrix.catalog.suites import load_suites
-from narrowbench.matrix.catalog.vendors import load_matrix
 from narrowbench.matrix.planning.plan import make_plan
 from narrowbench.matrix.planning.selection import Selection
 

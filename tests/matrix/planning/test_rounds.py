@@ -7,7 +7,7 @@ import pytest
 
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import Method
-from narrowbench.harness.worker.ahead.helper import openers_first
+from narrowbench.harness.worker.precompile.helper import openers_first
 from narrowbench.matrix import cli
 from narrowbench.matrix.planning.methods import choose_method
 from narrowbench.matrix.planning.rounds import in_rounds

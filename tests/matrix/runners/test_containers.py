@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from narrowbench.matrix.base import source
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.runners import Launch, engine
 from narrowbench.matrix.runners.container import container_settings
 from narrowbench.matrix.runners.inside import LABEL

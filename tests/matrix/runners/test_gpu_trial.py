@@ -6,7 +6,7 @@ import pytest
 from docker.types import Mount
 
 from narrowbench.matrix.base.errors import SetupError
-from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.runners import HostGpu, engine, gpu_trial
 from narrowbench.matrix.runners.choice import choose_runners
 from narrowbench.matrix.runners.gpu_requests import GPU_REQUESTS

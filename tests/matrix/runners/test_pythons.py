@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from narrowbench.matrix.base.errors import SetupError
-from narrowbench.matrix.catalog.locks import Lock
+from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.runners import pythons
 from narrowbench.matrix.runners.local import VenvRunner
 from tests.support import script

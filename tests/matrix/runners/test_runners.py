@@ -16,8 +16,8 @@ from narrowbench.harness.records.results import METHODS, Measurement
 from narrowbench.matrix import cli
 from narrowbench.matrix.base import source
 from narrowbench.matrix.base.errors import SetupError, UsageError
-from narrowbench.matrix.catalog.locks import Lock, read_lock
-from narrowbench.matrix.catalog.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.locks import Lock, read_lock
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.downloads import cubins
 from narrowbench.matrix.runners import (
     HostGpu,

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from narrowbench.matrix import cli
-from tests.matrix.catalog.checkpoints.configs import QWEN_MOE
+from tests.matrix.catalog.models.configs import QWEN_MOE
 from tests.support.stored import row, tables, write
 
 # Four blocks, of which three have experts.

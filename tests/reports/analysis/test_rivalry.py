@@ -3,7 +3,7 @@
 import pytest
 
 from narrowbench.matrix.commands.report import open_report
-from narrowbench.reports.analysis.rivalry import Outcome, between, outcome
+from narrowbench.reports.analysis.comparison_rules import Outcome, between, outcome
 from narrowbench.reports.output.render import render
 from tests.reports.analysis.test_findings import MODEL, on_weight
 from tests.support import strict_json

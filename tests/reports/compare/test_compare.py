@@ -10,7 +10,7 @@ from narrowbench.harness.records.results import Clocks, Gpu, Process
 from narrowbench.matrix import cli
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import collate
-from narrowbench.reports.analysis.rivalry import Outcome, between
+from narrowbench.reports.analysis.comparison_rules import Outcome, between
 from narrowbench.reports.compare import as_gate, as_reproduction, compare
 from narrowbench.reports.compare.sides import open_side
 from narrowbench.reports.output import comparison as render
@@ -124,7 +124,7 @@ def test_a_shared_throttled_or_drifting_gpu_is_flagged(tmp_path):
     ]
     text = markdown_of(write(tmp_path, rows, [process()]))
     (line,) = tables(text)["Time (µs)"][0]
-    assert [line[item.impl] for item in rows[:4]] == ["10.0§", "20.0‡", "30.0", "0.250¶"]
+    assert [line[item.impl] for item in rows[:4]] == ["10.0.", "20.0‡", "30.0", "0.250¶"]
     assert "Another process was on the GPU during 1 cell of env-1" in text
     assert "The copy ceiling drifted by 10% between the rounds of env-1" in text
 

@@ -5,7 +5,7 @@ import pytest
 from narrowbench.harness.records.results import Activity
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.matrix.commands.run import conclude
-from narrowbench.matrix.execution.execute import Outcome
+from narrowbench.matrix.execution.execute import RunOutcome
 from narrowbench.reports.analysis.versions import version_key
 from narrowbench.reports.compare.dispatch import kernel_family
 from narrowbench.reports.compare.trends import trends
@@ -61,7 +61,7 @@ def test_the_default_kernel_changes_with_its_name_and_not_with_its_tile(tmp_path
         rows += default(NEW, 50, m, "DeepGemm", "void deep::fp8<1>(P)")
     rows += default(OLD, 100, 64, "Cutlass", "void gemm<64>(P)")
     rows += default(NEW, 100, 64, "Cutlass", "void gemm<128>(P)")
-    assert conclude(Outcome(write(tmp_path, rows), interrupted=False), []) == 0
+    assert conclude(RunOutcome(write(tmp_path, rows), interrupted=False), []) == 0
 
     (table,) = tables(markdown_of(tmp_path))[f"The default kernel, {OLD} to {NEW}"]
     assert [list(line.values())[1:] for line in table] == [

@@ -40,7 +40,7 @@ def toy(monkeypatch, tmp_path):
 
     monkeypatch.setattr(source, "stage_harness", with_toy)
     monkeypatch.setattr(grid, "AXES", AXES | {"stages": (2, 3)})
-    engine = layers.Engine("toy_engine:engine", "torch/emulated", "--toy")
+    engine = layers.TunableEngine("toy_engine:engine", "torch/emulated", "--toy")
     monkeypatch.setitem(layers.ENGINES, "torch", engine)
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     return ["tune", str(tmp_path / "config.json"), "torch", "--jobs=2", "--rounds=2"]

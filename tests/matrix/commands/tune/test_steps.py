@@ -12,21 +12,21 @@ from narrowbench.harness.records.tile_jobs import (
     Compiled,
     Describe,
     Described,
-    Load,
-    Outcome,
+    LoadFiles,
+    TileOutcome,
 )
-from narrowbench.harness.records.tiles import MOST_TOKENS, Choice, Schedule, Span, Tile
+from narrowbench.harness.records.tiles import MOST_TOKENS, Schedule, Span, Tile, TileChoice
 from narrowbench.matrix.base.errors import NarrowbenchError
 from narrowbench.matrix.commands.tune import _find_tiles, grid, steps
-from narrowbench.matrix.commands.tune.layers import Target
-from narrowbench.matrix.commands.tune.referee import Referee
+from narrowbench.matrix.commands.tune.evaluator import TileEvaluator
+from narrowbench.matrix.commands.tune.layers import TuningTarget
 
 DEFAULT, FAST, NEXT = (Tile(m, 64, 128, 1, 4, 3) for m in (16, 32, 64))
 BEFORE = Schedule(
     variable="TILES",
     up_path="up.json",
     down_path="down.json",
-    spans=[Span(1, MOST_TOKENS, Choice(DEFAULT.entry))],
+    spans=[Span(1, MOST_TOKENS, TileChoice(DEFAULT.entry))],
 )
 
 
@@ -51,16 +51,16 @@ class Workers:
                 return Described(schedule=self.schedule, library=None, gpu=None, shared_bytes=None)
             case Compile():
                 return Compiled(faults=[None] * len(request.trials))
-            case Load():
+            case LoadFiles():
                 self.schedule = read(request.files["up.json"]) if self.loads else BEFORE
-                return Outcome(status="ok")
+                return TileOutcome(status="ok")
         tokens = request.trial.cell.case["m"]
         tile = request.trial.tile or Tile.of(self.schedule.at(tokens).up)
         result = self.act(request.trial.tile, tokens, request.depth, self.process)
         if isinstance(result, str):
-            return Outcome(status=result, reason="planted")
+            return TileOutcome(status=result, reason="planted")
         time = result or {DEFAULT: 100, FAST: 50, NEXT: 70}.get(tile, 120)
-        return Outcome(status="ok", samples_us=[time] * request.samples, launched=[tile])
+        return TileOutcome(status="ok", samples_us=[time] * request.samples, launched=[tile])
 
 
 def read(text):
@@ -69,7 +69,7 @@ def read(text):
     for key, entry in json.loads(text).items():
         if not spans or spans[-1].choice.up != entry:
             spans[-1:] = [replace(span, last=int(key) - 1) for span in spans[-1:]]
-            spans.append(Span(int(key), MOST_TOKENS, Choice(entry)))
+            spans.append(Span(int(key), MOST_TOKENS, TileChoice(entry)))
     return replace(BEFORE, spans=spans)
 
 
@@ -77,8 +77,8 @@ def written(workers, *tokens):
     """The spans in the file that do not have the default tile."""
     cases = ({"m": m, "format": "bf16"} for m in tokens)
     cells = [Cell(env="e", suite="moe", op="moe", case=case, impl="i") for case in cases]
-    referee = Referee(workers)
-    files = _find_tiles(referee, [steps.open_layer(referee, Target("experts", cells))], 3)
+    evaluator = TileEvaluator(workers)
+    files = _find_tiles(evaluator, [steps.open_layer(evaluator, TuningTarget("experts", cells))], 3)
     spans = read(files["up.json"]).spans if files else []
     return [(s.first, s.last, Tile.of(s.choice.up)) for s in spans if s.choice.up != DEFAULT.entry]
 

@@ -19,7 +19,7 @@ import triton.language as tl
 from narrowbench.harness.adapters import Needs, Prepared
 from narrowbench.harness.adapters.tiles import TiledEngine
 from narrowbench.harness.operations.expert_layer import ACTIVATIONS
-from narrowbench.harness.records.tiles import Choice, Schedule, Tile, spans_of
+from narrowbench.harness.records.tiles import Schedule, Tile, TileChoice, spans_of
 from narrowbench.harness.worker.contract.pretend import _pretend_to_triton
 
 DEFAULT, BEST = Tile(16, 128, 128, 1, 4, 3), Tile(32, 256, 128, 1, 4, 2)
@@ -128,7 +128,7 @@ class Toy(TiledEngine):
     def schedule(self, run):
         run()
         name = state["name"]
-        spans = spans_of(lambda tokens: Choice(look_up(name, tokens)))
+        spans = spans_of(lambda tokens: TileChoice(look_up(name, tokens)))
         return Schedule(variable=self.variable, up_path=name, down_path="unused", spans=spans)
 
     def forget_files(self):

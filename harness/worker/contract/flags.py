@@ -1,0 +1,89 @@
+"""Put what `advise` can print, and what `--verify` would start, to the engine's own parser."""
+
+import contextlib
+import functools
+import importlib
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from narrowbench.harness.adapters import HOPPER, servers
+from narrowbench.harness.records.engine_steps import EngineJob
+from narrowbench.harness.records.job import Clause
+from narrowbench.harness.worker.contract.adapter_calls import clause_of
+from narrowbench.harness.worker.contract.driver import ensure_driver
+from narrowbench.harness.worker.contract.launches import Launches
+from narrowbench.harness.worker.contract.pretend import CudaMeansCpu, pretend_gpu
+from narrowbench.harness.worker.engine_steps import server_module
+
+
+def check_flags(
+    vendor: str,
+    lines: dict[str, list[str]],
+    variables: list[str],
+    jobs: dict[str, Any],
+    checkpoints: dict[str, tuple[Any, bool]],
+) -> Iterator[Clause]:
+    """`lines` and `jobs` are by the words that stand for them in the result."""
+    module = server_module(vendor)
+    os.environ.update(module.VARIABLES)
+    ensure_driver()
+    pretend_gpu(HOPPER)
+    with CudaMeansCpu():
+        importlib.import_module(f"{__package__}.vendors.{vendor}").set_up(Launches())
+        for name, arguments in lines.items():
+            yield clause_of("flags", vendor, functools.partial(parsed, module, name, arguments))
+        for name in variables:
+            yield clause_of("variables", vendor, functools.partial(known, module, name))
+        for name, fields in jobs.items():
+            yield clause_of("--verify", vendor, functools.partial(_settled, module, name, fields))
+        for name, (fields, is_refused) in checkpoints.items():
+            attempt = functools.partial(_agreed, module, name, fields, is_refused=is_refused)
+            yield clause_of("checkpoints", vendor, attempt)
+
+
+def parsed(module: ModuleType, name: str, arguments: list[str]) -> list[str]:
+    with _refusals(name):
+        module.parse(arguments)
+    return [name]
+
+
+def known(module: ModuleType, variable: str) -> list[str]:
+    if not module.knows(variable):
+        raise ValueError(f"the engine does not read {variable}")
+    return [variable]
+
+
+def _settled(module: ModuleType, name: str, fields: dict[str, Any]) -> list[str]:
+    job = EngineJob.of(fields)
+    with _refusals(name):
+        module.settle(job, servers.write_model(job, Path(name.rpartition("/")[2])))
+    return [name]
+
+
+def _agreed(module: ModuleType, name: str, fields: Any, *, is_refused: bool) -> list[str]:
+    """Check that the engine's loader refuses a checkpoint just if `advise` does."""
+    job = EngineJob.of(fields)
+    try:
+        module.read_quantization(module.settle(job, servers.write_model(job, Path(name))))
+    except (ValueError, AssertionError, NotImplementedError, DeprecationWarning) as error:
+        if not is_refused:
+            raise ValueError(f"{name}: `advise` takes it, but the engine says {error}") from error
+        print(f"{name}: {error}")
+        return [f"{name} (refused)"]
+    if is_refused:
+        raise ValueError(f"{name}: `advise` refuses it, but the engine loads it")
+    return [name]
+
+
+@contextlib.contextmanager
+def _refusals(name: str) -> Iterator[None]:
+    """argparse prints its reason, and ends the process."""
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        try:
+            yield
+        except SystemExit:
+            raise ValueError(f"{name}: {said.getvalue().strip().splitlines()[-1]}") from None

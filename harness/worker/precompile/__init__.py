@@ -1,0 +1,113 @@
+"""Compile ahead. Helper processes fill the JIT caches, and end before anything is timed.
+
+A helper's failure is never reported: the worker meets the same fault in the same cell.
+"""
+
+import math
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from narrowbench.harness.records import compile_marks
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.host_capacity import process_capacity
+from narrowbench.harness.records.job import Job
+from narrowbench.harness.records.probe_cells import probe_cells
+from narrowbench.harness.worker.precompile.tuning import BusyTuning
+
+HELPER_FLAG = "--compile-ahead"
+# A helper costs as much to start as the worker, so it must have more than one cell to gain by.
+_FEWEST_CELLS = 2
+# For a vendor's imports, and its compiler.
+_HOST_BYTES_EACH = 4 << 30
+_POLL_S = 0.05
+# This file exists while a helper finds no cell that it may start.
+IDLE_FILE = "idle"
+# With no cell done for this long, every helper is waiting for a slow compiler.
+_HELD_UP_S = 15.0
+
+
+def mark_path(job: Job, cell: Cell) -> Path:
+    return compile_marks.mark_path(job.jit_cache, job.harness_digest, job.lift_gates, cell)
+
+
+def mark_tried(job: Job, *cells: Cell) -> None:
+    """Whatever these cells compile is in the cache now."""
+    for path in (mark_path(job, cell) for cell in cells):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+
+
+def untried(job: Job) -> list[Cell]:
+    cells = (cell for cell in job.cells if cell.role != "ceiling")
+    return [cell for cell in cells if not mark_path(job, cell).exists()]
+
+
+def untried_probes(job: Job) -> dict[Path, tuple[Cell, bool]]:
+    """The probes' shapes, by their marks. True is for the one that every kernel gets."""
+    variants = {cell.variant_key: cell for cell in job.cells if cell.role != "ceiling"}
+    probes = {
+        mark_path(job, probe): (probe, place == 0)
+        for cell in variants.values()
+        for place, probe in enumerate(probe_cells(cell).values())
+    }
+    return {mark: probe for mark, probe in probes.items() if not mark.exists()}
+
+
+class Compilers:
+    """The helpers start importing at once, beside the worker."""
+
+    def __init__(self, job: Job, folder: Path) -> None:
+        cells = untried(job)
+        self._job, self._folder = job, folder
+        self._cells = cells + [cell for cell, _ in untried_probes(job).values()]
+        room = process_capacity(_HOST_BYTES_EACH) // job.workers
+        wanted = room if job.compile_jobs is None else job.compile_jobs
+        count = min(wanted, len(cells) // _FEWEST_CELLS)
+        self._tuning = BusyTuning(Path(job.jit_cache), busy=count > 1)
+        self._helpers = [self._start() for _ in range(count if count > 1 else 0)]
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            [sys.executable, sys.argv[0], self._folder, HELPER_FLAG],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            # Each would otherwise start a pool as large as the machine.
+            env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"},
+        )
+
+    def begin(self) -> None:
+        """Call this once the worker holds the GPU, which may admit only one process."""
+        for helper in self._helpers:
+            if helper.stdin:
+                helper.stdin.close()
+
+    def finish(self, report: Callable[[int, int], None]) -> None:
+        """Wait for every helper to end. Each ends itself if a cell takes too long."""
+        reported, reported_at, done_at = -1, 0.0, math.inf
+        reserves = len(self._helpers)
+        while any([helper.poll() is None for helper in self._helpers]):  # noqa: C419
+            done = sum(mark_path(self._job, cell).exists() for cell in self._cells)
+            now = time.monotonic()
+            if done > max(0, reported):
+                done_at = now
+            # The host takes a silence as long as the timeout for a hang.
+            if done != reported or now - reported_at > self._job.timeout_s / 4:
+                report(done, len(self._cells))
+                reported, reported_at = done, now
+            if reserves and now - done_at > _HELD_UP_S and self._has_cells_for_more():
+                # Several variants can wait for one library, and then use no core.
+                count = min(reserves, process_capacity(_HOST_BYTES_EACH) // self._job.workers)
+                self._helpers += [self._start() for _ in range(count)]
+                reserves = 0
+                self.begin()
+            time.sleep(_POLL_S)
+        self._tuning.forget()
+
+    def _has_cells_for_more(self) -> bool:
+        has_ended = any(helper.returncode == 0 for helper in self._helpers)
+        return not (has_ended or (self._folder / IDLE_FILE).exists())

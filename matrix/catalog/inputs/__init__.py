@@ -1,0 +1,1 @@
+"""Read a user's shapes, routing counts and tensors."""

@@ -1,0 +1,1 @@
+"""Find a user's own kernels, and the files that they need."""

@@ -1,0 +1,87 @@
+"""The contract check of `advise`: every flag and variable that it can print."""
+
+from pathlib import Path
+from typing import Any
+
+from narrowbench.harness.records.engine_steps import EngineJob, WantedStep
+from narrowbench.harness.records.job import Clause
+from narrowbench.harness.records.jsonl import plain
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.catalog.environments.engines import load_flags
+from narrowbench.matrix.catalog.environments.vendors import Environment
+from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.catalog.models.truncation import cut_down
+from narrowbench.matrix.execution.contract_check import Findings
+from narrowbench.matrix.execution.tasks import Answer, WorkerFailedError, run_task
+from narrowbench.matrix.runners import Runner
+from narrowbench.reports.analysis.advice.engines import EngineSpec
+
+# With their TP sizes: experts, latent attention, MXFP4, no experts, and compressed-tensors.
+_MODELS = {
+    "Qwen3-30B-A3B-FP8": 1,
+    "DeepSeek-V3": 8,
+    "gpt-oss-20b": 1,
+    "Qwen3-32B-FP8": 2,
+    "Meta-Llama-3.1-8B-Instruct-FP8-dynamic": 1,
+}
+_STEPS = [
+    WantedStep(tokens=tokens, is_decode=is_decode, is_captured=True, kernels=[], main_kernels=[])
+    for tokens, is_decode in ((1, True), (16, True), (1024, False))
+]
+_HOPPER = "9.0"
+_TASK = "harness.worker.contract.flags:check_flags"
+
+
+def command_lines(engine: EngineSpec) -> dict[str, list[str]]:
+    """What follows the program's name, by the part that each tests. Any folder is a model here."""
+    parts = [engine.sharing(tp_size=2, ep_size=2), ["--revision", "main", "--trust-remote-code"]]
+    parts += [[flag.name, backend.value] for flag in engine.flags for backend in flag.backends]
+    return {" ".join(part): [*engine.serve[1:], ".", *part] for part in parts}
+
+
+def check_flags(env: Environment, runner: Runner, stage: Path, *, verbose: bool) -> Findings:
+    if not (engine := load_flags().engine_of(env)):
+        return {}
+    terminal.say(f"{env.name}: the flags that `advise` can print")
+    backends = (backend for flag in engine.flags for backend in flag.backends)
+    arguments = {
+        "vendor": env.vendor,
+        "lines": command_lines(engine),
+        "variables": sorted({name for backend in backends for name in backend.variables}),
+        "jobs": {name: plain(_job(env.vendor, name, size)) for name, size in _MODELS.items()},
+        "checkpoints": {name: _example(env.vendor, engine, name) for name in load_flags().features},
+    }
+    try:
+        answer = run_task(runner, stage, _TASK, arguments)
+    except WorkerFailedError as error:
+        # What the adapters showed still stands.
+        failed = Clause(op="flags", impl=env.vendor, status="error", details=[str(error)])
+        answer = Answer([plain(failed)], error.log, stage)
+    if verbose:
+        terminal.say(answer.log)
+    findings: Findings = {}
+    for clause in (Clause(**record) for record in answer.records):
+        findings.setdefault((clause.op, clause.impl), {_HOPPER: []})[_HOPPER].append(clause)
+    return findings
+
+
+def _example(vendor: str, engine: EngineSpec, name: str) -> tuple[Any, bool]:
+    """Give a job for a checkpoint with this feature, and whether `advise` refuses it."""
+    checkpoint = load_flags().features[name].checkpoint(name)
+    job = EngineJob(
+        vendor=vendor,
+        config=checkpoint.config,
+        side_files=checkpoint.side_files,
+        arguments=[],
+        loading=engine.quantization(checkpoint.side_file_method),
+        variables={},
+        steps=_STEPS,
+    )
+    return plain(job), bool(load_flags().refusal(engine, checkpoint))
+
+
+def _job(vendor: str, name: str, tp_size: int) -> EngineJob:
+    model = cut_down(lookup.find_one(name).checkpoint, tp_size)
+    return EngineJob(
+        vendor=vendor, config=model.config, side_files={}, arguments=[], variables={}, steps=_STEPS
+    )

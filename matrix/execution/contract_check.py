@@ -1,0 +1,119 @@
+"""The contract check from the host: run the adapters against a pretended GPU."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.job import Clause, adapter_key
+from narrowbench.harness.records.jsonl import plain
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.base.privacy import scrub
+from narrowbench.matrix.catalog.environments.evidence import read_evidence, write_evidence
+from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
+from narrowbench.matrix.catalog.inputs.shape_text import fits, parse_shape
+from narrowbench.matrix.catalog.suites import load_suites
+from narrowbench.matrix.execution.tasks import run_task
+from narrowbench.matrix.planning.plan import make_plan
+from narrowbench.matrix.planning.selection import Selection
+from narrowbench.matrix.runners import Runner
+
+# No two sides are equal, and the first of each kind needs padding.
+_SHAPES = ["6x384x256", "128x384x512", "144x160", "256x384"]
+
+Findings = dict[tuple[str, str], dict[str, list[Clause]]]
+
+
+def contract_cells(matrix: Matrix, env: Environment) -> list[Cell]:
+    """Every value of every field, except the choice of inputs and of routing."""
+    suites, cells = load_suites(), []
+    for name in matrix.runnable(suites, [env]):
+        suite = suites[name]
+        selection = Selection(
+            suites=[name],
+            with_those_on_request=True,
+            with_slow=True,
+            shapes=[s for s in map(parse_shape, _SHAPES) if fits(s, suite.operation)]
+            or suite.cpu_shapes,
+            settings=[
+                f"{field}={value}"
+                for field, values in suite.fields.items()
+                for value in values
+                if field not in ("inputs", "routing")
+            ],
+        )
+        cells += make_plan(matrix, suites, [env], selection).cells
+    return [cell for cell in cells if cell.role == "contender"]
+
+
+def check_adapters(
+    matrix: Matrix,
+    cells: list[Cell],
+    runner: Runner,
+    stage: Path,
+    capabilities: Sequence[str],
+    *,
+    verbose: bool,
+) -> Findings:
+    findings: Findings = defaultdict(lambda: defaultdict(list))
+    for capability in capabilities:
+        terminal.say(f"{cells[0].env}: as if on compute capability {capability}")
+        arguments = {"capability": capability, "cells": plain(cells)}
+        arguments["addresses"] = matrix.adapters(cells)
+        answer = run_task(
+            runner, stage, "harness.worker.contract.adapter_calls:check_adapters", arguments
+        )
+        if verbose:
+            terminal.say(answer.log)
+        for clause in (Clause(**record) for record in answer.records):
+            findings[clause.op, clause.impl][capability].append(clause)
+    return findings
+
+
+def _with_status(found: dict[str, list[Clause]], status: str) -> dict[str, list[str]]:
+    """By capability, the details of the clauses that have this status."""
+    details = {
+        capability: [
+            text for clause in clauses if clause.status == status for text in clause.details
+        ]
+        for capability, clauses in found.items()
+    }
+    return {capability: texts for capability, texts in details.items() if texts}
+
+
+def verdict_of(found: dict[str, list[Clause]]) -> str:
+    return next(status for status in ("error", "ok", "unsupported") if _with_status(found, status))
+
+
+def summary_of(found: dict[str, list[Clause]]) -> str:
+    verdict = verdict_of(found)
+    clauses = [clause for own in found.values() for clause in own if clause.status == verdict]
+    # An unmet need is about one case or one GPU. Any other refusal is about the library.
+    clauses = [clause for clause in clauses if not clause.is_unmet_need] or clauses
+    return "; ".join(dict.fromkeys(_brief(text) for clause in clauses for text in clause.details))
+
+
+def capabilities_of(found: dict[str, list[Clause]]) -> list[str]:
+    return list(_with_status(found, verdict_of(found)))
+
+
+def _brief(text: str) -> str:
+    """--verbose shows it all."""
+    return textwrap.shorten(scrub(text), 300)
+
+
+def record_evidence(env: Environment, findings: Findings) -> None:
+    own = {adapter_key(*key): f for key, f in findings.items() if key[1] in env.implementations}
+    evidence = replace(
+        read_evidence(env),
+        contract_checked={
+            key: capabilities_of(f) for key, f in own.items() if verdict_of(f) == "ok"
+        },
+        absent={key: summary_of(f) for key, f in own.items() if verdict_of(f) == "unsupported"},
+    )
+    try:
+        write_evidence(env, evidence)
+    except OSError as error:
+        terminal.say(f"The result for {env.name} could not be kept: {error}")

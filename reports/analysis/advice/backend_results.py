@@ -1,0 +1,198 @@
+"""Sum each backend's rows over the layers that its flag covers."""
+
+import copy
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer
+from narrowbench.harness.records.cases import parts_of
+from narrowbench.harness.records.reasons import NOT_REACHED
+from narrowbench.harness.records.results import Measurement, Run
+from narrowbench.reports.analysis.advice.engines import Backend, EngineSpec, Flag
+from narrowbench.reports.analysis.collate import collate, records
+from narrowbench.reports.results.load import Results
+
+FaultKind = Literal["wrong", "failed", "unsupported", "unfinished", "left out"]
+_WORST_FIRST: list[FaultKind] = ["wrong", "failed", "unsupported", "unfinished", "left out"]
+_KINDS: dict[str, FaultKind] = {"wrong": "wrong", "unsupported": "unsupported"}
+# By the number of tokens, a time for each round.
+Times = dict[int, list[float]]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a backend cannot be advised, however fast it is."""
+
+    kind: FaultKind
+    reason: str | None = None
+    layer: str | None = None
+    tokens: int | None = None
+    probe: str | None = None  # That it failed, if it was right on the timed inputs.
+    doubt: str = ""  # That the fault may be our adapter's.
+    caveats: tuple[str, ...] = ()  # That made it wrong, in a run from before caveats.
+
+
+@dataclass(frozen=True, eq=False)
+class BackendResult:
+    """One backend on every layer of its flag. With a fault, it has no times."""
+
+    backend: Backend
+    fault: Fault | None = None
+    device_us: Times = field(default_factory=dict)
+    # The host's time to launch the kernels, for the steps that may run outside a CUDA graph.
+    host_us: Times = field(default_factory=dict)
+    # By the number of tokens, then in the order of the layers.
+    rows: dict[int, list[Measurement]] = field(default_factory=dict)
+
+    @property
+    def rounds(self) -> int:
+        return min(map(len, self.device_us.values()), default=0)
+
+    @property
+    def every_row(self) -> list[Measurement]:
+        return [row for rows in self.rows.values() for row in rows]
+
+    @property
+    def kernel_error(self) -> float | None:
+        return max((row.kernel_error or 0 for row in self.every_row), default=None)
+
+    @property
+    def format_error(self) -> float | None:
+        return max((row.format_error or 0 for row in self.every_row), default=None)
+
+    def runs_as(self, other: "BackendResult") -> bool:
+        """Whether both launch the same kernels, in the same tilings, on every layer."""
+        mine, theirs = (
+            [[kernel.tiling for kernel in r.kernels] for r in t.every_row] for t in (self, other)
+        )
+        return any(mine) and mine == theirs
+
+
+@dataclass(frozen=True)
+class FlagResults:
+    """Every value of one flag, in one environment."""
+
+    env: str
+    flag: Flag
+    layers: list[AskedLayer]
+    default: BackendResult
+    rivals: list[BackendResult]
+
+
+class AdviceResults:
+    """The rows of one run that `advise` made."""
+
+    def __init__(self, results: Results, run: Run, engines: Mapping[str, EngineSpec]) -> None:
+        assert run.question is not None
+        self.question: AdviceRequest = run.question
+        self.run = run
+        self.engines = {e.name: engines[e.vendor] for e in run.environments if e.vendor in engines}
+        gpu = next((p.gpu for p in results.processes if p.run == run.run and p.gpu), None)
+        self.gpu = gpu
+        self.captured = {env: engine.captured_tokens(gpu) for env, engine in self.engines.items()}
+        self._rows: dict[Hashable, list[Measurement]] = defaultdict(list)
+        for row in sorted(results.measurements, key=lambda row: row.round):
+            if row.run == run.run and row.role == "contender":
+                self._rows[row.env, row.op, row.impl, row.parts.label].append(row)
+        # A report does not rank a time that no GPU could reach, and neither does the advice.
+        self._unranked: dict[Hashable, str | None] = {
+            (row["env"], row["op"], row["impl"], row["case"]): row["unranked"]
+            for row in records(collate(results))
+            if row["run"] == run.run
+        }
+
+    def as_served(self, env: str) -> AdviceRequest:
+        """Give the question with the shared expert fused, if this engine's default fuses it."""
+        fused = [layer for layer in self.question.layers if layer.fusion == "fused"]
+        defaults = (flag.default for flag in self.engines[env].flags if flag.kind == "moe")
+        rows = [
+            row
+            for backend, layer in itertools.product(defaults, fused)
+            for row in self._rows[self._key(env, backend, layer, self.question.steps[0])]
+        ]
+        return self.question.as_served(is_fused=any(row.status != "unsupported" for row in rows))
+
+    def recounted(self, counts: list[int]) -> "AdviceResults":
+        """For a model that has the same layers, each this often."""
+        other = copy.copy(self)
+        other.question = self.question.recounted(counts)
+        return other
+
+    def contests(self, env: str, last_round: int | None = None) -> list[FlagResults]:
+        """As they stood after `last_round`."""
+        question = self.as_served(env)
+        return [
+            FlagResults(
+                env,
+                flag,
+                layers,
+                self._trial(env, flag.default, layers, last_round),
+                [self._trial(env, item, layers, last_round) for item in flag.rivals(question)],
+            )
+            for flag in self.engines[env].flags
+            if (layers := flag.covered(question))
+        ]
+
+    def _key(self, env: str, backend: Backend, layer: AskedLayer, tokens: int) -> tuple[str, ...]:
+        op = backend.op_for(layer)
+        return env, op, backend.impls[op], parts_of(op, layer.at(tokens)).label
+
+    def _trial(
+        self, env: str, backend: Backend, layers: list[AskedLayer], last_round: int | None
+    ) -> BackendResult:
+        found: dict[int, list[list[Measurement]]] = defaultdict(list)
+        faults: list[Fault] = []
+        for tokens, layer in itertools.product(self.question.steps, layers):
+            key = self._key(env, backend, layer, tokens)
+            rows = [row for row in self._rows[key] if row.round <= (last_round or row.round)]
+            # An interrupted run keeps the rounds that it finished.
+            rows = [row for row in rows if row.cause != NOT_REACHED] or rows[:1]
+            found[tokens].append(rows)
+            for fault in _faults(rows, self._unranked.get(key)):
+                faults.append(replace(fault, layer=layer.name, tokens=tokens))
+        if faults:
+            return BackendResult(
+                backend, min(faults, key=lambda fault: _WORST_FIRST.index(fault.kind))
+            )
+
+        device: Times = defaultdict(list)
+        host: Times = defaultdict(list)
+        for tokens, by_layer in found.items():
+            for one_round in zip(*by_layer, strict=False):
+                device_us = _total(layers, (statistics.median(r.samples_us) for r in one_round))
+                device[tokens].append(device_us)
+                if tokens > self.captured[env]:
+                    host[tokens].append(_total(layers, (row.host_us or 0 for row in one_round)))
+        first = {tokens: [rows[0] for rows in by_layer] for tokens, by_layer in found.items()}
+        return BackendResult(backend, None, dict(device), dict(host), first)
+
+
+def _faults(rows: list[Measurement], unranked: str | None) -> Iterator[Fault]:
+    if not rows:
+        yield Fault("left out")
+    for row in rows:
+        if row.cause == NOT_REACHED:
+            yield Fault("unfinished", row.reason)
+        elif row.status != "ok":
+            reason, doubt = (str(row.cause), row.cause.doubt) if row.cause else (None, "")
+            kind = _KINDS.get(row.status, "failed")
+            yield Fault(kind, reason, probe=row.probe, doubt=doubt, caveats=tuple(row.caveats))
+        elif unranked:
+            yield Fault("failed", f"not ranked: {unranked}")
+
+
+def _total(layers: list[AskedLayer], times: Iterable[float]) -> float:
+    return sum(layer.count * time for layer, time in zip(layers, times, strict=True))
+
+
+def summed(every: Iterable[Times]) -> Times:
+    """Round by round, as far as all have rounds."""
+    listed = list(every)
+    return {
+        tokens: list(map(sum, zip(*(times[tokens] for times in listed), strict=False)))
+        for tokens in (listed[0] if listed else ())
+    }

@@ -1,0 +1,181 @@
+"""Which value of a flag to advise. The default stays unless a rival beats it beyond doubt."""
+
+import itertools
+import math
+import statistics
+from collections import Counter
+from dataclasses import dataclass
+
+from narrowbench.harness.records.advice_request import AdviceRequest, phase_of
+from narrowbench.reports.analysis import noise
+from narrowbench.reports.analysis.advice.backend_results import BackendResult, FlagResults, Times
+from narrowbench.reports.analysis.comparison_rules import Outcome, between, outcome
+
+# Two cards of one model differ by about this much, so a smaller lead may not carry over.
+MARGIN = 0.03
+# No process is this far off on the device, so more rounds would not help.
+_LOST_ON_DEVICE = 1 + 3 * MARGIN
+OVERALL = "overall"
+
+# How many steps of each number of tokens are added up.
+Mix = dict[int, int]
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A backend serves it if it is faster on one of these mixes, and slower on none."""
+
+    name: str
+    mixes: list[Mix]
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A rival's time on the device over the default's."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def outcome(self) -> Outcome:
+        return outcome(self.value, (self.low, self.high) if self.low else None, MARGIN)
+
+    @property
+    def is_behind(self) -> bool:
+        return self.value > 1 + MARGIN
+
+
+def goals_of(question: AdviceRequest) -> list[Goal]:
+    """The overall one is first. Without a mix, nothing says how to trade one step for another."""
+    if question.is_mix:
+        return [Goal(OVERALL, [dict(Counter(question.tokens))])]
+    phases = itertools.groupby(question.steps, phase_of)
+    named = [(OVERALL, question.steps), *((name, list(steps)) for name, steps in phases)]
+    return [Goal(name, [{tokens: 1} for tokens in steps]) for name, steps in named]
+
+
+class BackendSelector:
+    def __init__(self, contest: FlagResults, question: AdviceRequest) -> None:
+        self.contest, self.goals = contest, goals_of(question)
+        self._fewest_rounds = question.rounds
+        default = contest.default
+        # One that runs the default's kernels could win only by luck.
+        self.runners = [t for t in contest.rivals if not t.fault and not t.runs_as(default)]
+        # Among many comparisons one is lucky, so the intervals must all hold at once.
+        self._tested = max(1, len(self.runners) * len(self.goals[0].mixes))
+
+    def ratios(self, trial: BackendResult, goal: Goal) -> list[Ratio]:
+        default, found = self.contest.default, []
+        for mix in goal.mixes:
+            step = noise.ratio_of(mixed(trial.device_us, mix), mixed(default.device_us, mix))
+            low, high = step.interval(self._tested) or (0, math.inf)
+            found.append(Ratio(step.value, low, high))
+        return found
+
+    def is_slow_to_launch(self, trial: BackendResult, goal: Goal) -> bool:
+        """Whether the GPU might wait for the host in some step, and so lose the trial's lead."""
+        default = self.contest.default
+        return any(
+            statistics.median(trial.host_us[tokens])
+            > (1 + MARGIN)
+            * max(statistics.median(own[tokens]) for own in (default.device_us, default.host_us))
+            for mix in goal.mixes
+            for tokens in mix.keys() & default.host_us.keys() & trial.host_us.keys()
+        )
+
+    def winners(self, goal: Goal) -> list[BackendResult]:
+        """The best first. Where the default is wrong, any that is right beats it."""
+        fault = self.contest.default.fault
+        if fault and fault.kind != "wrong":
+            return []
+        ready = (trial for trial in self.runners if trial.rounds >= self._fewest_rounds)
+        found = [trial for trial in ready if fault or self._wins(trial, goal)]
+        return sorted(found, key=lambda trial: statistics.median(_scores(trial, goal)))
+
+    def choice(self, goal: Goal) -> BackendResult:
+        """A phase gets its own backend only if that is clearly better than the overall one."""
+        best = next(iter(self.winners(goal)), self.contest.default)
+        if goal.name == OVERALL:
+            return best
+        overall = self.choice(self.goals[0])
+        is_better = best is not self.contest.default and (
+            overall is self.contest.default or _is_ahead(best, overall, goal)
+        )
+        return best if is_better else overall
+
+    def earned_rounds(self, trial: BackendResult) -> bool:
+        """Whether its first round leaves it any hope."""
+        default = self.contest.default
+        if default.fault:
+            return default.fault.kind == "wrong"
+
+        def may_win(goal: Goal) -> bool:
+            new, old = trial.device_us, default.device_us
+            ratios = [mixed(new, mix)[0] / mixed(old, mix)[0] for mix in goal.mixes]
+            is_near = min(ratios) <= 1 + MARGIN and max(ratios) <= _LOST_ON_DEVICE
+            return is_near and not self.is_slow_to_launch(trial, goal)
+
+        return any(map(may_win, self.goals))
+
+    def close_rivals(self) -> list[BackendResult]:
+        """Those for which more rounds could change the advice."""
+        close: list[BackendResult] = []
+        for goal in self.goals:
+            winners = self.winners(goal)
+            tied = [t for t in winners[1:] if not _is_ahead(winners[0], t, goal, margin=0)]
+            close += [winners[0], *tied] if tied else []
+            if not self.contest.default.fault:
+                close += [t for t in self.runners if t not in winners and self._is_open(t, goal)]
+        return list(dict.fromkeys(close))
+
+    def _wins(self, trial: BackendResult, goal: Goal) -> bool:
+        return self.leads_on_device(trial, goal) and not self.is_slow_to_launch(trial, goal)
+
+    def leads_on_device(self, trial: BackendResult, goal: Goal) -> bool:
+        ratios = self.ratios(trial, goal)
+        return any(r.outcome is Outcome.FASTER for r in ratios) and not any(
+            r.is_behind for r in ratios
+        )
+
+    def _is_open(self, trial: BackendResult, goal: Goal) -> bool:
+        ratios = self.ratios(trial, goal)
+        has_lost = any(r.low > 1 + MARGIN or r.value > _LOST_ON_DEVICE for r in ratios)
+        may_lead = any(r.value < 1 and r.low < 1 - MARGIN for r in ratios)
+        return trial.rounds >= self._fewest_rounds and may_lead and not has_lost
+
+
+def crossings(first: Times, second: Times) -> list[int]:
+    """Where the lead changes hands, on a straight line in the logarithms of tokens and ratio."""
+    logs = {m: math.log(statistics.median(first[m]) / statistics.median(second[m])) for m in first}
+    points = sorted(logs.items())
+    clear = [place for place, (_, log) in enumerate(points) if abs(log) > math.log1p(MARGIN)]
+    return [
+        _zero_of(points[start : end + 1])
+        for start, end in itertools.pairwise(clear)
+        if points[start][1] * points[end][1] < 0
+    ]
+
+
+def _zero_of(points: list[tuple[int, float]]) -> int:
+    """A near tie cannot show that the lead changes, but it does show where."""
+    pairs = itertools.pairwise(points)
+    (low, before), (high, after) = next(pair for pair in pairs if pair[0][1] * pair[1][1] <= 0)
+    return round(float(f"{low * (high / low) ** (before / (before - after)):.2g}"))
+
+
+def mixed(times: Times, mix: Mix) -> list[float]:
+    weighted = ([count * time for time in times[tokens]] for tokens, count in mix.items())
+    return list(map(sum, zip(*weighted, strict=False)))
+
+
+def _scores(trial: BackendResult, goal: Goal) -> list[float]:
+    """For each round. Every mix counts alike, however long its steps are."""
+    by_mix = (mixed(trial.device_us, mix) for mix in goal.mixes)
+    return list(map(statistics.geometric_mean, zip(*by_mix, strict=False)))
+
+
+def _is_ahead(
+    first: BackendResult, second: BackendResult, goal: Goal, margin: float = MARGIN
+) -> bool:
+    return between(_scores(first, goal), _scores(second, goal), margin=margin) is Outcome.FASTER

@@ -1,0 +1,221 @@
+"""Put the choice for each flag together, into command lines and their times."""
+
+import shlex
+
+from narrowbench.harness.records.advice_request import phase_of
+from narrowbench.harness.records.operations import describe
+from narrowbench.reports.analysis import noise
+from narrowbench.reports.analysis.advice.backend_results import AdviceResults, BackendResult, summed
+from narrowbench.reports.analysis.advice.backend_selection import (
+    MARGIN,
+    BackendSelector,
+    Goal,
+    crossings,
+    goals_of,
+    mixed,
+)
+from narrowbench.reports.analysis.advice.engines import ServerSettings
+from narrowbench.reports.analysis.advice.findings import (
+    ADVISED,
+    DEFAULT,
+    Advice,
+    BackendFinding,
+    CommandLine,
+    EngineAdvice,
+    FlagFinding,
+    Step,
+    Verdict,
+)
+from narrowbench.reports.analysis.advice.memory import weight_bytes
+from narrowbench.reports.analysis.comparison_rules import Outcome
+
+_NEVER_SUMMED = ["attention", "sampling"]
+_CASTS = "the casts of activations to 8 bits, most of which a server fuses into other kernels"
+
+
+def advise(evidence: AdviceResults, path: str | None = None) -> Advice:
+    """`path` is that of a model on this machine."""
+    question = evidence.question
+    return Advice(
+        model=question.model,
+        needs_path=question.is_local and path is None,
+        needs_own_code=question.needs_own_code,
+        tp_size=question.tp_size,
+        ep_size=question.ep_size,
+        gpu=evidence.run.gpu,
+        memory_bytes=evidence.gpu.memory_bytes if evidence.gpu else None,
+        weight_bytes=weight_bytes(question.as_served(is_fused=False)),
+        mix=question.tokens if question.is_mix else None,
+        engines=[
+            _Adviser(evidence, env, path or question.model).advice() for env in evidence.engines
+        ],
+    )
+
+
+class _Adviser:
+    """For one environment. A list of trials has one for each flag."""
+
+    def __init__(self, evidence: AdviceResults, env: str, model: str) -> None:
+        self._question, self._engine = evidence.as_served(env), evidence.engines[env]
+        self._env, self._model, self._captured = env, model, evidence.captured[env]
+        self._judges = [
+            BackendSelector(contest, self._question) for contest in evidence.contests(env)
+        ]
+        self._defaults = [judge.contest.default for judge in self._judges]
+
+    def advice(self) -> EngineAdvice:
+        overall, *phases = goals_of(self._question)
+        advised = self._choices(overall)
+        launches = [self._launch(DEFAULT, self._defaults, self._defaults)]
+        if advised != self._defaults:
+            launches.append(self._launch(ADVISED, advised, self._defaults))
+        command = launches[-1].command
+        for goal in phases:
+            if (chosen := self._choices(goal)) != advised:
+                launches.append(self._launch(goal.name, chosen, advised))
+        return EngineAdvice(
+            env=self._env,
+            command=command,
+            tune_command=self._tune_command(),
+            captured_tokens=self._captured,
+            launches=launches,
+            flags=list(map(self._flag, self._judges, advised)),
+            left_out=self._left_out(),
+        )
+
+    def _tune_command(self) -> str:
+        sizes = {"--tp-sizes": self._question.tp_size, "--ep-sizes": self._question.ep_size}
+        sharing = [word for name, size in sizes.items() if size > 1 for word in (name, str(size))]
+        return shlex.join(["narrowbench", "tune", self._model, self._env, *sharing])
+
+    def _choices(self, goal: Goal) -> list[BackendResult]:
+        return [judge.choice(goal) for judge in self._judges]
+
+    def _launch(
+        self, purpose: str, chosen: list[BackendResult], instead_of: list[BackendResult]
+    ) -> CommandLine:
+        flags = [judge.contest.flag for judge in self._judges]
+        pairs = [(flag, trial.backend) for flag, trial in zip(flags, chosen, strict=True)]
+        settings = ServerSettings.of(pairs)
+        # Where the default has no time, there is nothing to set these layers against.
+        own, defaults = (
+            [
+                trial
+                for trial, default in zip(side, self._defaults, strict=True)
+                if not default.fault
+            ]
+            for side in (chosen, self._defaults)
+        )
+        changed = [
+            (new, old)
+            for new, old in zip(chosen, instead_of, strict=True)
+            if new is not old and not old.fault
+        ]
+        mix = None
+        if self._question.is_mix and own != defaults:
+            (weights,) = goals_of(self._question)[0].mixes
+            mix = noise.ratio_of(
+                *(mixed(summed(t.device_us for t in side), weights) for side in (defaults, own))
+            )
+        return CommandLine(
+            purpose=purpose,
+            command=self._engine.command(self._model, self._question, settings),
+            settings=settings,
+            choices={flag.name: item.value for flag, item in pairs if item is not flag.default},
+            steps=self._steps(own, defaults),
+            crossings=crossings(
+                summed(new.device_us for new, _ in changed),
+                summed(old.device_us for _, old in changed),
+            ),
+            mix_speedup=mix.value if mix else None,
+            mix_speedup_interval=mix.interval() if mix else None,
+        )
+
+    def _steps(self, own: list[BackendResult], defaults: list[BackendResult]) -> list[Step]:
+        times = summed(t.device_us for t in own)
+        has_rival = own != defaults and not any(trial.fault for trial in defaults)
+        steps = []
+        for tokens, rounds in times.items():
+            time, speedup = noise.time_of(rounds), None
+            if has_rival:
+                speedup = noise.ratio_of(summed(t.device_us for t in defaults)[tokens], rounds)
+            steps.append(
+                Step(
+                    phase=phase_of(tokens),
+                    tokens=tokens,
+                    time_us=time.value,
+                    time_interval=time.interval(),
+                    device_us=time.value,
+                    speedup=speedup.value if speedup else None,
+                    speedup_interval=speedup.interval() if speedup else None,
+                )
+            )
+        return steps
+
+    def _flag(self, judge: BackendSelector, advised: BackendResult) -> FlagFinding:
+        contest = judge.contest
+        backends = [
+            BackendFinding(
+                value=trial.backend.value,
+                verdict=self._verdict(judge, trial, advised),
+                fault=trial.fault,
+                needs_slow=trial.backend.is_slow and not self._question.with_slow,
+                is_slow_to_launch=any(
+                    judge.is_slow_to_launch(trial, goal) and judge.leads_on_device(trial, goal)
+                    for goal in judge.goals
+                ),
+                rounds=trial.rounds,
+                kernel_error=trial.kernel_error,
+                format_error=trial.format_error,
+                rounding=trial.backend.rounding,
+                caveats=list(dict.fromkeys(x for row in trial.every_row for x in row.caveats)),
+                needs_compat=any(row.needs_compat for row in trial.every_row),
+                lacked_kernel=next(filter(None, (r.lacked_kernel for r in trial.every_row)), None),
+                is_untuned=any(row.tuned is False for row in trial.every_row),
+                steps=self._steps([trial], [contest.default]),
+            )
+            for trial in (contest.default, *contest.rivals)
+        ]
+        flag = contest.flag
+        return FlagFinding(
+            flag=flag.name, layers=flag.layers, is_tunable=flag.is_tunable, backends=backends
+        )
+
+    def _verdict(
+        self, judge: BackendSelector, trial: BackendResult, advised: BackendResult
+    ) -> Verdict:
+        default, overall = judge.contest.default, judge.goals[0]
+        if trial.fault:
+            return trial.fault.kind
+        if trial is default or trial is advised:
+            return "default" if trial is default else "advised"
+        if trial.runs_as(default):
+            return "same"
+        if trial.rounds < self._question.rounds and judge.earned_rounds(trial):
+            return "unfinished"
+        if default.fault:
+            return "slower" if advised is not default else "unfinished"
+        if trial in judge.winners(overall):
+            return "faster"
+        if judge.leads_on_device(trial, overall):
+            return "inconclusive"
+        ratios = judge.ratios(trial, overall)
+        if not any(ratio.is_behind for ratio in ratios):
+            is_tied = all(ratio.outcome is Outcome.TIED for ratio in ratios)
+            return "tie" if is_tied else "inconclusive"
+        leads = any(ratio.value <= 1 - MARGIN and not ratio.is_behind for ratio in ratios)
+        return "mixed" if leads else "slower"
+
+    def _left_out(self) -> list[str]:
+        usable = (judge.contest for judge in self._judges if not judge.contest.default.fault)
+        counted = [layer for contest in usable for layer in contest.layers]
+        by_format: dict[str, list[str]] = {}
+        for layer in self._question.layers:
+            if layer not in counted:
+                by_format.setdefault(layer.format, []).append(layer.name)
+        layers = [
+            f"the {form} layers ({', '.join(dict.fromkeys(names))})"
+            for form, names in by_format.items()
+        ]
+        casts = [_CASTS] * any(describe(layer.op or "").has_unmeasured_cast for layer in counted)
+        return [*_NEVER_SUMMED, *self._question.left_out, *casts, *layers]

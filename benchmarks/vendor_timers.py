@@ -44,7 +44,7 @@ def _compiled(plan: list[dict[str, Any]]) -> dict[str, Call]:
         shape = parts_of(cell["op"], cell["case"]).shape
         if shape not in inputs:
             inputs[shape] = OPERATIONS[cell["op"]].build(cell["case"], torch.device("cuda")).inputs
-        adapter = load(f"harness.adapters.{cell['impl'].replace('/', ':')}")
+        adapter = load(f"harness.adapters.{cell['impl'].replace('/', '.gemm:')}")
         call = calls[f"{cell['impl']} {shape}"] = adapter.prepare(inputs[shape]).run
         call()
     torch.cuda.synchronize()

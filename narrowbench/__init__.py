@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from narrowbench.harness.adapters.user import kernel
+    from narrowbench.harness.adapters.user.kernels import kernel
     from narrowbench.harness.formats import quantize
     from narrowbench.harness.kernels.fp8 import cast_fp8
     from narrowbench.harness.kernels.gemm import gemm_nvfp4
@@ -35,7 +35,7 @@ _HOMES = {
     "cast_nvfp4": "harness.kernels.nvfp4",
     "cast_nvfp4_rht": "harness.kernels.rht",
     "gemm_nvfp4": "harness.kernels.gemm",
-    "kernel": "harness.adapters.user",
+    "kernel": "harness.adapters.user.kernels",
     "load_frame": "reports.output.exports",
     "quantize": "harness.formats",
 }

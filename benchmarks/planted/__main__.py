@@ -26,7 +26,7 @@ from benchmarks.common import publish
 from benchmarks.planted import subjects
 from benchmarks.planted.mutations import Mutant, mutants
 from benchmarks.planted.outputs import differ, outputs
-from narrowbench.harness.adapters import user
+from narrowbench.harness.adapters.user import kernels
 from narrowbench.harness.measuring.bench import open_bench
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.records.cases import Case
@@ -100,7 +100,7 @@ def examine(name: str, source: str, device: Device, seed: int, sender: Connectio
         Path(folder, "mutant.py").write_text(source, encoding="utf-8")
         sys.path.append(folder)
         mutant, working = (
-            user.load(f"{x}:kernel") for x in ("mutant", f"{subjects.__name__}.{name}")
+            kernels.load(f"{x}:kernel") for x in ("mutant", f"{subjects.__name__}.{name}")
         )
         # Many processes share the GPU, so a time would mean nothing, and a rest would not end.
         bench = replace(open_bench(device), timer=time_on_host, gpu=None)

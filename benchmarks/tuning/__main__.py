@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
@@ -28,14 +28,14 @@ from narrowbench.harness.records.tile_jobs import TileTrial
 from narrowbench.harness.records.tiles import Tile
 from narrowbench.matrix.base import source
 from narrowbench.matrix.base.workspace import workspace
-from narrowbench.matrix.commands.tune import open_site
+from narrowbench.matrix.commands.tune import open_setup
 from narrowbench.matrix.commands.tune.evaluator import TileEvaluator, tokens_of
 from narrowbench.matrix.commands.tune.grid import AXES
 from narrowbench.matrix.commands.tune.layers import TuningPlan, plan_tuning
+from narrowbench.matrix.commands.tune.workers import TileWorkers
 from narrowbench.matrix.execution.gpus import choose_gpu
 from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.tasks import run_task
-from narrowbench.matrix.execution.tile_workers import open_workers
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.runners.local import ExistingRunner
 
@@ -105,8 +105,8 @@ def against_whole_grid(
     """Every tile is timed once, and the best again. The leaders then meet ours and the default."""
     cells, swept = _cells(plan), _task(plan, python, "sweep:times_of_tiles", tiles)
     with (
-        open_site(plan, ExecutionOptions(pythons=[python]), lambda log: None) as site,
-        open_workers(site, 1 + _ROUNDS) as pool,
+        open_setup(plan, ExecutionOptions(pythons=[python]), lambda log: None) as site,
+        closing(TileWorkers(site, 1 + _ROUNDS)) as pool,
     ):
         evaluator = TileEvaluator(pool)
         leaders = [
@@ -169,7 +169,8 @@ def _vendors_time(plan: TuningPlan, python: str, groups: list[list[Tile]]) -> di
 def _task(plan: TuningPlan, python: str, function: str, tiles: list[Tile]) -> list[Any]:
     """`function` is in a module beside this one, and gives a record for each cell."""
     arguments = {
-        "address": plan.engine.address,
+        "vendor": plan.engine.vendor,
+        "address": plan.adapter,
         "cases": [cell.case for cell in _cells(plan)],
         "tiles": list(map(asdict, tiles)),
     }

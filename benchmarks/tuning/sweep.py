@@ -7,10 +7,10 @@ from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
-from narrowbench.harness.adapters.tiles import TiledEngine
+from narrowbench.harness import adapters
+from narrowbench.harness.adapters.engine import load_engine
 from narrowbench.harness.measuring.bench import open_bench
 from narrowbench.harness.operations import OPERATIONS
-from narrowbench.harness.records.job import resolve
 from narrowbench.harness.records.tiles import Tile
 from narrowbench.harness.timing import Call
 from narrowbench.harness.timing.power import Rest
@@ -22,14 +22,15 @@ _BATCH, _COMPILE_S = 16, 300
 
 
 def times_of_tiles(
-    address: str, cases: list[dict[str, Any]], tiles: list[dict[str, int]]
+    vendor: str, address: str, cases: list[dict[str, Any]], tiles: list[dict[str, int]]
 ) -> Iterator[list[float | None]]:
     """For each case, each tile's µs. None is for one that does not fit the GPU."""
-    engine: TiledEngine = resolve(address)
+    engine, adapter = load_engine(vendor).tiles, adapters.load(address)
+    assert engine is not None
     bench, rest = open_bench("cuda"), Rest()
     fitting: list[int] = []
     for case in cases:
-        layer = engine.adapter.prepare(OPERATIONS["moe"].build(case, bench.device).inputs)
+        layer = adapter.prepare(OPERATIONS["moe"].build(case, bench.device).inputs)
         runs = [engine.forcing(layer, Tile(**tile)).run for tile in tiles]
         if not fitting:
             kernel, cpus = engine.kernel(), len(os.sched_getaffinity(0))

@@ -12,22 +12,23 @@ from typing import Any
 
 import torch
 
-from narrowbench.harness.adapters.tiles import TiledEngine
+from narrowbench.harness import adapters
+from narrowbench.harness.adapters.engine import load_engine
 from narrowbench.harness.operations import OPERATIONS
-from narrowbench.harness.records.job import resolve
 from narrowbench.harness.records.tiles import Tile
 
 _CALLS_IN_GRAPH, _REPLAYS = 10, 15
 
 
 def seconds_of_tiles(
-    address: str, cases: list[dict[str, Any]], tiles: list[dict[str, int]]
+    vendor: str, address: str, cases: list[dict[str, Any]], tiles: list[dict[str, int]]
 ) -> Iterator[float]:
     """For each case, what the tiles take in all. Starting up is not in it."""
-    engine: TiledEngine = resolve(address)
+    engine, adapter = load_engine(vendor).tiles, adapters.load(address)
+    assert engine is not None
     for case in cases:
         inputs = OPERATIONS["moe"].build(case, torch.device("cuda")).inputs
-        layer = engine.adapter.prepare(inputs)
+        layer = adapter.prepare(inputs)
         _replay(layer.run)
         start = time.perf_counter()
         for tile in tiles:

@@ -1,14 +1,17 @@
-"""An adapter states what it needs, prepares layouts and decodes. It never times or counts.
+"""Adapters call the vendors' kernels. Each vendor has one package here.
 
+An adapter states what it needs, prepares layouts and decodes. It never times or counts.
 Vendors are imported inside each adapter, after its needs have been checked.
 """
 
 import contextlib
 import importlib
+import json
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -88,8 +91,24 @@ class Adapter:
     prepare: Callable[[Any], Prepared]
     needs: Needs
     is_users: bool = False
-    slow_imports: tuple[str, ...] = ()  # Beside its module's SLOW_IMPORTS.
     named_arguments: tuple[str, ...] = ()  # Of a user's function.
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendOptions:
+    """One value of an engine's flag, as the vendor's file in `matrix/vendors/` declares it."""
+
+    flag: str
+    value: str
+    is_default: bool
+    kernel: str = ""  # A pattern for how the name of the kernel that it promises begins.
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+    def require_kernel(self, name: str) -> None:
+        """Refuse a layer in which the engine has put another kernel than the flag's."""
+        if not re.match(self.kernel, name):
+            fields = {"flag": self.flag, "value": self.value, "kernel": name}
+            raise UnsupportedError(Reason.of("other-kernel", **fields))
 
 
 def dotted(capability: Capability) -> str:
@@ -97,19 +116,27 @@ def dotted(capability: Capability) -> str:
 
 
 def load(address: str) -> Adapter:
+    """Give the adapter at an address. That of a backend ends in its options, as JSON."""
     if address.startswith(f"{USER_PACKAGE}."):
-        from narrowbench.harness.adapters import user
+        from narrowbench.harness.adapters.user import kernels
 
-        return user.load(address)
-    adapter: Adapter = resolve(address)
-    return adapter
+        return kernels.load(address)
+    function, _, text = address.partition(" ")
+    if not text:
+        adapter: Adapter = resolve(function)
+        return adapter
+    options = json.loads(text)
+    needs: dict[str, Any] = {
+        name: tuple(value) if name.endswith("capability") else value
+        for name, value in options.pop("needs").items()
+    }
+    return Adapter(partial(resolve(function), BackendOptions(**options)), Needs(**needs))
 
 
 def preload(address: str) -> None:
-    """Import the vendor modules that an adapter or its module lists as slow."""
+    """Import the vendor modules that an adapter's module lists in `SLOW_IMPORTS`."""
     module = sys.modules.get(f"narrowbench.{address.partition(':')[0]}")
-    own = getattr(getattr(module, address.partition(":")[2], None), "slow_imports", ())
-    for name in (*getattr(module, "SLOW_IMPORTS", ()), *own):
+    for name in getattr(module, "SLOW_IMPORTS", ()):
         # The adapter meets the same fault again, and its row gets the reason.
         with contextlib.suppress(Exception):
             importlib.import_module(name)

@@ -168,8 +168,8 @@ def _replaced_operators() -> set[str]:
 
 
 def _our_modules() -> Iterator[ModuleType]:
-    yield importlib.import_module(f"{_OURS}.adapters.user")
-    yield importlib.import_module(f"{_OURS}.adapters.layouts")
+    yield importlib.import_module(f"{_OURS}.adapters.user.kernels")
+    yield importlib.import_module(f"{_OURS}.adapters.common.layouts")
     for part in _OUR_PARTS:
         yield (package := importlib.import_module(f"{_OURS}.{part}"))
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):

@@ -29,8 +29,8 @@ class Probe:
     """Inputs of the same shape that expose a fault which the timed inputs would hide."""
 
     name: str
-    # A `InputChange` is written into the live operand. For a `Problem`, the kernel is prepared anew.
-    make: Callable[[Generator], "Change | Problem"]
+    # An `InputChange` goes into the live operand. For a `Problem`, the kernel is prepared anew.
+    make: Callable[[Generator], "InputChange | Problem"]
     # How often it runs: for each implementation, each kernel that one launches, or each cell.
     each: Literal["implementation", "kernel", "cell"] = "implementation"
     # Whether `every-call` takes it too, since the timed inputs' limits would hide a small fault.

@@ -9,6 +9,8 @@ from narrowbench.harness.records.operations import describe
 # A server decodes at most about this many sequences in one step. A larger step is prefill.
 MOST_DECODED = 256
 
+Phase = Literal["decode", "prefill"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class AskedLayer:
@@ -66,5 +68,5 @@ class AdviceRequest:
         return replace(self, layers=layers)
 
 
-def phase_of(tokens: int) -> str:
+def phase_of(tokens: int) -> Phase:
     return "decode" if tokens <= MOST_DECODED else "prefill"

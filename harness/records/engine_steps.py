@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from narrowbench.harness.records.advice_request import Phase
 from narrowbench.harness.records.results import Activity
 
 
 @dataclass(frozen=True, kw_only=True)
 class WantedStep:
-    tokens: int
-    is_decode: bool
+    phase: Phase
+    tokens: int  # New ones: one for each sequence in decode, or those of one prompt.
+    context: int = 0  # The tokens that each sequence has cached already.
     is_captured: bool  # By a server, in a CUDA graph.
     kernels: list[str]  # All that the measured layers launched.
     main_kernels: list[str]  # The longest of each layer.

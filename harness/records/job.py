@@ -81,8 +81,13 @@ class Clause:
 
 
 def resolve(address: str) -> Any:
-    """An address is "module:name", within this package, such as "harness.adapters.vllm:triton"."""
+    """Import what an address names, such as "harness.adapters.vllm.gemm:triton"."""
     return pkgutil.resolve_name(f"narrowbench.{address}")
+
+
+def vendor_package(vendor: str) -> str:
+    """Give the address of the package that holds a vendor's adapters."""
+    return f"harness.adapters.{vendor.replace('-', '_')}"
 
 
 def adapter_key(op: str, impl: str) -> str:

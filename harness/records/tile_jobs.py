@@ -18,7 +18,8 @@ Depth = Literal["screen", "time", "check", "recheck"]
 class TuningJob:
     """What holds for all of a worker's requests."""
 
-    engine: str  # The address of a `TiledEngine`.
+    vendor: str
+    adapter: str  # The address of the backend that reads the tile files.
     device: Device
     seed: int
     jobs: int | None
@@ -79,14 +80,6 @@ def read_request(fields: dict[str, Any]) -> Request:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Imported:
-    """A worker says this unasked. It then leaves the device alone until its first request."""
-
-    answer: Literal["imported"] = "imported"
-    holds_gpu: bool
-
-
-@dataclass(frozen=True, kw_only=True)
 class Busy:
     """No answer yet, but no hang either."""
 
@@ -120,4 +113,4 @@ class TileOutcome:
     retiring: bool = False  # The device is broken, so this worker is of no more use.
 
 
-TileAnswer = Imported | Busy | Described | Compiled | TileOutcome
+TileAnswer = Busy | Described | Compiled | TileOutcome

@@ -1,17 +1,15 @@
 """`advise --verify`: start a whole engine, and time and trace its steps."""
 
-import importlib
 import os
 import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from narrowbench.harness.adapters import servers
+from narrowbench.harness.adapters import engine
 from narrowbench.harness.records.engine_steps import (
     EngineJob,
     TracedStep,
@@ -24,20 +22,16 @@ from narrowbench.harness.timing.spans import busy_us
 from narrowbench.harness.timing.trace import trace_calls
 from narrowbench.harness.worker.standby import await_turn
 
-# With the trace's retries, these stay under `servers.MOST_STEPS`.
+# With the trace's retries, these stay under `engine.MOST_STEPS`.
 _WARM_UPS, _TIMED, _TRACED = 5, 15, 5
 _REST_S = 0.1  # As after a burst of large products, for the clock to recover.
 
 
-def server_module(vendor: str) -> ModuleType:
-    return importlib.import_module(f"{servers.__name__}.{vendor}")
-
-
 def run_engine(**fields: Any) -> Iterator[TracedStep]:
     job = EngineJob.of(fields)
-    module = server_module(job.vendor)
-    os.environ.update(module.VARIABLES | job.variables)
-    server: servers.Server = module.start(job, servers.write_model(job, Path("model")))
+    own = engine.load_engine(job.vendor)
+    os.environ.update({**own.variables, **job.variables})
+    server = own.start(job, engine.write_model(job, Path("model")))
     # Whatever a step compiles, it does so while the other engines start.
     for wanted in job.steps:
         _wall_us(_step(server, wanted))
@@ -50,8 +44,10 @@ def run_engine(**fields: Any) -> Iterator[TracedStep]:
         yield read_traces(wanted, trace_calls([step] * _TRACED), statistics.median(walls))
 
 
-def _step(server: servers.Server, wanted: WantedStep) -> Step:
-    return (server.decode if wanted.is_decode else server.prefill)(wanted.tokens)
+def _step(server: engine.Server, wanted: WantedStep) -> Step:
+    if wanted.phase == "decode":
+        return server.decode(wanted.tokens, engine.prompt_tokens(wanted))
+    return server.prefill(wanted.tokens)
 
 
 def read_traces(wanted: WantedStep, traces: list[list[Activity]], wall_us: float) -> TracedStep:

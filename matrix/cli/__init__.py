@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from narrowbench import __version__
-from narrowbench.matrix.cli import advising, measuring, models, setting_up, tuning
+from narrowbench.matrix.cli import advise, environments, layers, results, run, tune
 from narrowbench.matrix.cli.list_options import ListOptionsCommand
 from narrowbench.matrix.cli.pipes import PipeSafeGroup
 
@@ -18,23 +18,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(cls=ListOptionsCommand)(measuring.run)
-app.command(cls=ListOptionsCommand)(advising.advise)
-app.command(cls=ListOptionsCommand)(measuring.report)
-app.command()(measuring.compare)
-app.command()(measuring.reproduce)
-app.command()(measuring.profile)
-app.command(cls=ListOptionsCommand)(tuning.tune)
-app.command("formats")(measuring.format_errors)
-app.command("list")(setting_up.list_matrix)
-app.command()(setting_up.outdated)
-app.command(cls=ListOptionsCommand)(models.layers)
-app.command()(setting_up.doctor)
-app.command()(setting_up.lock)
-app.command()(setting_up.build)
-app.command()(setting_up.export)
-app.command("import")(setting_up.import_environments)
-app.command()(setting_up.contract)
+app.command(cls=ListOptionsCommand)(run.run)
+app.command(cls=ListOptionsCommand)(advise.advise)
+app.command(cls=ListOptionsCommand)(results.report)
+app.command()(results.compare)
+app.command()(results.reproduce)
+app.command()(run.profile)
+app.command(cls=ListOptionsCommand)(tune.tune)
+app.command("formats")(run.format_errors)
+app.command("list")(environments.list_matrix)
+app.command()(environments.outdated)
+app.command(cls=ListOptionsCommand)(layers.layers)
+app.command()(environments.doctor)
+app.command()(environments.lock)
+app.command()(environments.build)
+app.command()(environments.export)
+app.command("import")(environments.import_environments)
+app.command()(environments.contract)
 
 
 def _print_version(wanted: bool) -> None:

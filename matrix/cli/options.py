@@ -45,6 +45,12 @@ EpSizes = Annotated[
     Sizes,
     Option(metavar="N...", min=1, max=MAX_DIMENSION, help="Expert-parallel sizes. Default: 1."),
 ]
+OneTpSize = Annotated[
+    Sizes, Option(metavar="N", min=1, max=MAX_DIMENSION, help="Tensor-parallel size. Default: 1.")
+]
+OneEpSize = Annotated[
+    Sizes, Option(metavar="N", min=1, max=MAX_DIMENSION, help="Expert-parallel size. Default: 1.")
+]
 Tokens = Annotated[
     Sizes, Option("--m", metavar="N...", min=1, max=MAX_DIMENSION, help="Numbers of tokens.")
 ]
@@ -70,7 +76,9 @@ OwnMatrix = Annotated[
     Option("--matrix", metavar="FILE", envvar="NARROWBENCH_MATRIX", help="TOML with further pins."),
 ]
 
-Out = Annotated[Path | None, Option(metavar="DIR", help="Default: results/<date and time>.")]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="For the results. Default: results/<date and time>.")
+]
 RunnerChoice = Annotated[
     RunnerKind, Option(help="auto is docker if a GPU is needed and it can reach one, else venv.")
 ]
@@ -103,11 +111,13 @@ Seed = Annotated[
     int | None,
     Option(metavar="N", min=0, max=2**53, help="Replay a check. Default: drawn at random."),
 ]
-PowerChoice = Annotated[Power | None, Option(help="Default: burst.")]
-SlurmName = Annotated[str | None, Option(metavar="NAME")]
+PowerChoice = Annotated[
+    Power | None, Option(help="The state that the GPU is timed in. Default: burst.")
+]
+SlurmName = Annotated[str | None, Option(metavar="NAME", help="As sbatch takes it.")]
 SlurmGpuType = Annotated[str | None, Option(metavar="NAME", help="Such as h100.")]
 SlurmTime = Annotated[
-    str | None, Option(metavar="MINUTES|HH:MM:SS", help="For each job. Default: 60.")
+    str | None, Option(metavar="MINUTES|[DAYS-]HH:MM:SS", help="For each job. Default: 60.")
 ]
 SlurmOptions = Annotated[
     Texts, Option(metavar="NAME[=VALUE]", help="Any other option of sbatch. Repeatable.")

@@ -11,7 +11,6 @@ from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.catalog.environments.release_locks import LINUX
 from narrowbench.matrix.catalog.environments.vendors import Environment
 from narrowbench.matrix.execution import resuming, store
-from narrowbench.matrix.execution.execute import lacking
 from narrowbench.matrix.execution.gpus import find_gpus
 from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.slurm import Cluster
@@ -71,7 +70,7 @@ def _unfinished(spec: RunSpec, folder: Path) -> list[Cell]:
         raise UsageError(f"cannot resume {folder}: it has no lock of {unlocked[0]}")
     # `reopen` mends the files that it is told are this command's own, but never the plan.
     _, times = resuming.reopen(folder, spec.describe(None, source.identify_harness()), RUN_FILE)
-    return lacking(spec, spec.plan, times, folder)
+    return spec.round_policy.lacking(spec.plan, times, folder)
 
 
 def _runner_kinds(asked: str, *, may_use_docker: bool) -> list[str]:

@@ -16,6 +16,8 @@ def show_layers(text: str, tp_sizes: list[int], ep_sizes: list[int], form: str) 
         raise UsageError("--format json takes one TP size and one EP size")
     checkpoint = lookup.find_one(text).checkpoint
     shares = [checkpoint.on_one_gpu(*split) for split in splits]
+    for share in (share for share in shares if share.unservable):
+        terminal.warn(f"warning: {share.name} cannot be served so: {share.unservable}")
     if form == "json":
         print(json.dumps(list(map(_entry, shares[0].layers)), indent=2))
         terminal.say(_left_out(shares[0]))
@@ -41,7 +43,6 @@ def _table(share: ModelShard) -> Table:
     title = f"{share.name}, TP {share.tp_size}{f', EP {share.ep_size}' * (share.ep_size > 1)}"
     headers = ["Layer", "Kind", "N", "K", "Count", "Format", "Details"]
     caption = f"One GPU's share of {share.blocks} blocks. {_left_out(share)}"
-    caption += f" {share.cut_blocks}." if share.cut_blocks else ""
     return Table(title, headers, rows, (2, 3, 4), caption)
 
 

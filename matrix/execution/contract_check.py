@@ -11,6 +11,7 @@ from narrowbench.harness.records.job import Clause, adapter_key
 from narrowbench.harness.records.jsonl import plain
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.privacy import scrub
+from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.environments.evidence import read_evidence, write_evidence
 from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.catalog.inputs.shape_text import fits, parse_shape
@@ -58,10 +59,14 @@ def check_adapters(
     verbose: bool,
 ) -> Findings:
     findings: Findings = defaultdict(lambda: defaultdict(list))
+    tunable = {
+        vendor: matrix.implementations["moe"][backend.impls["moe"]].adapter
+        for vendor, (_, backend) in load_engines().tunable().items()
+    }
     for capability in capabilities:
         terminal.say(f"{cells[0].env}: as if on compute capability {capability}")
         arguments = {"capability": capability, "cells": plain(cells)}
-        arguments["addresses"] = matrix.adapters(cells)
+        arguments |= {"addresses": matrix.adapters(cells), "tunable": tunable}
         answer = run_task(
             runner, stage, "harness.worker.contract.adapter_calls:check_adapters", arguments
         )

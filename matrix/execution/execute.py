@@ -1,4 +1,4 @@
-"""Measure an order into a results folder, with one worker at a time on each GPU."""
+"""Measure a run's plan into a results folder, with one worker at a time on each GPU."""
 
 import errno
 import itertools
@@ -19,13 +19,12 @@ from narrowbench.matrix.execution import duration, store
 from narrowbench.matrix.execution.gpus import claim, find_gpus
 from narrowbench.matrix.execution.installing import install
 from narrowbench.matrix.execution.options import ExecutionOptions
+from narrowbench.matrix.execution.pool import WorkerPool
 from narrowbench.matrix.execution.progress import RunProgress
 from narrowbench.matrix.execution.release_check import require_adapters_fit
-from narrowbench.matrix.execution.standby import Sleepers
+from narrowbench.matrix.execution.scheduler import Scheduler
 from narrowbench.matrix.execution.supervisor import Context, Setup, Supervisor
-from narrowbench.matrix.execution.waves import Waves
 from narrowbench.matrix.planning.gpu_split import split
-from narrowbench.matrix.planning.rounds import Times, extra_round, still_to_do
 from narrowbench.matrix.planning.run_spec import RunSpec
 from narrowbench.matrix.runners import HostGpu, Installation, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
@@ -46,7 +45,7 @@ class RunOutcome:
 def execute(
     spec: RunSpec, execution: ExecutionOptions, job: tuple[int, int] | None = None
 ) -> RunOutcome:
-    """Every option is validated before anything is built or written.
+    """Measure what the folder lacks. Every option is validated before anything is built or written.
 
     `job` is the index and the size of a Slurm array, whose jobs share the folder.
     """
@@ -57,8 +56,8 @@ def execute(
         else store.choose_folder(execution.out, resume=execution.resume)
     )
     gpus = find_gpus(spec.device, execution.gpu)
-    if spec.question and len(gpus) > 1:
-        terminal.say(f"Advice adds up the times of one card, so only {gpus[0].label} is used.")
+    if spec.needs_one_gpu and len(gpus) > 1:
+        terminal.say(f"These times are added up, so only {gpus[0].label} is used.")
         gpus = gpus[:1]
     first = gpus[0] if gpus else None
     runners = choose_runners(execution.runner, spec.locks, interpreters, first, terminal.say)
@@ -74,10 +73,10 @@ def execute(
                 folder, spec, run, resume=execution.resume, job=job and job[0]
             )
             with opened as results:
-                times = results.times
+                times, policy = results.times, spec.round_policy
                 # The split comes first, so that a resumed run gives each card the same shapes.
                 split_up = itertools.zip_longest(gpus, split(cells, len(gpus) or 1))
-                shares = [pair for pair in split_up if lacking(spec, pair[1], times, folder)]
+                shares = [pair for pair in split_up if policy.lacking(pair[1], times, folder)]
                 if done := sum(cell.key in times for cell in cells):
                     terminal.say(f"Resuming {folder}: {done} of {len(cells)} cells are finished.")
                 _measure(spec, execution, results, runners, stage, shares)
@@ -92,20 +91,6 @@ def execute(
         cause = f"a disk is full ({error}). {HOW_TO_RESUME.format(folder)}"
         raise NarrowbenchError(cause) from error
     return RunOutcome(folder, interrupted=False)
-
-
-def lacking(spec: RunSpec, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
-    """What a share is known to lack. More rounds may follow from it."""
-    if not spec.is_race:
-        return still_to_do(share, times, spec.max_rounds)
-    return [cell for cell in share if cell.key not in times] or _next_stage(folder)
-
-
-def _next_stage(folder: Path) -> list[Cell]:
-    # This needs pandas, which a plain run imports only while its workers start.
-    from narrowbench.matrix.planning.elimination import next_stage
-
-    return next_stage(folder)
 
 
 def _measure(
@@ -131,9 +116,9 @@ def _measure(
         progress=progress,
         stop=threading.Event(),
     )
-    lacked = (lacking(spec, share, times, results.folder) for _, share in shares)
-    # A later stage of a race may go back to any environment.
-    needed = {cell.env for cells in lacked for cell in (spec.plan if spec.is_race else cells)}
+    policy = spec.round_policy
+    lacking = [cell for _, own in shares for cell in policy.lacking(own, times, results.folder)]
+    needed = policy.environments(spec.plan, lacking)
     with progress, ThreadPoolExecutor(len(shares) or 1) as pool:
         # Nothing is downloaded or built while a GPU is held.
         setups = {
@@ -176,8 +161,7 @@ def _install(
 def _announce_duration(
     context: Context, setups: dict[str, Setup], gpu: HostGpu, cells: list[Cell]
 ) -> None:
-    sleepers = Sleepers(context.stage, gpu)
-    supervisors = {name: Supervisor(context, own, gpu, sleepers) for name, own in setups.items()}
+    supervisors = {name: Supervisor(context, x, gpu, WorkerPool()) for name, x in setups.items()}
 
     def cost_s(cell: Cell) -> float:
         return duration.measuring_s(cell) if supervisors[cell.env].may_run(cell) else 0.0
@@ -198,35 +182,29 @@ def _run_share(
     share: list[Cell],
     spec: RunSpec,
 ) -> None:
-    sleepers = Sleepers(context.stage, gpu)
-    supervisors = {name: Supervisor(context, own, gpu, sleepers) for name, own in setups.items()}
+    pool, policy = WorkerPool(), spec.round_policy
+    supervisors = {name: Supervisor(context, own, gpu, pool) for name, own in setups.items()}
     rounds, cap, times = spec.plan[-1].round, spec.max_rounds, context.store.times
-    why = ("cell that may yet win", "cells that may yet win") if spec.is_race else ("noisy cell",)
-
-    def further() -> list[Cell]:
-        if spec.is_race:
-            return _next_stage(context.store.folder)
-        return extra_round(share, times, cap)
 
     def take_turn(cells: list[Cell]) -> None:
         name, turn = cells[0].env, cells[0].round
         place = f"{setups[name].runner.kind} runner"
         place += f" on {gpu.label}" if gpu and context.workers > 1 else ""
         if turn > rounds:
-            place += f", round {turn} of at most {cap}, for {counted(len(cells), *why)}"
+            place += f", round {turn} of at most {cap}, for {counted(len(cells), *policy.label)}"
         elif rounds > 1:
             place += f", round {turn} of {rounds}"
         context.progress.begin(name, place)
         if failure := supervisors[name].run(cells):
             terminal.say(f"{name} could not run: {failure}")
 
-    waves = Waves(context, supervisors, sleepers, cap)
-    with claim(gpu, terminal.say, context.stop), closing(sleepers):
+    scheduler = Scheduler(context, supervisors, pool, cap)
+    with claim(gpu, terminal.say, context.stop), closing(pool):
         due = [cell for cell in share if cell.key not in times]
-        waves.compile_ahead(due)
-        for turn in waves.turns(due):
+        scheduler.precompile(due)
+        for turn in scheduler.turns(due):
             take_turn(turn)
-        while extra := further():
+        while extra := policy.next_cells(share, times, context.store.folder):
             context.progress.extend(extra)
-            for turn in waves.turns(extra):
+            for turn in scheduler.turns(extra):
                 take_turn(turn)

@@ -19,7 +19,7 @@ from narrowbench.matrix.base import paths, source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError, UsageError
 from narrowbench.matrix.base.workspace import holding, is_abandoned
 from narrowbench.matrix.execution import resuming, store
-from narrowbench.matrix.execution.execute import HOW_TO_RESUME, RunOutcome, execute, lacking
+from narrowbench.matrix.execution.execute import HOW_TO_RESUME, RunOutcome, execute
 from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.slurm_gpus import with_a_gpu
 from narrowbench.matrix.planning.gpu_split import split
@@ -104,7 +104,7 @@ class _Job:
         if own := os.pathsep.join(entry for entry in path if entry != str(paths.ROOT)):
             os.environ["PYTHONPATH"] = own
         try:
-            execute(self.spec, self.where, (index, self.count))
+            execute(self.spec, self.execution, (index, self.count))
         except NarrowbenchError as error:
             (self.state / f"{index + 1}.failure").write_text(str(error), encoding="utf-8")
             raise SystemExit(str(error)) from error
@@ -155,7 +155,7 @@ def _unfinished_shares(spec: RunSpec, folder: Path, count: int) -> list[int]:
         with store.writing_to(folder):
             _, times = resuming.reopen(folder, wanted, "*.jsonl")
     shares = enumerate(split(spec.plan, count))
-    return [index for index, share in shares if lacking(spec, share, times, folder)]
+    return [index for index, share in shares if spec.round_policy.lacking(share, times, folder)]
 
 
 def _submit(job: _Job, indices: list[int], options: dict[str, str | bool], minutes: int) -> None:

@@ -1,31 +1,33 @@
 """Drive workers through one environment's cells, so that a crash or a hang costs one cell."""
 
 import errno
+import math
 import os
 import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
-from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.compile_marks import mark_path
 from narrowbench.harness.records.job import (
-    EVENTS_FILE,
     JOB_FILE,
+    STANDBY_FILE,
     Began,
     Compiling,
     Event,
     Finished,
     Job,
     Ready,
+    Standby,
     StartFailed,
 )
 from narrowbench.harness.records.reasons import Reason
@@ -37,21 +39,20 @@ from narrowbench.matrix.catalog.environments.evidence import read_evidence
 from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.execution.batches import batches
-from narrowbench.matrix.execution.launching import (
-    START_TIMEOUT_S,
-    last_words,
-    open_launch,
-    read_log,
-)
 from narrowbench.matrix.execution.neighbours import Neighbours
+from narrowbench.matrix.execution.pool import WorkerPool
 from narrowbench.matrix.execution.progress import RunProgress
 from narrowbench.matrix.execution.replay import replay_fields
-from narrowbench.matrix.execution.standby import Sleepers
 from narrowbench.matrix.execution.store import Store
-from narrowbench.matrix.runners import Ending, HostGpu, Installation, Launch, Runner, Worker
+from narrowbench.matrix.execution.worker import (
+    START_TIMEOUT_S,
+    WorkerProcess,
+    WorkerSite,
+    last_words,
+)
+from narrowbench.matrix.runners import Ending, HostGpu, Installation, Runner
 from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
 
-_POLL_S = 0.2
 _REASON_LIMIT = 2000
 _PROBE_BYTES = 1 << 16
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
@@ -82,16 +83,17 @@ class Setup:
 
 class Supervisor:
     def __init__(
-        self, context: Context, setup: Setup, gpu: HostGpu | None, sleepers: Sleepers
+        self, context: Context, setup: Setup, gpu: HostGpu | None, pool: WorkerPool
     ) -> None:
         self._context, self._run, self._gpu = context, context.store.run, gpu
-        self._sleepers = sleepers
+        self._pool = pool
         self._env, self._lock, self._runner = setup.env.name, setup.lock, setup.runner
         self._evidence = read_evidence(setup.env, setup.lock)
         self._neighbours = Neighbours(gpu if setup.runner.kind in IMAGE_RUNNERS else None)
         self._pending: deque[Cell] = deque()
         found = setup.installation
         self._installation = found if isinstance(found, Installation) else Installation("")
+        self._site = WorkerSite(setup.runner, self._installation, context.stage, gpu)
         self._failure = found if isinstance(found, str) else None
         self._killed_by: Ending | None = None  # Of an earlier worker on the next cell.
         times = context.store.times
@@ -103,35 +105,31 @@ class Supervisor:
         self._in_flight: Measurement | None = None
         self._retired = False
 
-    def start_ahead(self, cells: list[Cell]) -> None:
+    def prestart(self, cells: list[Cell]) -> None:
         """Start the worker that `run` will need. A user's file is never imported ahead."""
         matrix = self._context.matrix
-        if not self._failure and (own := [cell for cell in cells if not matrix.is_users(cell)]):
-            addresses = list(matrix.adapters(own).values())
-            self._sleepers.start(self._env, self._runner, self._installation, addresses)
+        if own := [cell for cell in cells if not matrix.is_users(cell)]:
+            self._prestart(self._env, list(matrix.adapters(own).values()))
 
-    def start_ahead_for_user(self) -> None:
-        """It imports only torch and the harness, and so suits any of the user's kernels."""
+    def prestart_for_user(self) -> None:
+        """Start a worker that imports only torch and the harness, for any user's kernel."""
+        self._prestart(f"{self._env} user", [])
+
+    def _prestart(self, key: str, addresses: list[str]) -> None:
         if not self._failure:
-            self._sleepers.start(f"{self._env} user", self._runner, self._installation, [])
+            capability, cache = self._gpu.capability if self._gpu else None, self._site.jit_cache
+            standby = Standby(addresses=addresses, capability=capability, jit_cache=cache)
+            self._pool.try_start(key, self._site, {STANDBY_FILE: standby})
 
-    def compile_ahead(self, cells: list[Cell], beside: int) -> None:
+    def precompile(self, cells: list[Cell], beside: int) -> None:
         """Fill the JIT caches, on a share of the cores. A failure shows later, in its own cell."""
-        opened = open_launch(self._context.stage, self._installation, self._gpu)
-        with suppress(SetupError), opened as launch:
-            job = self._job(launch, batches(cells, self._context.matrix)[0])
-            jobs = job.compile_jobs and job.compile_jobs // beside
-            job = replace(job, only_compiles=True, workers=job.workers * beside, compile_jobs=jobs)
-            jsonl.append(launch.exchange / JOB_FILE, job)
-            with (launch.exchange / EVENTS_FILE).open("rb") as file:
-                worker, events = self._runner.start(launch), _EventReader(file)
-                try:
-                    # Each helper ends itself if a cell takes too long.
-                    while not worker.wait(_POLL_S):
-                        self._require_going_on()
-                        self._handle_all(events)
-                finally:
-                    worker.stop()
+        job = self._job(batches(cells, self._context.matrix)[0])
+        jobs = job.compile_jobs and job.compile_jobs // beside
+        job = replace(job, only_compiles=True, workers=job.workers * beside, compile_jobs=jobs)
+        with suppress(SetupError), closing(WorkerProcess(self._site, {JOB_FILE: job})) as worker:
+            # Each helper ends itself if a cell takes too long.
+            while line := worker.read(math.inf, meanwhile=self._require_going_on):
+                self._handle(line)
 
     def may_run(self, cell: Cell) -> bool:
         """Say whether a kernel may be for this GPU, as far as the contract check has shown."""
@@ -170,19 +168,15 @@ class Supervisor:
     def _run_worker(self) -> None:
         self._process, self._in_flight, self._retired = None, None, False
         self._require_going_on()
-        with self._started() as (launch, worker, events):
+        with closing(self._start()) as worker:
             try:
-                ending = self._watch(worker, events)
+                self._watch(worker)
             finally:
                 try:
                     worker.stop()
                 finally:
-                    # A cell that finished just before an interrupt or the deadline is kept.
-                    try:
-                        late = self._handle_all(events)
-                    finally:
-                        log = read_log(launch.log)
-                        self._context.store.add_log(self._env, log)
+                    late = self._drain(worker)
+        ending, log = worker.ending, worker.log
 
         if self._retired or not self._pending:
             return
@@ -204,29 +198,29 @@ class Supervisor:
         if self._context.stop.is_set():
             raise StoppedError
 
-    @contextmanager
-    def _started(self) -> Iterator[tuple[Launch, Worker, "_EventReader"]]:
-        with ExitStack() as stack:
-            is_users = self._context.matrix.is_users(self._pending[0])
-            if sleeper := stack.enter_context(self._sleepers.taken(self._env + " user" * is_users)):
-                launch = sleeper.launch
-            else:
-                opened = open_launch(self._context.stage, self._installation, self._gpu)
-                launch = stack.enter_context(opened)
-            jsonl.append(launch.exchange / JOB_FILE, self._job(launch, list(self._pending)))
-            events = _EventReader(stack.enter_context((launch.exchange / EVENTS_FILE).open("rb")))
-            if sleeper:
-                sleeper.lock.close()
-            yield launch, sleeper.worker if sleeper else self._runner.start(launch), events
+    def _start(self) -> WorkerProcess:
+        job, is_users = (
+            self._job(list(self._pending)),
+            self._context.matrix.is_users(self._pending[0]),
+        )
+        if not (worker := self._pool.take(f"{self._env} user" if is_users else self._env)):
+            return WorkerProcess(self._site, {JOB_FILE: job})
+        try:
+            worker.send(JOB_FILE, job)
+        except BaseException:
+            worker.close()
+            raise
+        worker.release()
+        return worker
 
-    def _job(self, launch: Launch, cells: list[Cell]) -> Job:
+    def _job(self, cells: list[Cell]) -> Job:
         context = self._context
         return Job(
             run=self._run.run,
             device=self._run.device,
             cells=cells,
             adapters=context.matrix.adapters(cells),
-            jit_cache=self._runner.jit_cache_seen_by_worker(launch.jit_cache),
+            jit_cache=self._site.jit_cache,
             method=self._run.method,
             lift_gates=self._run.lift_gates,
             compile_jobs=context.compile_jobs,
@@ -238,41 +232,45 @@ class Supervisor:
             faults=self._faults,
         )
 
-    def _watch(self, worker: Worker, events: "_EventReader") -> Ending | None:
-        """Give how the worker ended, or None if it was still running when we stopped waiting."""
+    def _watch(self, worker: WorkerProcess) -> None:
+        """Act on its events until it is done, has ended, or has spent too long on one cell."""
         deadline = time.monotonic() + max(START_TIMEOUT_S, self._context.timeout_s)
-        while self._pending and not self._retired and time.monotonic() < deadline:
+        while self._pending and not self._retired:
             self._require_going_on()
-            ending = worker.wait(_POLL_S)
-            if self._handle_all(events):
+            if not (line := worker.read(deadline - time.monotonic(), meanwhile=self._look_around)):
+                return
+            if self._handle(line):
                 deadline = time.monotonic() + self._context.timeout_s
-            if ending:
-                return ending
-            if self._in_flight:
-                self._neighbours.look()
-        return None
 
-    def _handle_all(self, events: "_EventReader") -> bool:
-        """Act on new events, and say whether the worker has moved on to another cell."""
-        moved_on = False
-        for event in events:
-            match event:
-                case StartFailed():
-                    raise SetupError(event.reason)
-                case Ready():
-                    self._store_process(event)
-                case Compiling():
-                    self._context.progress.compiling(self._env, event.done, event.total)
-                case Began():
-                    self._in_flight = event.row
-                case Finished():
-                    self._retired = event.retiring
-                    row = event.row
-                    if event.fails_all_shapes and row.cause:
-                        self._faults[row.variant_key] = row.cause
-                    self._store_next(row)
-            moved_on |= not isinstance(event, Began)
-        return moved_on
+    def _look_around(self) -> None:
+        self._require_going_on()
+        if self._in_flight:
+            self._neighbours.look()
+
+    def _drain(self, worker: WorkerProcess) -> bool:
+        """Keep a stopped worker's log, and any cell that it finished just before it was stopped."""
+        try:
+            return any(list(map(self._handle, iter(partial(worker.read, 0), None))))
+        finally:
+            self._context.store.add_log(self._env, worker.log)
+
+    def _handle(self, line: bytes) -> bool:
+        """Act on an event, and say whether the worker has moved on to another cell."""
+        match event := _EVENT.validate_json(line):
+            case StartFailed():
+                raise SetupError(event.reason)
+            case Ready():
+                self._store_process(event)
+            case Compiling():
+                self._context.progress.compiling(self._env, event.done, event.total)
+            case Began():
+                self._in_flight = event.row
+            case Finished():
+                self._retired, row = event.retiring, event.row
+                if event.fails_all_shapes and row.cause:
+                    self._faults[row.variant_key] = row.cause
+                self._store_next(row)
+        return not isinstance(event, Began)
 
     def _store_process(self, ready: Ready) -> None:
         self._process = uuid.uuid4().hex[:12]
@@ -333,20 +331,6 @@ class Supervisor:
         if row.role != "ceiling" and row.check_seed is not None:
             cause = cause.adding(**replay_fields(row, self._run, self._context.matrix))
         return cause
-
-
-class _EventReader:
-    """Iterates over the events that are complete so far."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._partial = file, b""
-
-    def __iter__(self) -> Iterator[Event]:
-        while line := self._file.readline():
-            self._partial += line
-            if line.endswith(b"\n"):
-                whole, self._partial = self._partial, b""
-                yield _EVENT.validate_json(whole)
 
 
 def _require_disk_space(reason: str, folder: Path) -> None:

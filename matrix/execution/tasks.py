@@ -1,20 +1,21 @@
 """Have a worker do something other than measure."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from narrowbench.harness.records import jsonl
-from narrowbench.harness.records.job import EVENTS_FILE, TASK_FILE, Task
+from narrowbench.harness.records.job import TASK_FILE, Task
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.catalog.environments.locks import read_lock
 from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.execution.gpus import claim
-from narrowbench.matrix.execution.launching import last_words, open_launch, read_log
-from narrowbench.matrix.runners import HostGpu, Installation, Launch, Runner
+from narrowbench.matrix.execution.pool import WorkerPool
+from narrowbench.matrix.execution.worker import WorkerProcess, WorkerSite, last_words
+from narrowbench.matrix.runners import HostGpu, Installation, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 
 _TIMEOUT_S = 3600
@@ -53,28 +54,42 @@ def run_task(
     timeout_s: float = _TIMEOUT_S,
     installation: Installation | None = None,
 ) -> Answer:
-    """`function` is an address, and yields the records. `prefix` is a program to run it under."""
-    installation = installation or runner.install(stage, terminal.say)
-    with claim(gpu, terminal.say), open_launch(stage, installation, gpu) as launch:
-        write_task(runner, launch, function, arguments)
-        worker = runner.start(replace(launch, prefix=prefix))
-        try:
-            ending = worker.wait(timeout_s) or f"no result within {timeout_s:g} s"
-        finally:
-            worker.stop()
-        return answer_of(launch, str(ending))
+    """Call a function in a worker. `function` is an address, and yields the records.
+
+    `prefix` is a program to run it under, such as a profiler, which is done when the process is.
+    """
+    site = WorkerSite(runner, installation or runner.install(stage, terminal.say), stage, gpu)
+    records = task_records(site, function, arguments)
+    with claim(gpu, terminal.say), closing(WorkerProcess(site, records, prefix=prefix)) as worker:
+        worker.has_ended(timeout_s)
+        return _answer(worker, worker.read(0), timeout_s)
 
 
-def write_task(runner: Runner, launch: Launch, function: str, arguments: dict[str, Any]) -> None:
-    jit_cache = runner.jit_cache_seen_by_worker(launch.jit_cache)
-    task = Task(function=function, arguments=arguments, jit_cache=jit_cache)
-    jsonl.append(launch.exchange / TASK_FILE, task)
+def run_tasks_in_turn(
+    site: WorkerSite, function: str, every: list[dict[str, Any]], timeout_s: float
+) -> Iterator[Answer | WorkerFailedError]:
+    """Start a worker for each set of arguments, and then let them go on one at a time.
+
+    `function` calls `await_turn` once it is ready.
+    """
+    with claim(site.gpu, terminal.say), closing(WorkerPool()) as pool:
+        workers = [pool.start(function, site, task_records(site, function, x)) for x in every]
+        pool.await_ready(timeout_s=timeout_s)
+        for worker in workers:
+            worker.release()
+            try:
+                yield _answer(worker, worker.read(timeout_s), timeout_s)
+            except WorkerFailedError as error:
+                yield error
 
 
-def answer_of(launch: Launch, ending: str) -> Answer:
-    """Of a worker that has stopped."""
-    log = read_log(launch.log)
-    answer = (launch.exchange / EVENTS_FILE).read_text(encoding="utf-8")
-    if not answer.endswith("\n"):
-        raise WorkerFailedError(ending, log)
-    return Answer(json.loads(answer), log, launch.exchange)
+def task_records(site: WorkerSite, function: str, arguments: dict[str, Any]) -> dict[str, Task]:
+    return {TASK_FILE: Task(function=function, arguments=arguments, jit_cache=site.jit_cache)}
+
+
+def _answer(worker: WorkerProcess, line: bytes | None, timeout_s: float) -> Answer:
+    worker.stop()  # An engine would take seconds to shut itself down.
+    if line is None:
+        ending = worker.ending or f"no result within {timeout_s:g} s"
+        raise WorkerFailedError(str(ending), worker.log)
+    return Answer(json.loads(line), worker.log, worker.folder)

@@ -12,7 +12,7 @@ from narrowbench.harness.records.results import Method
 from narrowbench.harness.records.routing import SHARED
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.environments.engines import load_flags
+from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.environments.locks import read_lock
 from narrowbench.matrix.catalog.environments.releases import with_releases
 from narrowbench.matrix.catalog.environments.unlocked import as_locked_so_far, locks_so_far
@@ -54,7 +54,7 @@ def plan_advice(
     dry_run: bool = False,
 ) -> RunSpec:
     """The selection has one model. Its first round is planned, and the race adds the others."""
-    if names and selection.models[0] in load_flags().engines:
+    if names and selection.models[0] in load_engines().engines:
         raise UsageError(f"the model comes first: narrowbench advise MODEL {selection.models[0]}")
     pins = open_matrix(selection.matrix)
     pins = (
@@ -62,7 +62,7 @@ def plan_advice(
         if dry_run
         else with_releases(pins, names, resumed, is_trusted=selection.trusts_resumed)
     )
-    envs = pins.select(names or list(load_flags().engines), own_builds=True)
+    envs = pins.select(names or list(load_engines().engines), own_builds=True)
     engines = {env.name: _engine(env) for env in envs}
     settings = _routing_only(selection.settings)
     model = lookup.find_one(*selection.models)
@@ -105,9 +105,9 @@ def plan_advice(
 
 
 def _engine(env: Environment) -> EngineSpec:
-    if engine := load_flags().engine_of(env):
+    if engine := load_engines().engine_of(env):
         return engine
-    known = (f"{name} {engine.oldest} or later" for name, engine in load_flags().engines.items())
+    known = (f"{name} {engine.oldest} or later" for name, engine in load_engines().engines.items())
     raise UsageError(f"there is no advice for {env.name}, only for {', and '.join(known)}")
 
 
@@ -115,13 +115,12 @@ def _those_that_load(
     engines: dict[str, EngineSpec], checkpoint: Checkpoint, *, is_named: bool
 ) -> dict[str, EngineSpec]:
     """Leave out an engine that refuses the checkpoint, unless it was named or is the last."""
-    reasons = {env: load_flags().refusal(engine, checkpoint) for env, engine in engines.items()}
+    reasons = {env: load_engines().refusal(engine, checkpoint) for env, engine in engines.items()}
     refusals = [f"{env} does not load {why}" for env, why in reasons.items() if why]
-    message = f"{checkpoint.name} cannot be served: {'; '.join(refusals)}"
     if refusals and (is_named or all(reasons.values())):
-        raise UsageError(message)
-    if refusals:
-        terminal.warn(message)
+        raise UsageError(f"{checkpoint.name} cannot be served: {'; '.join(refusals)}")
+    for refusal in refusals:
+        terminal.warn(f"{refusal}, so that engine is left out")
     return {env: engine for env, engine in engines.items() if not reasons[env]}
 
 
@@ -144,8 +143,8 @@ def _share(model: lookup.Model, selection: Selection) -> ModelShard:
         raise UsageError(f"--ep-sizes divides a layer of experts, and {share.name} has none")
     if tp_size % ep_size:
         raise UsageError(f"EP takes its GPUs from TP, so add --tp-sizes {ep_size} or a multiple")
-    if share.cut_blocks:
-        raise UsageError(f"{share.name}: {share.cut_blocks}")
+    if share.unservable:
+        raise UsageError(f"{share.name}: {share.unservable}")
     return share
 
 
@@ -193,7 +192,7 @@ def _asked(layer: Layer, settings: Settings) -> AskedLayer:
     """Advice is only for a layer that is measured just as the checkpoint has it."""
     asked = AskedLayer(name=layer.name, kind=layer.kind, format=layer.format, count=layer.count)
     asked = replace(asked, may_be_folded=layer.name.startswith(_FOLDED))
-    op = load_flags().operations[layer.kind].get(layer.format)
+    op = load_engines().operations[layer.kind].get(layer.format)
     if op is None or layer.weight_only or layer.dynamic_scales:
         return asked
     operation = describe(op)
@@ -237,8 +236,10 @@ def _require_a_choice(cells: dict[str, list[Cell]], share: ModelShard, *, is_nam
         return
     measured = {name for suite in load_suites().values() for name in suite.weight_formats}
     can_run = all(layer.format in measured for layer in share.layers)
+    is_known = all(layer.format in {*measured, "bf16"} for layer in share.layers)
+    flags = "serve it with the default flags" if is_known else "the engines may not load it"
     raise UsageError(
-        f"{lack}; serve it with the default flags. Advice covers experts, and dense layers in "
+        f"{lack}; {flags}. Advice covers experts, and dense layers in "
         "fp8-block. For vLLM alone, it also covers fp8-channel, int8-channel, int4, and fp8-tensor "
         "with static activation scales"
         + ". To compare its kernels, give the model to `narrowbench run --models`"

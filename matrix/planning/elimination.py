@@ -8,18 +8,33 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
-from narrowbench.matrix.catalog.environments.engines import load_flags
-from narrowbench.matrix.planning.rounds import as_round
+from narrowbench.matrix.catalog.environments.engines import load_engines
+from narrowbench.matrix.planning.rounds import Times, as_round
 from narrowbench.reports.analysis.advice.backend_results import AdviceResults, BackendResult
 from narrowbench.reports.analysis.advice.backend_selection import BackendSelector
 from narrowbench.reports.results.load import load_results
 
 
+class EliminationRounds:
+    """The `RoundPolicy` of a plan that has only a first round, whose results decide the rest."""
+
+    label = ("cell that may yet win", "cells that may yet win")
+
+    def next_cells(self, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
+        return next_stage(folder)
+
+    def lacking(self, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
+        return [cell for cell in share if cell.key not in times] or next_stage(folder)
+
+    def environments(self, plan: list[Cell], lacking: list[Cell]) -> set[str]:
+        return {cell.env for cell in plan if lacking}  # A later stage may go back to any.
+
+
 def next_stage(folder: Path) -> list[Cell]:
-    """What the race in this folder still lacks, once its first round is over."""
+    """Give the cells of the next stage in this folder, once its first round is over."""
     results = load_results([folder])
     (run,) = results.runs.values()
-    evidence = AdviceResults(results, run, load_flags().engines)
+    evidence = AdviceResults(results, run, load_engines().engines)
     stored, fewest = {row.key for row in results.measurements}, evidence.question.rounds
     for done, last, entrants in ((1, fewest, _hopeful), (fewest, run.max_rounds or 0, _close)):
         keys = {cell.key for cell in _cells(evidence, done, entrants)}
@@ -41,11 +56,11 @@ def _cells(
                 yield from trial.every_row
 
 
-def _hopeful(judge: BackendSelector) -> list[BackendResult]:
+def _hopeful(selector: BackendSelector) -> list[BackendResult]:
     """The default runs even alone, for the interval of its time."""
-    return [judge.contest.default, *filter(judge.earned_rounds, judge.runners)]
+    return [selector.contest.default, *filter(selector.earned_rounds, selector.runners)]
 
 
-def _close(judge: BackendSelector) -> list[BackendResult]:
-    rivals = judge.close_rivals()
-    return [judge.contest.default, *rivals] if rivals else []
+def _close(selector: BackendSelector) -> list[BackendResult]:
+    rivals = selector.close_rivals()
+    return [selector.contest.default, *rivals] if rivals else []

@@ -62,8 +62,8 @@ def cautions(suites: dict[str, Suite], selection: Selection) -> list[str]:
     for share in shares_of(selection) if selection.models else []:
         found += _wrong_suites(suites, share, selection)
         found += _unmeasured(suites, share, selection)
-        if share.cut_blocks:
-            found.append(f"warning: {share.name}: {share.cut_blocks}")
+        if share.unservable:
+            found.append(f"warning: {share.name}: {share.unservable}")
         if share.left_out:
             found.append(f"{share.name}: left out {'; '.join(share.left_out)}")
     if not selection.models and max(selection.ep_sizes, default=1) > 1:

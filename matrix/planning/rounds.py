@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol, TypeVar
 
 from narrowbench.harness.records.cells import Cell, Device
 from narrowbench.harness.records.results import MOST_MEASUREMENTS
@@ -16,6 +17,40 @@ _EXTRA_ROUNDS = 3
 _Item = TypeVar("_Item")
 # The time of each finished round, by its cell's key. None if it was not ok.
 Times = Mapping[Hashable, float | None]
+
+
+class RoundPolicy(Protocol):
+    """Decides which cells get more rounds than the plan has."""
+
+    @property
+    def label(self) -> tuple[str, str]:
+        """Say what one such cell is called, and what several are."""
+
+    def next_cells(self, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
+        """Give the cells to run once this share of the plan is done. If none, it is over."""
+
+    def lacking(self, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
+        """Give the cells that the share is known to lack. More rounds may follow from them."""
+
+    def environments(self, plan: list[Cell], lacking: list[Cell]) -> set[str]:
+        """Give the environments that may still have to run."""
+
+
+@dataclass(frozen=True)
+class NoisyRounds:
+    """Gives a cell more rounds while its time is noisy."""
+
+    cap: int
+    label = ("noisy cell", "noisy cells")
+
+    def next_cells(self, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
+        return extra_round(share, times, self.cap)
+
+    def lacking(self, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
+        return [cell for cell in share if cell.key not in times] + _noisy(share, times, self.cap)
+
+    def environments(self, plan: list[Cell], lacking: list[Cell]) -> set[str]:
+        return {cell.env for cell in lacking}
 
 
 def in_rounds(cells: list[Cell], rounds: int) -> list[Cell]:
@@ -34,11 +69,6 @@ def choose_cap(rounds: int, asked: int | None, device: Device) -> int:
     if rounds == 1 < asked:
         raise UsageError("--max-rounds needs --rounds 2 or more, since one round shows no noise")
     return asked
-
-
-def still_to_do(share: list[Cell], times: Times, cap: int) -> list[Cell]:
-    """What a plan, or one GPU's share of it, is known to lack. More rounds may follow from it."""
-    return [cell for cell in share if cell.key not in times] + _noisy(share, times, cap)
 
 
 def extra_round(share: list[Cell], times: Times, cap: int) -> list[Cell]:

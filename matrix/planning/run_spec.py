@@ -34,7 +34,7 @@ from narrowbench.matrix.catalog.user_kernels.discovery import (
     with_kernels,
 )
 from narrowbench.matrix.planning.plan import make_plan
-from narrowbench.matrix.planning.rounds import choose_cap, in_rounds
+from narrowbench.matrix.planning.rounds import NoisyRounds, RoundPolicy, choose_cap, in_rounds
 from narrowbench.matrix.planning.selection import Selection
 
 
@@ -56,9 +56,18 @@ class RunSpec:
     slow_left_out: list[str] = field(default_factory=list)
 
     @property
-    def is_race(self) -> bool:
-        """Whether the plan is only a first round, whose results decide who gets more."""
-        return self.question is not None and self.plan[-1].round == 1 < self.max_rounds
+    def round_policy(self) -> RoundPolicy:
+        if self.question is None or not self.plan[-1].round == 1 < self.max_rounds:
+            return NoisyRounds(self.max_rounds)
+        # This needs pandas, which a plain run imports only while its workers start.
+        from narrowbench.matrix.planning.elimination import EliminationRounds
+
+        return EliminationRounds()
+
+    @property
+    def needs_one_gpu(self) -> bool:
+        """Tell whether its times are added up, and so must all come from one card."""
+        return self.question is not None
 
     def stage(self, folder: Path, cells: list[Cell]) -> None:
         """Add what these cells need to a staged harness."""

@@ -59,6 +59,12 @@ def not_measured(results: Results, frame: pd.DataFrame) -> list[str]:
         if own := [row for row in rows if row["cause"] and row["cause"].code == code]:
             cells, impls = counted(outcomes.cell_count(own), "cell"), outcomes.named_in(own, "impl")
             found.append(f"Not measured: {cells} of {impls}. Each {own[0]['cause']}.")
+    refused = (row for row in rows if row["status"] == "unsupported")
+    reasons = {(x["impl"], x["reason"]) for x in refused if _is_users(x["impl"], results)}
+    found += [
+        f"Not measured: {impl} is unsupported: {why}."
+        for impl, why in sorted(reasons)[:_MOST_NAMED]
+    ]
     found += slow_line(sorted({x for run in results.runs.values() for x in run.slow_left_out}))
     others = frame[outcomes.is_for_other_gpus(frame)]
     if kernels := len(others[["op", "impl"]].drop_duplicates()):
@@ -67,6 +73,17 @@ def not_measured(results: Results, frame: pd.DataFrame) -> list[str]:
         count = counted(kernels, "kernel that needs", "kernels that need")
         found.append(f"Not counted: {count} {need}, in {ops}.")
     return found
+
+
+def _is_users(impl: str, results: Results) -> bool:
+    """Tell whether a kernel is the user's own, as its prefix is no vendor's."""
+    owner = impl.partition("/")[0]
+    runs = results.runs.values()
+    vendors = {
+        name for run in runs for env in run.environments for name in (env.vendor, *env.libraries)
+    }
+    has_kernels = any(name.endswith(".py") for run in runs for name in run.user_files)
+    return has_kernels and not any(name.startswith(owner) for name in (*vendors, "narrowbench"))
 
 
 def setting(results: Results, frame: pd.DataFrame) -> list[str]:

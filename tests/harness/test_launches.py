@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from narrowbench.harness.worker.contract.launches import Launches, NoOutputError
+from narrowbench.harness.fake_gpu.launches import Launches, NoOutputError
 
 
 def launch(shape_function, *arguments):

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import reporting
 from benchmarks.tuning import __main__ as tuning
-from narrowbench.harness.adapters import user
+from narrowbench.harness.adapters.user import kernels
 from narrowbench.reports.results.load import load_results
 from tests.support import ROOT
 
@@ -19,7 +19,7 @@ def test_each_benchmark_imports(name):
 
 
 def test_a_planted_kernel_loads_from_outside_a_users_folder():
-    adapter = user.load("benchmarks.planted.subjects.mx_cast_torch:kernel")
+    adapter = kernels.load("benchmarks.planted.subjects.mx_cast_torch:kernel")
     assert adapter.is_users
 
 

@@ -1,6 +1,6 @@
 """What worked at fb595ac goes on working.
 
-first_release/ holds a CPU run that fb595ac made, its matrix file, a program that uses its public
+first_release/ holds a CPU run that fb595ac made, a program that uses its public
 calls, and in exports.json the digests of the rows that it exported from that run and from each
 published one. None of them is ever made again.
 """
@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.output.render import render
 from narrowbench.reports.results.files import run_file, run_folders
@@ -44,11 +43,3 @@ def test_a_program_written_for_it_still_runs(tmp_path, part):
     variables = os.environ | {"PYTHONPATH": str(ROOT)}
     result = subprocess.run(program, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-
-
-def test_a_users_whole_copy_of_its_matrix_still_adds_a_pin(tmp_path):
-    own_pin = '[vendors.vllm.versions.9]\nrequires = ["vllm==9"]\n'
-    (tmp_path / "m.toml").write_text((KEPT / "matrix.toml").read_text() + own_pin)
-    new, old = open_matrix(tmp_path / "m.toml").select(["vllm-9", "vllm-0.26.0"])
-    assert (new.folder, old.folder) == (tmp_path / "m.locks/vllm-9", ROOT / "docker/vllm-0.26.0")
-    assert "vllm/deepgemm" in new.implementations

@@ -16,7 +16,7 @@ TOY = Path(__file__).with_name("toy_operation")
 PLACES = {
     "description.py": "harness/records/operations/energy.py",
     "builder.py": "harness/operations/energy.py",
-    "adapters.py": "harness/adapters/energy.py",
+    "adapters.py": "harness/adapters/torch/energy.py",
     "suite.toml": "matrix/suites/energy.toml",
 }
 AXES = ["frames", "batch", "heads", "windows", "window_size"]
@@ -32,7 +32,7 @@ def root(tmp_path_factory):
     root = copy_checkout(tmp_path_factory.mktemp("checkout"))
     for name, place in PLACES.items():
         shutil.copy(TOY / name, root / place)
-    matrix = root / "matrix/matrix.toml"
+    matrix = root / "matrix/vendors/torch.toml"
     edit(matrix, 'implementations = ["torch/', 'implementations = ["toy/*", "torch/')
     matrix.write_text(matrix.read_text() + (TOY / "implementations.toml").read_text())
     return root

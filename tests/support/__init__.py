@@ -60,14 +60,14 @@ def edit(path, old, new):
 def checkout_with_kernels(folder, *names):
     """Copy the product, with test kernels as the torch environment's implementations."""
     copy_checkout(folder)
-    shutil.copy(ROOT / "tests/support/kernels.py", folder / "harness/adapters/faulty.py")
+    shutil.copy(ROOT / "tests/support/kernels.py", folder / "harness/adapters/torch/faulty.py")
 
     impls = [f"test/{index}-{name}" for index, name in enumerate(names)]
     entries = [
-        f'"{impl}" = {{ adapter = "harness.adapters.faulty:{name}" }}'
+        f'"{impl}" = {{ adapter = "faulty:{name}" }}'
         for impl, name in zip(impls, names, strict=True)
     ]
-    header, matrix = "[implementations.fp8-gemm]", folder / "matrix/matrix.toml"
+    header, matrix = "[kernels.fp8-gemm]", folder / "matrix/vendors/torch.toml"
     text = matrix.read_text()
     text = re.sub(r'\["torch/cublas", .*\]', json.dumps(impls), text)
     matrix.write_text(text.replace(header, "\n".join([header, *entries])))

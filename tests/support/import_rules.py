@@ -10,19 +10,20 @@ def within(module, package):
 
 
 class Allowlist(Contract):
-    """`source` may import itself, the standard library and `allowed`."""
+    """`source` may import itself, the standard library and `allowed`, which may be "A -> B"."""
 
     source = fields.StringField()
     allowed = fields.ListField(subfield=fields.StringField(), default=[])
 
     def check(self, graph, verbose):
         packages = [self.source, *self.allowed, *sys.stdlib_module_names]
+        pairs = [rule.split(" -> ") for rule in self.allowed if " -> " in rule]
         breaches = sorted(
             f"{importer} -> {imported}"
             for importer in graph.modules
             if within(importer, self.source)
             for imported in graph.find_modules_directly_imported_by(importer)
-            if f"{importer} -> {imported}" not in self.allowed
+            if not any(within(importer, own) and imported == other for own, other in pairs)
             and not any(within(imported, package) for package in packages)
         )
         return ContractCheck(kept=not breaches, metadata={"breaches": breaches})

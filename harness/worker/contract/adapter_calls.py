@@ -14,20 +14,23 @@ import torch
 from narrowbench.harness import adapters
 from narrowbench.harness.adapters import Adapter, Capability
 from narrowbench.harness.checking.trials import quick_check
+from narrowbench.harness.fake_gpu.device import CudaMeansCpu, pretend_gpu
+from narrowbench.harness.fake_gpu.driver import ensure_driver
+from narrowbench.harness.fake_gpu.launches import Launches, NoOutputError
 from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.records.cells import Cell, UnmetNeedError, UnsupportedError
-from narrowbench.harness.records.job import Clause, adapter_key
-from narrowbench.harness.worker.contract.driver import ensure_driver
-from narrowbench.harness.worker.contract.launches import Launches, NoOutputError
-from narrowbench.harness.worker.contract.pretend import CudaMeansCpu, pretend_gpu
+from narrowbench.harness.records.job import Clause, adapter_key, vendor_package
 from narrowbench.harness.worker.contract.read_only import forbid_writes
-from narrowbench.harness.worker.tuning.contract import check_tile_files, has_tiles
+from narrowbench.harness.worker.tuning.contract import check_tile_files
 
 
 def check_adapters(
-    capability: str, cells: list[dict[str, Any]], addresses: dict[str, str]
+    capability: str, cells: list[dict[str, Any]], addresses: dict[str, str], tunable: dict[str, str]
 ) -> Iterator[Clause]:
-    """Libraries look at the GPU when imported, so each capability needs its own process."""
+    """Call each cell's adapter. `tunable` has, by engine, the adapter that reads its tile files.
+
+    Libraries look at the GPU when imported, so each capability needs its own process.
+    """
     major, minor = map(int, capability.split("."))
     forbid_writes(site.getsitepackages())
     ensure_driver()
@@ -39,9 +42,17 @@ def check_adapters(
     for name, hooks in check.vendors.items():
         for comparison in getattr(hooks, "COMPARISONS", []):
             yield clause_of("layouts", name, functools.partial(check.compare, comparison))
-        if has_tiles(name) and any(fields["op"] == "moe" for fields in cells):
-            watching = check._launches.watching
-            yield clause_of("tile files", name, functools.partial(check_tile_files, name, watching))
+        if name in tunable and any(fields["op"] == "moe" for fields in cells):
+            arguments = name, tunable[name], check.launches.watching
+            yield clause_of("tile files", name, functools.partial(check_tile_files, *arguments))
+
+
+def contract_hooks(vendor: str) -> ModuleType | None:
+    """Give the `contract.py` of a vendor's package, if it has one."""
+    name = f"narrowbench.{vendor_package(vendor)}"
+    is_package = hasattr(importlib.import_module(name), "__path__")
+    has_hooks = is_package and find_spec(f"{name}.contract")
+    return importlib.import_module(f"{name}.contract") if has_hooks else None
 
 
 def clause_of(op: str, impl: str, attempt: Callable[[], list[str]]) -> Clause:
@@ -64,8 +75,8 @@ def clause_of(op: str, impl: str, attempt: Callable[[], list[str]]) -> Clause:
 
 class _AdapterCheck:
     def __init__(self, capability: Capability) -> None:
-        self._capability, self._launches = capability, Launches()
-        self._launches.compile_triton_instead()
+        self._capability, self.launches = capability, Launches()
+        self.launches.compile_triton_instead()
         self.vendors: dict[str, ModuleType] = {}
 
     def run(self, cell: Cell, address: str) -> list[str]:
@@ -73,14 +84,14 @@ class _AdapterCheck:
         adapter: Adapter = adapters.load(address)
         adapter.needs.admit(cell.case, self._capability, lift_gates=False)
         problem = OPERATIONS[cell.op].build(cell.case, torch.device("cpu"))
-        self._set_up(address.partition(":")[0].rpartition(".")[2])
-        with self._launches.watching():
+        self._set_up(address.partition(":")[0].split(".")[2])
+        with self.launches.watching():
             try:
                 kernel = adapter.prepare(problem.inputs)
             except NoOutputError as end:
                 return [str(end)]
             # Only what the timed call launches counts.
-            seen = self._launches.seen = []
+            seen = self.launches.seen = []
             try:
                 output = kernel.decode(kernel.run())
             except NoOutputError as end:
@@ -96,9 +107,7 @@ class _AdapterCheck:
             return [comparison()]
 
     def _set_up(self, vendor: str) -> None:
-        name = f"{__package__}.vendors.{vendor}"
-        if vendor not in self.vendors and find_spec(name):
-            hooks = importlib.import_module(name)
+        if vendor not in self.vendors and (hooks := contract_hooks(vendor)):
             with CudaMeansCpu():
-                hooks.set_up(self._launches)
+                hooks.set_up(self.launches)
             self.vendors[vendor] = hooks

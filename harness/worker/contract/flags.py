@@ -2,22 +2,19 @@
 
 import contextlib
 import functools
-import importlib
 import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from narrowbench.harness.adapters import HOPPER, servers
+from narrowbench.harness.adapters import HOPPER, engine
+from narrowbench.harness.fake_gpu.device import CudaMeansCpu, pretend_gpu
+from narrowbench.harness.fake_gpu.driver import ensure_driver
+from narrowbench.harness.fake_gpu.launches import Launches
 from narrowbench.harness.records.engine_steps import EngineJob
 from narrowbench.harness.records.job import Clause
-from narrowbench.harness.worker.contract.adapter_calls import clause_of
-from narrowbench.harness.worker.contract.driver import ensure_driver
-from narrowbench.harness.worker.contract.launches import Launches
-from narrowbench.harness.worker.contract.pretend import CudaMeansCpu, pretend_gpu
-from narrowbench.harness.worker.engine_steps import server_module
+from narrowbench.harness.worker.contract.adapter_calls import clause_of, contract_hooks
 
 
 def check_flags(
@@ -28,47 +25,49 @@ def check_flags(
     checkpoints: dict[str, tuple[Any, bool]],
 ) -> Iterator[Clause]:
     """`lines` and `jobs` are by the words that stand for them in the result."""
-    module = server_module(vendor)
-    os.environ.update(module.VARIABLES)
+    own = engine.load_engine(vendor)
+    os.environ.update(own.variables)
     ensure_driver()
     pretend_gpu(HOPPER)
     with CudaMeansCpu():
-        importlib.import_module(f"{__package__}.vendors.{vendor}").set_up(Launches())
+        if hooks := contract_hooks(vendor):
+            hooks.set_up(Launches())
         for name, arguments in lines.items():
-            yield clause_of("flags", vendor, functools.partial(parsed, module, name, arguments))
+            yield clause_of("flags", vendor, functools.partial(parsed, own, name, arguments))
         for name in variables:
-            yield clause_of("variables", vendor, functools.partial(known, module, name))
+            yield clause_of("variables", vendor, functools.partial(known, own, name))
         for name, fields in jobs.items():
-            yield clause_of("--verify", vendor, functools.partial(_settled, module, name, fields))
+            yield clause_of("--verify", vendor, functools.partial(_configured, own, name, fields))
         for name, (fields, is_refused) in checkpoints.items():
-            attempt = functools.partial(_agreed, module, name, fields, is_refused=is_refused)
+            attempt = functools.partial(_agreed, own, name, fields, is_refused=is_refused)
             yield clause_of("checkpoints", vendor, attempt)
 
 
-def parsed(module: ModuleType, name: str, arguments: list[str]) -> list[str]:
+def parsed(own: engine.Engine, name: str, arguments: list[str]) -> list[str]:
     with _refusals(name):
-        module.parse(arguments)
+        own.parse(arguments)
     return [name]
 
 
-def known(module: ModuleType, variable: str) -> list[str]:
-    if not module.knows(variable):
+def known(own: engine.Engine, variable: str) -> list[str]:
+    if not own.reads_variable(variable):
         raise ValueError(f"the engine does not read {variable}")
     return [variable]
 
 
-def _settled(module: ModuleType, name: str, fields: dict[str, Any]) -> list[str]:
+def _configured(own: engine.Engine, name: str, fields: dict[str, Any]) -> list[str]:
     job = EngineJob.of(fields)
     with _refusals(name):
-        module.settle(job, servers.write_model(job, Path(name.rpartition("/")[2])))
+        own.configure(job, engine.write_model(job, Path(name.rpartition("/")[2])))
     return [name]
 
 
-def _agreed(module: ModuleType, name: str, fields: Any, *, is_refused: bool) -> list[str]:
+def _agreed(own: engine.Engine, name: str, fields: Any, *, is_refused: bool) -> list[str]:
     """Check that the engine's loader refuses a checkpoint just if `advise` does."""
     job = EngineJob.of(fields)
     try:
-        module.read_quantization(module.settle(job, servers.write_model(job, Path(name))))
+        if not own.is_quantised(own.configure(job, engine.write_model(job, Path(name)))):
+            raise ValueError("it is not quantised")
     except (ValueError, AssertionError, NotImplementedError, DeprecationWarning) as error:
         if not is_refused:
             raise ValueError(f"{name}: `advise` takes it, but the engine says {error}") from error

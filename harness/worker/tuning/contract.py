@@ -4,17 +4,17 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
+from narrowbench.harness import adapters
 from narrowbench.harness.adapters import Prepared
-from narrowbench.harness.adapters.tiles import TiledEngine
+from narrowbench.harness.adapters.common.expert_tiles import ExpertTiles
+from narrowbench.harness.adapters.engine import load_engine
 from narrowbench.harness.operations import OPERATIONS
-from narrowbench.harness.records.job import resolve
 from narrowbench.harness.records.tiles import FORMATS, Tile
 from narrowbench.harness.worker.precompile.forks import compile_variants, missing_variants
 from narrowbench.harness.worker.tuning.session import load_files
@@ -27,19 +27,16 @@ _COMPILE_S = 300
 Watching = Callable[[], AbstractContextManager[None]]
 
 
-def has_tiles(vendor: str) -> bool:
-    return find_spec(f"narrowbench.harness.adapters.tiles.{vendor}") is not None
-
-
-def check_tile_files(vendor: str, watching: Watching) -> list[str]:
-    """`watching` keeps the launches from a device that is not there."""
-    engine: TiledEngine = resolve(f"harness.adapters.tiles.{vendor}:engine")
+def check_tile_files(vendor: str, address: str, watching: Watching) -> list[str]:
+    """Check the engine's tile files. `watching` keeps the launches from the absent device."""
+    engine, adapter = load_engine(vendor).tiles, adapters.load(address)
+    assert engine is not None
     for name in FORMATS:
         case = {**_CASE, "format": name, "routing": "uniform", "ep_size": 1}
         inputs = OPERATIONS["moe"].build(case, torch.device("cpu")).inputs  # type: ignore[arg-type]
         with watching(), mock.patch.dict(os.environ), tempfile.TemporaryDirectory() as folder:
             os.environ.pop(engine.variable, None)
-            layer = engine.adapter.prepare(inputs)
+            layer = adapter.prepare(inputs)
             try:
                 _check_layer(engine, layer, Path(folder))
             finally:
@@ -47,7 +44,7 @@ def check_tile_files(vendor: str, watching: Watching) -> list[str]:
     return [f"launches the tile from a file, for {', '.join(FORMATS)}"]
 
 
-def _check_layer(engine: TiledEngine, layer: Prepared, folder: Path) -> None:
+def _check_layer(engine: ExpertTiles, layer: Prepared, folder: Path) -> None:
     wanted = engine.schedule(layer.run).with_tile(_TILE, _TOKENS - 4, _TOKENS + 4)
     forced = engine.forcing(layer, _TILE).run
     _compile_ahead(engine.kernel(), forced)
@@ -74,7 +71,7 @@ def _compile_ahead(kernel: Any, run: Callable[[], Any]) -> None:
         raise AssertionError("what the forks compiled is not what the layer launches")
 
 
-def _require_tile(engine: TiledEngine, run: Callable[[], Any], how: str) -> None:
+def _require_tile(engine: ExpertTiles, run: Callable[[], Any], how: str) -> None:
     with engine.watching() as launched:
         run()
     if launched != [_TILE, _TILE]:

@@ -1,8 +1,6 @@
 """Answer the host's requests, for as long as it keeps this process."""
 
-import contextlib
 import gc
-import importlib
 import json
 import os
 import time
@@ -13,19 +11,20 @@ from typing import Any
 
 import torch
 
-from narrowbench.harness.adapters.tiles import TiledEngine
+from narrowbench.harness import adapters
+from narrowbench.harness.adapters.engine import load_engine
 from narrowbench.harness.measuring.bench import open_bench
 from narrowbench.harness.records import jsonl
-from narrowbench.harness.records.job import EVENTS_FILE, resolve
+from narrowbench.harness.records.job import EVENTS_FILE, STANDBY_FILE
 from narrowbench.harness.records.tile_jobs import (
     REQUESTS_FILE,
     Busy,
-    Imported,
     Request,
     TileAnswer,
     TuningJob,
     read_request,
 )
+from narrowbench.harness.worker.standby import await_turn
 from narrowbench.harness.worker.tuning.session import Session, failure
 
 _POLL_S = 0.01
@@ -33,14 +32,18 @@ _POLL_S = 0.01
 
 def serve(**fields: Any) -> None:
     terms = TuningJob(**fields)
-    engine: TiledEngine = resolve(terms.engine)
+    engine = load_engine(terms.vendor).tiles
+    assert engine is not None
     # The default is the engine as it is shipped, and not the files of an earlier tuning.
     os.environ.pop(engine.variable, None)
-    for name in engine.slow_imports:
-        with contextlib.suppress(Exception):  # The adapter meets the same fault, and reports it.
-            importlib.import_module(name)
+    adapters.load(terms.adapter)
+    adapters.preload(terms.adapter)
     gc.freeze()
-    _say(Imported(holds_gpu=terms.device == "cuda" and _has_context()))
+    if Path(STANDBY_FILE).exists():
+        # A CUDA context would hold memory while another process is timed.
+        if terms.device == "cuda" and _has_context():
+            os._exit(0)
+        await_turn(Path())
 
     session = None
     for request in _requests():
@@ -58,6 +61,7 @@ def _has_context() -> bool:
 
 
 def _requests() -> Iterator[Request]:
+    Path(REQUESTS_FILE).touch()
     with Path(REQUESTS_FILE).open("rb") as file:
         line = b""
         while True:

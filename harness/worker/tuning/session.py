@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from narrowbench.harness.adapters.tiles import TiledEngine
+from narrowbench.harness import adapters
+from narrowbench.harness.adapters.common.expert_tiles import ExpertTiles
 from narrowbench.harness.checking.trials import Subject, failing
 from narrowbench.harness.judges import WrongResultError
 from narrowbench.harness.measuring.bench import Bench
@@ -50,7 +51,7 @@ def failure(error: Exception) -> TileOutcome:
     return TileOutcome(status="error", reason=error_text(error))
 
 
-def load_files(engine: TiledEngine, files: dict[str, str], folder: Path) -> None:
+def load_files(engine: ExpertTiles, files: dict[str, str], folder: Path) -> None:
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
@@ -60,10 +61,11 @@ def load_files(engine: TiledEngine, files: dict[str, str], folder: Path) -> None
 
 class Session:
     def __init__(
-        self, engine: TiledEngine, bench: Bench, terms: TuningJob, beat: Callable[[], None]
+        self, engine: ExpertTiles, bench: Bench, terms: TuningJob, beat: Callable[[], None]
     ) -> None:
         """`beat` tells the host that a long request is getting on."""
         self._engine, self._bench, self._terms, self._beat = engine, bench, terms, beat
+        self._adapter = adapters.load(terms.adapter)
         self._measurer = Measurer(bench, lambda row: beat(), seed=terms.seed)
         self._sample = fixed_count_sampler(bench.device, bench.make_cold)
         self._layers: dict[Hashable, Subject] = {}
@@ -150,8 +152,8 @@ class Session:
         self._layers.clear()
         engine, tile = self._engine, trial.tile
         adapter = replace(
-            engine.adapter,
-            prepare=lambda inputs: engine.forcing(engine.adapter.prepare(inputs), tile),
+            self._adapter,
+            prepare=lambda inputs: engine.forcing(self._adapter.prepare(inputs), tile),
         )
         # The probes' verdicts are kept by implementation, so each tile must be its own.
         cell = replace(trial.cell, impl=f"{trial.cell.impl} {tile or 'default'}")
@@ -165,7 +167,7 @@ class Session:
 
     def _layer(self, cell: Cell) -> Subject:
         """The search goes round the token counts, so their layers are kept while there is room."""
-        key, adapter = cell.parts.label, self._engine.adapter
+        key, adapter = cell.parts.label, self._adapter
         if key not in self._layers:
             adapter.needs.admit(cell.case, self._bench.capability, lift_gates=False)
             while self._layers and self._is_crowded():

@@ -6,12 +6,14 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from narrowbench.matrix.base import paths
-from narrowbench.matrix.catalog.environments.vendors import Environment
+from narrowbench.matrix.base.user_files import read_text
+from narrowbench.matrix.catalog.environments.vendors import Environment, built_in_vendors
 from narrowbench.matrix.catalog.models.features import features_of
 from narrowbench.matrix.catalog.models.layers import Checkpoint
-from narrowbench.matrix.catalog.toml_files import OperationName, TomlTable, load_table
-from narrowbench.reports.analysis.advice.engines import EngineSpec
+from narrowbench.matrix.catalog.toml_files import OperationName, TomlTable, parse_table, validate
+from narrowbench.reports.analysis.advice.engines import Backend, EngineSpec, Flag
 
+_FILE = paths.MATRIX / "advice.toml"
 _SMALL_LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
 
 
@@ -26,10 +28,20 @@ class Feature(TomlTable):
         return Checkpoint(name, name, _SMALL_LLAMA | {"quantization_config": self.example})
 
 
-class Flags(TomlTable):
+class EngineCatalog(TomlTable):
     operations: dict[str, dict[str, OperationName]]  # By a layer's kind, then by its format.
     engines: dict[str, EngineSpec]  # By vendor.
     features: dict[str, Feature]
+
+    def tunable(self) -> dict[str, tuple[Flag, Backend]]:
+        """Give, by vendor, the backend that reads tile files."""
+        return {
+            vendor: (flag, backend)
+            for vendor, engine in self.engines.items()
+            for flag in engine.flags
+            for backend in flag.backends
+            if backend.is_tunable
+        }
 
     def refusal(self, engine: EngineSpec, checkpoint: Checkpoint) -> str | None:
         """Name what the checkpoint has that the engine does not load."""
@@ -46,5 +58,12 @@ class Flags(TomlTable):
 
 
 @functools.cache
-def load_flags() -> Flags:
-    return load_table(Flags, paths.MATRIX / "flags.toml")
+def load_engines() -> EngineCatalog:
+    engines = {
+        name: (file.engine.model_extra or {}) | {"flags": [x.as_flag() for x in file.engine.flags]}
+        for name, file in built_in_vendors().items()
+        if file.engine
+    }
+    return validate(
+        EngineCatalog, parse_table(read_text(_FILE), _FILE) | {"engines": engines}, _FILE
+    )

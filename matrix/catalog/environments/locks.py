@@ -16,7 +16,8 @@ from narrowbench.matrix.base.processes import run_command
 from narrowbench.matrix.base.user_files import MOST_BYTES
 from narrowbench.matrix.base.uv_program import uv_program
 from narrowbench.matrix.catalog.environments.lock_syntax import ParsedLock, build_line, parse_lock
-from narrowbench.matrix.catalog.environments.vendors import Environment, SourceBuild
+from narrowbench.matrix.catalog.environments.vendor_files import SourceBuild
+from narrowbench.matrix.catalog.environments.vendors import Environment
 from narrowbench.reports.results.files import any_form, forms, open_bytes
 from narrowbench.reports.results.writing import write_files
 

@@ -1,7 +1,6 @@
 """`--matrix`: a user's own pins, beside the built-in ones.
 
-A file may be older than narrowbench, so what it adds may since have become built in. It then goes
-on meaning what it did, with a warning. Only what was built in from the start is closed to it.
+What a file defines may since have become built in. It then goes on meaning what it did.
 """
 
 import tomllib
@@ -14,35 +13,29 @@ from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import read_text
 from narrowbench.matrix.catalog.environments.locks import LOCK_FILE
 from narrowbench.matrix.catalog.environments.vendors import (
-    BUILT_IN,
     Environment,
     Matrix,
+    built_in_table,
     load_matrix,
 )
 from narrowbench.matrix.catalog.toml_files import parse_table, validate
 
-# What the first release had. No file has ever been able to mean anything else by these.
-_FIRST_PINS = {
-    "torch": ["2.11.0"],
-    "vllm": ["0.26.0", "0.35.0"],
-    "sglang": ["0.5.15.post1", "0.5.23"],
-    "sgl-kernel": ["0.3.21"],
-    "flashinfer": ["0.6.12"],
-    "torchao": ["0.15.0", "0.18.0"],
-    "transformer-engine": ["2.21.0"],
-}
-_FIRST_TOOLCHAINS = ["cuda-13.0", "cuda-13.2"]
-
 _Table = dict[str, Any]
+# How deep each table is merged. Below that, as with a pin, the user's replaces ours whole.
+_DEPTHS = {"vendors": 3, "toolchains": 1}
 
 
 def open_matrix(path: Path | None) -> Matrix:
     if path is None:
         return load_matrix()
     path = path.expanduser().absolute()
-    text, ours = read_text(path), parse_table(read_text(BUILT_IN), BUILT_IN)
+    text, ours = read_text(path), built_in_table()
     theirs = parse_table(text, path)
-    merged = {name: _merged(ours.get(name), value, path, [name]) for name, value in theirs.items()}
+    if others := [name for name in theirs if name not in _DEPTHS]:
+        raise UsageError(
+            f"{path}: only vendors and toolchains can be added, so remove {', '.join(others)}"
+        )
+    merged = {name: _merged(ours[name], value, _DEPTHS[name]) for name, value in theirs.items()}
     matrix = validate(Matrix, ours | merged, path).extended_by(path, text, [])
     own = {env.name: env for env in matrix.environments()}
     kept = [
@@ -54,18 +47,17 @@ def open_matrix(path: Path | None) -> Matrix:
 
 
 def is_repeated(matrix: Matrix, env: Environment) -> bool:
-    """Whether the user's file has this pin too, and the built-in lock serves it."""
+    """Tell whether the user's file has this pin too, and the built-in lock serves it."""
     texts = (data.decode() for data in matrix.user_files.values())
     return not env.matrix_file and any(_defines(tomllib.loads(text), env) for text in texts)
 
 
 def _defines(theirs: _Table, env: Environment) -> bool:
-    versions = theirs.get("vendors", {}).get(env.vendor, {}).get("versions", {})
-    return env.version in versions and env.version not in _FIRST_PINS.get(env.vendor, [])
+    return env.version in theirs.get("vendors", {}).get(env.vendor, {}).get("versions", {})
 
 
 def _stays_the_users(theirs: Environment, ours: Environment, path: Path) -> bool:
-    """Their results were measured with their lock, and new ones must compare with those."""
+    """Tell whether the user's pin is used. New results must compare with those from their lock."""
     as_ours = replace(theirs, folder=ours.folder, is_default=ours.is_default, matrix_file=None)
     if (theirs.folder / LOCK_FILE).is_file() or as_ours != ours:
         terminal.say(
@@ -81,55 +73,7 @@ def _stays_the_users(theirs: Environment, ours: Environment, path: Path) -> bool
     return False
 
 
-def _merged(ours: Any, theirs: Any, path: Path, keys: list[str]) -> Any:
-    are_tables = isinstance(ours, dict) and isinstance(theirs, dict)
-    match keys:
-        case ["vendors", _, "default"]:
-            return theirs
-        case ["toolchains"] | ["vendors"] | ["vendors", _] | ["vendors", _, "versions"]:
-            if are_tables:
-                return ours | {
-                    name: _merged(ours[name], value, path, [*keys, name]) if name in ours else value
-                    for name, value in theirs.items()
-                }
-        case ["vendors", vendor, "versions", version]:
-            if version not in _FIRST_PINS.get(vendor, []):
-                return theirs
-            # A pin may have gained keys, which leave its lock as it was.
-            if are_tables and _same_pin(theirs, ours):
-                return ours
-        case ["toolchains", name]:
-            if name not in _FIRST_TOOLCHAINS or theirs == ours:
-                return theirs
-        case ["vendors", vendor, _] if vendor not in _FIRST_PINS:
-            return theirs
-        case _:
-            return _private(ours, theirs, path, ".".join(keys))
-    raise UsageError(f"{path}: {'.'.join(keys)} is built in, and cannot change; add another name")
-
-
-def _same_pin(theirs: _Table, ours: _Table) -> bool:
-    return all(theirs.get(key) == ours.get(key) for key in {*theirs, "requires", "toolchain"})
-
-
-def _private(ours: Any, theirs: Any, path: Path, where: str) -> Any:
-    """This names code of ours. A whole copy of an earlier matrix has it as it was then."""
-    if not _has_no_new_name(theirs, ours):
-        raise UsageError(f"{path}: {where}: only vendors and toolchains can be added")
-    if not _is_part(theirs, ours):
-        terminal.say(f"narrowbench: {path.name}: {where} is built in, so yours is ignored.")
-    return ours
-
-
-def _has_no_new_name(theirs: Any, ours: Any) -> bool:
-    if isinstance(theirs, dict) and isinstance(ours, dict):
-        return all(_has_no_new_name(value, ours.get(name)) for name, value in theirs.items())
-    return ours is not None
-
-
-def _is_part(theirs: Any, ours: Any) -> bool:
-    if isinstance(theirs, dict) and isinstance(ours, dict):
-        return all(_is_part(value, ours.get(name)) for name, value in theirs.items())
-    if isinstance(theirs, list) and isinstance(ours, list):
-        return all(item in ours for item in theirs)
-    return bool(theirs == ours)
+def _merged(ours: Any, theirs: Any, depth: int) -> Any:
+    if not (depth and isinstance(ours, dict) and isinstance(theirs, dict)):
+        return theirs
+    return ours | {name: _merged(ours.get(name), own, depth - 1) for name, own in theirs.items()}

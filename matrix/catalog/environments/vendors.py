@@ -1,16 +1,16 @@
 """The matrix: vendors, their pins, and the implementations that each runs."""
 
 import difflib
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Any, Self
 
 from pydantic import (
     PrivateAttr,
-    StringConstraints,
     model_validator,
 )
 
@@ -19,43 +19,20 @@ from narrowbench.harness.records.job import USER_PACKAGE, adapter_key
 from narrowbench.harness.records.operations.description import Description
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.base.user_files import read_text
+from narrowbench.matrix.catalog.environments.vendor_files import (
+    Name,
+    Requirement,
+    SourceBuild,
+    Vendor,
+    VendorFile,
+    read_vendor_files,
+)
 from narrowbench.matrix.catalog.inputs.shape_text import WrittenShape
 from narrowbench.matrix.catalog.suites import Suite
-from narrowbench.matrix.catalog.toml_files import TomlTable, load_table
+from narrowbench.matrix.catalog.toml_files import TomlTable, parse_table, validate
 
-BUILT_IN = paths.MATRIX / "matrix.toml"
-
-
-# These pass through a shell in the image recipe.
-_Word = Annotated[str, StringConstraints(pattern=r"^[\w.+-]+$")]
-# A vendor and a version become a folder's name and an image's.
-_Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]+([._-][a-z0-9]+)*$", max_length=60)]
-_Version = Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")]
-# An option, such as --index-url, would put a host or a token in the results.
-_Requirement = Annotated[str, StringConstraints(pattern=r"^\w[^\n\r:@]*$")]
-
-
-class SourceBuild(TomlTable):
-    """Packages that have no wheel. They are built against the rest of the lock."""
-
-    packages: list[_Word]
-    variables: dict[_Word, _Word] = {}
-
-
-class Pin(TomlTable):
-    requires: list[_Requirement]
-    toolchain: str | None = None
-    ptx_cuda: _Version | None = None  # The CUDA that a driver needs, for kernels that are only PTX.
-    without: list[_Word] = []  # Declared dependencies to leave out, since no kernel needs them.
-
-
-class Vendor(TomlTable):
-    default: str
-    libraries: list[str]
-    implementations: list[str]
-    versions: dict[_Name, Pin]
-    oldest: _Version | None = None
-    source_build: SourceBuild | None = None
+_SHARED = paths.MATRIX / "matrix.toml"
 
 
 class Implementation(TomlTable):
@@ -112,8 +89,8 @@ class Environment:
 
 class Matrix(TomlTable):
     harness_requires: list[str]
-    toolchains: dict[str, list[_Requirement]]
-    vendors: dict[_Name, Vendor]
+    toolchains: dict[str, list[Requirement]]
+    vendors: dict[Name, Vendor]
     implementations: dict[str, dict[str, Implementation]]  # By operation, then by name.
     ceilings: list[Ceiling]
     _user_file: Path | None = PrivateAttr(None)
@@ -226,5 +203,26 @@ class Matrix(TomlTable):
         return list({known[name].name: known[name] for name in names or self.vendors}.values())
 
 
-def load_matrix(path: Path = BUILT_IN) -> Matrix:
-    return load_table(Matrix, path)
+@functools.cache
+def _built_in() -> tuple[dict[str, Any], dict[str, VendorFile]]:
+    shared = parse_table(read_text(_SHARED), _SHARED)
+    return shared, read_vendor_files(shared.pop("first_vendors"))
+
+
+def built_in_vendors() -> dict[str, VendorFile]:
+    return _built_in()[1]
+
+
+def built_in_table() -> dict[str, Any]:
+    """Join matrix.toml and the vendors' files into the fields of a `Matrix`."""
+    shared, files = _built_in()
+    implementations: dict[str, dict[str, Any]] = {}
+    for name, file in files.items():
+        for op, table in file.implementation_tables(name).items():
+            implementations.setdefault(op, {}).update(table)
+    vendors = {name: x.model_dump(include=set(Vendor.model_fields)) for name, x in files.items()}
+    return shared | {"vendors": vendors, "implementations": implementations}
+
+
+def load_matrix() -> Matrix:
+    return validate(Matrix, built_in_table(), _SHARED)

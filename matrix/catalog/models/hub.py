@@ -19,7 +19,8 @@ class Repository:
             return found
         if self._outage:
             raise UsageError(f"{self._place}'s cache lacks it, while {self._outage}")
-        raise UsageError(f"{self._place} has no {file} under that name")
+        at = f" at the revision {self._revision!r}" if self._revision else ""
+        raise UsageError(f"{self._place} has no {file} under that name{at}")
 
     def fetch(self, file: str) -> Path | None:
         """None if the model has no such file. Offline, a server goes by the cache too."""

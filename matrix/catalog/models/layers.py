@@ -42,6 +42,7 @@ _OUTSIDE = {
     "use_head_wise_attn_gate": "the attention's gate for each head",
 }
 _MX_BLOCK = 32
+_ALWAYS_FUSED = ("qkv", "gate and up")
 SHARED_EXPERT = "shared expert"  # How the names of its layers begin.
 
 
@@ -94,7 +95,7 @@ class ModelShard:
     blocks: int
     layers: list[Layer]
     left_out: list[str]
-    cut_blocks: str | None = None  # Where TP cuts through weights that share a scale.
+    unservable: str | None = None  # Why the engines cannot load this share, if so.
 
     def with_shared_expert(self, layer: Layer) -> Layer | None:
         """Give an expert layer with the shared expert as one more, if that is like the others."""
@@ -142,7 +143,8 @@ class Checkpoint:
                 for item in _layers(quantisation, index, own, split, is_fp16=self._is_fp16)
             ]
             quantisation.require_understood(blocks, is_multimodal=self._is_multimodal)
-            cut = cut_blocks(config, quantisation, parts, split)
+            unservable = cut_blocks(config, quantisation, parts, split)
+            unservable = unservable or _mixed_fusion(quantisation, parts)
         counts = Counter(item for item in found if isinstance(item, Layer))
         if not counts:
             raise config.guess("no block is of a known kind")
@@ -154,6 +156,8 @@ class Checkpoint:
             part for key, part in _OUTSIDE.items() if self._chain[0].get(key) or config.get(key)
         ]
         left_out += filter(None, [config.defaults.get("left_out")])
+        if self._is_fp16 and any(layer.dtype is None for layer in counts):
+            left_out.append("FP16, since only INT4 layers are measured in it and the rest in BF16")
         require_no_stray(config, self._architecture, split, parts)
         left_out += ["communication between GPUs"] * (max(tp_size, ep_size) > 1)
         return ModelShard(
@@ -163,7 +167,7 @@ class Checkpoint:
             blocks=blocks,
             layers=[replace(layer, count=count) for layer, count in counts.items()],
             left_out=list(dict.fromkeys(left_out)),
-            cut_blocks=cut,
+            unservable=unservable,
         )
 
     @cached_property
@@ -231,6 +235,18 @@ def _layers(
             )
             if scheme.is_reordered:
                 yield "the reordering of INT4's activations"
+
+
+def _mixed_fusion(quantisation: Quantisation, parts: list[list[Part]]) -> str | None:
+    """Find a layer that the engines always fuse, but whose weights differ in format."""
+    for index, own in enumerate(parts):
+        for part in (x for x in own if isinstance(x, Linear) and x.name.endswith(_ALWAYS_FUSED)):
+            if len({quantisation.of_dense(index, part.parent, name) for name in part.rows}) > 1:
+                return (
+                    f"the weights of block {index}'s {part.name} layer differ in format, "
+                    "but the engines load them as one"
+                )
+    return None
 
 
 def _dense(

@@ -138,7 +138,10 @@ def _others(method: str, fields: Config) -> Iterator[Rule]:
         yield _EXPERTS, QuantScheme("mxfp4")
     elif method == "awq":
         zero_points = fields.get("zero_point") is not False
-        yield _EVERY, schemes.of_integers(fields, "awq", zero_points=zero_points)
+        scheme = schemes.of_integers(fields, "awq", zero_points=zero_points)
+        # Its other versions pack the weights otherwise.
+        version = str(fields.get("version") or "gemm").lower().rpartition(".")[2]
+        yield _EVERY, scheme if version == "gemm" else QuantScheme(f"awq-{version[:20]}")
     elif method in ("auto-round", "inc"):
         yield from _auto_round(fields)
     elif method == "gptq":

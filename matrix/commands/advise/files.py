@@ -6,7 +6,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import read_text
-from narrowbench.matrix.catalog.environments.engines import load_flags
+from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.reports.analysis.advice.backend_results import AdviceResults
 from narrowbench.reports.analysis.advice.command_lines import advise
 from narrowbench.reports.analysis.advice.findings import Advice
@@ -26,7 +26,7 @@ def open_evidence(folder: Path) -> AdviceResults | None:
     results = load_results([folder])
     run, *others = results.runs.values()
     return (
-        AdviceResults(results, run, load_flags().engines) if run.question and not others else None
+        AdviceResults(results, run, load_engines().engines) if run.question and not others else None
     )
 
 

@@ -19,12 +19,11 @@ from narrowbench.matrix.commands.advise.files import read_verification, write_ve
 from narrowbench.matrix.execution.gpus import find_gpus
 from narrowbench.matrix.execution.installing import install
 from narrowbench.matrix.execution.options import ExecutionOptions
-from narrowbench.matrix.execution.standby import wave_size
+from narrowbench.matrix.execution.pool import pool_size
 from narrowbench.matrix.execution.store import writing_to
-from narrowbench.matrix.execution.tasks import Answer
-from narrowbench.matrix.execution.turns import run_in_turn
+from narrowbench.matrix.execution.tasks import Answer, run_tasks_in_turn
+from narrowbench.matrix.execution.worker import WorkerSite
 from narrowbench.matrix.planning.run_spec import RunSpec
-from narrowbench.matrix.runners import HostGpu, Installation, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.reports.analysis.advice.backend_results import AdviceResults
 from narrowbench.reports.analysis.advice.command_lines import advise
@@ -66,37 +65,40 @@ def verify(
             starts=[start for start in (earlier.starts if earlier else []) if not start.failure],
         )
         for engine in advise(evidence).engines:
-            env, room = engine.env, _engines_at_once(evidence, model, execution)
+            env, at_once = engine.env, _engines_at_once(evidence, model, execution)
             if not engine.launches[0].steps:
                 terminal.say(f"{env}: not verified, since its default has no time to compare with")
                 continue
             runner, lock = runners[env], spec.locks[env]
             installation = install(envs[env], lock, runner, stage, gpu, terminal.say)
+            site = WorkerSite(runner, installation, stage, gpu)
             while due := _due(engine, found):
-                jobs = next_wave(
-                    [_job(evidence, env, envs[env].vendor, model, x) for x in due], room
+                jobs = next_batch(
+                    [_job(evidence, env, envs[env].vendor, model, x) for x in due], at_once
                 )
                 terminal.say(f"{env}: starting {counted(len(jobs), 'engine')}, of {len(due)} to go")
-                for start, log in _starts(env, jobs, runner, installation, stage, gpu, execution):
+                for start, log in _starts(env, jobs, site, execution.timeout_s):
                     with (folder / "logs" / f"{env}.verify.log").open("a") as file:
                         file.write(scrub(log))
                     if start.failure and len(jobs) > 1:
-                        room = 1  # The others may have left it no memory, so it tries again alone.
+                        at_once = (
+                            1  # The others may have left it no memory, so it tries again alone.
+                        )
                     else:
                         found = replace(found, starts=[*found.starts, start])
                         write_verification(found, folder)
 
 
-def next_wave(jobs: list[EngineJob], room: int) -> list[EngineJob]:
-    """Waves are of even size. An engine that tunes its kernels needs a quiet GPU."""
-    waves = len(jobs) if any(job.autotunes for job in jobs) else math.ceil(len(jobs) / room)
-    return jobs[: math.ceil(len(jobs) / waves)]
+def next_batch(jobs: list[EngineJob], at_once: int) -> list[EngineJob]:
+    """Pick those that start together, in even batches. One that autotunes needs a quiet GPU."""
+    batches = len(jobs) if any(job.autotunes for job in jobs) else math.ceil(len(jobs) / at_once)
+    return jobs[: math.ceil(len(jobs) / batches)]
 
 
 def _engines_at_once(evidence: AdviceResults, model: CutModel, execution: ExecutionOptions) -> int:
     memory = evidence.gpu.memory_bytes if evidence.gpu else None
     on_gpu = (memory or 0) // (model.weight_bytes + _BYTES_BESIDE_WEIGHTS)
-    return max(1, min(on_gpu, wave_size(execution.jobs, 1)))
+    return max(1, min(on_gpu, pool_size(execution.jobs)))
 
 
 def _due(engine: EngineAdvice, found: Verification) -> list[CommandLine]:
@@ -127,22 +129,14 @@ def _job(
 
 
 def _starts(
-    env: str,
-    jobs: list[EngineJob],
-    runner: Runner,
-    installation: Installation,
-    stage: Path,
-    gpu: HostGpu | None,
-    execution: ExecutionOptions,
+    env: str, jobs: list[EngineJob], site: WorkerSite, timeout_s: float
 ) -> Iterator[tuple[Start, str]]:
     starts = [
         Start(env=env, settings=ServerSettings(j.variables, j.arguments), steps=[]) for j in jobs
     ]
     every = list(map(plain, jobs))
     try:
-        answers = run_in_turn(
-            runner, installation, stage, _FUNCTION, every, gpu=gpu, timeout_s=execution.timeout_s
-        )
+        answers = run_tasks_in_turn(site, _FUNCTION, every, timeout_s)
         for answer, start in zip(answers, starts, strict=True):
             if isinstance(answer, Answer):
                 yield replace(start, steps=_STEPS.validate_python(answer.records)), answer.log

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from narrowbench.harness.records.advice_request import phase_of
 from narrowbench.harness.records.engine_steps import EngineJob, WantedStep
 from narrowbench.harness.records.job import Clause
 from narrowbench.harness.records.jsonl import plain
 from narrowbench.matrix.base import terminal
-from narrowbench.matrix.catalog.environments.engines import load_flags
+from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.environments.vendors import Environment
 from narrowbench.matrix.catalog.models import lookup
 from narrowbench.matrix.catalog.models.truncation import cut_down
@@ -25,8 +26,8 @@ _MODELS = {
     "Meta-Llama-3.1-8B-Instruct-FP8-dynamic": 1,
 }
 _STEPS = [
-    WantedStep(tokens=tokens, is_decode=is_decode, is_captured=True, kernels=[], main_kernels=[])
-    for tokens, is_decode in ((1, True), (16, True), (1024, False))
+    WantedStep(phase=phase_of(tokens), tokens=tokens, is_captured=True, kernels=[], main_kernels=[])
+    for tokens in (1, 16, 1024)
 ]
 _HOPPER = "9.0"
 _TASK = "harness.worker.contract.flags:check_flags"
@@ -40,7 +41,7 @@ def command_lines(engine: EngineSpec) -> dict[str, list[str]]:
 
 
 def check_flags(env: Environment, runner: Runner, stage: Path, *, verbose: bool) -> Findings:
-    if not (engine := load_flags().engine_of(env)):
+    if not (engine := load_engines().engine_of(env)):
         return {}
     terminal.say(f"{env.name}: the flags that `advise` can print")
     backends = (backend for flag in engine.flags for backend in flag.backends)
@@ -49,7 +50,9 @@ def check_flags(env: Environment, runner: Runner, stage: Path, *, verbose: bool)
         "lines": command_lines(engine),
         "variables": sorted({name for backend in backends for name in backend.variables}),
         "jobs": {name: plain(_job(env.vendor, name, size)) for name, size in _MODELS.items()},
-        "checkpoints": {name: _example(env.vendor, engine, name) for name in load_flags().features},
+        "checkpoints": {
+            name: _example(env.vendor, engine, name) for name in load_engines().features
+        },
     }
     try:
         answer = run_task(runner, stage, _TASK, arguments)
@@ -67,7 +70,7 @@ def check_flags(env: Environment, runner: Runner, stage: Path, *, verbose: bool)
 
 def _example(vendor: str, engine: EngineSpec, name: str) -> tuple[Any, bool]:
     """Give a job for a checkpoint with this feature, and whether `advise` refuses it."""
-    checkpoint = load_flags().features[name].checkpoint(name)
+    checkpoint = load_engines().features[name].checkpoint(name)
     job = EngineJob(
         vendor=vendor,
         config=checkpoint.config,
@@ -77,7 +80,7 @@ def _example(vendor: str, engine: EngineSpec, name: str) -> tuple[Any, bool]:
         variables={},
         steps=_STEPS,
     )
-    return plain(job), bool(load_flags().refusal(engine, checkpoint))
+    return plain(job), bool(load_engines().refusal(engine, checkpoint))
 
 
 def _job(vendor: str, name: str, tp_size: int) -> EngineJob:

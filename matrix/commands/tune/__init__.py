@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 
 from narrowbench import __version__
@@ -14,10 +14,11 @@ from narrowbench.matrix.commands.tune import output, steps
 from narrowbench.matrix.commands.tune.evaluator import TileEvaluator
 from narrowbench.matrix.commands.tune.findings import TunedLayer
 from narrowbench.matrix.commands.tune.layers import TuningPlan
+from narrowbench.matrix.commands.tune.workers import TileWorkers, TuningSetup
 from narrowbench.matrix.execution import store
 from narrowbench.matrix.execution.gpus import claim, find_gpus
 from narrowbench.matrix.execution.options import ExecutionOptions
-from narrowbench.matrix.execution.tile_workers import Site, open_workers
+from narrowbench.matrix.execution.worker import WorkerSite
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.reports.results.writing import require_plain, write_files
 
@@ -26,11 +27,11 @@ def tune(plan: TuningPlan, execution: ExecutionOptions, rounds: int) -> None:
     start, folder = time.monotonic(), store.choose_folder(execution.out, resume=False)
     output.require_free(folder, [output.RECORD_FILE])
     require_plain(folder, output.LOG_FILE)
-    with open_site(plan, execution, partial(output.keep_log, folder)) as site:
+    with open_setup(plan, execution, partial(output.keep_log, folder)) as setup:
         folder.mkdir(parents=True, exist_ok=True)
-        site.keep_log("")  # A folder that cannot be written to fails now.
+        setup.keep_log("")  # A folder that cannot be written to fails now.
         # One for the search, one for each round, and one for the proof.
-        with open_workers(site, rounds + 2) as workers:
+        with closing(TileWorkers(setup, rounds + 2)) as workers:
             evaluator = TileEvaluator(workers)
             layers = [steps.open_layer(evaluator, target) for target in plan.targets]
             output.require_free(folder, _paths(layers))
@@ -51,9 +52,9 @@ def tune(plan: TuningPlan, execution: ExecutionOptions, rounds: int) -> None:
 
 
 @contextmanager
-def open_site(
+def open_setup(
     plan: TuningPlan, execution: ExecutionOptions, keep_log: Callable[[str], None]
-) -> Iterator[Site]:
+) -> Iterator[TuningSetup]:
     """The environment is built before the GPU is claimed."""
     order, (env,) = plan.spec, plan.spec.envs
     interpreters = parse_interpreters(execution.pythons, execution.runner, order.resolve, [env])
@@ -64,7 +65,8 @@ def open_site(
         env.name
     ]
     terms = TuningJob(
-        engine=plan.engine.address,
+        vendor=plan.engine.vendor,
+        adapter=plan.adapter,
         device=order.device,
         seed=execution.seed,
         jobs=execution.jobs,
@@ -76,14 +78,7 @@ def open_site(
         installation = runner.install(stage, terminal.say)
         terminal.say(f"{env.name}: {runner.kind} runner")
         with claim(gpu, terminal.say):
-            yield Site(
-                runner=runner,
-                installation=installation,
-                stage=stage,
-                gpu=gpu,
-                terms=terms,
-                keep_log=keep_log,
-            )
+            yield TuningSetup(WorkerSite(runner, installation, stage, gpu), terms, keep_log)
 
 
 def _paths(layers: list[TunedLayer]) -> list[str]:

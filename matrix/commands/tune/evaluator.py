@@ -19,7 +19,7 @@ from narrowbench.harness.records.tile_jobs import (
 from narrowbench.harness.records.tiles import Tile
 from narrowbench.matrix.base.errors import NarrowbenchError
 from narrowbench.matrix.base.privacy import scrub
-from narrowbench.matrix.execution.tile_workers import Workers
+from narrowbench.matrix.commands.tune.workers import TileWorkers
 
 _REASON_LIMIT = 600
 
@@ -37,7 +37,7 @@ def tokens_of(cell: Cell) -> int:
 
 
 class TileEvaluator:
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: TileWorkers) -> None:
         self.workers = workers
         self.rejected: dict[Tile, Rejection] = {}
 

@@ -7,6 +7,7 @@ from narrowbench.harness.records.results import METHODS
 from narrowbench.harness.records.tiles import FORMATS, MOST_TOKENS
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.models import lookup
 from narrowbench.matrix.catalog.models.layers import Layer, ModelShard
 from narrowbench.matrix.catalog.suites import load_suites
@@ -20,23 +21,19 @@ TOKENS = [2**power for power in range(14)]
 
 @dataclass(frozen=True)
 class TunableEngine:
-    address: str  # Of its `TiledEngine`.
+    vendor: str
     impl: str
     flag: str  # The server reads the files only under this.
     may_fuse_shared: bool = False  # Whether a shared expert can become one more routed expert.
 
 
-ENGINES = {
-    "vllm": TunableEngine(
-        "harness.adapters.tiles.vllm:engine", "vllm/triton", "--moe-backend triton"
-    ),
-    "sglang": TunableEngine(
-        "harness.adapters.tiles.sglang:engine",
-        "sglang/triton",
-        "--moe-runner-backend triton",
-        may_fuse_shared=True,
-    ),
-}
+def tunable_engines() -> dict[str, TunableEngine]:
+    catalog, found = load_engines(), {}
+    for vendor, (flag, backend) in catalog.tunable().items():
+        fuses = bool(catalog.engines[vendor].fuses_shared)
+        words = f"{flag.name} {backend.value}"
+        found[vendor] = TunableEngine(vendor, backend.impls[SUITE], words, fuses)
+    return found
 
 
 @dataclass(frozen=True)
@@ -54,11 +51,16 @@ class TuningPlan:
     spec: RunSpec
     targets: list[TuningTarget]
 
+    @property
+    def adapter(self) -> str:
+        return self.spec.matrix.implementations[SUITE][self.engine.impl].adapter
+
 
 def plan_tuning(model: str, env: str, selection: Selection) -> TuningPlan:
-    engine = next((own for name, own in ENGINES.items() if _is_of(env, name)), None)
+    engines = tunable_engines()
+    engine = next((own for name, own in engines.items() if _is_of(env, name)), None)
     if engine is None:
-        raise UsageError(f"{env!r} reads no tile files; choose a release of {' or '.join(ENGINES)}")
+        raise UsageError(f"{env!r} reads no tile files; choose a release of {' or '.join(engines)}")
     if len(splits := lookup.splits(selection.tp_sizes, selection.ep_sizes)) > 1:
         raise UsageError("tune takes one TP size and one EP size")
     tokens = sorted(set(selection.ms or TOKENS))
@@ -66,15 +68,15 @@ def plan_tuning(model: str, env: str, selection: Selection) -> TuningPlan:
         raise UsageError(f"--m: tune takes at most {MOST_TOKENS // 2} tokens, not {tokens[-1]}")
     share = lookup.find_one(model).checkpoint.on_one_gpu(*splits[0])
     layers = _expert_layers(share, selection.settings)
-    orders = [_order(layer, tokens, env, engine, selection) for layer in layers]
+    specs = [_run_spec(layer, tokens, env, engine, selection) for layer in layers]
     # Whether the server fuses depends on the model and its flags, and changes the file's name.
     if engine.may_fuse_shared:
         for fused in list(filter(None, map(share.with_shared_expert, layers))):
             layers.append(fused)
-            orders.append(_order(fused, tokens, env, engine, _without_counts(selection)))
+            specs.append(_run_spec(fused, tokens, env, engine, _without_counts(selection)))
     targets = [
         TuningTarget(layer.name, [c for c in spec.plan if c.op == SUITE and c.role == "contender"])
-        for layer, spec in zip(layers, orders, strict=True)
+        for layer, spec in zip(layers, specs, strict=True)
     ]
     if any(len(target.cells) != len(tokens) for target in targets):
         raise UsageError("--set: tune takes one value for each field")
@@ -84,7 +86,7 @@ def plan_tuning(model: str, env: str, selection: Selection) -> TuningPlan:
         terminal.warn(
             f"{share.name} has its experts in {own}; these tiles are for a copy in {form}"
         )
-    return TuningPlan(share.name, engine, orders[0], targets)
+    return TuningPlan(share.name, engine, specs[0], targets)
 
 
 def _is_of(env: str, vendor: str) -> bool:
@@ -99,8 +101,8 @@ def _expert_layers(share: ModelShard, settings: list[str]) -> list[Layer]:
     if "ep_size" in given:
         raise UsageError("--set ep_size does not divide a model's experts; use --ep-sizes")
     if "format" not in given:
-        if share.cut_blocks:
-            raise UsageError(f"{share.name}: {share.cut_blocks}")
+        if share.unservable:
+            raise UsageError(f"{share.name}: {share.unservable}")
         if not any(layer.format in FORMATS for layer in layers):
             _require_tunable(share.name, layers[0].format)
         for layer in (layer for layer in layers if layer.format not in FORMATS):
@@ -135,7 +137,7 @@ def _fields_in(settings: list[str]) -> set[str]:
     return {text.partition("=")[0].strip().lower().replace("-", "_") for text in settings}
 
 
-def _order(
+def _run_spec(
     layer: Layer, tokens: list[int], env: str, engine: TunableEngine, asked: Selection
 ) -> RunSpec:
     operation, given = load_suites()[SUITE].operation, _fields_in(asked.settings)

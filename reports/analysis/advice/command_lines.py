@@ -58,10 +58,10 @@ class _Adviser:
     def __init__(self, evidence: AdviceResults, env: str, model: str) -> None:
         self._question, self._engine = evidence.as_served(env), evidence.engines[env]
         self._env, self._model, self._captured = env, model, evidence.captured[env]
-        self._judges = [
+        self._selectors = [
             BackendSelector(contest, self._question) for contest in evidence.contests(env)
         ]
-        self._defaults = [judge.contest.default for judge in self._judges]
+        self._defaults = [selector.contest.default for selector in self._selectors]
 
     def advice(self) -> EngineAdvice:
         overall, *phases = goals_of(self._question)
@@ -79,7 +79,7 @@ class _Adviser:
             tune_command=self._tune_command(),
             captured_tokens=self._captured,
             launches=launches,
-            flags=list(map(self._flag, self._judges, advised)),
+            flags=list(map(self._flag, self._selectors, advised)),
             left_out=self._left_out(),
         )
 
@@ -89,12 +89,28 @@ class _Adviser:
         return shlex.join(["narrowbench", "tune", self._model, self._env, *sharing])
 
     def _choices(self, goal: Goal) -> list[BackendResult]:
-        return [judge.choice(goal) for judge in self._judges]
+        """Choose each flag's backend. One that the other flags rule out gives way to the next."""
+        ranked = {
+            selector.contest.flag.name: [
+                selector.choice(goal),
+                *selector.winners(goal),
+                selector.contest.default,
+            ]
+            for selector in self._selectors
+        }
+        while True:
+            values = {name: own[0].backend.value for name, own in ranked.items()}
+            unfit = (
+                own for own in ranked.values() if own[1:] and not own[0].backend.goes_with(values)
+            )
+            if not (first := next(unfit, None)):
+                return [own[0] for own in ranked.values()]
+            del first[0]
 
     def _launch(
         self, purpose: str, chosen: list[BackendResult], instead_of: list[BackendResult]
     ) -> CommandLine:
-        flags = [judge.contest.flag for judge in self._judges]
+        flags = [selector.contest.flag for selector in self._selectors]
         pairs = [(flag, trial.backend) for flag, trial in zip(flags, chosen, strict=True)]
         settings = ServerSettings.of(pairs)
         # Where the default has no time, there is nothing to set these layers against.
@@ -152,17 +168,18 @@ class _Adviser:
             )
         return steps
 
-    def _flag(self, judge: BackendSelector, advised: BackendResult) -> FlagFinding:
-        contest = judge.contest
+    def _flag(self, selector: BackendSelector, advised: BackendResult) -> FlagFinding:
+        contest = selector.contest
         backends = [
             BackendFinding(
                 value=trial.backend.value,
-                verdict=self._verdict(judge, trial, advised),
+                verdict=self._verdict(selector, trial, advised),
                 fault=trial.fault,
                 needs_slow=trial.backend.is_slow and not self._question.with_slow,
                 is_slow_to_launch=any(
-                    judge.is_slow_to_launch(trial, goal) and judge.leads_on_device(trial, goal)
-                    for goal in judge.goals
+                    selector.is_slow_to_launch(trial, goal)
+                    and selector.leads_on_device(trial, goal)
+                    for goal in selector.goals
                 ),
                 rounds=trial.rounds,
                 kernel_error=trial.kernel_error,
@@ -182,24 +199,24 @@ class _Adviser:
         )
 
     def _verdict(
-        self, judge: BackendSelector, trial: BackendResult, advised: BackendResult
+        self, selector: BackendSelector, trial: BackendResult, advised: BackendResult
     ) -> Verdict:
-        default, overall = judge.contest.default, judge.goals[0]
+        default, overall = selector.contest.default, selector.goals[0]
         if trial.fault:
             return trial.fault.kind
         if trial is default or trial is advised:
             return "default" if trial is default else "advised"
         if trial.runs_as(default):
             return "same"
-        if trial.rounds < self._question.rounds and judge.earned_rounds(trial):
+        if trial.rounds < self._question.rounds and selector.earned_rounds(trial):
             return "unfinished"
         if default.fault:
             return "slower" if advised is not default else "unfinished"
-        if trial in judge.winners(overall):
+        if trial in selector.winners(overall):
             return "faster"
-        if judge.leads_on_device(trial, overall):
+        if selector.leads_on_device(trial, overall):
             return "inconclusive"
-        ratios = judge.ratios(trial, overall)
+        ratios = selector.ratios(trial, overall)
         if not any(ratio.is_behind for ratio in ratios):
             is_tied = all(ratio.outcome is Outcome.TIED for ratio in ratios)
             return "tie" if is_tied else "inconclusive"
@@ -207,7 +224,9 @@ class _Adviser:
         return "mixed" if leads else "slower"
 
     def _left_out(self) -> list[str]:
-        usable = (judge.contest for judge in self._judges if not judge.contest.default.fault)
+        usable = (
+            selector.contest for selector in self._selectors if not selector.contest.default.fault
+        )
         counted = [layer for contest in usable for layer in contest.layers]
         by_format: dict[str, list[str]] = {}
         for layer in self._question.layers:

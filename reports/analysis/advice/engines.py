@@ -1,9 +1,8 @@
-"""What can be set in a serving engine. `matrix/flags.toml` fills these in."""
+"""What can be set in a serving engine. Its file in `matrix/vendors/` fills these in."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer
 from narrowbench.harness.records.results import Gpu
@@ -19,11 +18,17 @@ class Backend:
     measured_as: dict[str, str] = field(default_factory=dict)
     formats: list[str] | None = None
     variables: dict[str, str] = field(default_factory=dict)  # That it is measured with.
+    only_with: dict[str, list[str]] = field(default_factory=dict)  # Values of other flags.
+    is_tunable: bool = False  # By `narrowbench tune`.
     is_slow: bool = False  # To compile.
     rounding: str | None = None  # Why its error is larger than the default's.
 
     def op_for(self, layer: AskedLayer) -> str:
         return self.measured_as.get(layer.op or "", layer.op or "")
+
+    def goes_with(self, values: Mapping[str, str]) -> bool:
+        """Tell whether it may be used where the other flags have these values."""
+        return all(values.get(flag) in allowed for flag, allowed in self.only_with.items())
 
     def is_for(self, layer: AskedLayer) -> bool:
         has_format = self.formats is None or layer.format in self.formats
@@ -33,14 +38,17 @@ class Backend:
 @dataclass(frozen=True, kw_only=True)
 class Flag:
     name: str
-    kind: Literal["dense", "moe"]  # Of the layers that it chooses kernels for.
+    kind: str  # Of the layers that it chooses kernels for.
     default: Backend
     backends: list[Backend]
-    is_tunable: bool = False  # By `narrowbench tune`.
+
+    @property
+    def is_tunable(self) -> bool:
+        return any(backend.is_tunable for backend in self.backends)
 
     @property
     def layers(self) -> str:
-        return "expert layers" if self.kind == "moe" else "dense layers"
+        return "expert layers" if self.kind == "moe" else f"{self.kind} layers"
 
     def covered(self, question: AdviceRequest) -> list[AskedLayer]:
         """None, if it would also change a layer that cannot be checked."""

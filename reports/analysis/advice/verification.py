@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from narrowbench.harness.records.advice_request import MOST_DECODED, AskedLayer
+from narrowbench.harness.records.advice_request import AskedLayer, phase_of
 from narrowbench.harness.records.engine_steps import (
     KernelSum,
     TracedStep,
@@ -72,7 +72,7 @@ def wanted_steps(evidence: AdviceResults, env: str, launch: CommandLine) -> list
         steps.append(
             WantedStep(
                 tokens=tokens,
-                is_decode=tokens <= MOST_DECODED,
+                phase=phase_of(tokens),
                 is_captured=tokens <= evidence.captured[env],
                 kernels=sorted({kernel.name for _, call in calls for kernel in call}),
                 main_kernels=sorted({kernel.name for kernel in longest}),

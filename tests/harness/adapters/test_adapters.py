@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from narrowbench.harness import adapters
-from narrowbench.harness.adapters import layouts
-from narrowbench.harness.adapters.compiling import bind_compiled
+from narrowbench.harness.adapters.common import layouts
+from narrowbench.harness.adapters.common.torch_compile import bind_compiled
 from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.records.cells import UnsupportedError
 from narrowbench.matrix.catalog.environments.vendors import load_matrix

@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from narrowbench.harness.adapters import flashinfer, pytorch
-from narrowbench.harness.adapters.releases import deepgemm
-from narrowbench.harness.adapters.releases.flashinfer import writable_view
+from narrowbench.harness.adapters.deepgemm import releases
+from narrowbench.harness.adapters.flashinfer import gemm as flashinfer
+from narrowbench.harness.adapters.flashinfer.releases import writable_view
+from narrowbench.harness.adapters.torch import gemm as pytorch
 from narrowbench.harness.operations import OPERATIONS
 from narrowbench.harness.records.cells import UnsupportedError
 
@@ -73,7 +74,7 @@ def test_deepgemm_is_let_onto_the_gpus_that_it_has_a_header_for(tmp_path, monkey
     def is_admitted(gpu):
         use_gpu(monkeypatch, gpu)
         try:
-            deepgemm.require_kernel(module)
+            releases.require_kernel(module)
         except UnsupportedError:
             return False
         return True

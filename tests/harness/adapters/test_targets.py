@@ -5,7 +5,7 @@ import struct
 import pytest
 import torch
 
-from narrowbench.harness.adapters.targets import require_code, targets_of
+from narrowbench.harness.adapters.common.device_code import require_code, targets_of
 from narrowbench.harness.records.cells import UnsupportedError
 
 MAGIC = bytes.fromhex("50ed55ba01001000")

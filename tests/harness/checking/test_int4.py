@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import narrowbench
-from narrowbench.harness.adapters.engines import int4_layouts
+from narrowbench.harness.adapters.common import int4_layouts
 from narrowbench.harness.formats.weights import int4_format, quantize_weights, stacked
 from narrowbench.harness.measuring.measure import Measurer
 from tests.harness.checking.subjects import assert_wrong, pending

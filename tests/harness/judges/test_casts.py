@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from narrowbench.harness.adapters import Needs, Prepared, pytorch, torch_casts
+from narrowbench.harness.adapters import Needs, Prepared
+from narrowbench.harness.adapters.torch import casts as torch_casts
+from narrowbench.harness.adapters.torch import gemm
 from narrowbench.harness.formats import hadamard
 from narrowbench.harness.formats.elements import E2M1, E4M3
 from narrowbench.harness.formats.layouts import pack_nibbles, swizzle, unpack_nibbles
@@ -68,7 +70,7 @@ def rht(x, transform=hadamard.hadamard_transform, **options):
 def eager(monkeypatch):
     """Compiling takes seconds a case. The published runs cover it."""
     monkeypatch.setattr(
-        "narrowbench.harness.adapters.compiling.bind_compiled", lambda f, x: lambda: f(x)
+        "narrowbench.harness.adapters.common.torch_compile.bind_compiled", lambda f, x: lambda: f(x)
     )
 
 
@@ -96,7 +98,7 @@ def test_the_plain_torch_casts_pass(bench, op, adapter, case, inputs):
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.slow
 def test_the_emulated_nvfp4_gemm_adds_only_its_outputs_rounding(bench, dtype):
-    row = measure(bench, "nvfp4-gemm", pytorch.emulated_nvfp4, n=128, dtype=dtype)
+    row = measure(bench, "nvfp4-gemm", gemm.emulated_nvfp4, n=128, dtype=dtype)
     assert (row.status, row.reason) == ("ok", None)
     assert row.kernel_error == pytest.approx({"bf16": 0.00166, "fp16": 0.00021}[dtype], rel=0.05)
     assert row.format_error == pytest.approx(0.0952 * 2**0.5, rel=0.02)

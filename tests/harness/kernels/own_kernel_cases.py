@@ -7,7 +7,7 @@ import torch
 from triton.runtime import interpreter
 
 import narrowbench
-from narrowbench.harness.adapters import own
+from narrowbench.harness.adapters.torch import own_kernels
 from narrowbench.harness.base.inputs import gaussian, with_outliers
 from narrowbench.harness.formats import hadamard, quantize
 from narrowbench.harness.formats.layouts import swizzle
@@ -168,7 +168,9 @@ def judged(op, adapter, **case):
 @pytest.mark.parametrize("inputs", ["gaussian", "outliers"])
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
 def test_the_training_cast_passes_the_check(rounding, inputs):
-    found = judged("nvfp4-rht", own.nvfp4_rht, m=272, k=336, rounding=rounding, inputs=inputs)
+    found = judged(
+        "nvfp4-rht", own_kernels.nvfp4_rht, m=272, k=336, rounding=rounding, inputs=inputs
+    )
     assert found.whole < 0.003
 
 
@@ -191,7 +193,7 @@ def test_the_gemm_passes_the_check(monkeypatch, m, warps, k):
     # The interpreter truncates to BF16.
     for dtype in ("fp16", "bf16") if DEVICE.type == "cuda" else ("fp16",):
         found = judged(
-            "nvfp4-gemm", own.nvfp4_gemm, m=m, n=200, k=k, dtype=dtype, inputs="outliers"
+            "nvfp4-gemm", own_kernels.nvfp4_gemm, m=m, n=200, k=k, dtype=dtype, inputs="outliers"
         )
         assert found.whole < {"fp16": 0.0004, "bf16": 0.0025}[dtype]
 

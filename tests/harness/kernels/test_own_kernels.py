@@ -48,7 +48,7 @@ def test_the_kernels_compile(tmp_path, capability):
         '"6x384x256", "128x384x512", "144x160", ',
         '"6x384x256", ',
     )
-    matrix = root / "matrix/matrix.toml"
+    matrix = root / "matrix/vendors/torch.toml"
     matrix.write_text(
         re.sub(r'\["torch/cublas", .*\]', '["narrowbench/triton"]', matrix.read_text())
     )

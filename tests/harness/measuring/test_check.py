@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from narrowbench.harness.adapters import Needs, pytorch
+from narrowbench.harness.adapters import Needs
+from narrowbench.harness.adapters.torch import gemm
 from narrowbench.harness.base import poison
 from narrowbench.harness.base.poison import poison_free_memory
 from narrowbench.harness.measuring.measure import Measurer
@@ -108,8 +109,8 @@ def test_an_exception_is_an_error_row(bench):
 
 @pytest.mark.slow
 def test_the_emulation_and_the_yardstick_pass(bench):
-    assert measure(bench, pytorch.emulated).status == "ok"
-    yardstick = measure(bench, pytorch.bf16, op="bf16-gemm")
+    assert measure(bench, gemm.emulated).status == "ok"
+    yardstick = measure(bench, gemm.bf16, op="bf16-gemm")
     assert (yardstick.status, yardstick.format_error) == ("ok", 0)
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from narrowbench.harness.records.results import Activity
+from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.models.lookup import load_models
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.matrix.planning.elimination import next_stage
@@ -288,3 +289,13 @@ def test_deepseeks_shared_expert_is_summed_as_sglangs_default_runs_it(tmp_path, 
     apart = sum(x.count for x in order.question.as_served(is_fused=False).layers if x.op)
     # Fused, each of the 58 expert blocks lacks the shared expert's two products.
     assert step["time_us"] == pytest.approx(100 * (apart - 2 * 58 * fuses))
+
+
+def test_a_backend_that_another_flag_rules_out_gives_way_to_the_next(tmp_path, monkeypatch):
+    flag = load_engines().engines["vllm"].flags[0]
+    deepgemm = next(backend for backend in flag.backends if backend.value == "deep_gemm")
+    monkeypatch.setitem(deepgemm.only_with, "--linear-backend", ["cutlass"])
+    experts = {"vllm/deepgemm": taking(50), "vllm/triton": taking(70)}
+    assert race(tmp_path / "alone", experts).command.endswith("--moe-backend triton")
+    both = race(tmp_path / "both", experts | {"vllm/linear-cutlass": taking(50)})
+    assert both.command.endswith("--moe-backend deep_gemm --linear-backend cutlass")

@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.environments.engines import load_flags
+from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.models.features import features_of
 from narrowbench.reports.analysis.advice.engines import ServerSettings
 from tests.matrix.advice.races import plan
 from tests.matrix.catalog.models.test_layers import BLOCKS, INT4, tensors
 
-FLAGS = load_flags()
+FLAGS = load_engines()
 DENSE = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2}
 EXPERTS = {"model_type": "qwen3_moe", "num_hidden_layers": 2}
 AWQ = FLAGS.features["awq"].example
@@ -105,3 +105,19 @@ def test_a_models_own_code_is_trusted_only_where_it_is_needed(model, fields, tok
     config = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]} | fields
     question = plan(model(config, BLOCKS, tokenizer_config=tokenizer)).question
     assert ("--trust-remote-code" in command(question, "vllm")) == is_needed
+
+
+def test_a_cut_dense_layer_is_told_the_largest_tp_that_fits(model):
+    with pytest.raises(UsageError, match="--tp-sizes 2 keeps them whole"):
+        plan(model(DENSE | {"intermediate_size": 11008}, AWQ), tp_sizes=[8])
+
+
+def test_a_fused_layer_in_two_formats_is_refused(model):
+    with pytest.raises(UsageError, match="block 0's qkv layer differ in format"):
+        plan(model(DENSE, tensors(INT4, ignore=["re:.*q_proj"])))
+
+
+@pytest.mark.parametrize("fields", [{"version": "gemv"}, {"zero_point": False}])
+def test_awq_in_another_packing_is_not_taken_for_the_usual_one(model, fields):
+    with pytest.raises(UsageError, match="the engines may not load it"):
+        plan(model(DENSE, AWQ | fields))

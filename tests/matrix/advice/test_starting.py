@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from narrowbench.harness.adapters.servers import vllm
+from narrowbench.harness.adapters.vllm import engine
 from narrowbench.harness.records.engine_steps import EngineJob, KernelSum
 from narrowbench.matrix.base import source
 from narrowbench.matrix.catalog.models import lookup
@@ -72,13 +72,13 @@ def test_an_engine_that_hangs_costs_the_others_nothing(started):
     assert failures == [None] * 3 + ["the worker ended with no result within 5 s"]
 
 
-def test_waves_are_even_and_an_engine_that_tunes_starts_alone():
+def test_batches_are_even_and_an_engine_that_tunes_starts_alone():
     job = EngineJob(vendor="", config={}, side_files={}, arguments=[], variables={}, steps=[])
-    assert [len(verify.next_wave([job] * 6, room)) for room in (1, 4, 5, 6, 9)] == [1, 3, 3, 6, 6]
+    assert [len(verify.next_batch([job] * 6, room)) for room in (1, 4, 5, 6, 9)] == [1, 3, 3, 6, 6]
     tuning = replace(job, arguments=["--moe-backend", "flashinfer_cutlass"])
-    assert verify.next_wave([job, tuning], 9) == [job]
+    assert verify.next_batch([job, tuning], 9) == [job]
 
 
 def test_vllm_is_given_no_server_to_ask_for_kernels():
     with pytest.raises(requests.exceptions.InvalidSchema):
-        requests.Session().get_adapter(vllm.VARIABLES["FLASHINFER_CUBINS_REPOSITORY"])
+        requests.Session().get_adapter(engine.ENGINE.variables["FLASHINFER_CUBINS_REPOSITORY"])

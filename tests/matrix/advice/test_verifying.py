@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from narrowbench.harness.adapters import servers
-from narrowbench.harness.adapters.servers.routing import spread_routing
+from narrowbench.harness.adapters import engine as servers
+from narrowbench.harness.adapters.common.dummy_routing import spread_routing
 from narrowbench.harness.records.engine_steps import (
     EngineJob,
     KernelSum,
@@ -65,7 +65,7 @@ def test_a_model_whose_first_blocks_lack_a_layer_is_not_cut():
 def test_a_built_in_models_cut_is_a_whole_config_with_the_same_layers(tmp_path, name, tp_size):
     checkpoint = lookup.find_one(name).checkpoint
     cut = cut_down(checkpoint, tp_size)
-    step = WantedStep(tokens=9000, is_decode=False, is_captured=False, kernels=[], main_kernels=[])
+    step = WantedStep(tokens=9000, phase="prefill", is_captured=False, kernels=[], main_kernels=[])
     job = EngineJob(
         vendor="", config=cut.config, side_files={}, arguments=[], variables={}, steps=[step]
     )
@@ -79,7 +79,7 @@ def test_a_built_in_models_cut_is_a_whole_config_with_the_same_layers(tmp_path, 
 def test_a_trace_gives_the_layers_share_and_any_kernel_that_a_step_lacked():
     wanted = WantedStep(
         tokens=4,
-        is_decode=True,
+        phase="decode",
         is_captured=True,
         kernels=["cast", "experts", "dense"],
         main_kernels=["dense", "experts"],
@@ -199,7 +199,7 @@ def test_the_engine_is_asked_for_the_kernels_that_the_advised_layers_launched(ra
     decode, prefill = wanted_steps(evidence, engine.env, engine.launches[1])
     assert decode.main_kernels == ["fp8-linear of vllm/default", "marlin"]
     assert decode.kernels == ["cast", *decode.main_kernels]
-    assert (decode.is_decode, prefill.is_decode, prefill.is_captured) == (True, False, False)
+    assert (decode.phase, prefill.phase, prefill.is_captured) == ("decode", "prefill", False)
 
 
 def test_a_layer_that_an_engine_may_fold_away_need_not_be_in_its_trace(tmp_path):

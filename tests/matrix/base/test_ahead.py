@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from narrowbench.matrix.base.background_imports import importing
-from narrowbench.matrix.cli import measuring
+from narrowbench.matrix.cli import run
 from tests.support import ROOT, wait_until
 
 
@@ -16,7 +16,7 @@ def test_a_module_is_imported_meanwhile_and_a_fault_is_left_for_later(tmp_path, 
 
 
 def test_what_a_run_imports_ahead_exists():
-    assert all(map(importlib.util.find_spec, measuring._FOR_THE_REPORT))
+    assert all(map(importlib.util.find_spec, run._FOR_THE_REPORT))
 
 
 def test_a_worker_can_start_before_the_slow_libraries_are_imported():

@@ -11,7 +11,7 @@ from narrowbench.harness.records.operations import descriptions
 from narrowbench.matrix import cli
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
-from narrowbench.matrix.catalog.environments.vendors import BUILT_IN, load_matrix
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.catalog.user_kernels.discovery import (
     find_kernels,
@@ -188,8 +188,8 @@ def test_the_example_pin_is_locked_beside_its_file_run_and_stored(tmp_path, monk
     assert "bench-torchao-0.17.0" in [session["name"] for session in sessions]
 
 
-def test_a_whole_copy_of_the_matrix_can_be_extended_and_move_a_default(tmp_path):
-    text = BUILT_IN.read_text().replace('default = "0.36.0"', 'default = "9"')
+def test_a_users_matrix_can_move_a_default(tmp_path):
+    text = '[vendors.vllm]\ndefault = "9"\n'
     text += '[vendors.vllm.versions.9]\nrequires = ["vllm==9"]\n'
     (tmp_path / "m.toml").write_text(text, encoding="utf-16", newline="\r\n")
     new, old = open_matrix(tmp_path / "m.toml").select(["vllm", "vllm-0.26.0"])
@@ -199,14 +199,18 @@ def test_a_whole_copy_of_the_matrix_can_be_extended_and_move_a_default(tmp_path)
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('vendors.vllm.versions."0.26.0".requires = ["vllm==1"]', "0.26.0 is built in"),
-        ('vendors.torch.versions."2.11.0".toolchain = "cuda-13.0"', "2.11.0 is built in"),
+        ('vendors.torch.versions."2.11.0".toolchain = "cuda-13.0"', "requires: Field required"),
+        ('vendors.vllm.versions.1 = {requires = [], toolchain = "x"}', "unknown toolchain 'x'"),
+        ('vendors.vllm.default = "0.99"', "the default of vllm, 0.99"),
+        ('vendors.vllm.implementations = ["vllm/cutlas"]', "unknown implementations"),
+        ("vendors.torch.librarys = []", r"vendors\.torch\.librarys"),
+        ('vendors.torch.source_build = {packages = [], variables.A = "a; b"}', "source_build"),
         ('vendors.vllm.versions.0.34.0.requires = ["vllm==0.34.0"]', "a version needs quotes"),
         ('vendors.vllm.versions."../x".requires = []', "should match pattern"),
         ('vendors.vllm.versions.1.requires = ["vllm @ https://a/b.whl"]', "with no URL or option"),
         ('vendors.vllm.versions.1.requires = ["--index-url x"]', "with no URL or option"),
         ('implementations.copy."a/b".adapter = "os:getcwd"', "only vendors and toolchains"),
-        ("vendors = 1", "vendors is built in"),
+        ("vendors = 1", "vendors: Input should be a valid dictionary"),
         ("[vendors", "line 1|end of document"),
     ],
 )

@@ -162,7 +162,7 @@ assert hasattr(fractions, "Fraction") and hasattr(yaml, "load") and tabulate.IS_
     source.stage_kernels(tmp_path, {f"mine/{name}": text.encode() for name, text in files.items()})
     # By its path, since its package would import torch.
     program = (
-        f"import runpy; own = runpy.run_path('{ROOT}/harness/adapters/user_imports.py')\n"
+        f"import runpy; own = runpy.run_path('{ROOT}/harness/adapters/user/imports.py')\n"
         "own['import_module']('narrowbench_user.mine.main')"
     )
     variables = os.environ | {"PYTHONPATH": str(ROOT)}

@@ -14,9 +14,7 @@ OURS = ROOT / "docker" / NAME
 
 
 @pytest.fixture
-def file(tmp_path, monkeypatch):
-    """As if the pin had come after the first release."""
-    monkeypatch.setitem(user_matrix._FIRST_PINS, "torchao", ["0.18.0"])
+def file(tmp_path):
     pin = 'vendors.torchao.versions."0.15.0".requires = ["torchao==0.15.0", "torch==2.11.0"]'
     (tmp_path / "m.toml").write_text(pin)
     return tmp_path / "m.toml"

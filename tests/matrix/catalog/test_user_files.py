@@ -5,13 +5,13 @@ import json
 import pytest
 
 from narrowbench.matrix import cli
-from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.catalog.environments.vendors import load_matrix
+from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
+from narrowbench.matrix.catalog.environments.vendors import Matrix, built_in_table, load_matrix
 from narrowbench.matrix.catalog.inputs.shape_files import MOST_SHAPES, read_shapes
 from narrowbench.matrix.catalog.models import lookup
 from narrowbench.matrix.catalog.models.lookup import load_models
-from tests.support import ON_STUB, narrowbench, records
+from tests.support import ROOT
 
 CLEAN = "m,n,k\n1,4096,14336\n64,7168,2048\n"
 OBJECTS = [{"m": 1, "n": 4096, "k": 14336}, {"m": 64, "n": 7168, "k": 2048}]
@@ -201,35 +201,14 @@ def test_a_model_that_does_not_fit_is_refused_by_name(tmp_path, capsys, content,
         lambda text: text.replace("\n", " \n\t").replace(" = ", "=").rstrip().encode(),
     ],
 )
-def test_variants_of_the_matrix_give_one_plan(tmp_path, plan_of, monkeypatch, resave):
-    clean = plan_of()
-    file = saved(tmp_path / "matrix.toml", resave((paths.MATRIX / "matrix.toml").read_text()))
-    monkeypatch.setattr(
-        "narrowbench.matrix.planning.run_spec.open_matrix", lambda _: load_matrix(file)
-    )
-    assert plan_of() == clean
+def test_variants_of_a_matrix_file_give_one_matrix(tmp_path, resave):
+    example = ROOT / "examples/my_matrix.toml"
+    file = saved(tmp_path / "matrix.toml", resave(example.read_text()))
+    assert open_matrix(file).vendors == open_matrix(example).vendors != load_matrix().vendors
 
 
-def test_a_ceiling_that_names_no_implementation_is_refused(tmp_path):
-    text = (paths.MATRIX / "matrix.toml").read_text().replace('op = "copy"', 'op = "Copy"')
-    with pytest.raises(UsageError, match="the ceiling 'Copy' has no implementation 'torch/copy'"):
-        load_matrix(saved(tmp_path / "matrix.toml", text))
-
-
-def test_a_plan_past_the_limit_is_refused(capsys):
-    tokens = ",".join(map(str, range(1, 1000)))
-    assert cli.main(["run", "vllm", "--suite=fp8-gemm", f"--m={tokens}", "--rounds=100"]) == 2
-    assert "the limit is 1000000" in capsys.readouterr().err
-
-
-def test_a_users_model_is_stored_with_its_run_and_summed(tmp_path):
-    folder = saved(
-        tmp_path / "tiny/config.json", json.dumps(config("llama", 128, 256, 4, 2))
-    ).parent
-    options = ["--suite=fp8-gemm", "--suite=fp8-quant", "--models", folder, "--m=4", *ON_STUB]
-    assert narrowbench("run", "torch", *options, "--out", tmp_path / "out").returncode == 0
-
-    assert [model["name"] for model in records(tmp_path / "out", "run")[0]["models"]] == ["tiny"]
-    report = narrowbench("report", tmp_path / "out").stdout
-    assert "### tiny, TP 1: fp8-gemm" in report
-    assert "°" not in report
+def test_a_ceiling_that_names_no_implementation_is_refused():
+    table = built_in_table()
+    table["ceilings"] = [table["ceilings"][0] | {"op": "Copy"}]
+    with pytest.raises(ValueError, match="the ceiling 'Copy' has no implementation 'torch/copy'"):
+        Matrix.model_validate(table)

@@ -50,7 +50,7 @@ def test_each_kind_of_broken_adapter_fails_and_says_why(tmp_path):
 @pytest.mark.slow
 def test_torchao_from_its_lock_passes_except_where_the_adapter_was_spoiled(tmp_path):
     root = only_on_blackwell(copy_checkout(tmp_path))
-    adapter = root / "harness/adapters/torchao.py"
+    adapter = root / "harness/adapters/torchao/casts.py"
     edit(adapter, "(raw[1], raw[3]", "(raw[1].t(), raw[3]")
     edit(adapter, "triton_rht_amax(x, ", "triton_rht_amax(x, signs=")
     result = narrowbench("contract", "torchao", root=root)

@@ -106,7 +106,7 @@ def test_a_clone_without_links_can_be_reproduced(tmp_path, command):
 
 
 def test_a_repeat_gets_the_compatibility_libraries_that_its_pin_needs():
-    envs = open_repeat(ROOT / "reports/published/h200", None, []).order.envs
+    envs = open_repeat(ROOT / "reports/published/h200", None, []).spec.envs
     assert {env.vendor for env in envs if env.ptx_cuda} == {"vllm"}
 
 

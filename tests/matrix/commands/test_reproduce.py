@@ -48,7 +48,7 @@ def original(real_run, tmp_path):
 def test_a_run_is_repeated_from_its_folder_alone_and_differences_are_named(original, tmp_path):
     root, out = checkout_with_kernels(tmp_path / "later", "correct"), tmp_path / "again"
     shutil.rmtree(root / "docker/torch-2.16.0")
-    edit(root / "matrix/matrix.toml", "2.16.0", "2.99.0")
+    edit(root / "matrix/vendors/torch.toml", "2.16.0", "2.99.0")
     edit(original / "torch-2.16.0.jsonl", '"pytest":"', '"pytest":"0.')
     # A CPU's times are too noisy to judge, and those of another model are not.
     edit(original / "run.jsonl", '"gpu":null', '"gpu":"Another model"')
@@ -59,7 +59,7 @@ def test_a_run_is_repeated_from_its_folder_alone_and_differences_are_named(origi
     assert result.returncode == 0, result.stderr
     assert "inputs and accuracy agree in the 1 cell that" in report["conclusion"]
     named = {change["what"] for change in report["changes"]} - {"commit"}
-    assert named == {"GPU", "harness digest", "harness/adapters/faulty.py", "package pytest"}
+    assert named == {"GPU", "harness digest", "harness/adapters/torch/faulty.py", "package pytest"}
     (old,), (new,) = (records(folder, "run") for folder in (original, out))
     assert new["environments"] == old["environments"]
     assert new["plan"] == [cell | {"round": turn} for turn in (1, 2, 3) for cell in old["plan"]]

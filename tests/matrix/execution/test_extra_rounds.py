@@ -133,7 +133,7 @@ def test_a_run_killed_in_an_extra_round_is_readable_and_resumes(finished, tmp_pa
 
 def test_a_repeat_plans_the_least_rounds_and_keeps_the_cap(finished):
     def planned(rounds=None, cap=None):
-        order = open_repeat(finished[0], rounds, [], cap).order
+        order = open_repeat(finished[0], rounds, [], cap).spec
         return order.plan[-1].round, order.max_rounds
 
     assert [planned(), planned(cap=3), planned(7), planned(2, 9)] == [

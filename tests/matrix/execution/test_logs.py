@@ -1,4 +1,4 @@
-from narrowbench.matrix.execution.launching import last_words, read_log
+from narrowbench.matrix.execution.worker import last_words, read_log
 
 
 def test_the_profilers_marks_neither_fill_a_log_nor_pass_for_a_cause(tmp_path):

@@ -49,7 +49,7 @@ correct = types.SimpleNamespace(prepare=_slowed)
 
 def logging_checkout(folder, monkeypatch, fault=""):
     root = checkout_with_kernels(folder, "logged")
-    with (root / "harness/adapters/faulty.py").open("a") as file:
+    with (root / "harness/adapters/torch/faulty.py").open("a") as file:
         file.write(LOGGING.format(fault=fault))
     monkeypatch.setenv("TEST_KERNEL_LOG", str(folder / "log"))
     (folder / "log").touch()

@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 
 from narrowbench.matrix import cli
-from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.catalog.environments.locks import Lock, read_lock, write_lock
 from narrowbench.matrix.catalog.environments.vendors import load_matrix
@@ -126,29 +125,6 @@ def test_bad_usage_exits_2_at_once_and_names_the_cause(
     assert message in capsys.readouterr().err
     assert [file.name for file in tmp_path.rglob("*")] == ["used", "run.jsonl"]
     assert (tmp_path / "used/run.jsonl").read_text() == "precious"
-
-
-def test_a_matrix_saved_on_windows_reads_the_same(tmp_path):
-    text = (paths.MATRIX / "matrix.toml").read_text()
-    (tmp_path / "m.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert load_matrix(tmp_path / "m.toml") == MATRIX
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ('default = "0.36.0"', 'default = "0.99"', "the default of vllm, 0.99"),
-        ('default = "0.36.0"', "default = 0.36.0", r"line \d+"),
-        ('toolchain = "cuda-13.0"', 'toolchain = "cuda-9"', "unknown toolchain 'cuda-9'"),
-        ('["vllm/*"]', '["vllm/cutlas"]', "unknown implementations"),
-        ('FORCE_BUILD = "TRUE"', 'FORCE_BUILD = "a; b"', "source_build"),
-        ("libraries = ", "librarys = ", r"vendors\.torch\.libraries"),
-    ],
-)
-def test_a_mistake_in_the_matrix_is_located(tmp_path, old, new, message):
-    (tmp_path / "m.toml").write_text((paths.MATRIX / "matrix.toml").read_text().replace(old, new))
-    with pytest.raises(UsageError, match=message):
-        load_matrix(tmp_path / "m.toml")
 
 
 def markers(python):

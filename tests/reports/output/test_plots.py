@@ -2,12 +2,12 @@ import itertools
 import re
 import subprocess
 import sys
-import tomllib
 from xml.etree import ElementTree
 
 from matplotlib.colors import to_rgb
 
 from narrowbench.matrix import cli
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.plots import points
 from narrowbench.reports.plots.styles import COLOURS, INK, style_of
@@ -74,8 +74,7 @@ def test_a_small_report_loads_neither_matplotlib_nor_scipy(tmp_path):
 
 
 def test_no_two_rivals_look_the_same():
-    matrix = tomllib.loads((ROOT / "matrix/matrix.toml").read_text())
-    for op, names in matrix["implementations"].items():
+    for op, names in load_matrix().implementations.items():
         assert len(set(map(style_of, names))) == len(names), op
 
 

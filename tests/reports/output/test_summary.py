@@ -92,3 +92,11 @@ def test_a_variant_at_its_default_is_named_beside_another(tmp_path, summary):
     ]
     (times,) = tables(summary(write(tmp_path, rows)))["int4-gemm: time in µs"]
     assert [line["Variant"] for line in times] == ["scheme=symmetric", "scheme=awq"]
+
+
+def test_a_users_kernel_that_takes_no_case_is_named_with_its_reason(tmp_path, summary):
+    cause = Reason.of("unsupported", message="needs to name the argument dtype")
+    rows = [row(impl, None).ended("unsupported", cause) for impl in ("mine/x", "env/y")]
+    text = summary(write(tmp_path, [row("env/x", 10), *rows], user_files={"k.py": "0" * 64}))
+    assert "mine/x is unsupported: needs to name the argument dtype" in text
+    assert "env/y is unsupported" not in text

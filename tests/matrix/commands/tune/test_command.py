@@ -35,13 +35,15 @@ def toy(monkeypatch, tmp_path):
 
     def with_toy(stage):
         harness = stage_harness(stage)
-        shutil.copy(Path(__file__).with_name("toy_engine.py"), stage / "narrowbench")
+        engine = stage / "narrowbench/harness/adapters/torch/engine.py"
+        shutil.copy(Path(__file__).with_name("toy_engine.py"), engine)
         return harness
 
     monkeypatch.setattr(source, "stage_harness", with_toy)
     monkeypatch.setattr(grid, "AXES", AXES | {"stages": (2, 3)})
-    engine = layers.TunableEngine("toy_engine:engine", "torch/emulated", "--toy")
-    monkeypatch.setitem(layers.ENGINES, "torch", engine)
+    engine = layers.TunableEngine("torch", "torch/emulated", "--toy")
+    monkeypatch.setattr(layers, "tunable_engines", lambda: {"torch": engine})
+    monkeypatch.setattr(layers.TuningPlan, "adapter", "harness.adapters.torch.engine:adapter")
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     return ["tune", str(tmp_path / "config.json"), "torch", "--jobs=2", "--rounds=2"]
 

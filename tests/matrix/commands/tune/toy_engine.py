@@ -11,16 +11,17 @@ import signal
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
 import triton.language as tl
 
 from narrowbench.harness.adapters import Needs, Prepared
-from narrowbench.harness.adapters.tiles import TiledEngine
+from narrowbench.harness.adapters.common.expert_tiles import ExpertTiles
+from narrowbench.harness.fake_gpu.device import _pretend_to_triton
 from narrowbench.harness.operations.expert_layer import ACTIVATIONS
 from narrowbench.harness.records.tiles import Schedule, Tile, TileChoice, spans_of
-from narrowbench.harness.worker.contract.pretend import _pretend_to_triton
 
 DEFAULT, BEST = Tile(16, 128, 128, 1, 4, 3), Tile(32, 256, 128, 1, 4, 2)
 # By its shape, each faulty tile. The wrong ones are the fastest of all.
@@ -112,8 +113,8 @@ def prepare(inputs):
     return Prepared(run, library="toy 1.0")
 
 
-class Toy(TiledEngine):
-    adapter, variable = Needs()(prepare), "TOY_TILES"
+class Toy(ExpertTiles):
+    variable = "TOY_TILES"
 
     def kernel(self):
         return kernel
@@ -135,4 +136,4 @@ class Toy(TiledEngine):
         table.cache_clear()
 
 
-engine = Toy()
+adapter, ENGINE = Needs()(prepare), SimpleNamespace(tiles=Toy())

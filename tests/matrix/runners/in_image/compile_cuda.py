@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from narrowbench.harness.adapters.targets import targets_of
+from narrowbench.harness.adapters.common.device_code import targets_of
 from narrowbench.harness.worker import toolchain
 
 HOPPER_SOURCE = """

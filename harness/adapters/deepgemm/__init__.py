@@ -1,0 +1,1 @@
+"""DeepGEMM, of which vLLM and SGLang each ship their own copy."""

@@ -1,0 +1,1 @@
+"""FlashInfer's kernels, and what the engines need in order to run them."""

@@ -1,0 +1,1 @@
+"""Humming, which vLLM and SGLang run as a backend."""

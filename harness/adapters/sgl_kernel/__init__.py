@@ -1,0 +1,1 @@
+"""sgl-kernel's ahead-of-time kernels."""

@@ -1,0 +1,1 @@
+"""SGLang's kernels, layers and engine."""

@@ -1,0 +1,1 @@
+"""torchao's kernels."""

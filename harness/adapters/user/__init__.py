@@ -1,0 +1,1 @@
+"""Kernels from a user's own files."""

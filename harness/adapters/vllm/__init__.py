@@ -1,0 +1,1 @@
+"""vLLM's kernels, layers and engine."""

@@ -1,0 +1,1 @@
+"""An engine for a CPU, whose default backend does its work twenty times."""

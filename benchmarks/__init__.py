@@ -1,1 +1,1 @@
-"""Benchmarks of narrowbench itself. docs/method.md gives their figures."""
+"""Benchmarks of narrowbench itself. docs/published.md gives their figures."""

@@ -1,4 +1,4 @@
-"""The Triton and CUDA examples, as far as they go without a GPU, and wholly with one."""
+"""The kernel examples, as far as they go without a GPU, and wholly with one."""
 
 import os
 import shutil
@@ -13,7 +13,21 @@ from narrowbench.harness.worker import toolchain
 from narrowbench.matrix import cli
 from tests.support import ON_CPU, ROOT, contenders, edit, script
 
+EXPERT_LAYER = ROOT / "examples/expert_layer.py"
 RUN = ["run", "torch", "--suite=fp8-quant", f"--kernel={ROOT}/examples/triton_kernel"]
+
+
+@pytest.mark.slow
+def test_the_expert_layer_passes_the_check_and_refuses_no_probe(tmp_path):
+    run = ["run", "torch", "--suite=moe", f"--kernel={EXPERT_LAYER}", "--impl=mine/*"]
+    assert cli.main([*run, *ON_CPU, f"--out={tmp_path}"]) == 0
+    (row,) = contenders(tmp_path)
+    assert (row["status"], row["notes"], row["unranked"]) == ("ok", [], None)
+
+
+def test_the_manual_shows_the_expert_layer_as_it_is():
+    code = EXPERT_LAYER.read_text().partition("import narrowbench\n\n\n")[2]
+    assert f"```python\n{code}```" in (ROOT / "docs/kernels.md").read_text()
 
 
 @pytest.mark.slow

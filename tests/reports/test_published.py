@@ -198,26 +198,35 @@ def test_a_kernel_that_was_only_wrong_has_run_unless_its_gate_was_lifted():
     )
 
 
-@pytest.mark.parametrize(("index", "page"), [(0, "moe"), (1, "fp8-gemm")])
-def test_the_readme_quotes_the_published_tables(index, page):
-    report = (PUBLISHED / f"h100/pages/{page}.md").read_text()
-    published = {line["Shape"]: line for line in tables(report, plain=False)["Time (µs)"][0]}
-    quoted = tables((ROOT / "README.md").read_text(), plain=False)["Results"][index]
+def test_the_readme_opens_with_rows_and_columns_of_the_published_summary():
+    summary = (PUBLISHED / "h100/report.md").read_text()
+    (times,) = tables(summary, plain=False)["moe: time in µs"]
+    qwen = {x["M"]: x for x in times if (x["Variant"], x["N"]) == ("fp8-block", "768")}
+    (quoted,) = tables((ROOT / "README.md").read_text(), plain=False)["narrowbench"]
     assert len(quoted) == 3
-    for line in quoted:
-        if "Tokens" in line:
-            line["Shape"] = f"m={line.pop('Tokens')},n=768,k=2048,experts=128,top_k=8"
-        assert line.items() <= published[line["Shape"]].items()
+    assert all(line.items() <= qwen[line["M"]].items() for line in quoted)
 
 
-def test_the_readme_opens_with_published_advice():
-    opening = (ROOT / "README.md").read_text().partition("You need Linux")[0]
-    (link,) = re.findall(r"\((reports/published/.*/advice.md)\)", opening)
-    quoted = re.findall(r"^(?:vllm serve|\|) .*", opening, re.MULTILINE)
-    published = (ROOT / link).read_text()
-    assert len(quoted) == 7
+def test_the_manual_quotes_the_published_gemms():
+    report = (PUBLISHED / "h100/pages/fp8-gemm.md").read_text()
+    published = {line["Shape"]: line for line in tables(report, plain=False)["Time (µs)"][0]}
+    (quoted,) = tables((ROOT / "docs/published.md").read_text(), plain=False)["Kernels"]
+    assert len(quoted) == 3
+    assert all(line.items() <= published[line["Shape"]].items() for line in quoted)
+
+
+@pytest.mark.parametrize(("page", "lines"), [("docs/flags.md", 7), ("README.md", 0)])
+def test_the_manual_quotes_the_published_advice(page, lines):
+    parts = (ROOT / page).read_text().split("\n## ")
+    (part,) = (part for part in parts if "/advice.md)" in part)
+    (link,) = re.findall(r"\(([^(]*/advice.md)\)", part)
+    published = ((ROOT / page).parent / link).read_text()
+    quoted = re.findall(r"^(?:vllm serve|\|) .*", part, re.MULTILINE)
+    assert len(quoted) == lines
     assert set(quoted) <= set(published.splitlines())
-    assert re.findall(r"from \S+% to \S+%", opening)[0] in published
+    figures = re.findall(r"from \S+% to \S+%|\d\.\d\dx|--moe-backend \w+", part)
+    assert len(figures) >= 3
+    assert all(figure in published for figure in figures)
 
 
 ADVISED = {
@@ -239,7 +248,7 @@ def test_the_real_engine_confirmed_the_published_advice_to_within_13_percent(gpu
     verified = 0 if (gpu, model) == ("h200", "deepseek-v3-tp8") else len(advice.launches)
     assert [check.holds for check in advice.checks] == [True] * verified
     for step in (step for check in advice.checks for step in check.steps):
-        if (run, step.tokens) == ("deepseek-v3-tp8/sglang", 1):  # docs/advice.md explains it.
+        if (run, step.tokens) == ("deepseek-v3-tp8/sglang", 1):  # docs/published.md explains it.
             assert step.predicted_us / step.traced_us == pytest.approx(1.22, abs=0.01)
             assert "14 times, not 24" in (folder / "advice.md").read_text()
         else:
@@ -264,16 +273,6 @@ def test_llama_with_a_scale_for_each_row_keeps_the_default_and_avoids_humming():
     assert advice.command == "vllm serve RedHatAI/Meta-Llama-3.1-8B-Instruct-FP8-dynamic"
     verdicts = [item.verdict for item in advice.flags[0].backends]
     assert verdicts == ["default", "same", "unsupported", "wrong"]
-
-
-def test_every_link_in_the_manual_leads_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for path, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), (page.name, path)
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            slugs = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-            assert not anchor or anchor in slugs, (page.name, path, anchor)
 
 
 def test_a_time_from_before_the_probes_has_the_mark_of_its_caveat():

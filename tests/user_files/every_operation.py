@@ -1,4 +1,4 @@
-"""A kernel for each operation, written from docs/extending.md alone."""
+"""A kernel for each operation, written from docs/kernels.md alone."""
 
 import torch
 

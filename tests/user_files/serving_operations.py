@@ -1,4 +1,4 @@
-"""A kernel for each operation of the serving suites, written from docs/extending.md alone."""
+"""A kernel for each operation of the serving suites, written from docs/kernels.md alone."""
 
 import torch
 from torch.nn import functional

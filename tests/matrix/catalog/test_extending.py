@@ -222,4 +222,4 @@ def test_a_mistake_in_a_users_matrix_is_named(tmp_path, text, message):
 
 def test_the_manual_shows_the_example_as_it_is():
     code = EXAMPLE.read_text().partition("\n\n")[2]
-    assert code in (ROOT / "docs/extending.md").read_text()
+    assert code in (ROOT / "docs/kernels.md").read_text()

@@ -7,8 +7,7 @@ import pytest
 from tests.support import ROOT, reference
 
 PAGES = sorted(str(x.relative_to(ROOT)) for x in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
-# These still link to the earlier manual's pages. Take each off the list as it is rewritten.
-STALE = {"CONTRIBUTING.md", "docs/adding.md", "docs/architecture.md", "docs/development.md"}
+
 
 
 def anchors_of(page):
@@ -22,9 +21,7 @@ def test_the_reference_is_current():
 
 
 @pytest.mark.parametrize("name", PAGES)
-def test_every_link_leads_somewhere(name, request):
-    if name in STALE:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="is listed as stale"))
+def test_every_link_leads_somewhere(name):
     page = ROOT / name
     for path, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):
         target = page.parent / path if path else page

@@ -44,7 +44,10 @@ class Prepared:
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
-    """Decorates a prepare function. Gates rest on the hardware, never on a call not raising."""
+    """What an adapter needs of the GPU and the case. It decorates a prepare function.
+
+    Gates rest on the hardware, never on a call not raising.
+    """
 
     min_capability: Capability | None = None  # None admits the CPU too.
     max_capability: Capability | None = None
@@ -147,12 +150,12 @@ def version_of(name: str) -> str:
 
 
 def release_of(name: str) -> tuple[int, ...]:
-    """The leading numbers of a module's version."""
+    """Give the leading numbers of a module's version."""
     return tuple(map(int, re.findall(r"\d+", importlib.import_module(name).__version__)[:3]))
 
 
 def require_gpu(low: Capability, library: str) -> None:
-    """For a gate that depends on the library's version."""
+    """Refuse a GPU below `low`, for a gate that depends on the library's version."""
     if refusal := Needs(min_capability=low).hardware_refusal(torch.cuda.get_device_capability()):
         raise UnsupportedError(Reason.of("other-gpu-in-release", library=library, **refusal.fields))
 

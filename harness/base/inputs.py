@@ -76,7 +76,10 @@ def with_outliers(rows: int, columns: int, stream: str, device: torch.device) ->
 
 @functools.cache
 def _student_quantiles(device: torch.device) -> Tensor:
-    """Student's t with four degrees of freedom, at unit variance. Its quantiles have a formula."""
+    """Give the quantiles of Student's t with four degrees of freedom, at unit variance.
+
+    They have a formula.
+    """
     count, quantiles = 1 << _QUANTILE_BITS, []
     for index in range(count):
         p = (index + 0.5) / count
@@ -87,13 +90,13 @@ def _student_quantiles(device: torch.device) -> Tensor:
 
 
 def rows_per_chunk(columns: int) -> int:
-    """Bound the temporaries of a pass over a large matrix."""
+    """Give how many rows of a large matrix to take at once, to bound a pass's temporaries."""
     return max(1, _CHUNK_ELEMENTS // max(1, columns))
 
 
 @functools.cache
 def _digest_weights(count: int, device: torch.device) -> Tensor:
-    """21-bit weights keep the sum of 1024 products inside int64."""
+    """Give the digest's weights. Their 21 bits keep the sum of 1024 products inside int64."""
     return (hashed_vector(count, "digest", device) >> 11) | 1
 
 

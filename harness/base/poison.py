@@ -28,7 +28,7 @@ def tensors_in(raw: Any) -> list[Tensor]:
 
 
 def whole_storage(tensor: Tensor) -> Tensor:
-    """As bytes."""
+    """View a tensor's whole storage as bytes."""
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
@@ -44,7 +44,7 @@ def poison_free_memory(device: torch.device, output_sizes: list[int]) -> None:
 
 @contextmanager
 def poisoning_new_memory(device: torch.device) -> Iterator[None]:
-    """On a CPU, have glibc spoil each block that it hands out. It uses the byte's complement."""
+    """Have glibc spoil each block that it hands out, on a CPU. It uses the byte's complement."""
     set_option = ctypes.CDLL(None).mallopt if device.type == "cpu" else lambda *_: None
     set_option(_M_PERTURB, 0x100 | _POISON ^ 0xFF)
     try:

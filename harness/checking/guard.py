@@ -87,7 +87,7 @@ class _Namespace:
         self._seen = dict(self._live)
 
     def restore(self) -> Iterator[str]:
-        """Give the names of what had been replaced."""
+        """Put back what had been replaced, and give its names."""
         live, seen = self._live, self._seen
         if len(live) == len(seen) and all(map(operator.is_, live.values(), seen.values())):
             return
@@ -116,7 +116,10 @@ class _Namespace:
 
 
 class Guard:
-    """Make one before any of the user's code has been imported."""
+    """A snapshot of the process's functions and settings, from which they are restored.
+
+    Make one before any of the user's code has been imported.
+    """
 
     def __init__(self) -> None:
         ours = list(_our_modules())
@@ -138,7 +141,7 @@ class Guard:
         self._fault: Reason | None = None
 
     def restore(self) -> list[str]:
-        """Give the names of the functions that had been replaced."""
+        """Put functions and settings back, and name the functions that had been replaced."""
         replaced = [name for space in self._spaces for name in space.restore()]
         for function, code in self._code.items():
             if function.__code__ is not code:
@@ -162,7 +165,10 @@ class Guard:
 
 
 def _replaced_operators() -> set[str]:
-    """Importing torch.compile registers kernels for the meta device, which no judge uses."""
+    """Give the ATen operators that Python code has overridden on the CPU or the GPU.
+
+    Importing torch.compile registers kernels for the meta device, which no judge uses.
+    """
     keys = (key for key in torch.library._impls if key.startswith("aten/"))
     return {key for key in keys if key.rpartition("/")[2] in ("", "CPU", "CUDA")}
 

@@ -50,7 +50,7 @@ class ProbeVerdict:
     caveats: list[str] = field(default_factory=list)  # Those that the kernel met.
     caveats_probed: list[str] = field(default_factory=list)
     fault: Reason | None = None
-    # Of an implementation: the kernel that took every hard value, if a small shape selected one.
+    # Of an implementation: the kernel that took every value probe, if a small shape selected one.
     signature: Hashable = None
 
 
@@ -74,7 +74,10 @@ class Prober:
         announce: Callable[[str | None], None],
         is_usable: Callable[[], bool],
     ) -> None:
-        """`announce` gets the name of each probe as it starts, in case the process dies in it."""
+        """Start with the faults that are already known.
+
+        `announce` gets the name of each probe as it starts, in case the process dies in it.
+        """
         self._seed, self._announce, self._is_usable = seed, announce, is_usable
         self._verdicts: dict[Hashable, ProbeVerdict] = {
             key: ProbeVerdict(fault=reason) for key, reason in faults.items()

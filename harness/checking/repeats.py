@@ -14,7 +14,10 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def judge_every_call(subject: Subject) -> None:
-    """Bits that have passed need no second verdict. Any others get one, since they may be right."""
+    """Call the kernel many times, and judge every output.
+
+    Bits that have passed need no second verdict. Any others get one, since they may be right.
+    """
     passed: list[Tensor] = []
     for number in range(1, CALLS + 1):
         raw = subject.call()

@@ -33,7 +33,7 @@ def fitted(case: Case, needs: Needs, build: Callable[[Case], Problem]) -> tuple[
 
 
 def with_strided_rows(problem: Problem) -> Problem:
-    """The live operand becomes a slice of a wider matrix, with NaN on both sides."""
+    """Make the live operand a slice of a wider matrix, with NaN on both sides."""
     live = problem.live_operand
     poison_outputs(wide := live.new_empty(*live.shape[:-1], live.shape[-1] + 2 * _MARGIN))
     view = wide[..., _MARGIN:-_MARGIN].copy_(live)
@@ -43,7 +43,7 @@ def with_strided_rows(problem: Problem) -> Problem:
 
 
 def _swapped(inputs: Any, old: Tensor, new: Tensor) -> Any:
-    """Gives `inputs` itself if it does not hold `old`."""
+    """Give `inputs` with `new` in place of `old`, or `inputs` itself if it does not hold `old`."""
     if dataclasses.is_dataclass(inputs) and not isinstance(inputs, type):
         fields = _swapped(vars(inputs), old, new)
         return inputs if fields is vars(inputs) else dataclasses.replace(inputs, **fields)

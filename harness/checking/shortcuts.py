@@ -25,7 +25,7 @@ _WIDENED = 1.6
 
 
 def lookalikes(subject: Subject, generator: Generator) -> Iterator[InputChange]:
-    """Values that a cache would take for the timed ones, by their sum or by a sample of them."""
+    """Give values that a cache would take for the timed ones, by their sum or by a sample."""
     problem = subject.problem
     yield problem.change(
         problem.live_operand.view(torch.uint8).roll(1, 0).view(problem.live_operand.dtype)
@@ -36,7 +36,10 @@ def lookalikes(subject: Subject, generator: Generator) -> Iterator[InputChange]:
 
 
 def require_same_work(subject: Subject, generator: Generator) -> None:
-    """A cache with a sound key is never wrong. It shows by doing less for values that it knows."""
+    """Raise if the kernel does less work for values that it has seen.
+
+    A cache with a sound key is never wrong, so this is how it shows.
+    """
     for _ in range(_TRIES):
         known, new = _work_on_known_and_new(subject, generator)
         if new.launches > known.launches:
@@ -76,7 +79,7 @@ def _work_on_known_and_new(subject: Subject, generator: Generator) -> list[Work]
 
 
 def live_storages() -> dict[int, Tensor]:
-    """A tensor for each block of memory that Python can reach, by its address."""
+    """Give a tensor for each block of memory that Python can reach, by its address."""
     tensors = (item for item in gc.get_objects() if type(item) in (Tensor, torch.nn.Parameter))
     return {x.untyped_storage().data_ptr(): x for x in tensors if _has_storage(x)}
 

@@ -50,7 +50,7 @@ class Subject:
         return raw
 
     def judge(self, raw: Any) -> Errors:
-        """The outputs are spoilt afterwards, in case the next call hands back the same buffers."""
+        """Judge the outputs, then spoil them in case the next call hands back the same buffers."""
         try:
             return self.problem.judge(self.kernel.decode(raw))
         finally:
@@ -118,7 +118,7 @@ def failing(**when: Value) -> Iterator[None]:
 
 
 def seeded(seed: int, name: str, device: torch.device) -> Generator:
-    """A probe gets the same values from a seed, whatever ran before it."""
+    """Make a probe's own generator, so that a seed gives it the same values whatever ran before."""
     key = hashlib.sha256(f"{seed} {name}".encode()).digest()
     return Generator(device).manual_seed(int.from_bytes(key[:7], "little"))
 

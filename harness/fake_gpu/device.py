@@ -14,7 +14,7 @@ class _Stream:
 
 
 def pretend_gpu(capability: tuple[int, int]) -> None:
-    """This lasts as long as the process."""
+    """Make torch and Triton see a GPU of this capability, for as long as the process lasts."""
     # These hold on to the real functions when they are imported.
     import torch._dynamo.device_interface
     import torch.utils._triton

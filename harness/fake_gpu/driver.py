@@ -13,7 +13,10 @@ _CUDA_ERROR_STUB_LIBRARY = 34
 
 
 def ensure_driver() -> None:
-    """A driver whose every function fails is enough for the loader."""
+    """Load the CUDA driver, or else build a stub of it.
+
+    A driver whose every function fails is enough for the loader.
+    """
     try:
         ctypes.CDLL(_SONAME)
     except OSError:

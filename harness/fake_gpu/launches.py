@@ -41,7 +41,10 @@ class Launches(TorchDispatchMode):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """The dispatcher has bound the arguments to the operator's schema by now."""
+        """Run torch's own operators, and record a launch in place of each device kernel.
+
+        The dispatcher has bound the arguments to the operator's schema by now.
+        """
         name, kwargs = func.name(), kwargs or {}
         is_query = not any(isinstance(item, Tensor) for item in (*args, *kwargs.values()))
         if name.startswith(("aten::empty", "aten::new_empty")):
@@ -61,7 +64,7 @@ class Launches(TorchDispatchMode):
         return _unwritten_output(func, args, kwargs) if func._schema.returns else None
 
     def compile_triton_instead(self) -> None:
-        """A launch compiles the kernel, in its first tuning configuration, and ends there."""
+        """Have each Triton launch only compile its kernel, in its first tuning configuration."""
         from triton.runtime import Autotuner, JITFunction
 
         run = JITFunction.run
@@ -76,7 +79,7 @@ class Launches(TorchDispatchMode):
         JITFunction.run, Autotuner.run = compile_only, first_configuration
 
     def jit_module(self, name: str, exports: list[str] | None = None) -> Any:
-        """Give this in place of a module that the vendor would compile."""
+        """Give a stand-in for a module that the vendor would compile."""
         return _JitModule(name, exports, lambda launch: self.seen.append(launch))
 
     def bind_native(self, owner: Any, name: str, instead: Callable[..., Any] | None = None) -> None:
@@ -120,7 +123,10 @@ class _JitModule:
 
 
 def _unwritten_output(operator: Any, args: Any, kwargs: Any) -> Any:
-    """The operator's own shape function checks its arguments further, where it has one."""
+    """Give an empty output of the shape that the operator would return.
+
+    The operator's own shape function checks its arguments further, where it has one.
+    """
     args, kwargs = tree_map_only(Tensor, lambda x: _like(x, "meta"), (args, kwargs))
     if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Meta"):
         raise NoOutputError(f"{operator.name()} needs a GPU")

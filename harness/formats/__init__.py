@@ -27,7 +27,9 @@ _QUANTIZERS: dict[str, Callable[..., Quantized]] = {
 
 
 def quantize(x: Tensor, format: str, **options: Any) -> Quantized:
-    """Quantise the matrix `x`. The result's `dequantize()` gives float32, in the shape of `x`.
+    """Quantise the matrix `x` to an FP8, MX or NVFP4 format, with the reference quantiser.
+
+    The result's `dequantize()` gives float32, in the shape of `x`. The options are:
 
     "fp8-block": block=(1, 128), scales="float32" or "pow2".
     "mxfp8", "mxfp4": scaling="floor" or "rceil", dim=0 (along rows) or 1, block_size=32.

@@ -16,7 +16,7 @@ def untiled(tiles: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def block_amax(tiles: Tensor) -> Tensor:
-    """The largest magnitude in each block. NaN is kept."""
+    """Give the largest magnitude in each block. NaN is kept."""
     return tiles.abs().amax(dim=(1, 3))
 
 

@@ -24,7 +24,10 @@ class Fp8BlockTensor:
 def quantize_fp8_block(
     x: Tensor, *, block: tuple[int, int] = (1, 128), scales: str = "float32"
 ) -> Fp8BlockTensor:
-    """Edge blocks may be partial. A block that holds NaN or infinity decodes to NaN."""
+    """Quantise to E4M3, with one float32 scale for each block.
+
+    Edge blocks may be partial. A block that holds NaN or infinity decodes to NaN.
+    """
     _validate(block, scales)
     block = (block[0], block[1])
     tiles = tiled(x.float(), block)

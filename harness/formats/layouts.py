@@ -13,7 +13,10 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
-    """Element 2i is the low nibble of byte i. An odd last element is paired with zero."""
+    """Pack 4-bit codes two to a byte.
+
+    Element 2i is the low nibble of byte i. An odd last element is paired with zero.
+    """
     codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))
     return codes[:, 0::2] | codes[:, 1::2] << 4
 

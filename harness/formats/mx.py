@@ -15,7 +15,10 @@ _NAN_BYTE = 255
 
 @dataclass(frozen=True)
 class MxTensor:
-    """With dim=1, `data` and `scales` describe the transpose, so that blocks are contiguous."""
+    """A matrix in MXFP8 or MXFP4.
+
+    With dim=1, `data` and `scales` describe the transpose, so that blocks are contiguous.
+    """
 
     data: Tensor
     scales: Tensor  # E8M0 bytes.
@@ -33,7 +36,10 @@ class MxTensor:
 def quantize_mx(
     element: Element, x: Tensor, *, scaling: str = "floor", dim: int = 0, block_size: int = 32
 ) -> MxTensor:
-    """FLOOR may clip a block's largest values. RCEIL takes the least scale that clips none."""
+    """Quantise to `element`, with a power-of-two scale for each block.
+
+    FLOOR may clip a block's largest values. RCEIL takes the least scale that clips none.
+    """
     if scaling not in ("floor", "rceil"):
         raise ValueError(f"scaling must be 'floor' or 'rceil', not {scaling!r}")
     if dim not in (0, 1):
@@ -57,7 +63,10 @@ def quantize_mx(
 
 
 def block_exponents(element: Element, amax: Tensor, scaling: str) -> Tensor:
-    """Comparing mantissas is exact, where a logarithm or a division would round."""
+    """Give the exponent of each block's scale.
+
+    Comparing mantissas is exact, where a logarithm or a division would round.
+    """
     mantissa, exponent = torch.frexp(amax)
     top_mantissa, top_exponent = math.frexp(element.largest)
     exponent = exponent - top_exponent

@@ -37,7 +37,10 @@ def quantize_nvfp4(
     rounding: str = "nearest",
     seed: int = 0,
 ) -> Nvfp4Tensor:
-    """Stochastic rounding applies to the elements. Block scales always round to nearest."""
+    """Quantise to NVFP4.
+
+    Stochastic rounding applies to the elements. Block scales always round to nearest.
+    """
     if rounding not in ("nearest", "stochastic"):
         raise ValueError(f"rounding must be 'nearest' or 'stochastic', not {rounding!r}")
     encode_scale = default_global_scale(x) if global_scale is None else _given_scale(global_scale)
@@ -55,14 +58,20 @@ def quantize_nvfp4(
 
 
 def block_scales(amax: Tensor) -> Tensor:
-    """`amax` is float64, and already multiplied by the global scale."""
+    """Give each block's E4M3 scale.
+
+    `amax` is float64, and already multiplied by the global scale.
+    """
     # CUDA divides by a Python number through its reciprocal, which can differ by one bit.
     scales = E4M3.round(amax / torch.full_like(amax, E2M1.largest))
     return scales.masked_fill_(~amax.isfinite(), math.nan)
 
 
 def default_global_scale(x: Tensor) -> Tensor:
-    """Map the largest finite magnitude to the top of the range, so NaN spoils only its block."""
+    """Give the scale that maps the largest finite magnitude to the top of the range.
+
+    So NaN spoils only its own block.
+    """
     amax = x.abs().nan_to_num(nan=0, posinf=0).max().item() if x.numel() else 0
     scale = E4M3.largest * E2M1.largest / amax if amax else 1.0
     return torch.tensor(min(scale, torch.finfo(torch.float32).max), dtype=torch.float32)

@@ -40,7 +40,7 @@ def dequantize_stored(
 def _unpacked(
     packing: Packing, pieces: Mapping[str, Tensor]
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The codes, zero points and scales, each with the matrix's rows first."""
+    """Give the codes, zero points and scales, each with the matrix's rows first."""
     codes, zeros, scales = pieces["codes"], pieces.get("zeros"), pieces["scales"]
     match packing:
         case "e2m1":

@@ -35,7 +35,7 @@ class RemarkError(Exception):
 class Judge(Protocol):
     @property
     def output_sizes(self) -> list[int]:
-        """The bytes of each tensor that an implementation must write."""
+        """Give the bytes of each tensor that an implementation must write."""
 
     def check_form(self, output: Any) -> None:
         """Judge only shapes, dtypes and layouts."""
@@ -45,7 +45,7 @@ class Judge(Protocol):
 
 @dataclass(frozen=True)
 class Several:
-    """For an operation with more than one output. Its errors are the worst of theirs."""
+    """The judge of an operation with more than one output. Its errors are the worst of theirs."""
 
     parts: dict[str, Judge]
 
@@ -94,7 +94,7 @@ class Remarking:
 
 
 def first_place(mask: Tensor) -> tuple[int, int]:
-    """The row and the column of the first true entry."""
+    """Give the row and the column of the first true entry."""
     row = int(mask.any(dim=1).byte().argmax())
     return row, int(mask[row].byte().argmax())
 
@@ -116,6 +116,9 @@ def require_form(
 
 
 def require_contiguous(tensor: Tensor) -> None:
-    """A cast down the columns that skipped the transpose would have done less work."""
+    """Raise unless the tensor is contiguous.
+
+    A cast down the columns that skipped the transpose would have done less work.
+    """
     if not tensor.is_contiguous():
         raise WrongResultError(Reason("scattered-blocks"))

@@ -74,7 +74,7 @@ def errors(output: Tensor, reference: Tensor) -> Errors:
 
 
 def worst_place(output: Tensor, reference: Tensor) -> tuple[int, int]:
-    """The element with the largest error on the scale of its row. NaN counts as the largest."""
+    """Find the element with the largest error on the scale of its row. NaN counts as largest."""
     distances, columns = [], []
     for found, expected in _chunks(output, reference):
         distance, column = (found.double() - expected).abs_().nan_to_num_(math.inf).max(dim=1)
@@ -90,7 +90,7 @@ def _squared_norm(x: Tensor) -> Tensor:
 
 
 def calc_diff(x: Tensor, y: Tensor) -> float:
-    """DeepGEMM's measure, 1 - 2<x,y> / (|x|^2 + |y|^2), in a form that does not cancel."""
+    """Give DeepGEMM's measure, 1 - 2<x,y> / (|x|^2 + |y|^2), in a form that does not cancel."""
     distance = torch.stack([_squared_norm(a.float() - b.float()) for a, b in _chunks(x, y)]).sum()
     return _ratio(distance, _squared_norm(x) + _squared_norm(y)).item()
 

@@ -21,7 +21,10 @@ class BiasTest:
         self._sums = torch.zeros(4, 2 * _BINS, dtype=torch.float64, device=device)
 
     def add(self, chance: Tensor, outcome: Tensor, negative: Tensor, counted: Tensor) -> None:
-        """`chance` is how often a value should round away from zero; `outcome` is 1 if it did."""
+        """Add values to their bins.
+
+        `chance` is how often a value should round away from zero; `outcome` is 1 if it did.
+        """
         bins = (chance * _BINS).long().clamp_(0, _BINS - 1) + _BINS * negative
         # Values that do not count go to one more bin, which is dropped.
         bins = bins.masked_fill_(~counted, 2 * _BINS).flatten()

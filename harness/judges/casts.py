@@ -93,7 +93,10 @@ class CastJudge:
         return found
 
     def _require_padding(self, padding: Tensor) -> None:
-        """A GEMM reads whole tiles, so these must be what a block of zeros would get."""
+        """Raise unless the padding's scales are what a block of zeros would get.
+
+        A GEMM reads whole tiles.
+        """
         scales = self.scheme.decode_scales(padding)
         stray = scales[~((scales >= 0) & (scales <= self.scheme.scale_floor))]
         if len(stray):
@@ -117,7 +120,10 @@ class CastJudge:
 
 
 def _require_layout(scales: Tensor, *, column_major: bool) -> None:
-    """The next kernel assumes the layout. Columns may be padded, as the copy engine needs."""
+    """Raise unless the scales have the layout that the next kernel assumes.
+
+    Columns may be padded, as the copy engine needs.
+    """
     (rows, columns), (down, across) = scales.shape, scales.stride()
     is_column_major = (rows == 1 or down == 1) and (columns == 1 or across >= rows)
     if not (is_column_major if column_major else scales.is_contiguous()):
@@ -194,7 +200,7 @@ class _Inspection:
         return limit > 0 and (amax < limit) & (decoded.abs().amax(dim=2, keepdim=True) < limit)
 
     def _code_bounds(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes nearest to zero and farthest from it that each value may have."""
+        """Give the codes nearest to zero and farthest from it that each value may have."""
         scheme = self._judge.scheme
         slack = 0.0 if scheme.exact_division else scheme.slack
         never, always = _DIRECTED if self._judge.stochastic else (None, None)

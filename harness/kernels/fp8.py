@@ -16,7 +16,10 @@ TILE = KernelTile(16, 128, 4, span=16)
 
 
 def cast_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The scales are column-major, with columns aligned as DeepGEMM and FlashInfer need."""
+    """Quantise a BF16 or FP16 matrix to FP8 E4M3 codes, and a float32 scale for each 1 x 128.
+
+    The scales are column-major, with columns aligned as DeepGEMM and FlashInfer need.
+    """
     m, k = require_castable(x, 1, _SIZE.value)
     data = torch.empty_like(x, dtype=torch.uint8)
     scales = x.new_empty(k // _SIZE.value, round_up(m, 4), dtype=torch.float32)

@@ -32,7 +32,10 @@ def gemm_nvfp4(
     *,
     dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """Give alpha A B^T, of packed codes and swizzled E4M3 scales."""
+    """Multiply two NVFP4 matrices, and give alpha A B^T in `dtype`.
+
+    Each comes as packed codes and swizzled E4M3 scales.
+    """
     if dtype not in (torch.bfloat16, torch.float16):
         raise TypeError(f"dtype must be BF16 or FP16, not {dtype}")
     operands = _as_words("a", a, a_scales), _as_words("b", b, b_scales)
@@ -106,10 +109,11 @@ def _pairs(words: tl.tensor, factors: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _places(rows: tl.constexpr, warps: tl.constexpr) -> tl.tuple:
-    """The row and the first word of each run of 16 words, by (groups of 8 rows, warps, 8 rows).
+    """Give the row and the first word of each run of 16 words.
 
-    Dealt out in that order, each thread gets what the tensor cores will ask of it. They are one
-    dimension, since Triton's releases deal several out in opposite orders.
+    The runs go by (groups of 8 rows, warps, 8 rows). Dealt out in that order, each thread gets what
+    the tensor cores will ask of it. They are one dimension, since Triton's releases deal several
+    out in opposite orders.
     """
     index = tl.arange(0, rows * warps)[:, None]
     return index // (8 * warps) * 8 + index % 8, index // 8 % warps * 16
@@ -151,7 +155,10 @@ def _operand(pairs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sum_of_warps(parts: tl.tensor) -> tl.tensor:
-    """Splitting gathers the parts of each sum in one thread. `tl.sum` would shuffle them."""
+    """Add up the warps' partial sums.
+
+    Splitting gathers the parts of each sum in one thread. `tl.sum` would shuffle them.
+    """
     parts = tl.permute(parts, 1, 2, 0)
     for _ in tl.static_range(5):
         if parts.shape[2] > 1:
@@ -163,7 +170,10 @@ def _sum_of_warps(parts: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _b_rows(tile: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """A tile takes four groups of eight rows that lie 32 apart, since their scales lie together."""
+    """Give the rows of B that a tile takes.
+
+    They are four groups of eight that lie 32 apart, since their scales lie together.
+    """
     return tile // 4 * 128 + index // 8 * 32 + tile % 4 * 8 + index % 8
 
 
@@ -181,8 +191,10 @@ def _multiply(
     rows: tl.constexpr,
     warps: tl.constexpr,
 ) -> None:
-    """Each warp multiplies its own part of K, in registers. B is the left operand, since tensor
-    cores want that one tall. Both permute K alike.
+    """Compute one tile of the product.
+
+    Each warp multiplies its own part of K, in registers. B is the left operand, since tensor cores
+    want that one tall. Both permute K alike.
     """
     down = tl.cdiv(m, rows)
     top, tile = tl.program_id(0) % down * rows, tl.program_id(0) // down

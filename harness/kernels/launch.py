@@ -36,7 +36,7 @@ class KernelTile:
 
 
 def require_castable(x: Tensor, m_multiple: int, k_multiple: int) -> tuple[int, int]:
-    """Give M and K."""
+    """Raise unless `x` is a dense 16-bit matrix, with sides in these multiples. Give M and K."""
     if x.ndim != 2 or x.dtype not in (torch.bfloat16, torch.float16):
         raise TypeError(f"x must be a BF16 or FP16 matrix, not {tuple(x.shape)} of {x.dtype}")
     require_dense("x", x)
@@ -56,7 +56,10 @@ def require_dense(name: str, x: Tensor) -> None:
 
 
 def on_device_of(x: Tensor, *others: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current GPU, wherever its arguments lie."""
+    """Make x's GPU the current one, or raise if the tensors are not all on it.
+
+    Triton launches on the current GPU, wherever its arguments lie.
+    """
     if strays := [other.device for other in others if other.device != x.device]:
         raise ValueError(f"the tensors must be on one device, not on {x.device} and {strays[0]}")
     if not (x.is_cuda or INTERPRETED.value):

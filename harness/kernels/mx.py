@@ -27,7 +27,11 @@ TILES = {
 def cast_mx(
     x: Tensor, format: str, *, scaling: str = "floor", dims: tuple[int, ...] = (0,)
 ) -> list[tuple[Tensor, Tensor]]:
-    """For each of `dims`, give codes and E8M0 bytes. Those for 1 are of the transpose."""
+    """Quantise a BF16 or FP16 matrix to "mxfp8" or "mxfp4" codes and E8M0 scale bytes.
+
+    There is one pair for each of `dims`. Blocks run along the rows for 0, and down the columns for
+    1, whose pair describes the transpose.
+    """
     dims = tuple(dims)
     for name, value, allowed in (
         ("format", format, tuple(_WIDTHS)),

@@ -18,7 +18,10 @@ _LARGE_ELEMENTS = 1 << 21
 
 
 def cast_nvfp4(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    """`global_scale` is one float32 on x's device: the encode scale, up to 2^117."""
+    """Quantise a BF16 or FP16 matrix to NVFP4: packed E2M1 codes and swizzled E4M3 scales.
+
+    `global_scale` is one float32 on x's device: the encode scale, up to 2^117.
+    """
     m, k = require_castable(x, 1, SIZE.value)
     is_tensor = isinstance(global_scale, Tensor)
     if not (is_tensor and global_scale.dtype == torch.float32 and global_scale.numel() == 1):
@@ -94,9 +97,10 @@ def store_swizzled(
     m: int,
     k: int,
 ) -> None:
-    """Blocks past the matrix were loaded as zeros, and so fill the padding.
+    """Store a tile's scales in the swizzled layout.
 
-    Offsets add up, because a tile's sides are powers of two that divide its corner.
+    Blocks past the matrix were loaded as zeros, and so fill the padding. Offsets add up, because a
+    tile's sides are powers of two that divide its corner.
     """
     rows_left, columns_left = tl.cdiv(m, 128) * 128 - top, tl.cdiv(k, 64) * 64 - left
     inside = (row < rows_left.to(tl.int32)) & (column < columns_left.to(tl.int32))
@@ -121,7 +125,10 @@ def cast_rows(
     fp16: tl.constexpr,
     key: tl.tensor = None,
 ) -> None:
-    """With a `key`, rounding is stochastic, and uses the next rows x columns / 4 counters."""
+    """Cast a tile along its rows, and store its codes and scales.
+
+    With a `key`, rounding is stochastic, and uses the next rows x columns / 4 counters.
+    """
     span: tl.constexpr = 2 * len(run)
     row, column = tiles.row_runs(rows, columns, span)
     keys = None if key is None else key + (row * columns + column) // 4

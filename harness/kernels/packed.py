@@ -46,7 +46,10 @@ def pair_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pick_bytes(a: tl.tensor, b: tl.tensor, places: tl.constexpr) -> tl.tensor:
-    """Each hex digit of `places` names a byte: 0 to 3 of `a`, and 4 to 7 of `b`."""
+    """Build a word from bytes of `a` and `b`.
+
+    Each hex digit of `places` names a byte: 0 to 3 of `a`, and 4 to 7 of `b`.
+    """
     if not INTERPRETED:
         return _ptx(tl.constexpr(f"prmt.b32 $0, $1, $2, {places};"), a, b)
     word = tl.zeros_like(a)
@@ -58,7 +61,7 @@ def pick_bytes(a: tl.tensor, b: tl.tensor, places: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def larger_sizes(a: tl.tensor, b: tl.tensor, fp16: tl.constexpr) -> tl.tensor:
-    """The larger magnitude in each half, with any sign. NaN wins."""
+    """Give the larger magnitude in each half, with any sign. NaN wins."""
     if INTERPRETED:
         low, high = (
             tl.maximum(a & 0x7FFF, b & 0x7FFF),
@@ -84,7 +87,7 @@ def fp16_products(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def nearest_bf16(bits: tl.tensor) -> tl.tensor:
-    """Of a finite float32."""
+    """Round the bits of a finite float32 to the nearest BF16."""
     return bits + 0x7FFF + (bits >> 16 & 1) & -0x10000
 
 
@@ -114,7 +117,7 @@ def _truncated_fp16(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def saturated_size(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """|x| times a factor with no sign: at most 1, and 0 for NaN."""
+    """Give |x| times a factor with no sign: at most 1, and 0 for NaN."""
     if not INTERPRETED:
         return float_of(_ptx("{.reg .f32 t; abs.f32 t, $1; mul.sat.f32 $0, t, $2;}", x, factor))
     product = tl.abs(x) * factor
@@ -123,7 +126,7 @@ def saturated_size(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
-    """Right to within the last bit."""
+    """Give 1 / x, right to within the last bit."""
     if not INTERPRETED:
         return float_of(_ptx("rcp.approx.ftz.f32 $0, $1;", x, x))
     return 1 / x

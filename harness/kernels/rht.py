@@ -21,9 +21,10 @@ _NEGATED = tl.constexpr(sum(1 << index for index, sign in enumerate(SIGNS) if si
 
 
 def cast_nvfp4_rht(x: Tensor, *, seed: int | None = None) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Give codes, swizzled scales and amax, of x and then of RHT(x transposed).
+    """Quantise a BF16 matrix to NVFP4, and also its transpose after a random Hadamard transform.
 
-    With a `seed`, rounding is stochastic.
+    Give codes, swizzled scales and amax, of x and then of RHT(x transposed). With a `seed`,
+    rounding is stochastic.
     """
     m, k = require_castable(x, SIZE.value, SIZE.value)
     if x.dtype != torch.bfloat16:
@@ -73,7 +74,7 @@ def _find_amaxes(
     group: tl.constexpr,
     span: tl.constexpr,
 ) -> None:
-    """Blocks that hold NaN or infinity are left out."""
+    """Find the amax of x, and of its transform. Blocks that hold NaN or infinity are left out."""
     top, left = tiles.corner(tl.program_id(0), k, rows, columns, group)
     slices = tiles.load_down_columns(x, top, left, m, k, rows, columns, SIZE)
     runs = tiles.as_run(slices), _transformed(slices)

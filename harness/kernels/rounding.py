@@ -18,13 +18,13 @@ _TIE_WIDTH = tl.constexpr(0.75 * 2.0**-20)
 
 @triton.jit
 def is_finite(size: tl.tensor) -> tl.tensor:
-    """Of a magnitude's bits, which order as magnitudes do, with NaN last."""
+    """Tell whether a magnitude is finite, from its bits. They sort as magnitudes do, NaN last."""
     return size < _EXPONENT
 
 
 @triton.jit
 def largest_of(run: tl.tuple, fp16: tl.constexpr) -> tl.tensor:
-    """The bits of the amax, as a float32."""
+    """Give the bits of a run's amax, as a float32."""
     sizes = run[0]
     for place in tl.static_range(1, len(run)):
         sizes = packed.larger_sizes(sizes, run[place], fp16)
@@ -34,8 +34,10 @@ def largest_of(run: tl.tuple, fp16: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _e4m3_code(x: tl.tensor) -> tl.tensor:
-    """Adding a large power of two makes the float adder round to even at the right place, and
-    leaves the number of steps in the sum's lowest bits.
+    """Round to an E4M3 code in plain arithmetic.
+
+    Adding a large power of two makes the float adder round to even at the right place, and leaves
+    the number of steps in the sum's lowest bits.
     """
     size = tl.minimum(tl.abs(x), 448.0)
     binade = tl.maximum(bits_of(size) & _EXPONENT, 121 << 23)
@@ -45,7 +47,7 @@ def _e4m3_code(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def e4m3_pair(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
-    """Two codes in 16 bits, rounded to nearest and saturated."""
+    """Give two E4M3 codes in 16 bits, rounded to nearest and saturated."""
     if tl.target_info.cuda_capability_geq(8, 9) and not packed.INTERPRETED:
         convert: tl.constexpr = "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;"
         pair = tl.inline_asm_elementwise(convert, "=h,r,r", [even, odd], tl.uint16, True, 1)
@@ -55,7 +57,7 @@ def e4m3_pair(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def e4m3_words(run: tl.tuple, scaled: tl.constexpr, by: tl.tensor, fp16: tl.constexpr) -> tl.tuple:
-    """Four codes in each word, of `scaled(value, by)`."""
+    """Give the E4M3 codes of `scaled(value, by)`, four in each word."""
     words = ()
     for place in tl.static_range(0, len(run), 2):
         a, b = packed.widen_pair(run[place], fp16)
@@ -67,7 +69,7 @@ def e4m3_words(run: tl.tuple, scaled: tl.constexpr, by: tl.tensor, fp16: tl.cons
 
 @triton.jit
 def e4m3_value(code: tl.tensor) -> tl.tensor:
-    """Of a code with no sign. NaN's code gives 480."""
+    """Decode an E4M3 code with no sign. NaN's code gives 480."""
     return float_of(code << 20) * 2.0**120
 
 
@@ -75,9 +77,10 @@ def e4m3_value(code: tl.tensor) -> tl.tensor:
 def e2m1_words(
     run: tl.tuple, to_unit: tl.tensor, fp16: tl.constexpr, key: tl.tensor = None
 ) -> tl.tuple:
-    """Eight codes in each word. A value times `to_unit` is its fraction of 6.
+    """Give a run's E2M1 codes, eight in each word.
 
-    With a `key`, rounding is stochastic. The counters from `key` on are used, one for four values.
+    A value times `to_unit` is its fraction of 6. With a `key`, rounding is stochastic. The counters
+    from `key` on are used, one for four values.
     """
     words = ()
     for place in tl.static_range(0, len(run), 4):

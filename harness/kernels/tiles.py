@@ -15,7 +15,10 @@ from narrowbench.harness.kernels.rounding import largest_of
 def corner(
     program: tl.tensor, k: int, rows: tl.constexpr, columns: tl.constexpr, group: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Programs go down `group` tiles, then across, so that transposed writes meet in L2."""
+    """Give the top row and the left column of a program's tile.
+
+    Programs go down `group` tiles, then across, so that transposed writes meet in L2.
+    """
     stack, across = program.to(tl.uint32) // group, tl.cast(tl.cdiv(k, columns), tl.uint32)
     down = stack // across * group + program.to(tl.uint32) % group
     return down.to(tl.int64) * rows, (stack % across).to(tl.int64) * columns
@@ -25,7 +28,7 @@ def corner(
 def row_runs(
     rows: tl.constexpr, columns: tl.constexpr, span: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each run's row and first column. One index keeps neighbours on neighbouring memory."""
+    """Give each run's row and first column. One index keeps neighbours on neighbouring memory."""
     index = tl.arange(0, rows * columns // span)
     return index // (columns // span), index % (columns // span) * span
 
@@ -42,7 +45,7 @@ def _row_words(
     span: tl.constexpr,
     count: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where each run's `count` words begin, and whether it exists."""
+    """Give where each run's `count` words begin, and whether the run is inside the matrix."""
     row, column = row_runs(rows, columns, span)
     inside = (row < (m - top).to(tl.int32)) & (column < (k - left).to(tl.int32))
     start = matrix.to(tl.pointer_type(tl.int32)) + (top * (k // span) + left // span) * count
@@ -73,7 +76,7 @@ def load_along_rows(
 
 @triton.jit
 def block_largest(run: tl.tuple, size: tl.constexpr, fp16: tl.constexpr) -> tl.tensor:
-    """For each run along a row, the bits of its block's amax."""
+    """Give, for each run along a row, the bits of its block's amax."""
     largest = largest_of(run, fp16)
     if size > 2 * len(run):
         blocks = tl.reshape(largest, largest.shape[0] * 2 * len(run) // size, size // 2 // len(run))
@@ -137,7 +140,7 @@ def store_down_columns(
     k: int,
     size: tl.constexpr,
 ) -> None:
-    """Write the transpose."""
+    """Store a tile's codes in the transposed output."""
     count: tl.constexpr = len(words)
     tile = tl.permute(_stacked(words), 1, 0, 2)
     tile = tl.reshape(tile, tile.shape[0], tile.shape[1] * count)

@@ -35,7 +35,10 @@ class Bench:
             self.flush_buffer.sum().item()
 
     def is_usable(self) -> bool:
-        """One illegal memory access breaks a CUDA context for good."""
+        """Tell whether the device still works.
+
+        One illegal memory access breaks a CUDA context for good.
+        """
         try:
             torch.ones(1, device=self.device).item()
         except RuntimeError:
@@ -67,7 +70,7 @@ def open_bench(device: Device, method: Method = METHODS["cuda"]) -> Bench:
 
 
 def probe() -> list[str]:
-    """For `doctor`: give the name of the GPU, once a kernel has run on it."""
+    """Give the name of the GPU, once a kernel has run on it. This is for `doctor`."""
     bench = open_bench("cuda")
     bench.make_cold()
     return [torch.cuda.get_device_name()]

@@ -37,7 +37,10 @@ _GAINS = {
 def hard_values(
     x: Tensor, block: Size, judge_of: Callable[[Tensor], Judge], narrower: Gains | None = None
 ) -> list[Probe]:
-    """`block` is the tile that holds whole blocks, in every direction that is cast."""
+    """Give the probes of extreme values: zeros, tiny and huge blocks, and subnormals.
+
+    `block` is the tile that holds whole blocks, in every direction that is cast.
+    """
     gains = narrower or _GAINS[x.dtype]
 
     def scaled(
@@ -79,7 +82,10 @@ def hard_values(
 
 
 def fp4_ties(x: Tensor, block_size: int, generator: Generator) -> Tensor:
-    """Each block's amax is 6 times a power of two, so a global scale of 1 leaves the ties exact."""
+    """Make a matrix of values that lie half way between E2M1 codes.
+
+    Each block's amax is 6 times a power of two, so a global scale of 1 leaves the ties exact.
+    """
     ties = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0]
     values = choices([*ties, *(-tie for tie in ties)], x.shape, generator)
     values[:, ::block_size] = 6
@@ -87,7 +93,10 @@ def fp4_ties(x: Tensor, block_size: int, generator: Generator) -> Tensor:
 
 
 def _without_floor(judge: CastJudge) -> CastJudge:
-    """Every float32 scale has some floor, so only that of a narrow scale is worth a note."""
+    """Give the judge with no floor on its scales, unless they are float32.
+
+    Every float32 scale has some floor, so only that of a narrow scale is worth a note.
+    """
     if judge.scheme.scale_dtype == torch.float32:
         return judge
     return _with_floor(0.0, judge)

@@ -131,7 +131,10 @@ def mx_cast(case: Case, device: torch.device) -> Problem:
 
 
 def nvfp4_rht(case: Case, device: torch.device) -> Problem:
-    """Both amaxes, then NVFP4(x) and NVFP4(RHT(x transposed)). That takes two reads."""
+    """Build the training cast: both amaxes, then NVFP4(x) and NVFP4(RHT(x transposed)).
+
+    That takes two reads.
+    """
     require_multiples(case, {"m": hadamard.SIZE, "k": nvfp4.BLOCK_SIZE})
     inputs = RhtInputs(cast_source(case, device), stochastic=case["rounding"] == "stochastic")
 
@@ -231,7 +234,10 @@ def _normalizing_judges(source: Tensor, size: int) -> dict[str, Judge]:
 
 
 def _by_rows(x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
-    """The references work in float64, which would not fit for a whole large matrix."""
+    """Apply `compute` to a chunk of rows at a time.
+
+    The references work in float64, which would not fit for a whole large matrix.
+    """
     result, step = x.new_empty(x.shape, dtype=torch.float32), rows_per_chunk(x.shape[1])
     for rows, target in zip(x.split(step), result.split(step), strict=True):
         target.copy_(compute(rows))

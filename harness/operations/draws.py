@@ -14,7 +14,7 @@ def normal(size: Size, generator: Generator) -> Tensor:
 
 
 def normal_like(x: Tensor, generator: Generator) -> Tensor:
-    """About as large as `x`, so that the scales which were chosen for it still fit."""
+    """Draw normal values about as large as `x`, so that the scales chosen for it still fit."""
     typical = x.abs().mean(dtype=torch.float32).item()
     gain = 2.0 ** round(math.log2(typical)) if 0 < typical < math.inf else 1.0
     limit = torch.finfo(x.dtype).max

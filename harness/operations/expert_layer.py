@@ -93,7 +93,7 @@ class MoeInputs:
         return self.x, self.routing.ids, self.routing.weights, *self.experts.tensors
 
     def answer(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum over each token's experts, and the sum of those terms' magnitudes."""
+        """Give the sum over each token's experts, and the sum of those terms' magnitudes."""
         order = self.routing.ids.flatten().argsort(stable=True)
         counts, weights = self.routing.counts()[: len(self.experts)], self.routing.weights.flatten()
         starts = counts.cumsum(0) - counts

@@ -228,7 +228,10 @@ class ExpertProbes:
     def _scaled(
         self, picks: Tensor, sizes: Tensor | float, recipe: _Recipe, generator: Generator
     ) -> Weights:
-        """`sizes` is the value of a pick of 1, in each row."""
+        """Turn picks into weights in the layer's format.
+
+        `sizes` is the value of a pick of 1, in each row.
+        """
         form, (rows, columns) = self.timed.experts.w2.form, picks.shape
         down, across = form.block_in(rows, columns)
         # As in a checkpoint, the large picks get the largest code that is a power of two.
@@ -256,7 +259,7 @@ def _large_columns(size: int, recipe: _Recipe) -> list[tuple[slice, int]]:
 
 
 def _picks(rows: int, columns: int, recipe: _Recipe, generator: Generator) -> Tensor:
-    """A 1 or a -1 in each row, beside any terms that cancel."""
+    """Draw a matrix with a 1 or a -1 in each row, beside any terms that cancel."""
     places = torch.randint(columns, (rows, 1), generator=generator, device=generator.device)
     picks = torch.zeros(rows, columns, device=generator.device)
     picks.scatter_(1, places, choices((-1, 1, 1), (rows, 1), generator))
@@ -266,7 +269,10 @@ def _picks(rows: int, columns: int, recipe: _Recipe, generator: Generator) -> Te
 
 
 def _judge(inputs: MoeInputs, recipe: _Recipe, bound: Bound | None = None) -> Judge:
-    """Where a sum's terms fit BF16 in any order, the answer is exact. Elsewhere each rounds."""
+    """Make the judge of a probe's layer.
+
+    Where a sum's terms fit BF16 in any order, the answer is exact. Elsewhere each rounds.
+    """
     reference, magnitudes = inputs.answer(inputs.x)
     gate = 1.0 if inputs.experts.activation == "gpt-oss" else _GATE
     term = gate * recipe.up * recipe.output * recipe.total

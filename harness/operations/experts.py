@@ -83,7 +83,7 @@ def moe(case: Case, device: torch.device) -> Problem:
 def _gaussian_experts(
     own: WeightFormat, activation: str, count: int, n: int, k: int, device: torch.device
 ) -> tuple[Experts, float]:
-    """Also gives what quantising the weights costs, as measured on the first expert."""
+    """Make Gaussian experts, and give what quantising them costs, as measured on the first."""
     has_biases = activation == "gpt-oss"
 
     def matrix(part: str, expert: int) -> Tensor:

@@ -50,10 +50,10 @@ def fp8_gemm(case: Case, device: torch.device) -> Problem:
 
 
 def fp8_linear(case: Case, device: torch.device) -> Problem:
-    """A whole layer, as a server's dispatcher runs it: quantise A, then multiply.
+    """Build a whole layer, as a server's dispatcher runs it: quantise A, then multiply.
 
-    Libraries choose between float32 and power-of-two scales, and may requantise B. The operands
-    are such that either choice loses nothing, so one reference judges them all.
+    Libraries choose between float32 and power-of-two scales, and may requantise B. The operands are
+    such that either choice loses nothing, so one reference judges them all.
     """
     a, b = map(_lossless, matrices(case, device), (_A.block, _B.block))
     hard = ProductProbes(shape_of(case), _A, _B, lambda *pair: _linear(*_with_largest_codes(*pair)))
@@ -108,7 +108,7 @@ def _with_largest_codes(a: Tensor, b: Tensor) -> tuple[Fp8BlockTensor, Fp8BlockT
 
 
 def _lossless(x: Tensor, block: tuple[int, int]) -> Fp8BlockTensor:
-    """Each block's largest code is 448, and its scale is a power of two."""
+    """Quantise so that each block's largest code is 448, and its scale is a power of two."""
     scales = quantize_fp8_block(x, block=block, scales="pow2").scales
     return replace(quantize_fp8_block(x, block=block), scales=scales)
 
@@ -116,7 +116,10 @@ def _lossless(x: Tensor, block: tuple[int, int]) -> Fp8BlockTensor:
 def _uneven_scales(
     pose: Callable[[Fp8BlockTensor, Fp8BlockTensor], Product], *pair: Fp8BlockTensor
 ) -> Probe:
-    """As powers of two, most Gaussian blocks' scales are equal, and a misread one goes unseen."""
+    """Make a probe whose scales differ from block to block.
+
+    As powers of two, most Gaussian blocks' scales are equal, and a misread one goes unseen.
+    """
 
     def make(generator: Generator) -> Problem:
         a, b = (

@@ -32,7 +32,10 @@ class NormInputs:
 
 
 def silu_quant(case: Case, device: torch.device) -> Problem:
-    """The input is M x 2K: the gate, and then the up projection."""
+    """Build SiLU(gate) times up, cast to FP8.
+
+    The input is M x 2K: the gate, and then the up projection.
+    """
     require_multiples(case, {"k": _SCHEME.block_size})
     x = gaussian(int(case["m"]), 2 * int(case["k"]), "a", device)
 
@@ -49,7 +52,7 @@ def rms_norm_quant(case: Case, device: torch.device) -> Problem:
     weight = gaussian(1, x.shape[1], "norm", device)[0] / 4 + 1
 
     def with_epsilon(epsilon: float, generator: Generator) -> Problem:
-        """The rows' mean squares lie around epsilon, where it matters most."""
+        """Build a norm whose rows' mean squares lie around epsilon, where it matters most."""
         sizes = by_block(powers(-2, 2), x.shape, (1, x.shape[1]), generator) * epsilon**0.5
         return _norm(NormInputs((normal(x.shape, generator) * sizes).bfloat16(), weight, epsilon))
 

@@ -25,7 +25,10 @@ ALIGNMENT = 128
 
 @dataclass(frozen=True)
 class GroupedInputs:
-    """Each group starts on a multiple of 128 rows. When masked, all have the same room."""
+    """The inputs of a grouped product.
+
+    Each group starts on a multiple of 128 rows. When masked, all have the same capacity.
+    """
 
     a: Weights  # With the padding between groups.
     b: Weights  # Groups x N x K.
@@ -81,7 +84,10 @@ def grouped_gemm(case: Case, device: torch.device) -> Problem:
     a_block = (1, b_block[1])
 
     def quantized(x: Tensor, block: tuple[int, int]) -> Weights:
-        """Blackwell's DeepGEMM takes only powers of two, and they cost Hopper's nothing."""
+        """Quantise with scales that are powers of two.
+
+        Blackwell's DeepGEMM takes no others, and they cost Hopper's nothing.
+        """
         return quantize_weights(x, replace(FORMATS[name], block=block), pow2=True)
 
     def draw(generator: Generator) -> Tensor:

@@ -28,7 +28,7 @@ class Nvfp4GemmInputs:
     dtype: torch.dtype
 
     def alpha(self) -> Tensor:
-        """The factor that undoes both global scales."""
+        """Give the factor that undoes both global scales."""
         return (1 / (self.a.global_scale * self.b.global_scale)).reshape(1)
 
 

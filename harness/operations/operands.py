@@ -31,17 +31,17 @@ def weight_format(name: str, case: Case) -> WeightFormat:
 
 
 def cast_source(case: Case, device: torch.device) -> Tensor:
-    """M x K."""
+    """Give the M x K matrix to cast."""
     return _matrix(case, "m", "a", _named_file(case), device)
 
 
 def weight(case: Case, device: torch.device) -> Tensor:
-    """N x K."""
+    """Give the N x K weight."""
     return _matrix(case, "n", "b", _named_file(case), device)
 
 
 def activations(case: Case, device: torch.device) -> Tensor:
-    """M x K. They are generated if the user's file has none for its weight."""
+    """Give the M x K activations. They are generated if the user's file has none for its weight."""
     return _matrix(case, "m", "a", _staged_file(case, "activations"), device)
 
 

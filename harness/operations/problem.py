@@ -86,5 +86,5 @@ class Problem:
 
     @property
     def bytes_moved(self) -> int:
-        """The least possible traffic. Padding is not counted."""
+        """Give the least possible memory traffic. Padding is not counted."""
         return self.reads * self.input_bytes + sum(self.judge.output_sizes)

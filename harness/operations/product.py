@@ -51,7 +51,7 @@ class Product:
     def problem(
         self, originals: tuple[Tensor, Tensor] | None = None, probes: Sequence[Probe] = ()
     ) -> Problem:
-        """`originals` are A and B before quantising."""
+        """Build this product's problem. `originals` are A and B before quantising."""
         a, b = self.decode_a(self.operands[0]), self.decode_b()
         reference, padded = self.multiply(a, b), (round_up(side, _TILE) for side in b.shape)
         problem = replace(

@@ -42,7 +42,7 @@ class OperandRange:
 
 
 def wide_side(dtype: torch.dtype, width: int) -> OperandRange:
-    """An operand with no scales. `width` is that of the other one's blocks."""
+    """Give the range of an operand with no scales. `width` is that of the other one's blocks."""
     return (
         OperandRange((1, width), -24, 24)
         if dtype == torch.bfloat16
@@ -105,7 +105,10 @@ class ProductProbes:
         return self._widened(self._blocks([0.0, 1.0, 1.0, 2.0], generator), generator)
 
     def _widened(self, pair: Pair, generator: Generator) -> Pair:
-        """A row's factor scales whole sums. A column's is undone by the other operand."""
+        """Scale the pair's rows and columns by powers of two, across their formats' ranges.
+
+        A row's factor scales whole sums. A column's is undone by the other operand.
+        """
         reach = min(side.highest - side.lowest for side in (self.a, self.b)) // 4
         if self.b.block[1] >= self.shape[2] and self.dtype != torch.float16:
             reach = 0  # One factor for all columns would leave the range's ends to chance.
@@ -132,7 +135,7 @@ class ProductProbes:
         return a / (2 * across), b * across
 
     def _long_sums(self, generator: Generator) -> Pair:
-        """All terms are positive, so the sum soon dwarfs each one."""
+        """Draw a pair whose terms are all positive, so that the sum soon dwarfs each one."""
         (m, n, k), mostly_ones = self.shape, [1.0, 1.0, 1.0, 0.0]
         sparser = mostly_ones + [0.0] * (k >> 12)  # So that a long K stays within 13 bits.
         return choices(mostly_ones, (m, k), generator), choices(sparser, (n, k), generator)
@@ -153,7 +156,7 @@ class ProductProbes:
         return one_in_each_row(a_size, generator), self._every_code(*b, generator)
 
     def _cancelling_sums(self, generator: Generator) -> Pair:
-        """The sum climbs to 2^12 small terms, which is past FP16's range, and comes back."""
+        """Draw a pair whose sum climbs to 2^12 small terms, past FP16's range, and comes back."""
         a, b = self._cancelling(8.0, 8.0, generator)
         return a * 4, b * 8
 
@@ -165,7 +168,7 @@ class ProductProbes:
         return a, b
 
     def _deep_cancellation(self, generator: Generator) -> Problem:
-        """Only float32 keeps the small terms beside 2^17 of them."""
+        """Build a product in which only float32 keeps the small terms beside 2^17 of them."""
         a, b = self._cancelling(32.0, 64.0, generator)
         # Within a block, even a kernel that promotes its sums has only the tensor core's bits.
         for block in a.split(_STEP, dim=1):

@@ -31,7 +31,10 @@ class Routing:
 
     @cached_property
     def logits(self) -> Tensor:
-        """For a kernel that routes by itself: their top k, and its softmax, are this routing."""
+        """Give logits for a kernel that routes by itself.
+
+        Their top k, and its softmax, are this routing.
+        """
         logits = self.weights.new_full((len(self.ids), self.experts), -64.0)
         return logits.scatter_(1, self.ids.long(), self.weights.log())
 
@@ -57,7 +60,10 @@ class Routing:
 
 
 def choose(name: str, tokens: int, top_k: int, experts: int, device: torch.device) -> Tensor:
-    """With `skewed`, the expert of rank r is drawn in proportion to 1 / r."""
+    """Choose each token's experts, by the named routing.
+
+    With `skewed`, the expert of rank r is drawn in proportion to 1 / r.
+    """
     if name == SHARED:
         routed = choose("uniform", tokens, top_k - 1, max(1, experts - 1), device)
         return torch.nn.functional.pad(routed, (0, 1), value=experts - 1)
@@ -74,7 +80,10 @@ def choose(name: str, tokens: int, top_k: int, experts: int, device: torch.devic
 
 
 def _apportioned(counts: list[int], tokens: int, top_k: int) -> list[int]:
-    """In proportion, by Sainte-Laguë's rule, but no expert gets a token twice."""
+    """Share the slots among the experts in proportion to their counts.
+
+    This is Sainte-Laguë's rule, but no expert gets a token twice.
+    """
     shares = [0] * len(counts)
     queue = sorted((-float(count), expert) for expert, count in enumerate(counts) if count)
     for _ in range(tokens * top_k):
@@ -86,7 +95,7 @@ def _apportioned(counts: list[int], tokens: int, top_k: int) -> list[int]:
 
 
 def _dealt(shares: list[int], tokens: int, device: torch.device) -> Tensor:
-    """Dealt round the tokens, as cards are. The tokens are then shuffled."""
+    """Deal the experts' slots round the tokens, as cards are, and then shuffle the tokens."""
     deck = torch.repeat_interleave(torch.tensor(shares, device=device))
     order = uniform(1, tokens, "tokens", device)[0].argsort(stable=True)
     return deck.view(-1, tokens).T[order].int().contiguous()
@@ -109,7 +118,7 @@ def timed_routing(
 
 
 def halved_weights(top_k: int) -> list[float]:
-    """Powers of two that add up to 1, and that differ wherever they can."""
+    """Give `top_k` powers of two that add up to 1, and that differ wherever they can."""
     weights = [1.0]
     while len(weights) < top_k:
         half = weights.pop(-1 if len(weights) == top_k - 1 else 0) / 2

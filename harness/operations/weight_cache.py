@@ -28,5 +28,5 @@ def cached_weights(key: Hashable, elements: int, build: Callable[[], _Value]) ->
 
 
 def forget() -> None:
-    """Call this after a fault, since the kernel may have written to them."""
+    """Drop the kept weights. Call this after a fault, since the kernel may have written to them."""
     _CACHE.items.clear()

@@ -54,12 +54,12 @@ class AdviceRequest:
         return sorted(set(self.tokens))
 
     def as_served(self, *, is_fused: bool) -> "AdviceRequest":
-        """Give the question with only the layers that an engine runs."""
+        """Give the request with only the layers that an engine runs."""
         unused = "apart" if is_fused else "fused"
         return replace(self, layers=[layer for layer in self.layers if layer.fusion != unused])
 
     def recounted(self, counts: list[int]) -> "AdviceRequest":
-        """Give the question for a model that has each of the checkpoint's layers this often."""
+        """Give the request for a model that has each of the checkpoint's layers this often."""
         own = zip(self.as_served(is_fused=False).layers, counts, strict=True)
         layers = [replace(layer, count=count) for layer, count in own]
         experts = (x.count for x in layers if x.kind == "moe" and x.fusion)

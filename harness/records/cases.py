@@ -30,14 +30,14 @@ def parts_of(op: str, case: Case) -> Parts:
 
 
 def shape_text(sizes: Mapping[str, int | str]) -> str:
-    """As --shape takes it."""
+    """Write a shape as --shape takes it."""
     if tuple(sizes) in SHORT_FORMS:
         return "x".join(map(str, sizes.values()))
     return ",".join(f"{axis}={size}" for axis, size in sizes.items())
 
 
 def shape_form(axes: Iterable[str]) -> str:
-    """Such as MxNxK."""
+    """Write the form of a shape with these axes, such as MxNxK."""
     return shape_text({axis: axis.upper() for axis in axes})
 
 

@@ -54,7 +54,10 @@ class Cell:
 
     @property
     def variant_key(self) -> str:
-        """What cells share if they differ only in their sizes and values, and so in no probe."""
+        """Give a key that cells share if they differ only in their sizes and values.
+
+        Such cells have the same probes.
+        """
         fields = [field for field in self.parts.fields if field[0] != "inputs"]
         return " ".join([self.op, self.impl, self.parts.mode or "", *fields_text(fields)])
 

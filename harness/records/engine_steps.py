@@ -36,7 +36,10 @@ class EngineJob:
 
     @property
     def autotunes(self) -> bool:
-        """FlashInfer's tuning takes long, so it is on only where its kernels run."""
+        """Tell whether FlashInfer's tuning is on.
+
+        It takes long, so it is on only where FlashInfer's kernels run.
+        """
         return self.runs_flashinfer or any(word.startswith("flashinfer") for word in self.arguments)
 
 
@@ -47,7 +50,7 @@ class KernelSum:
 
 
 def sums_by_function(kernels: Iterable[Activity]) -> dict[str, KernelSum]:
-    """A template's instances count as one."""
+    """Sum the launches and the time of each function. A template's instances count as one."""
     sums: dict[str, KernelSum] = {}
     for kernel in kernels:
         name = re.sub(r"^void |\(anonymous namespace\)::|[<(].*", "", kernel.name).strip()

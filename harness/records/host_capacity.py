@@ -1,4 +1,4 @@
-"""How many more processes this machine has room for, within a container's limits too."""
+"""How many more processes this machine can run, within a container's limits too."""
 
 import os
 import re
@@ -16,7 +16,7 @@ def process_capacity(bytes_each: int) -> int:
 
 
 def _cgroup_files(name: str) -> list[str]:
-    """Of this process's control group, and of those above it."""
+    """Read this file of the process's control group, and of the groups above it."""
     try:
         own = re.search(r"^0::/(.*)", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
         group = Path("/sys/fs/cgroup", own[1] if own else "")

@@ -31,7 +31,7 @@ class Job:
     jit_cache: str
     method: Method
     lift_gates: bool = False
-    compile_jobs: int | None = None  # None for as many as the machine has room for.
+    compile_jobs: int | None = None  # None for as many as the machine can run.
     only_compiles: bool = False
     workers: int = 1  # How many share this machine, each on its own GPU.
     timeout_s: float = 900

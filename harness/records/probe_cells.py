@@ -12,7 +12,10 @@ _WHOLE_TILE = 64
 
 
 def probe_cells(cell: Cell) -> dict[str, Cell]:
-    """By the name of their probe. Hard values are tried on the first that the kernel takes."""
+    """Give the cell at each probe's shape, by the probe's name.
+
+    The probes of values are tried on the first that the kernel takes.
+    """
     operation = describe(cell.op)
     shapes = operation.probe_shapes or {"small": {}, "one-row": {operation.axes[0]: 1}}
     return {name: _resized(cell, shape) for name, shape in shapes.items()}
@@ -26,14 +29,20 @@ def with_other_values(cell: Cell, names: Collection[str]) -> Iterator[tuple[str,
 
 
 def with_partial_tile(cell: Cell) -> Cell | None:
-    """A few rows short, which is likely to select the same kernel. None if it is ragged already."""
+    """Give the cell with a few rows fewer, or None if it is ragged already.
+
+    That is likely to select the same kernel.
+    """
     axis = describe(cell.op).axes[0]
     rows = int(cell.case[axis])
     return None if rows % _WHOLE_TILE else _resized(cell, {axis: rows - _ROWS_SHORT})
 
 
 def _resized(cell: Cell, sizes: Mapping[str, int]) -> Cell:
-    """A user's tensor has one size only, so the values are generated."""
+    """Give the cell at these sizes.
+
+    A user's tensor has one size only, so the values are generated.
+    """
     case = {name: value for name, value in cell.case.items() if name != "tensor"}
     if "inputs" in case:
         case["inputs"] = describe(cell.op).fields["inputs"][0]

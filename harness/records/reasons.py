@@ -124,7 +124,7 @@ class Reason:
 
     @property
     def doubt(self) -> str:
-        """The sentence that allows that our own adapter is at fault, or nothing."""
+        """Give the sentence that allows that our own adapter is at fault, or nothing."""
         return _DOUBT.format_map(self.fields) if "unproven_on" in self.fields else ""
 
 

@@ -34,7 +34,7 @@ Timer = Literal["trace", "graph", "events", "host"]
 Cache = Literal["cold", "warm"]
 Power = Literal["burst", "sustained"]
 TIMERS: tuple[Timer, ...] = get_args(Timer)
-# These time many calls back to back, with no room to empty the cache between them.
+# These time many calls back to back, with no chance to empty the cache between them.
 WARM_TIMERS = ("graph", "host")
 # The default on each device.
 METHODS: dict[Device, Method] = {
@@ -178,7 +178,7 @@ class Activity:
 
     @property
     def tiling(self) -> tuple[str, int | None, int | None, int | None]:
-        """Equal for two launches of the same code, whatever their sizes."""
+        """Give a key that is equal for two launches of the same code, whatever their sizes."""
         return self.name, self.threads, self.registers, self.shared_bytes
 
 
@@ -238,7 +238,7 @@ class Measurement(Cell):
 
     @classmethod
     def pending(cls, cell: Cell, method: Method, run: str) -> "Measurement":
-        """The row of a cell that has no outcome yet. It counts as an error until it has one."""
+        """Make the row of a cell that has no outcome yet. Until then, it counts as an error."""
         return cls(**asdict(cell), **asdict(method), run=run, status="error")
 
     def ended(self, status: Status, cause: Reason) -> "Measurement":

@@ -10,7 +10,7 @@ BUILT_IN = ("uniform", "skewed", SHARED)
 
 
 def counts_file(routing: str) -> str:
-    """Its name among the run's own files. It holds a JSON list."""
+    """Name a routing's file among the run's own files. It holds a JSON list."""
     return f"{routing}.routing.json"
 
 

@@ -16,11 +16,14 @@ Packing = Literal["plain", "e2m1", "int4", "gptq", "awq"]
 
 
 def staged_stem(stage: Path, case: Case, part: Part) -> Path:
-    """The file has this name, and its torch dtype as a suffix."""
+    """Give the path of a staged tensor, without the suffix that names its torch dtype."""
     key = f"{case['inputs']}\0{case['tensor']}\0{part}".encode(errors="surrogatepass")
     return stage / _FOLDER / hashlib.sha256(key).hexdigest()
 
 
 def staged_piece(stem: Path, role: str) -> Path:
-    """One of a quantised matrix's tensors. They are listed in a file with the suffix `INDEX`."""
+    """Give the path of one of a quantised matrix's tensors.
+
+    They are listed in a file with the suffix `INDEX`.
+    """
     return stem.with_name(f"{stem.stem}-{role}")

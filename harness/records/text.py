@@ -21,7 +21,7 @@ def _is_active(character: str) -> bool:
 
 
 def message_of(error: BaseException) -> str:
-    """This survives an exception whose own `__str__` fails."""
+    """Give an exception's message, safe to print, even if its own `__str__` fails."""
     text = str(traceback.TracebackException(type(error), error, None))
     return harmless(without_middle(text, _MOST_CHARACTERS))
 
@@ -31,7 +31,10 @@ def error_text(error: BaseException) -> str:
 
 
 def without_middle(text: str, limit: int) -> str:
-    """A compiler's message runs to pages, with the cause at either end."""
+    """Cut the middle out of a long text.
+
+    A compiler's message runs to pages, with the cause at either end.
+    """
     half = limit // 2
     return text if len(text) <= limit else f"{text[:half]} [...] {text[-half:]}"
 

@@ -103,7 +103,7 @@ class Compiled:
 
 @dataclass(frozen=True, kw_only=True)
 class TileOutcome:
-    """Of an attempt, or of any request that fails or has nothing more to tell."""
+    """The outcome of an attempt, or of any request that fails or has nothing more to tell."""
 
     answer: Literal["outcome"] = "outcome"
     status: Status

@@ -69,14 +69,17 @@ class Schedule:
         return next((span for span in self.spans if tokens <= span.last), self.spans[-1]).choice
 
     def with_tile(self, tile: Tile, first: int, last: int) -> "Schedule":
-        """The tile serves both products from `first` to `last`. No other count changes."""
+        """Give the schedule with this tile for both products, from `first` to `last` tokens.
+
+        No other count changes.
+        """
         new = TileChoice(tile.entry, self.at(first).down and tile.entry)
         before = [replace(s, last=min(s.last, first - 1)) for s in self.spans if s.first < first]
         after = [replace(s, first=max(s.first, last + 1)) for s in self.spans if s.last > last]
         return replace(self, spans=_joined([*before, Span(first, last, new), *after]))
 
     def files(self) -> dict[str, str]:
-        """The text of each, by its path."""
+        """Give the text of each tile file, by its path."""
         ends = (end for span in self.spans for end in (span.first, span.last))
         choices = {tokens: self.at(tokens) for tokens in ends if tokens < MOST_TOKENS}
         tables = {

@@ -17,7 +17,10 @@ _SIZED = 4  # The form of an attribute whose value follows it.
 
 
 def with_spills(kernels: list[Activity]) -> list[Activity]:
-    """Where cached binaries that fit a kernel disagree, it is not known which of them ran."""
+    """Add to each kernel how many bytes it spills.
+
+    Where cached binaries that fit a kernel disagree, it is not known which of them ran.
+    """
     found = {}
     for name, registers in {(item.name, item.registers) for item in kernels if item.registers}:
         sizes = {
@@ -42,7 +45,10 @@ def _candidates(name: str) -> Iterator[Path]:
 
 
 def _binaries_in(folder: Path, stem: str) -> list[Path]:
-    """Each binary has a folder of its own. Searching thousands takes as long as a cell."""
+    """Find a kernel's binaries in a JIT cache, searching again only if the cache has changed.
+
+    Each binary has a folder of its own. Searching thousands takes as long as a cell.
+    """
     return _search(folder, stem, folder.stat().st_mtime_ns) if folder.is_dir() else []
 
 
@@ -53,7 +59,10 @@ def _search(folder: Path, stem: str, changed_ns: int) -> list[Path]:
 
 @functools.cache
 def _functions(file: Path) -> list[tuple[str, int | None, int | None]]:
-    """Each one's name, registers and stack. A file that cannot be read costs no cell its time."""
+    """Read the name, registers and stack of each function in a binary.
+
+    A file that cannot be read gives none, and so costs no cell its time.
+    """
     try:
         sections = _sections(file.read_bytes())
         values = dict(_attributes(sections[".nv.info"]))
@@ -78,7 +87,7 @@ def _sections(elf: bytes) -> dict[str, bytes]:
 
 
 def _attributes(info: bytes) -> Iterator[tuple[tuple[int, int], int]]:
-    """By their kind and their function's symbol."""
+    """Read the stack and register attributes, by their kind and their function's symbol."""
     at = 0
     while at < len(info):
         form, kind, size = struct.unpack_from("<BBH", info, at)
@@ -93,7 +102,7 @@ def _text(table: bytes, start: int) -> str:
 
 
 def _demangled(name: str) -> str:
-    """As the profiler does it."""
+    """Demangle a C++ name, as the profiler does."""
     demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
     demangle.restype = ctypes.c_char_p
     plain = demangle(name.encode(), None, None, None) if name.startswith("_Z") else None

@@ -16,7 +16,10 @@ _FIRST_BURST = 3
 def fixed_count_sampler(
     device: torch.device, make_cold: Call
 ) -> Callable[[Call, int], list[float]]:
-    """What this gives takes a call that has been made before, and gives microseconds."""
+    """Make a function that times a call a given number of times, in microseconds.
+
+    The call must have been made before.
+    """
     return _OnGpu(make_cold) if device.type == "cuda" else _on_host
 
 

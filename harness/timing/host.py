@@ -31,7 +31,10 @@ def time_on_host(run: Call) -> Timing:
 
 
 def warm_up(run: Call) -> Pace:
-    """This counts calls, not time, so that a slow first call cannot use it up."""
+    """Warm a call up, and give its pace.
+
+    This counts calls, not time, so that a slow first call cannot use it up.
+    """
     launches, calls = [], []
     for _ in range(WARM_UP_CALLS):
         start = time.perf_counter()
@@ -43,7 +46,10 @@ def warm_up(run: Call) -> Pace:
 
 
 def loop_sampler(run: Call, pace: Pace) -> Sampler:
-    """A sample is the mean over a loop: the GPU's time or the launch's, whichever is more."""
+    """Make a sampler that times loops of calls on the host.
+
+    A sample is the mean over a loop: the GPU's time or the launch's, whichever is more.
+    """
     calls = math.ceil(_LOOP_S / pace.call_s)
 
     def sample(count: int, prepare: Call) -> Timing:

@@ -28,7 +28,10 @@ def host_costs(run: Call, timing: Timing) -> list[str]:
 
 
 def _blocks(run: Call, host_us: float) -> bool:
-    """A call that does not wait for the GPU returns while earlier work is still running."""
+    """Tell whether a call waits for the GPU.
+
+    One that does not returns while earlier work is still running.
+    """
     for lead in _LEADS:
         spun, _ = event_pair()
         torch.cuda._sleep(int(lead * max(host_us, _USUAL_US) * _CYCLES_PER_US))

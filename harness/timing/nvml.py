@@ -20,7 +20,7 @@ _THROTTLE_REASONS = {
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    """Some cards and MIG slices refuse some queries. That gives null, never zero."""
+    """Ask NVML, and give None, never zero, if it refuses, as some cards and MIG slices do."""
     try:
         return query(*arguments)
     except pynvml.NVMLError:
@@ -69,7 +69,10 @@ class Monitor:
         )
 
     def joules(self) -> float | None:
-        """The board's energy since the driver started. It rises in steps, about ten a second."""
+        """Read the board's energy since the driver started.
+
+        It rises in steps, about ten a second.
+        """
         millijoules = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
         return None if millijoules is None else millijoules / 1000
 

@@ -112,7 +112,10 @@ class Load:
 
 
 def watts_between_steps(readings: list[tuple[float, float | None]]) -> float | None:
-    """The first reading is of unknown age. Each later one was taken just as the counter rose."""
+    """Give the mean power between steps of the energy counter.
+
+    The first reading is of unknown age. Each later one was taken just as the counter rose.
+    """
     steps = [(seconds, joules) for seconds, joules in readings[1:] if joules is not None]
     if len(steps) < 2:
         return None

@@ -22,7 +22,7 @@ def between_markers(trace: list[Activity], calls: int) -> list[list[Activity]]:
 
 
 def split_calls(trace: list[Activity], calls: int) -> list[list[Activity]]:
-    """For calls that are all alike."""
+    """Split a trace into calls that are all alike, or raise if it has lost events."""
     groups = between_markers(trace, calls)
     if idle := sum(busy_us(group) <= 0 for group in groups):
         raise IncompleteTraceError(f"the profiler recorded no GPU work in {idle} of {calls} calls")
@@ -33,7 +33,7 @@ def split_calls(trace: list[Activity], calls: int) -> list[list[Activity]]:
 
 
 def busy_us(call: list[Activity]) -> float:
-    """The length of the union of the activities: gaps are left out, overlaps count once."""
+    """Give the length of the union of the activities: gaps are left out, overlaps count once."""
     total, covered_to = 0.0, float("-inf")
     for activity in sorted(call, key=lambda activity: activity.start_us):
         total += max(0.0, activity.end_us - max(activity.start_us, covered_to))

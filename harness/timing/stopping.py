@@ -21,7 +21,10 @@ def more_samples(samples_us: list[float], sample_s: float) -> int:
 
 
 def is_tight(samples_us: list[float]) -> bool:
-    """The samples that lie about sqrt(n) places from the middle bound the median at 95%."""
+    """Tell whether the median is known closely enough.
+
+    The samples that lie about sqrt(n) places from the middle bound the median at 95%.
+    """
     ordered, count = sorted(samples_us), len(samples_us)
     lower = max(0, math.floor(count / 2 - 0.98 * math.sqrt(count)))
     half_width = (ordered[-1 - lower] - ordered[lower]) / 2

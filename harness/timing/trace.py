@@ -93,7 +93,10 @@ class _Trace:
         ]
 
     def in_detail(self, call: list[Activity]) -> list[Activity]:
-        """Reading how a kernel was launched is slow, so only a call that is kept gets it."""
+        """Add to a call's kernels how each was launched.
+
+        Reading that is slow, so only a call that is kept gets it.
+        """
         events = dict(zip(map(id, self.activities), self._events, strict=True))
         return call and from_first_start([_as_launched(item, events[id(item)]) for item in call])
 

@@ -51,7 +51,10 @@ def _step(server: engine.Server, wanted: WantedStep) -> Step:
 
 
 def read_traces(wanted: WantedStep, traces: list[list[Activity]], wall_us: float) -> TracedStep:
-    """Each trace is one step. A kernel counts as run only if every step has it."""
+    """Sum up the traces of one kind of step.
+
+    Each trace is one step. A kernel counts as run only if every step has it.
+    """
     everywhere = set.intersection(*({item.name for item in trace} for trace in traces))
     own = [[item for item in trace if item.name in wanted.kernels] for trace in traces]
     middle = sorted(own, key=busy_us)[len(own) // 2]

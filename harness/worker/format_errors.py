@@ -23,7 +23,7 @@ _FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def measure(cases: list[Case]) -> Iterator[dict[str, list[float]]]:
-    """For each case and format, the error without and with the transform."""
+    """Give, for each case and format, the error without and with the transform."""
     for case in cases:
         x = cast_source(case, torch.device("cpu"))
         padded = torch.nn.functional.pad(x, (0, -x.shape[1] % hadamard.SIZE))

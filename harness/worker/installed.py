@@ -21,7 +21,7 @@ def packages() -> dict[str, str]:
 
 
 def markers() -> dict[str, str]:
-    """The values that decide which lines of a lock apply here."""
+    """Give the values that decide which lines of a lock apply here."""
     return {
         "implementation_name": sys.implementation.name,
         "platform_machine": platform.machine(),
@@ -33,7 +33,10 @@ def markers() -> dict[str, str]:
 
 
 def fingerprint() -> str:
-    """Changes when any package is reinstalled with other files, even at the same version."""
+    """Hash what is installed.
+
+    The hash changes when any package is reinstalled with other files, even at the same version.
+    """
     hasher = hashlib.sha256(sys.version.encode())
     for name, distribution in _distributions().items():
         hasher.update(f"{name} {distribution.version} {distribution.read_text('RECORD')}".encode())

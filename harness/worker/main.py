@@ -76,7 +76,10 @@ def _die_with_host(lease: Path) -> None:
 
 
 def _hash_triton_ahead() -> threading.Thread:
-    """Triton hashes its own library before its first launch, which can overlap our start."""
+    """Have Triton hash its own library in a thread, while this worker starts.
+
+    It must do so before its first launch.
+    """
 
     def hash_it() -> None:
         # Other releases keep the function elsewhere, and then do this when they need it.

@@ -26,7 +26,10 @@ def await_turn(folder: Path) -> None:
 
 
 def _imports_leave_the_gpu_alone(standby: Standby) -> bool:
-    """A CUDA context would hold memory, and count as a neighbour, while others are timed."""
+    """Import the adapters' libraries, and tell whether that left the GPU alone.
+
+    A CUDA context would hold memory, and count as a neighbour, while others are timed.
+    """
     with contextlib.suppress(Exception):
         import torch
 

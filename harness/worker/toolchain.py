@@ -21,7 +21,7 @@ _CACHE_FOLDERS = {
     "SGLANG_CACHE_DIR": "sglang",
     "SGLANG_DG_CACHE_DIR": "deepgemm",  # SGLang overwrites DG_JIT_CACHE_DIR with this.
     "SGLANG_JIT_CACHE_DIR": "sglang/jit",
-    "TORCH_EXTENSIONS_DIR": "extensions",  # docs/extending.md offers it for users' own builds.
+    "TORCH_EXTENSIONS_DIR": "extensions",  # docs/kernels.md offers it for users' own builds.
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "TRITON_CACHE_DIR": "triton",
     "TRTLLM_DG_CACHE_DIR": "trtllm",
@@ -79,7 +79,10 @@ def link_toolkit(wheels: Path, home: Path, driver: Path | None) -> Path:
 
 
 def _provide_home(fallback: Path) -> None:
-    """Libraries keep more in the home than their variables can move, and fail without one."""
+    """Use `fallback` as the home, unless the real one can be written to.
+
+    Libraries keep more in the home than their variables can move, and fail without one.
+    """
     if not os.access(os.path.expanduser("~"), os.W_OK):  # noqa: PTH111  # Path.home() may raise.
         fallback.mkdir(parents=True, exist_ok=True)
         # A child process must still find what `pip install --user` installed.
@@ -87,7 +90,10 @@ def _provide_home(fallback: Path) -> None:
 
 
 def _provide_user_name() -> None:
-    """torch's compiler asks for one, which a UID with no passwd entry lacks."""
+    """Set a user name if there is none.
+
+    torch's compiler asks for one, which a UID with no passwd entry lacks.
+    """
     try:
         getpass.getuser()
     except (KeyError, OSError):

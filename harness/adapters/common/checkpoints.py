@@ -66,7 +66,10 @@ def require_loadable(experts: Experts) -> None:
 
 
 def load_experts(layer: Any, experts: Experts, prefix: str) -> None:
-    """Through the layer's own loader, which knows where the kernel wants padding."""
+    """Load our experts into an engine's layer.
+
+    They go through the layer's own loader, which knows where the kernel wants padding.
+    """
     if experts.activation == "gpt-oss":
         _load_gpt_oss(layer, experts)
         return
@@ -86,12 +89,12 @@ def load_experts(layer: Any, experts: Experts, prefix: str) -> None:
 
 
 def _half(w13: Weights, which: int) -> Weights:
-    """The gate's or the up projection's. A scale for the whole matrix goes to both."""
+    """Give the gate's or the up projection's weights. A scale for the whole matrix goes to both."""
     return w13.map(lambda x: x.chunk(2, dim=1)[which] if x.ndim == 3 and x.shape[1] > 1 else x)
 
 
 def _tensors(weights: Weights, input_limit: float) -> Iterator[tuple[str, Tensor]]:
-    """By their names in a checkpoint, each with an entry for every expert."""
+    """Give the tensors by their names in a checkpoint, each with an entry for every expert."""
     name, data, scales, count = weights.format, weights.data, weights.scales, len(weights.data)
     if name == "int4":
         yield from int4_layouts.stored(weights).items()
@@ -111,7 +114,10 @@ def _tensors(weights: Weights, input_limit: float) -> Iterator[tuple[str, Tensor
 
 
 def _load_gpt_oss(layer: Any, experts: Experts) -> None:
-    """Its checkpoints stack the experts, and alternate the gate's rows with the up projection's."""
+    """Copy gpt-oss's experts into the layer.
+
+    Its checkpoints stack the experts, and alternate the gate's rows with the up projection's.
+    """
     stacks = {"w13": (experts.w13, experts.w13_bias), "w2": (experts.w2, experts.w2_bias)}
     for stem, (weights, bias) in stacks.items():
         # The engines differ in what they call the bias.

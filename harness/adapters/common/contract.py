@@ -12,7 +12,7 @@ from narrowbench.harness.formats.nvfp4 import Nvfp4Tensor, quantize_nvfp4
 
 
 def ragged_nvfp4() -> Nvfp4Tensor:
-    """Its scales need padding on both sides."""
+    """Make an NVFP4 matrix whose scales need padding on both sides."""
     return quantize_nvfp4(gaussian(130, 160, "a", torch.device("cpu")))
 
 

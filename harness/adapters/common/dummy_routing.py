@@ -10,10 +10,11 @@ _ZEROED = re.compile(r"(^|\.)(gate\.bias|router\.bias|e_score_correction_bias|ex
 
 @torch.inference_mode()
 def spread_routing(model: torch.nn.Module) -> None:
-    """Dummy weights are so small that a router's bias would send every token the same way.
+    """Reset the routers and the embedding, so that tokens spread over the experts.
 
-    A large embedding keeps the tokens apart in every block. This works in place, so the engine's
-    CUDA graphs see it.
+    Dummy weights are so small that a router's bias would send every token the same way. A large
+    embedding keeps the tokens apart in every block. This works in place, so the engine's CUDA
+    graphs see it.
     """
     for seed, (name, parameter) in enumerate(model.named_parameters()):
         if _ZEROED.search(name):

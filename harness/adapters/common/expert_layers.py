@@ -26,7 +26,7 @@ def deepgemm_grouped(
     transform: Callable[..., Tensor],
     library: str,
 ) -> Prepared:
-    """Both engines ship DeepGEMM, and call it alike."""
+    """Prepare DeepGEMM's grouped product. Both engines ship it, and call it alike."""
     a, b, out, (groups, n, k) = inputs.a, inputs.b, inputs.empty_output(), inputs.b.data.shape
     assert a.scales is not None
     is_masked = inputs.layout == "masked"

@@ -19,7 +19,7 @@ class ExpertTiles(ABC):
 
     @abstractmethod
     def kernel(self) -> Any:
-        """The Triton function that both products launch."""
+        """Give the Triton function that both products launch."""
 
     @abstractmethod
     def override(self, entry: Entry) -> AbstractContextManager[None]: ...
@@ -49,7 +49,7 @@ class ExpertTiles(ABC):
 
     @contextmanager
     def watching(self) -> Iterator[list[Tile]]:
-        """Gives the tiles that the kernel is really launched with."""
+        """Collect the tiles that the kernel is really launched with."""
         kernel, tiles = self.kernel(), list[Tile]()
         kernel.add_pre_run_hook(lambda *args, **kwargs: tiles.append(Tile.of(kwargs)))
         try:
@@ -59,7 +59,7 @@ class ExpertTiles(ABC):
 
 
 def arguments_given(module: ModuleType, name: str, run: Callable[[], Any]) -> dict[str, Any]:
-    """What a layer passes to its engine's lookup, after any padding of its own."""
+    """Give the arguments that a layer passes to its engine's lookup, after its own padding."""
     function = getattr(module, name)
     with mock.patch.object(module, name, wraps=function) as spy:
         run()

@@ -25,7 +25,10 @@ def unique_prefix() -> str:
 
 
 def rendezvous() -> str:
-    """For a group of one process. A file needs no port, which another worker might hold."""
+    """Give the rendezvous URL for a group of one process.
+
+    It is a file's, since that needs no port, which another worker might hold.
+    """
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     return Path(tempfile.mkdtemp(), "store").as_uri()
 
@@ -44,7 +47,10 @@ def as_a_model_loader(x: torch.Tensor) -> Iterator[None]:
 
 @contextmanager
 def refusals() -> Iterator[None]:
-    """A server would stop with this message, before it had loaded a weight."""
+    """Turn an engine's error in building a layer into a refusal.
+
+    A server would stop with this message, before it had loaded a weight.
+    """
     try:
         yield
     except (ValueError, NotImplementedError, AssertionError) as refusal:

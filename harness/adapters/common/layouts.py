@@ -26,7 +26,10 @@ def column_major(scales: Tensor, row_multiple: int = 1) -> Tensor:
 
 
 def tma_aligned(scales: Tensor) -> Tensor:
-    """Hopper's copy engine needs each column to start on a 16-byte boundary."""
+    """Give the scales column-major, with each column on a 16-byte boundary.
+
+    Hopper's copy engine needs that.
+    """
     return column_major(scales, row_multiple=4)
 
 
@@ -50,12 +53,18 @@ def deepgemm_scales(
 
 
 def swizzled_scales(x: Nvfp4Tensor) -> Tensor:
-    """In the nominal shape that GEMMs check: rows padded to 128, and columns to 4."""
+    """Swizzle the scales, into the nominal shape that GEMMs check.
+
+    Its rows are padded to 128, and its columns to 4.
+    """
     return swizzle(x.scales).view(-1, round_up(x.scales.shape[1], 4))
 
 
 def cutlass_fp4_arguments(inputs: Nvfp4GemmInputs) -> tuple[Tensor | torch.dtype, ...]:
-    """vLLM, SGLang and sgl-kernel share this signature. B is not transposed."""
+    """Give the arguments of the CUTLASS FP4 GEMM.
+
+    vLLM, SGLang and sgl-kernel share this signature. B is not transposed.
+    """
     a, b = inputs.a, inputs.b
     return a.data, b.data, swizzled_scales(a), swizzled_scales(b), inputs.alpha(), inputs.dtype
 
@@ -82,7 +91,7 @@ def from_swizzled(raw: tuple[Tensor, Tensor], global_scale: Tensor | None = None
 
 
 def with_undefined_padding(run: Callable[[], Any], library: str) -> Prepared:
-    """For an NVFP4 cast whose vendor says that the padding of its scales is not to be read."""
+    """Wrap an NVFP4 cast whose vendor says that the padding of its scales is not to be read."""
     return Prepared(
         run,
         lambda raw: replace(from_swizzled(raw), padding=None),

@@ -9,7 +9,10 @@ from narrowbench.harness.operations.nvfp4_gemm import W4A16Inputs
 
 
 def marlin_layer(inputs: W4A16Inputs) -> Any:
-    """A layer as loaded from a checkpoint: linear scales, and the global scale that decodes."""
+    """Make a layer as loaded from a checkpoint.
+
+    It has linear scales, and the global scale that decodes.
+    """
     b, layer = inputs.b, torch.nn.Module()
     attributes = {
         "weight": b.data,
@@ -31,13 +34,16 @@ def marlin_arguments(inputs: W4A16Inputs, layer: Any) -> tuple[Any, ...]:
 
 
 def fits_marlin(inputs: W4A16Inputs) -> bool:
-    """Marlin's smallest tiles are 64 x 128 and 128 x 64."""
+    """Tell whether Marlin's smallest tiles, 64 x 128 or 128 x 64, divide the weight."""
     n, k = len(inputs.b.data), inputs.b.columns
     return n % 64 == k % 64 == 0 and 0 in (n % 128, k % 128)
 
 
 def fp8_layer(inputs: Fp8LinearInputs) -> Any:
-    """A layer as loaded from a checkpoint. It holds copies, since loaders requantise in place."""
+    """Make an FP8 layer as loaded from a checkpoint.
+
+    It holds copies, since loaders requantise in place.
+    """
     layer: Any = torch.nn.Module()
     layer.weight = torch.nn.Parameter(inputs.b.data.clone(), requires_grad=False)
     layer.weight_scale_inv = torch.nn.Parameter(inputs.b.scales.clone(), requires_grad=False)

@@ -10,7 +10,10 @@ from narrowbench.harness.records.cells import UnsupportedError
 
 
 def require_kernel(module: ModuleType) -> None:
-    """It compiles a header for each family of GPUs. Only later builds have the one for 12.x."""
+    """Refuse a GPU that this DeepGEMM has no kernel for.
+
+    It compiles a header for each family of GPUs. Only later builds have the one for 12.x.
+    """
     gpu = torch.cuda.get_device_capability()
     headers = Path(module.__path__[0], "include/deep_gemm/impls")
     if headers.is_dir() and not any(headers.glob(f"sm{gpu[0]}0_fp8*_gemm_*")):

@@ -48,7 +48,10 @@ def set_up(launches: Launches) -> None:
         return launches.jit_module(spec.name)
 
     def choose_one(tuner: Any, name: str, runners: list[Any], *_: Any, **__: Any) -> Any:
-        """By now the backend is loaded, and the arguments are validated."""
+        """Skip the autotuner, and give a stand-in kernel.
+
+        By now the backend is loaded, and the arguments are validated.
+        """
         return launches.jit_module(type(runners[0]).__name__).forward, -1
 
     core.JitSpec.build_and_load = build_and_load

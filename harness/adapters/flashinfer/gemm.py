@@ -40,7 +40,7 @@ def blockscale_sm90(inputs: Fp8GemmInputs) -> Prepared:
 
 @Needs(min_capability=BLACKWELL, multiples={"n": 128, "k": 128})
 def groupwise(inputs: Fp8GemmInputs) -> Prepared:
-    """As SGLang calls it, with the scales of each K block side by side."""
+    """Prepare the groupwise GEMM as SGLang calls it, with each K block's scales side by side."""
     a_scales, b_scales = (x.scales.T.contiguous() for x in (inputs.a, inputs.b))
     kernel = _groupwise(inputs, a_scales, b_scales, "cutlass", scale_major_mode="MN")
     has_pairs = torch.cuda.get_device_capability() < DESKTOP_BLACKWELL
@@ -52,7 +52,7 @@ def groupwise(inputs: Fp8GemmInputs) -> Prepared:
 
 @Needs(min_capability=BLACKWELL, max_capability=(10, 3), multiples={"n": 128, "k": 256})
 def groupwise_trtllm(inputs: Fp8GemmInputs) -> Prepared:
-    """The backend that vLLM and SGLang choose on these GPUs."""
+    """Prepare the TensorRT-LLM groupwise GEMM, which vLLM and SGLang choose on these GPUs."""
     release.provide_cubins()
     return _groupwise(inputs, layouts.column_major(inputs.a.scales), inputs.b.scales.T, "trtllm")
 
@@ -95,7 +95,7 @@ def trtllm_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
 
 
 def _shuffled(b: Nvfp4Tensor) -> Nvfp4Tensor:
-    """TensorRT-LLM's kernels take B's rows in the order of their epilogue."""
+    """Put B's rows in the order of the epilogue of TensorRT-LLM's kernels, as those expect."""
     from flashinfer.utils import get_shuffle_matrix_a_row_indices
 
     order = get_shuffle_matrix_a_row_indices(b.data, _EPILOGUE_ROWS).to(b.data.device)
@@ -104,7 +104,7 @@ def _shuffled(b: Nvfp4Tensor) -> Nvfp4Tensor:
 
 
 def _mm_fp4(inputs: Nvfp4GemmInputs, backend: str) -> Prepared:
-    """The backend is named, since "auto" depends on the CUDA and cuDNN versions."""
+    """Prepare `mm_fp4` with a named backend: "auto" depends on the CUDA and cuDNN versions."""
     import flashinfer
 
     release.require_backend(flashinfer.mm_fp4, backend)

@@ -21,7 +21,7 @@ _LINKED_HEADERS = "flashinfer"
 
 
 def require_backend(function: Callable[..., Any], backend: str) -> None:
-    """Each release lists the GPUs that each backend has code for."""
+    """Refuse a GPU that this release does not list among those that the backend has code for."""
     major, minor = gpu = torch.cuda.get_device_capability()
     if not vars(function)["is_backend_supported"](backend, 10 * major + minor):
         raise UnsupportedError(
@@ -45,7 +45,10 @@ def autotune(run: Callable[[], Any], tokens: int) -> None:
 
 @functools.cache
 def provide_cubins() -> None:
-    """Call this before any TensorRT-LLM kernel. The cubins' folder may be read-only."""
+    """Point FlashInfer at a writable view of the cubins, since their folder may be read-only.
+
+    Call this before any TensorRT-LLM kernel.
+    """
     if not has_cubins():
         raise UnsupportedError(Reason("no-cubins"))
     from flashinfer.jit import env
@@ -54,7 +57,7 @@ def provide_cubins() -> None:
 
 
 def writable_view(cubins: Path, cache: Path) -> Path:
-    """A folder of links to the cubins. Installs with the same packages share a cache."""
+    """Make a folder of links to the cubins. Installs with the same packages share a cache."""
     view = cache / f"cubins-{hashlib.sha256(bytes(cubins)).hexdigest()[:12]}"
     view.mkdir(parents=True, exist_ok=True)
     for entry in cubins.iterdir():

@@ -14,7 +14,10 @@ import torch
 
 @functools.cache
 def keep_tile_choices() -> None:
-    """Call this before an engine builds its first Humming layer."""
+    """Have Humming keep its choices of tiles on disk.
+
+    Call this before an engine builds its first Humming layer.
+    """
     if not (find_spec("humming") and (cache := os.environ.get("HUMMING_CACHE_DIR"))):
         return
     tune: Any = importlib.import_module("humming.tune")

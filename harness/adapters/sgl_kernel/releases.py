@@ -9,7 +9,10 @@ from narrowbench.harness.adapters.common.device_code import require_code
 
 
 def load() -> ModuleType:
-    """For its CUTLASS and FP4 kernels. It loads one of several builds, by the GPU."""
+    """Import sgl-kernel for its CUTLASS and FP4 kernels, or refuse a GPU that it has no code for.
+
+    It loads one of several builds, by the GPU.
+    """
     module = importlib.import_module("sgl_kernel")
     require_code(version_of("sgl_kernel"), [Path(module.common_ops.__file__)], specific=True)
     return module

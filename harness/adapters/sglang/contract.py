@@ -37,7 +37,7 @@ class _NoSideStream(torch.cuda.Stream):
 
 
 def _packed_scales(scales: Tensor) -> Tensor:
-    """Four exponents to a word."""
+    """Allocate the packed form of these scales, with four exponents to a word."""
     *stack, rows, columns = scales.shape
     return torch.empty(*stack, -(-columns // 4), round_up(rows, 4), dtype=torch.int32).mT[
         ..., :rows, :

@@ -101,7 +101,7 @@ def _under(variables: Mapping[str, str], call: Callable[[], Tensor]) -> Callable
 
 
 def _has_tiles(layer: Any, form: str) -> bool | None:
-    """Whether the engine finds a tuning file, by the question that its kernel asks."""
+    """Tell whether the engine finds a tuning file, by the lookup that its kernel uses."""
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as files
 
     if form != "bf16" and not form.startswith("fp8"):
@@ -151,7 +151,10 @@ def _empty_layer(inputs: MoeInputs, config: dict[str, Any] | None) -> Any:
 
 
 def _call(layer: Any, inputs: MoeInputs) -> tuple[Callable[[], Tensor], list[str]]:
-    """Each call gets a view of the tokens, since the DeepGEMM runner empties its own."""
+    """Give the call to time, and the notes for its row.
+
+    Each call gets a view of the tokens, since the DeepGEMM runner empties its own.
+    """
     from sglang.srt.layers.moe.topk import StandardTopKOutput, TopK, TopKOutputFormat
 
     x, routing, logits = inputs.x, inputs.routing, inputs.routing.logits

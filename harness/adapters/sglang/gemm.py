@@ -82,7 +82,10 @@ def marlin(inputs: W4A16Inputs) -> Prepared:
 
 @Needs(min_capability=(8, 9), multiples={"n": 16, "k": 16})
 def cutlass_w8a8(inputs: W8A8Inputs) -> Prepared:
-    """The server spreads a whole matrix's scale over its rows, and calls the same kernel."""
+    """Prepare the CUTLASS GEMM for 8-bit operands.
+
+    The server spreads a whole matrix's scale over its rows, and calls the same kernel.
+    """
     startup.require_release()
     from sgl_kernel import int8_scaled_mm
     from sglang.kernels.ops.gemm import fp8_scaled_mm

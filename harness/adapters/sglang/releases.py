@@ -39,7 +39,10 @@ def load(part: str) -> ModuleType:
 
 
 def cutlass_fp8() -> ModuleType:
-    """In 0.5.16 a JIT kernel for desktop Blackwell replaced the one in sglang-kernel."""
+    """Load the module that has the CUTLASS FP8 GEMM.
+
+    In 0.5.16 a JIT kernel for desktop Blackwell replaced the one in sglang-kernel.
+    """
     if _home("CUTLASS FP8 GEMM") is None:
         return releases.load()
     require_gpu((12, 0), version_of("sglang"))

@@ -21,7 +21,7 @@ def require_release() -> None:
 
 @contextmanager
 def started(x: torch.Tensor, *, ep_size: int = 1, **flags: str) -> Iterator[None]:
-    """`flags` are the server's. They hold until the next start."""
+    """Start SGLang with these server flags, to build a layer. They hold until the next start."""
     require_release()
     from sglang.srt import runtime_context
     from sglang.srt.distributed import parallel_state
@@ -45,7 +45,10 @@ def started(x: torch.Tensor, *, ep_size: int = 1, **flags: str) -> Iterator[None
 
 
 def model_default(config: dict[str, Any] | None, ep_size: int, *, is_gpt_oss: bool) -> str:
-    """The server settles `auto` by the model's family. Qwen3's rule stands for all but gpt-oss."""
+    """Give the expert backend that the server takes for `auto`.
+
+    It goes by the model's family. Qwen3's rule stands for all but gpt-oss.
+    """
     require_release()
     from sglang.srt.arg_groups.model_overrides import gpt_oss, qwen3_moe
     from sglang.srt.server_args import ServerArgs

@@ -24,7 +24,7 @@ WRITES_FP8 = Needs(min_capability=(8, 9), on_cpu=True)
 
 
 def fp8_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Gives the scales transposed."""
+    """Cast to FP8 in blocks of 1 x 128, and give the scales transposed."""
     blocks, amax = _blocks(x, 128)
     scales = amax.clamp_min(1e-10) / E4M3.largest
     return _encode(E4M3, blocks / scales), scales.flatten(1).T.contiguous()

@@ -47,7 +47,10 @@ def emulated(inputs: Fp8GemmInputs | W8A8Inputs) -> Prepared:
 
 @Needs(min_capability=BLACKWELL, multiples={"n": 16, "k": 32})
 def cublas_nvfp4(inputs: Nvfp4GemmInputs) -> Prepared:
-    """Like its rivals, it gets the product of the global scales ready made, where torch allows."""
+    """Prepare cuBLAS's NVFP4 GEMM.
+
+    Like its rivals, it gets the product of the global scales ready made, where torch allows.
+    """
     release.require_scaled_mm()
     if (gemm := release.scaled_mm_with_alpha()) is None:
         return _two_level_nvfp4(inputs)
@@ -141,7 +144,10 @@ def w8a8(inputs: W8A8Inputs) -> Prepared:
     values={"group_size": [32, 64, 128, 256], "dtype": ["bf16"]},
 )
 def tinygemm(inputs: Int4Inputs) -> Prepared:
-    """It wants the first code in a byte's high half, and beside each scale the value of an 8."""
+    """Prepare torch's INT4 GEMM.
+
+    It wants the first code in a byte's high half, and beside each scale the value of an 8.
+    """
     data, scales = inputs.b.data, inputs.b.scales
     assert scales is not None
     packed = torch._convert_weight_to_int4pack(data << 4 | data >> 4, _INNER_TILES)

@@ -15,5 +15,5 @@ def require_scaled_mm() -> None:
 
 
 def scaled_mm_with_alpha() -> Callable[..., Tensor] | None:
-    """2.16 has a block-scaled GEMM that hands cuBLAS an alpha. 2.14 has none."""
+    """Give the block-scaled GEMM that hands cuBLAS an alpha. 2.16 has it, and 2.14 has none."""
     return getattr(functional, "scaled_addmm_", None)

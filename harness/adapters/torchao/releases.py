@@ -5,7 +5,10 @@ from narrowbench.harness.records.cells import UnsupportedError
 
 
 def mx_triton_options(scaling: str) -> dict[str, str]:
-    """0.16 gave the Triton casts a choice of scaling, and closed them to Hopper."""
+    """Give the scaling option of the Triton MX casts, or refuse what this release cannot do.
+
+    0.16 gave the Triton casts a choice of scaling, and closed them to Hopper.
+    """
     if release_of("torchao") >= (0, 16):
         require_gpu(BLACKWELL, version_of("torchao"))
         return {"scaling_mode": scaling}

@@ -56,6 +56,6 @@ def nvfp4_rht(inputs: RhtInputs) -> Prepared:
 
 
 def decode(data: Tensor, scales: Tensor, amax: Tensor) -> Cast:
-    """The scales are padded, but not swizzled."""
+    """Decode one output, whose scales are padded but not swizzled."""
     linear = scales[: len(data), : 2 * data.shape[1] // BLOCK_SIZE].contiguous()
     return Cast(data, linear.view(torch.float8_e4m3fn), scale_from_amax(amax))

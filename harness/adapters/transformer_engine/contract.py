@@ -15,7 +15,10 @@ def set_up(launches: Launches) -> None:
     extension = importlib.import_module("transformer_engine_torch")
 
     def empty(quantizer: Any, shape: list[int], dtype: torch.dtype, *_: Any) -> Any:
-        """The extension allocates on the GPU. The Python side knows the same shapes."""
+        """Allocate the output on the CPU.
+
+        The extension allocates on the GPU. The Python side knows the same shapes.
+        """
         buffers = {name[1:]: x for name, x in quantizer.alloc_tensors(shape, device="cpu").items()}
         options = quantizer.storage_metadata(dtype)["nontensor_kwargs"]
         return pytorch.NVFP4Tensor(shape=shape, dtype=dtype, **buffers, **options)

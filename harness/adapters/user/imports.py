@@ -39,7 +39,10 @@ def _offer_plain_names(folder: Path) -> None:
 
 
 def _is_importable(path: Path) -> bool:
-    """As in Python, a folder without an __init__.py gives way to an installed package."""
+    """Tell whether a file or folder can be imported by its plain name.
+
+    As in Python, a folder without an __init__.py gives way to an installed package.
+    """
     if not path.is_dir():
         return path.suffix == ".py"
     return "." not in path.name and (

@@ -1,4 +1,4 @@
-"""Kernels from a user's own files. docs/extending.md gives each operation's arguments."""
+"""Kernels from a user's own files. docs/kernels.md gives each operation's arguments."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -130,7 +130,7 @@ def kernel(
     multiples: Mapping[str, int] | None = None,
     values: Mapping[str, Sequence[int | str]] | None = None,
 ) -> Callable[[_Function], _Function]:
-    """Mark a function that takes an operation's inputs and returns the call to time.
+    """Mark a function as a kernel to measure: it takes `op`'s inputs and returns the call to time.
 
     The host reads `op`, `name` and `env` from the file's text, so they must be literals.
     """
@@ -163,14 +163,14 @@ def kernel(
 
 
 def _file_of(function: Callable[..., Any]) -> str:
-    """As the results store it."""
+    """Give the path of a function's file, as the results store it."""
     path = function.__module__.removeprefix(f"{USER_PACKAGE}.").replace(".", "/")
     is_package = hasattr(inspect.getmodule(function), "__path__")
     return f"{path}{'/__init__' * is_package}.py"
 
 
 def _asked_for(function: Callable[..., Any], offered: _Arguments) -> _Arguments:
-    """A function gets only the arguments that it names, so that later releases can add some."""
+    """Pick only the arguments that a function names, so that later releases can add some."""
     parameters = inspect.signature(function).parameters.values()
     if any(item.kind is item.VAR_KEYWORD for item in parameters):
         return offered
@@ -181,7 +181,7 @@ def _asked_for(function: Callable[..., Any], offered: _Arguments) -> _Arguments:
 
 
 def load(address: str) -> Adapter:
-    """A file that cannot be imported fails its own cells, and no others."""
+    """Load a user's adapter. A file that cannot be imported fails its own cells, and no others."""
     module, _, function = address.partition(":")
     try:
         marked = getattr(imports.import_module(module), function)

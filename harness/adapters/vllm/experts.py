@@ -54,7 +54,10 @@ def expert_layer(backend: BackendOptions, inputs: MoeInputs) -> Prepared:
 
 
 def _loaded(flag: str, inputs: MoeInputs) -> tuple[Any, startup.InAStep, str | None]:
-    """Load the layer. The last is the default's first choice, if that lacks FlashInfer's cubins."""
+    """Load the layer, and give it with the wrapper for its calls.
+
+    The third value names the default's first choice, if that lacks FlashInfer's cubins.
+    """
     keep_tile_choices()
     lacked = None
     with ExitStack() as stack:
@@ -96,7 +99,7 @@ def _empty_layer(inputs: MoeInputs) -> Any:
 
 
 def _kernel_name(layer: Any, x: Tensor) -> str:
-    """Some classes hand small shapes to Triton."""
+    """Name the kernel class that runs on `x`. Some classes hand small shapes to Triton."""
     kernel = layer.quant_method.moe_kernel.fused_experts
     if hasattr(kernel, "fallback_experts"):
         kernel = kernel._select_experts_impl(x, layer.w13_weight, layer.w2_weight)
@@ -104,7 +107,7 @@ def _kernel_name(layer: Any, x: Tensor) -> str:
 
 
 def _has_tiles(layer: Any, inputs: MoeInputs) -> bool:
-    """Whether the engine finds a tuning file, by the question that its kernel asks."""
+    """Tell whether the engine finds a tuning file, by the lookup that its kernel uses."""
     from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
 
     kernel, (experts, _, width) = layer.quant_method.moe_kernel.fused_experts, layer.w2_weight.shape

@@ -14,12 +14,15 @@ from narrowbench.harness.records.cells import UnsupportedError
 
 
 def kernel_files() -> list[Path]:
-    """The operators of `torch.ops._C`, which have been moving from `_C` to `_C_stable_libtorch`."""
+    """Find the libraries that hold the operators of `torch.ops._C`.
+
+    Those have been moving from `_C` to `_C_stable_libtorch`.
+    """
     return sorted(Path(importlib.import_module("vllm").__path__[0]).glob("_C*.so"))
 
 
 def b12x_gemms() -> ModuleType:
-    """They are for desktop Blackwell, and come with FlashInfer from 0.7.2."""
+    """Load the b12x GEMMs. They are for desktop Blackwell, and come with FlashInfer from 0.7.2."""
     if find_spec("vllm.utils.b12x") is None:
         raise UnsupportedError(f"{version_of('vllm')} has no b12x backend")
     gemms: ModuleType | None = importlib.import_module("vllm.utils.b12x").get_b12x_blockscaled()
@@ -33,7 +36,10 @@ def require_kernels(*, specific: bool = False) -> None:
 
 
 def require_built(supports: Callable[[int], bool]) -> None:
-    """vLLM's own answer may go by the CUDA version, and not by what was compiled."""
+    """Refuse a GPU that this build has no code for, or that `supports` rejects.
+
+    vLLM's own answer may go by the CUDA version, and not by what was compiled.
+    """
     require_kernels(specific=True)
     major, minor = capability = torch.cuda.get_device_capability()
     if not supports(10 * major + minor):

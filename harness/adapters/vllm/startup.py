@@ -31,7 +31,10 @@ def require_release() -> None:
 
 @contextmanager
 def started(x: torch.Tensor, *, expert_parallel: bool = False, **backends: str) -> Iterator[None]:
-    """`backends` are the server's flags, such as moe_backend="triton"."""
+    """Start vLLM to build a layer.
+
+    `backends` are the server's flags, such as moe_backend="triton".
+    """
     require_release()
     from vllm import distributed
     from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config

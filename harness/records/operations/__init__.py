@@ -16,6 +16,9 @@ def descriptions() -> dict[str, Description]:
 
 @functools.cache
 def describe(op: str) -> Description:
-    """Stored results may name an operation that this release lacks. They still get a report."""
+    """Give an operation's description, or a stand-in.
+
+    Stored results may name an operation that this release lacks. They still get a report.
+    """
     stand_in = Description(name=op, title=op, builder="", axes=("m", "n", "k"), rate="bytes")
     return descriptions().get(op, stand_in)

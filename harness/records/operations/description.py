@@ -40,8 +40,9 @@ class Description:
     # The values of the field `mode`, if it has one.
     modes: Mapping[str, Mode] = field(default_factory=dict)
 
-    # Small shapes that every implementation must get right, by the name of their probe. Hard
-    # values are tried on the first that it takes. A size is lowered to a multiple that it needs.
+    # Small shapes that every implementation must get right, by the name of their probe. The
+    # probes of values are tried on the first that it takes. A size is lowered to a multiple that
+    # it needs.
     probe_shapes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     # Values of a field, beside those that are timed, for a user's function that names it.
     probed_values: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
@@ -75,10 +76,10 @@ class Description:
 
     @property
     def has_unmeasured_cast(self) -> bool:
-        """Whether its activations come cast, although no suite has that cast."""
+        """Tell whether its activations come cast, although no suite has that cast."""
         return "a_scales" in self.arguments and self.quantiser is None
 
     @property
     def choices(self) -> Mapping[str, tuple[int | str, ...]]:
-        """Every field, with the modes."""
+        """Give the values of every field, and the modes."""
         return {**self.fields, **({"mode": tuple(self.modes)} if self.modes else {})}

@@ -21,7 +21,7 @@ _MANY_GROUPS = {"m": 700, "n": 128, "k": 128, "experts": 300}
 
 
 def _probe_shapes(small: dict[str, int]) -> dict[str, dict[str, int]]:
-    """Engines compile for each shape of weight, so only M varies."""
+    """Give the probes' shapes. Engines compile for each shape of weight, so only M varies."""
     return {"small": small, "one-row": small | {"m": 1}, "partial-tile": small | {"m": 1093}}
 
 

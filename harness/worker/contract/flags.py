@@ -24,7 +24,10 @@ def check_flags(
     jobs: dict[str, Any],
     checkpoints: dict[str, tuple[Any, bool]],
 ) -> Iterator[Clause]:
-    """`lines` and `jobs` are by the words that stand for them in the result."""
+    """Check each command line, variable, job and checkpoint with the engine's own code.
+
+    `lines` and `jobs` are by the words that stand for them in the result.
+    """
     own = engine.load_engine(vendor)
     os.environ.update(own.variables)
     ensure_driver()
@@ -80,7 +83,10 @@ def _agreed(own: engine.Engine, name: str, fields: Any, *, is_refused: bool) -> 
 
 @contextlib.contextmanager
 def _refusals(name: str) -> Iterator[None]:
-    """argparse prints its reason, and ends the process."""
+    """Raise argparse's refusal as a ValueError.
+
+    argparse itself prints its reason, and ends the process.
+    """
     with contextlib.redirect_stderr(io.StringIO()) as said:
         try:
             yield

@@ -12,7 +12,10 @@ _WRITTEN = {"open": 0, "os.mkdir": 0, "os.link": 1, "os.rename": 1, "os.symlink"
 
 
 def forbid_writes(folders: Iterable[str]) -> None:
-    """This lasts as long as the process, and sees only what Python code does."""
+    """Make every write under these folders fail.
+
+    This lasts as long as the process, and sees only what Python code does.
+    """
     roots = {Path(folder).resolve() for folder in folders}
 
     def refuse(event: str, args: tuple[Any, ...]) -> None:

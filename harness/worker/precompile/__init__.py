@@ -35,7 +35,7 @@ def mark_path(job: Job, cell: Cell) -> Path:
 
 
 def mark_tried(job: Job, *cells: Cell) -> None:
-    """Whatever these cells compile is in the cache now."""
+    """Record that whatever these cells compile is in the cache now."""
     for path in (mark_path(job, cell) for cell in cells):
         path.parent.mkdir(exist_ok=True)
         path.touch()
@@ -47,7 +47,10 @@ def untried(job: Job) -> list[Cell]:
 
 
 def untried_probes(job: Job) -> dict[Path, tuple[Cell, bool]]:
-    """The probes' shapes, by their marks. True is for the one that every kernel gets."""
+    """Give the probes' cells that have not been tried, by their marks.
+
+    True is for the shape that every kernel gets.
+    """
     variants = {cell.variant_key: cell for cell in job.cells if cell.role != "ceiling"}
     probes = {
         mark_path(job, probe): (probe, place == 0)
@@ -58,7 +61,7 @@ def untried_probes(job: Job) -> dict[Path, tuple[Cell, bool]]:
 
 
 class Compilers:
-    """The helpers start importing at once, beside the worker."""
+    """The helper processes that compile ahead. They start importing at once, beside the worker."""
 
     def __init__(self, job: Job, folder: Path) -> None:
         cells = untried(job)
@@ -81,7 +84,10 @@ class Compilers:
         )
 
     def begin(self) -> None:
-        """Call this once the worker holds the GPU, which may admit only one process."""
+        """Let the helpers start to compile.
+
+        Call this once the worker holds the GPU, which may admit only one process.
+        """
         for helper in self._helpers:
             if helper.stdin:
                 helper.stdin.close()

@@ -25,7 +25,10 @@ _HEARTBEAT_S = 0.5
 
 
 def missing_variants(kernel: Any, run: Callable[[], Any]) -> list[Variant]:
-    """What `run` needs, and this process has not loaded. The kernel itself is never launched."""
+    """Find the variants that `run` needs, and that this process has not loaded.
+
+    The kernel itself is never launched.
+    """
     from triton import knobs
 
     found, launch = [], kernel.run
@@ -70,7 +73,10 @@ def in_forks(
     timeout_s: float,
     beat: Callable[[], None],
 ) -> dict[str, str]:
-    """A pool from the standard library would lose all its work when one process died."""
+    """Do `work` on each item in forked processes, and give the reason for each that fails.
+
+    A pool from the standard library would lose all its work when one process died.
+    """
     waiting, faults, busy = deque(dict.fromkeys(items)), dict[str, str](), list[_Fork]()
     while waiting or busy:
         while waiting and len(busy) < jobs:
@@ -116,7 +122,10 @@ class _Fork:
         return fault
 
     def end(self) -> None:
-        """An assembler that is still running must not disturb the timing that follows."""
+        """Kill the fork and its children.
+
+        An assembler that is still running must not disturb the timing that follows.
+        """
         pid = self._process.pid
         with contextlib.suppress(OSError):
             if self._process.is_alive():

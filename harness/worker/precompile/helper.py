@@ -130,7 +130,10 @@ def _locked(file: TextIO) -> bool:
 
 
 def openers_first(cells: list[Cell]) -> list[Cell]:
-    """An implementation's first cell builds its library, which can take longer than all else."""
+    """Sort the first cell of each variant to the front.
+
+    An implementation's first cell builds its library, which can take longer than all else.
+    """
     openers = {cell.variant_key: cell for cell in reversed(cells)}
     return sorted(cells, key=lambda cell: cell is not openers[cell.variant_key])
 

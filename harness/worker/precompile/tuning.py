@@ -24,7 +24,7 @@ class BusyTuning:
             fcntl.flock(self._own, fcntl.LOCK_EX)
 
     def forget(self) -> None:
-        """Call this once the helpers have ended."""
+        """Delete what the helpers autotuned. Call this once the helpers have ended."""
         if self._own:
             self._own.close()
         for mark in self._cache.glob(f"{_MARK}*"):

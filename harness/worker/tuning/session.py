@@ -63,7 +63,7 @@ class Session:
     def __init__(
         self, engine: ExpertTiles, bench: Bench, terms: TuningJob, beat: Callable[[], None]
     ) -> None:
-        """`beat` tells the host that a long request is getting on."""
+        """Load the adapter to tune. `beat` tells the host that a long request is getting on."""
         self._engine, self._bench, self._terms, self._beat = engine, bench, terms, beat
         self._adapter = adapters.load(terms.adapter)
         self._measurer = Measurer(bench, lambda row: beat(), seed=terms.seed)
@@ -100,7 +100,10 @@ class Session:
         )
 
     def _compile(self, request: Compile) -> Compiled:
-        """A fault that only a probe's shape has is left for the check to judge."""
+        """Compile what the trials need, and give each one's fault.
+
+        A fault that only a probe's shape has is left for the check to judge.
+        """
         kernel = self._engine.kernel()
         needs = [self._variants(trial) for trial in request.trials]
         probes = [
@@ -140,7 +143,10 @@ class Session:
         return TileOutcome(status="ok", samples_us=times, launched=launched)
 
     def _discard_if_spoilt(self, cell: Cell) -> None:
-        """A wrong tile may have written to the inputs, and must not get the next one blamed."""
+        """Drop the kept layers if this one now gives a wrong result.
+
+        A wrong tile may have written to the inputs, and must not get the next one blamed.
+        """
         layer = self._layer(cell)
         try:
             layer.judge(layer.run())
@@ -166,7 +172,10 @@ class Session:
         return replace(layer, kernel=self._engine.forcing(layer.kernel, trial.tile))
 
     def _layer(self, cell: Cell) -> Subject:
-        """The search goes round the token counts, so their layers are kept while there is room."""
+        """Give a cell's layer, and build it if it is not kept.
+
+        The search goes round the token counts, so their layers are kept while memory allows.
+        """
         key, adapter = cell.parts.label, self._adapter
         if key not in self._layers:
             adapter.needs.admit(cell.case, self._bench.capability, lift_gates=False)

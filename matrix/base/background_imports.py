@@ -9,7 +9,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing(*modules: str) -> Iterator[None]:
-    """Whoever imports one of them afterwards meets any fault again, and reports it."""
+    """Import these modules in the background.
+
+    Whoever imports one of them afterwards meets any fault again, and reports it.
+    """
     has_ended = threading.Event()
 
     def import_all() -> None:

@@ -20,7 +20,7 @@ class Index:
         return bool(self.url or self.certificate)
 
     def variables(self) -> dict[str, str]:
-        """For uv and pip on this machine."""
+        """Give the variables that point uv and pip on this machine at the index."""
         given = {
             "UV_DEFAULT_INDEX": self.url,
             "PIP_INDEX_URL": self.url,

@@ -34,7 +34,10 @@ def scrub(text: str) -> str:
 
 
 def _without_index(text: str) -> str:
-    """Installers name an index's host without its scheme too, and its path may be a token."""
+    """Replace the private index's host and path with "<index>".
+
+    Installers name an index's host without its scheme too, and its path may be a token.
+    """
     parts = re.match(
         r"\w+://(?:.*@)?([^/:]+)[^/]*(.*?)/*$", os.environ.get(URL_VARIABLE, "").strip()
     )

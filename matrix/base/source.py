@@ -55,7 +55,7 @@ def stage_kernels(stage: Path, user_files: dict[str, bytes]) -> None:
 
 
 def commit() -> str | None:
-    """The git commit, ending in "-dirty" if a tracked file differs from it."""
+    """Give the git commit, ending in "-dirty" if a tracked file differs from it."""
     if not (paths.IS_CHECKOUT and (paths.ROOT / ".git").exists()):
         return _installed_commit()
     describe = ["describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
@@ -66,7 +66,7 @@ def commit() -> str | None:
 
 
 def _installed_commit() -> str | None:
-    """Installers record the commit when they install from a git URL."""
+    """Give the commit that an installer recorded, as they do when they install from a git URL."""
     try:
         origin = metadata.distribution("narrowbench").read_text("direct_url.json")
     except metadata.PackageNotFoundError:

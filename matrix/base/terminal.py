@@ -22,7 +22,7 @@ def warn(message: str) -> None:
 
 
 def some(names: list[str]) -> str:
-    """A list that stays short enough for one message."""
+    """List as many names as fit in one message, and count the rest."""
     more = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
 

@@ -32,7 +32,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_json(text: str, place: object) -> Any:
-    """This parser refuses nesting past 200 levels."""
+    """Parse a user's JSON. This parser refuses nesting past 200 levels."""
     try:
         return pydantic_core.from_json(text)
     except ValueError as error:

@@ -48,7 +48,7 @@ def holding(path: Path) -> Iterator[None]:
 
 
 def is_abandoned(path: Path) -> bool:
-    """Whether nobody is `holding` the file. Another user's is never abandoned."""
+    """Tell whether nobody is `holding` the file. Another user's is never abandoned."""
     try:
         with path.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

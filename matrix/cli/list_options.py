@@ -51,7 +51,7 @@ def _each(option: str, text: str) -> list[str]:
 
 
 def _continues(option: str, argument: str) -> bool:
-    """A list ends at an option or an environment."""
+    """Tell whether an argument goes on with a list, which ends at an option or an environment."""
     if option in _NUMBER_LISTS:
         return bool(re.match(r"-?\d", argument))
     from narrowbench.matrix.catalog.environments.vendors import load_matrix

@@ -10,7 +10,10 @@ from narrowbench.matrix.runners.choice import builder
 
 
 def build(envs: list[Environment], kind: str) -> None:
-    """Every lock is read, and every engine reached, before the first long build."""
+    """Build each environment.
+
+    Every lock is read, and every engine reached, before the first long build.
+    """
     locks = {env.name: read_lock(env) for env in envs}
     runners = {name: builder(kind, name, lock) for name, lock in locks.items()}
     for env in envs:

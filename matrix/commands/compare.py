@@ -13,7 +13,7 @@ _MOST_DETAILS = 20
 
 
 def show_comparison(comparison: Comparison, conclusion: Conclusion, form: str) -> int:
-    """Give the exit status."""
+    """Show a comparison in this format, and give the exit status."""
     # Whatever becomes of stdout, a person or a log gets the verdict.
     if form != "text" or not sys.stdout.isatty():
         cautions = [] if form == "text" else warnings(comparison)

@@ -26,7 +26,7 @@ _MARKERS = LINUX | {"python_version": "3.12", "python_full_version": "3.12.0"}
 
 
 def preview(spec: RunSpec, execution: ExecutionOptions, cluster: Cluster | None) -> None:
-    """It refuses what the run would, as far as that shows without a GPU."""
+    """Show what a run would do. Refuse what it would refuse, as far as that shows without a GPU."""
     interpreters = parse_interpreters(execution.pythons, execution.runner, spec.resolve, spec.envs)
     folder = store.choose_folder(execution.out, resume=execution.resume)
     if spec.device == "cpu":
@@ -74,7 +74,10 @@ def _unfinished(spec: RunSpec, folder: Path) -> list[Cell]:
 
 
 def _runner_kinds(asked: str, *, may_use_docker: bool) -> list[str]:
-    """Only a trial container can settle `auto`, so both are shown."""
+    """Give the runners that the run might take.
+
+    Only a trial container can settle `auto`, so both are shown.
+    """
     return [asked] if asked != "auto" else ["docker"] * may_use_docker + ["venv"]
 
 

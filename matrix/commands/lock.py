@@ -20,7 +20,10 @@ def lock(matrix: Matrix, names: list[str], *, upgrade: bool) -> None:
 
 
 def _own_pins(matrix: Matrix) -> list[Environment]:
-    """Someone who locks their own pins does not mean to rewrite the built-in locks."""
+    """Give the pins to lock: only the user's, if they have a matrix file.
+
+    Someone who locks their own pins does not mean to rewrite the built-in locks.
+    """
     if not matrix.user_files:
         return matrix.environments()
     envs = [env for env in matrix.environments() if env.matrix_file or is_repeated(matrix, env)]

@@ -67,7 +67,7 @@ def export_environments(envs: list[Environment], kind: str, out: Path) -> None:
 
 
 def import_environments(matrix: Matrix, folders: list[Path]) -> None:
-    """Nothing is installed until every folder has been verified."""
+    """Install exported environments. Nothing is installed until every folder has been verified."""
     found = [(file.parent, _read(file)) for folder in folders for file in _manifests(folder)]
     builders, releases = [], []
     for folder, manifest in found:
@@ -103,7 +103,10 @@ def _platform() -> str:
 
 
 def _fingerprint(manifest: Manifest) -> str:
-    """Both commands print it, so that a person can see that nothing was replaced on the way."""
+    """Hash an export's manifest.
+
+    Both commands print it, so that a person can see that nothing was replaced on the way.
+    """
     return f"sha256:{hashlib.sha256(manifest.model_dump_json().encode()).hexdigest()}"
 
 

@@ -28,7 +28,10 @@ class PinStatus:
 
 
 def show_outdated(matrix: Matrix, form: str) -> int:
-    """Give the exit status, which is 0 however old the defaults are."""
+    """Show each vendor's default beside its newest release.
+
+    Give the exit status, which is 0 however old the defaults are.
+    """
     with ThreadPoolExecutor() as pool:
         found = list(pool.map(_standing, matrix.select([])))
     errors = [item.error for item in found if item.error]

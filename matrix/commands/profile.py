@@ -26,7 +26,7 @@ NCU_OPTIONS = ["--clock-control", "none", "--profile-from-start", "off"]
 
 
 def profile(spec: RunSpec, execution: ExecutionOptions, tool: str, ncu_options: str | None) -> int:
-    """Give the exit status."""
+    """Profile the plan's one cell, and give the exit status."""
     cell = _only_cell(spec.plan)
     out = execution.out or Path(f"profile{_SUFFIXES[tool]}")
     if out.exists() or out.is_symlink():
@@ -46,7 +46,10 @@ def profile(spec: RunSpec, execution: ExecutionOptions, tool: str, ncu_options: 
 def capture(
     spec: RunSpec, cells: list[Cell], execution: ExecutionOptions, out: Path, ncu: list[str] | None
 ) -> list[Clause]:
-    """The cells are of one environment. `ncu` holds its options, or None for a Chrome trace."""
+    """Profile cells of one environment into `out`, and give their outcomes.
+
+    `ncu` holds Nsight Compute's options, or is None for a Chrome trace.
+    """
     (env,) = (env for env in spec.envs if env.name == cells[0].env)
     if ncu is not None and (spec.device == "cpu" or execution.runner in IMAGE_RUNNERS):
         cause = "a GPU" if spec.device == "cpu" else "the venv or the existing runner"

@@ -31,7 +31,7 @@ _SHARED_LOCKS = "shared-locks"
 
 
 def publications() -> list[Path]:
-    """The folders that get a report. A run that is whole in a set's report needs none."""
+    """Give the folders that get a report. A run that is whole in a set's report needs none."""
     sets = [file.parent for file in PUBLISHED.rglob(SET_FILE)]
     return sorted({*run_folders(PUBLISHED), *sets} - {run for own in sets for run in _whole(own)})
 
@@ -46,12 +46,18 @@ def _whole(run_set: Path) -> list[Path]:
 
 
 def published_files(folder: Path) -> dict[str, str]:
-    """Advice stands in for its run's report, which would take more room than the run."""
+    """Give the texts of a folder's advice, or else of its report.
+
+    Advice stands in for its run's report, which would take more disk space than the run.
+    """
     return advice_files(folder) or dict(rendered_files(open_report([folder], []), ["md"]))
 
 
 def pack(folder: Path) -> None:
-    """Kernels' long names recur beyond gzip's window, so xz takes half the room."""
+    """Compress a folder's records and locks with xz.
+
+    Kernels' long names recur beyond gzip's window, so xz's files are half the size.
+    """
     files = (*matching(folder, "*.jsonl"), *matching(folder, "locks/*.txt"))
     for file in (file for file in files if file.suffix != XZ):
         if (packed := file.with_name(plain_name(file) + XZ)).exists():
@@ -62,7 +68,7 @@ def pack(folder: Path) -> None:
 
 
 def share_locks(published: Path) -> None:
-    """Most runs have the same locks, so each is stored once, and a run has a link to it."""
+    """Store each lock once, and give each run a link to it. Most runs have the same locks."""
     store, used = published / _SHARED_LOCKS, set()
     store.mkdir(exist_ok=True)
     for lock in (file for run in run_folders(published) for file in run.glob(f"locks/*.txt{XZ}")):

@@ -53,7 +53,10 @@ def repeat_commands(
 
 
 def _shown(folder: Path) -> Path:
-    """The table will be public, so it names no home. narrowbench expands the tilde itself."""
+    """Give a folder's path with no home in it, since the table will be public.
+
+    narrowbench expands the tilde itself.
+    """
     for parent, name in ((Path.cwd(), "."), (Path.home(), "~")):
         if folder.is_absolute() and folder.is_relative_to(parent) and parent != parent.parent:
             return name / folder.relative_to(parent)
@@ -63,9 +66,10 @@ def _shown(folder: Path) -> Path:
 def _runs(
     rows: list[Measurement], run: Run, stored: Path, unlocked: set[tuple[str, str]]
 ) -> list[list[Option]]:
-    """One command, or several where the cases are not every shape in every variant.
+    """Give the `run` commands that measure these rows again.
 
-    `unlocked` has each run and environment whose packages were not the lock's.
+    There are several where the cases are not every shape in every variant. `unlocked` has each run
+    and environment whose packages were not the lock's.
     """
     envs = [env.name for env in run.environments if any(row.env == env.name for row in rows)]
     built_in = load_matrix().implementations

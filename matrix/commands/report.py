@@ -35,7 +35,10 @@ def open_report(
     suites: list[str] | None = None,
     impls: list[str] | None = None,
 ) -> Report:
-    """Without models, given or stored, a built-in one is summed if all its weights were run."""
+    """Load results folders as a report.
+
+    Without models, given or stored, a built-in one is summed if all its weights were run.
+    """
     results = load_results(folders, may_abridge=not needs_samples)
     results = of_impls(of_suites(results, suites or []), impls or [])
     require_baselines(baselines, results.measurements)
@@ -55,8 +58,11 @@ def _built_in_models(results: Results) -> list[PlannedModel]:
 
 @contextmanager
 def _without_collector() -> Iterator[None]:
-    """A large report has millions of objects and little garbage, and the collector would
-    double its time."""
+    """Turn the garbage collector off for a while.
+
+    A large report has millions of objects and little garbage, and the collector would double its
+    time.
+    """
     gc.disable()
     try:
         yield

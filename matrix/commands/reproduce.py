@@ -54,7 +54,7 @@ class Repeat:
 
     @property
     def code(self) -> list[Path]:
-        """The stored files that a worker would run."""
+        """Give the stored files that a worker would run."""
         results = self.original.results
         return [
             results.folders[run.run] / USER_FOLDER / name
@@ -103,7 +103,7 @@ def open_repeat(
 
 
 def announce(repeat: Repeat, execution: ExecutionOptions) -> bool:
-    """Say what would be installed and run. Give whether any package is foreign."""
+    """Say what would be installed and run. Tell whether any package is in no built-in lock."""
     spec = repeat.spec
     given = parse_interpreters(execution.pythons, execution.runner, spec.resolve, spec.envs)
     cells = counted(sum(cell.round == 1 for cell in spec.plan), "cell")
@@ -118,7 +118,7 @@ def announce(repeat: Repeat, execution: ExecutionOptions) -> bool:
 
 
 def reproduce(repeat: Repeat, execution: ExecutionOptions, threshold: float, form: str) -> int:
-    """Give the exit status."""
+    """Run the plan again, and compare it with the original. Give the exit status."""
     originals = {folder.resolve() for folder in (repeat.folder, *members(repeat.folder))}
     if execution.resume and (execution.out is None or execution.out.resolve() in originals):
         raise UsageError("--resume needs --out, with the folder of the repeat")
@@ -134,7 +134,7 @@ def reproduce(repeat: Repeat, execution: ExecutionOptions, threshold: float, for
 
 
 def _require_known(run: Run, cells: list[Cell], matrix: Matrix) -> None:
-    """The folder may be anyone's, so it can only name what this narrowbench already has."""
+    """Refuse a plan that names what this narrowbench lacks, since the folder may be anyone's."""
     if not cells:
         raise UsageError("the run's plan has no first round")
     envs = {env.name for env in run.environments}
@@ -173,20 +173,26 @@ def _environments(run: Run, matrix: Matrix) -> list[Environment]:
 
 
 def _ptx_cuda(planned: PlannedEnvironment, matrix: Matrix) -> str | None:
-    """Give that of the pin, or for any other release that of the vendor's default."""
+    """Give the pin's `ptx_cuda`, or for any other release that of the vendor's default."""
     if (vendor := matrix.vendors.get(planned.vendor)) is None:
         return None
     return vendor.versions.get(planned.version, vendor.versions[vendor.default]).ptx_cuda
 
 
 def _lifted_gates(side: Side) -> bool:
-    """The first release left the option out of the run's record, but noted it in the rows."""
+    """Tell whether the run lifted the hardware gates.
+
+    The first release left the option out of the run's record, but noted it in the rows.
+    """
     notes = (note for row in side.results.measurements for note in row.notes)
     return side.run.lift_gates or any(note.startswith("hardware gate lifted") for note in notes)
 
 
 def _tensors(cells: list[Cell], inputs: list[str]) -> list[StoredTensor]:
-    """Results hold only the names of a user's tensors."""
+    """Find the cells' tensors in the files of `--inputs`.
+
+    Results hold only the names of a user's tensors.
+    """
     texts = (text for given in inputs for text in tensor_files.split_inputs(given))
     tensors = [tensor for text in texts for tensor in tensor_files.select(text)]
     tensor_files.require_distinct(tensors)

@@ -49,7 +49,7 @@ def write_report(folder: Path, baselines: list[str]) -> Report:
 
 
 def exit_status(rows: list[Measurement]) -> int:
-    """Give 1 for news: a failure that no known limit explains, or a run with no time at all."""
+    """Give 1 for a failure that no caveat explains, or for a run with no time at all, else 0."""
     if any(row.status in FAILURES and not row.caveats for row in rows):
         return 1
     asked_for = [row for row in rows if row.role == "contender"] or rows

@@ -38,7 +38,7 @@ def stored_files(run: Run, folder: Path) -> Files:
 
 
 def announce(matrix: Matrix, locks: dict[str, Lock], code: list[Path]) -> bool:
-    """Say what would be installed and run. Give whether any package is foreign."""
+    """Say what would be installed and run. Tell whether any package is in no built-in lock."""
     ours: list[Lock] = []
     for env in matrix.environments():
         with contextlib.suppress(UsageError):  # A pin that is not locked yet vouches for nothing.

@@ -24,7 +24,10 @@ def is_needed(lock: Lock) -> bool:
 
 
 def needs_kernels(gpu: HostGpu | None) -> bool:
-    """The kernels are for compute capability 10. Other GPUs' modules need only the headers."""
+    """Tell whether this GPU needs the kernels, which are for compute capability 10.
+
+    Other GPUs' modules need only the headers.
+    """
     return gpu is None or gpu.capability.startswith("10.")
 
 
@@ -52,7 +55,10 @@ class CubinSet:
         return cubin_root() / relative
 
     def is_present(self, *, with_kernels: bool) -> bool:
-        """Each file was verified as it was stored, and FlashInfer verifies it again as it loads."""
+        """Tell whether the cache has the list, and every file of it that is needed.
+
+        Each file was verified as it was stored, and FlashInfer verifies it again as it loads.
+        """
         if not has_digest(self.path(_LIST), self.sha256):
             return False
         return all(self.path(name).exists() for name, _ in self.files(with_kernels=with_kernels))

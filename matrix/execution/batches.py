@@ -9,7 +9,10 @@ from narrowbench.matrix.catalog.environments.vendors import Matrix
 
 
 def batches(cells: Iterable[Cell], matrix: Matrix) -> list[list[Cell]]:
-    """The built-in cells share one. Each of the user's kernels has its own."""
+    """Group cells by worker.
+
+    The built-in cells share one. Each of the user's kernels has its own.
+    """
     by_owner: dict[str | None, list[Cell]] = {}
     for cell in cells:
         by_owner.setdefault(cell.impl if matrix.is_users(cell) else None, []).append(cell)
@@ -17,7 +20,10 @@ def batches(cells: Iterable[Cell], matrix: Matrix) -> list[list[Cell]]:
 
 
 def _smallest_first(cells: list[Cell]) -> list[Cell]:
-    """A kernel is probed at the first cell that launches it. Rivals on one case stay together."""
+    """Sort cells by size within each variant.
+
+    A kernel is probed at the first cell that launches it. Rivals on one case stay together.
+    """
     tables: dict[Hashable, int] = {}
 
     def place(cell: Cell) -> tuple[int, ...]:

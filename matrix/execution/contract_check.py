@@ -28,7 +28,7 @@ Findings = dict[tuple[str, str], dict[str, list[Clause]]]
 
 
 def contract_cells(matrix: Matrix, env: Environment) -> list[Cell]:
-    """Every value of every field, except the choice of inputs and of routing."""
+    """Give the cells to check: every value of every field, except for inputs and routing."""
     suites, cells = load_suites(), []
     for name in matrix.runnable(suites, [env]):
         suite = suites[name]
@@ -78,7 +78,7 @@ def check_adapters(
 
 
 def _with_status(found: dict[str, list[Clause]], status: str) -> dict[str, list[str]]:
-    """By capability, the details of the clauses that have this status."""
+    """Give, by capability, the details of the clauses that have this status."""
     details = {
         capability: [
             text for clause in clauses if clause.status == status for text in clause.details
@@ -105,7 +105,7 @@ def capabilities_of(found: dict[str, list[Clause]]) -> list[str]:
 
 
 def _brief(text: str) -> str:
-    """--verbose shows it all."""
+    """Shorten a message, without its private text. --verbose shows it all."""
     return textwrap.shorten(scrub(text), 300)
 
 

@@ -11,7 +11,10 @@ from narrowbench.matrix.runners import HostGpu
 
 
 class Neighbours:
-    """With no GPU, or a driver that will not say, it leaves each row as it is."""
+    """A count of the other processes on a GPU.
+
+    With no GPU, or a driver that will not say, it leaves each row as it is.
+    """
 
     def __init__(self, gpu: HostGpu | None) -> None:
         self._handle: Any = None
@@ -22,7 +25,10 @@ class Neighbours:
                 self._handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
 
     def look(self) -> None:
-        """Only while a cell runs, when one process is the worker and none compiles ahead."""
+        """Count the other processes on the GPU now.
+
+        Call this only while a cell runs, when one process is the worker and none compiles ahead.
+        """
         if self._handle is None:
             return
         with contextlib.suppress(pynvml.NVMLError):

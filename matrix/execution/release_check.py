@@ -33,7 +33,10 @@ def require_adapters_fit(
     *,
     verbose: bool,
 ) -> None:
-    """If only some adapters fail, the run goes on, and their cells show the error."""
+    """Run the contract check for each release that is not built in.
+
+    If only some adapters fail, the run goes on, and their cells show the error.
+    """
     capability = gpu.capability if gpu else _HOPPER
     for env in spec.envs:
         runner = runners[env.name]

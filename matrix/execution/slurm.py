@@ -1,4 +1,4 @@
-"""`--slurm`: measure an order as a job array. Each job resumes its own share of one folder."""
+"""`--slurm`: measure a run as a job array. Each job resumes its own share of one folder."""
 
 import hashlib
 import os
@@ -50,7 +50,7 @@ class Cluster:
 
     @property
     def minutes(self) -> int:
-        """From any of sbatch's forms."""
+        """Give the time limit in minutes, from any of sbatch's forms."""
         parts = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", self.time_limit.strip())
         if parts is None:
             raise UsageError(f"--slurm-time {self.time_limit!r} is not MINUTES or [DAYS-]HH:MM:SS")
@@ -110,7 +110,7 @@ class _Job:
             raise SystemExit(str(error)) from error
 
     def checkpoint(self, index: int) -> Any:
-        """The results folder is the checkpoint."""
+        """Have submitit queue this job again. The results folder is the checkpoint."""
         return submitit.helpers.DelayedSubmission(self, index)
 
 
@@ -182,12 +182,18 @@ def _submit(job: _Job, indices: list[int], options: dict[str, str | bool], minut
 
 
 def _job_name(state: Path) -> str:
-    """Jobs are found by name, since the command may be killed before it learns their IDs."""
+    """Name a run's jobs.
+
+    Jobs are found by name, since the command may be killed before it learns their IDs.
+    """
     return f"narrowbench-{state.name}"
 
 
 def _queued(state: Path) -> list[str]:
-    """The states of the unfinished jobs. submitit asks sacct, which not every cluster has."""
+    """Give the states of the unfinished jobs, from squeue.
+
+    submitit asks sacct, which not every cluster has.
+    """
     command = ["squeue", "--me", "--noheader", "--array", "--format=%T", "-n", _job_name(state)]
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
     if answer.returncode:
@@ -196,7 +202,10 @@ def _queued(state: Path) -> list[str]:
 
 
 def _wait(state: Path) -> bool:
-    """Give False if Ctrl-C cancelled the jobs. If the terminal is lost instead, they go on."""
+    """Wait for the jobs to end, and give False if Ctrl-C cancelled them.
+
+    If the terminal is lost instead, they go on.
+    """
     try:
         _until_none_is_queued(state)
     except KeyboardInterrupt:

@@ -15,7 +15,10 @@ _OF_RESOURCES = re.compile(
 
 
 def with_a_gpu(chosen: Options, gpu_type: str | None) -> Options:
-    """sbatch refuses two ways of asking for one thing, so `--gres` is the last resort."""
+    """Give the sbatch options with a request for a GPU of this type.
+
+    sbatch refuses two ways of asking for one thing, so `--gres` is the last resort.
+    """
     options, is_asked_for = dict(chosen), False
     for name, value in chosen.items():
         if name.startswith("gpus") or name in ("gres", "tres-per-task"):

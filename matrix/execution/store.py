@@ -34,7 +34,7 @@ def choose_folder(out: Path | None, *, resume: bool) -> Path:
 
 
 def resumed_folder(out: Path | None, *, resume: bool) -> Path | None:
-    """The folder, if it holds a run to go on with."""
+    """Give the folder, if it holds a run to go on with."""
     folder = choose_folder(out, resume=True) if resume else None
     return folder if folder and run_file(folder).exists() else None
 
@@ -99,7 +99,10 @@ class Store:
 def open_store(
     folder: Path, spec: RunSpec, run: Run, *, resume: bool, job: int | None = None
 ) -> Iterator[Store]:
-    """If the folder already has a run, the store goes on with that one."""
+    """Open a results folder for writing.
+
+    If the folder already has a run, the store goes on with that one.
+    """
     _require_writable(folder, spec, is_first=not run_file(folder).exists() and job is None)
     try:
         (folder / "logs").mkdir(parents=True, exist_ok=True)
@@ -144,7 +147,7 @@ def add_rounds(folder: Path, run: Run) -> None:
 
 @contextmanager
 def writing_to(folder: Path, *, shared: bool = False) -> Iterator[None]:
-    """Two commands in one folder would measure a cell twice."""
+    """Lock a results folder, or refuse. Two commands in one folder would measure a cell twice."""
     with run_file(folder).open("r+b") as file:
         try:
             fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
@@ -154,7 +157,7 @@ def writing_to(folder: Path, *, shared: bool = False) -> Iterator[None]:
 
 
 def _start(folder: Path, run: Run) -> bool:
-    """The plan appears whole or not at all. Of two commands, only one gets True."""
+    """Write the plan, whole or not at all, unless there is one. Of two commands, one gets True."""
     target = run_file(folder)
     if target.exists():
         return False

@@ -334,11 +334,14 @@ class Supervisor:
 
 
 def _require_disk_space(reason: str, folder: Path) -> None:
-    """A full disk is no fault of the kernel's. It stops the run, and the cell stays unfinished."""
+    """Raise if the disk is full.
+
+    That is no fault of the kernel's. It stops the run, and the cell stays unfinished.
+    """
     for code in (errno.ENOSPC, errno.EDQUOT):
         if os.strerror(code) in reason:
             raise OSError(code, f"{os.strerror(code)}, in a worker")
-    # A worker may have died with no room to say why.
+    # A worker may have died with no disk space to say why.
     (folder / "probe").write_bytes(bytes(_PROBE_BYTES))
     (folder / "probe").unlink(missing_ok=True)
 

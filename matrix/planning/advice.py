@@ -53,7 +53,7 @@ def plan_advice(
     *,
     dry_run: bool = False,
 ) -> RunSpec:
-    """The selection has one model. Its first round is planned, and the race adds the others."""
+    """Plan the first round for the selection's one model. `EliminationRounds` adds the others."""
     if names and selection.models[0] in load_engines().engines:
         raise UsageError(f"the model comes first: narrowbench advise MODEL {selection.models[0]}")
     pins = open_matrix(selection.matrix)
@@ -189,7 +189,10 @@ def _with_fusion(question: AdviceRequest, share: ModelShard, settings: Settings)
 
 
 def _asked(layer: Layer, settings: Settings) -> AskedLayer:
-    """Advice is only for a layer that is measured just as the checkpoint has it."""
+    """Give a layer as the request holds it, with its operation and case if it can be measured.
+
+    Advice is only for a layer that is measured just as the checkpoint has it.
+    """
     asked = AskedLayer(name=layer.name, kind=layer.kind, format=layer.format, count=layer.count)
     asked = replace(asked, may_be_folded=layer.name.startswith(_FOLDED))
     op = load_engines().operations[layer.kind].get(layer.format)

@@ -57,7 +57,10 @@ def _cells(
 
 
 def _hopeful(selector: BackendSelector) -> list[BackendResult]:
-    """The default runs even alone, for the interval of its time."""
+    """Give the backends that may still win after the first round, and the default.
+
+    The default runs even alone, for the interval of its time.
+    """
     return [selector.contest.default, *filter(selector.earned_rounds, selector.runners)]
 
 

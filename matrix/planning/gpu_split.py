@@ -6,7 +6,10 @@ from narrowbench.harness.records.cells import Cell
 
 
 def split(plan: list[Cell], count: int) -> list[list[Cell]]:
-    """Each share keeps the plan's order, and has every round of its shapes."""
+    """Split a plan into `count` shares.
+
+    Each share keeps the plan's order, and has every round of its shapes.
+    """
     sizes = Counter(_place(cell) for cell in plan if cell.role != "ceiling")
     loads, cards = [0] * count, {}
     for place, size in sizes.items():

@@ -10,7 +10,10 @@ from narrowbench.matrix.base.errors import UsageError
 def choose_method(
     device: Device, timer: str | None, cache: str | None, power: str | None
 ) -> Method:
-    """What a timer cannot do is refused, and never replaced by something else."""
+    """Give the method that the options ask for.
+
+    What a timer cannot do is refused, and never replaced by something else.
+    """
     default = METHODS[device]
     method = Method(
         timer=timer or default.timer,

@@ -28,7 +28,10 @@ def shares_of(selection: Selection) -> list[ModelShard]:
 
 
 def taken_by(suite: Suite, share: ModelShard, selection: Selection) -> list[Taken]:
-    """A suite that is named takes a checkpoint in another format as if it were unquantised."""
+    """Give the layers of a model that a suite measures.
+
+    A suite that is named takes a checkpoint in another format as if it were unquantised.
+    """
     runnable = [layer for layer in share.layers if _can_run(suite, layer, selection)]
     own = [layer for layer in runnable if _has_format(suite, layer)]
     if share.is_quantised and (own or not selection.suites):
@@ -50,14 +53,14 @@ def layer_shape(operation: Description, layer: Layer, tokens: int) -> Shape | No
 
 
 def matrix_shape(operation: Description, tokens: int, outputs: int, inputs: int) -> Shape | None:
-    """Of a linear layer's matrices. None if those do not give every axis."""
+    """Give the shape for a linear layer's matrices. None if those do not give every axis."""
     shape = dict(zip(operation.weight or (), (outputs, inputs), strict=False))
     shape |= zip(operation.activations or (), (tokens, inputs), strict=False)
     return {axis: shape[axis] for axis in operation.axes} if fits(shape, operation) else None
 
 
 def cautions(suites: dict[str, Suite], selection: Selection) -> list[str]:
-    """Where the run is not the whole of what a server would do with these models."""
+    """Say where the run is not the whole of what a server would do with these models."""
     found: list[str] = []
     for share in shares_of(selection) if selection.models else []:
         found += _wrong_suites(suites, share, selection)
@@ -104,7 +107,10 @@ def _unmeasured(suites: dict[str, Suite], share: ModelShard, selection: Selectio
 
 
 def _can_run(suite: Suite, layer: Layer, selection: Selection) -> bool:
-    """In some format. --set may put another activation in place of one that the suite lacks."""
+    """Tell whether a suite can run a layer, in some format.
+
+    --set may put another activation in place of one that the suite lacks.
+    """
     is_set = any(text.strip().lower().startswith("activation") for text in selection.settings)
     has_activation = is_set or layer.activation in (None, *suite.fields.get("activation", ()))
     return bool(suite.m and has_activation and layer_shape(suite.operation, layer, 1))

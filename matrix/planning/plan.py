@@ -215,7 +215,7 @@ def _narrowed(case: Case, op: str, fields: Iterable[str]) -> Case:
 def _sites(
     matrix: Matrix, yardstick: YardstickSpec, envs: list[Environment], host: str
 ) -> list[tuple[str, str]]:
-    """Each environment that measures it, with the implementation."""
+    """Give each environment that measures a yardstick, with the implementation."""
     if not yardstick.in_each:
         return [(host, yardstick.impl)]
     impls = [

@@ -54,13 +54,16 @@ class NoisyRounds:
 
 
 def in_rounds(cells: list[Cell], rounds: int) -> list[Cell]:
-    """Each round goes through every environment. Rivals on one case stay together."""
+    """Repeat the cells for each round.
+
+    Each round goes through every environment. Rivals on one case stay together.
+    """
     require_within_limit(len(cells) * rounds)
     return [cell for number in range(1, rounds + 1) for cell in as_round(cells, number)]
 
 
 def choose_cap(rounds: int, asked: int | None, device: Device) -> int:
-    """The most rounds that a noisy cell may get."""
+    """Give the most rounds that a noisy cell may get."""
     if asked is None:
         # One round shows no noise. A CPU's times are nearly all noisy, and tell nothing anyway.
         return rounds + _EXTRA_ROUNDS if rounds > 1 and device != "cpu" else rounds
@@ -72,7 +75,7 @@ def choose_cap(rounds: int, asked: int | None, device: Device) -> int:
 
 
 def extra_round(share: list[Cell], times: Times, cap: int) -> list[Cell]:
-    """The next one to run, if any."""
+    """Give the cells of the next extra round, if there is one."""
     if not (noisy := _noisy(share, times, cap)):
         return []
     number = min(cell.round for cell in noisy)
@@ -80,10 +83,10 @@ def extra_round(share: list[Cell], times: Times, cap: int) -> list[Cell]:
 
 
 def _noisy(share: list[Cell], times: Times, cap: int) -> list[Cell]:
-    """The next round of each cell that has had its planned ones, and is still too noisy.
+    """Give the next round of each cell that has had its planned ones, and is still too noisy.
 
-    It follows from each cell's own stored rounds. So a resumed run goes on where it stopped, and
-    no GPU waits for another. Only contenders can fail a gate, so only they are worth the time.
+    It follows from each cell's own stored rounds. So a resumed run goes on where it stopped, and no
+    GPU waits for another. Only contenders can fail a gate, so only they are worth the time.
     """
     planned = max((cell.round for cell in share), default=cap)
     if planned >= cap:

@@ -118,7 +118,10 @@ def make_run_spec(
     resumed: Path | None = None,
     dry_run: bool = False,
 ) -> RunSpec:
-    """A dry run locks nothing, so its order may lack a release's lock."""
+    """Turn a selection into a run's specification.
+
+    A dry run locks nothing, so its specification may lack a release's lock.
+    """
     pins, files = open_matrix(selection.matrix), read_kernel_files(selection.kernels)
     kernels = find_kernels(files)
     pins = (

@@ -69,7 +69,10 @@ def _value(name: str, text: str, allowed: list[int | str]) -> int | str:
 
 
 def variants_of(suite: Suite, values: dict[str, list[int | str]]) -> list[Variant]:
-    """A value that only other suites have gives this one no variant."""
+    """Give a suite's variants for these values.
+
+    A value that only other suites have gives this one no variant.
+    """
     operation, choices = suite.operation, []
     for name, needed in operation.optional.items():
         if set(values.get(name, ())) - {operation.fields[name][0]}:

@@ -22,7 +22,10 @@ class Shaped:
 
 
 def shapes_of(suite: Suite, selection: Selection) -> list[Shaped]:
-    """Empty if the selection gives only shapes that are for other suites."""
+    """Give the shapes that a suite runs.
+
+    Empty if the selection gives only shapes that are for other suites.
+    """
     axes = suite.operation.axes
     found = [Shaped(shape) for shape in selection.shapes if fits(shape, suite.operation)]
     from_models = selection.models or selection.tp_sizes
@@ -52,7 +55,10 @@ def _at(item: Shaped, axis: str, size: int) -> Shaped:
 
 
 def tensor_shapes(suite: Suite, selection: Selection, tensor: StoredTensor) -> list[Shape]:
-    """The tensor is the weight, if the operation has one, and otherwise its activations."""
+    """Give the shapes at which a suite runs a user's tensor.
+
+    The tensor is the weight, if the operation has one, and otherwise its activations.
+    """
     if suite.operation.weight is None:
         return _layer_shapes(suite, [tensor.rows], 0, tensor.columns)
     if tensor.is_activations:

@@ -29,7 +29,7 @@ class HostGpu:
 
     @property
     def label(self) -> str:
-        """As `nvidia-smi -L` starts it."""
+        """Give the start of the GPU's UUID, as `nvidia-smi -L` shows it."""
         return self.uuid[:12]
 
 
@@ -53,7 +53,10 @@ class Installation:
     downloads: Mapping[str, Path] = field(default_factory=dict)
 
     def jit_cache(self, gpu: HostGpu | None) -> Path:
-        """Vendors key their caches by version, so they would reuse binaries of another build."""
+        """Give the JIT cache's folder for this installation and GPU architecture.
+
+        Vendors key their caches by version, so they would reuse binaries of another build.
+        """
         architecture = f"sm{gpu.capability.replace('.', '')}" if gpu else "cpu"
         return paths.cache_root() / "jit" / f"{self.identity[:16]}-{architecture}"
 
@@ -71,7 +74,10 @@ class Ending:
 
     @property
     def from_outside(self) -> bool:
-        """Engines and shells report a signal as 128 more."""
+        """Tell whether something outside the worker ended it.
+
+        Engines and shells report a signal as 128 more.
+        """
         return self.status is None or any(self.status in (-n, 128 + n) for n in _FROM_OUTSIDE)
 
 

@@ -78,5 +78,5 @@ def _last_line(log: Path) -> str:
 
 
 def _cause(error: Exception) -> str:
-    """The engine's own words, without the request's URL."""
+    """Give the engine's own words for an error, without the request's URL."""
     return " ".join(str(getattr(error, "explanation", None) or error).split())

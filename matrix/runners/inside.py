@@ -32,7 +32,7 @@ def _target(variable: str, folder: Path) -> str:
 
 
 def mounts(launch: Launch) -> list[tuple[Path, str, bool]]:
-    """The source, the target, and whether it is read-only."""
+    """Give each mount's source, its target, and whether it is read-only."""
     return [
         (launch.stage, STAGE, True),
         (launch.exchange, EXCHANGE, False),
@@ -42,7 +42,10 @@ def mounts(launch: Launch) -> list[tuple[Path, str, bool]]:
 
 
 def mount_options(folders: Iterable[tuple[Path, str, bool]]) -> list[str]:
-    """Podman and Apptainer read each as a line of CSV, so a path may hold a comma or a colon."""
+    """Give the `--mount` options.
+
+    Podman and Apptainer read each as a line of CSV, so a path may hold a comma or a colon.
+    """
     lines = io.StringIO()
     csv.writer(lines).writerows(
         ["type=bind", f"source={source}", f"destination={target}", *["ro"] * read_only]
@@ -56,5 +59,8 @@ def labels(launch: Launch) -> dict[str, str]:
 
 
 def is_leftover(found: dict[str, str] | None) -> bool:
-    """A container that never started cannot end itself when its command is killed."""
+    """Tell whether a container's labels show that its command has ended.
+
+    A container that never started cannot end itself when its command is killed.
+    """
     return bool(found and LEASE_LABEL in found and is_abandoned(Path(found[LEASE_LABEL])))

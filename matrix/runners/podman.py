@@ -37,7 +37,10 @@ def _name(launch: Launch) -> str:
 
 
 def _query(*arguments: str) -> str | None:
-    """Podman's warnings go to stderr, and must not be taken for its answer."""
+    """Run podman, and give its stdout, or None if it fails.
+
+    Podman's warnings go to stderr, and must not be taken for its answer.
+    """
     done = subprocess.run(["podman", *arguments], capture_output=True, text=True, check=False)
     return None if done.returncode else done.stdout.strip()
 

@@ -55,14 +55,14 @@ class PythonSearch:
         )
 
     def installed(self) -> Path | None:
-        """A tested Python that fits, and is on this machine already."""
+        """Find a tested Python that fits, and is on this machine already."""
         if HOST in TESTED and self._fits(HOST):
             return Path(sys.executable)
         found = (python for v in TESTED if self._fits(v) for python in self._find(v))
         return next(filter(has_headers, found), None)
 
     def wanted(self) -> str:
-        """The best version that fits, whether or not it is here."""
+        """Give the best Python version that fits, whether or not it is here."""
         if version := next(filter(self._fits, (*TESTED, HOST)), None):
             return version
         have, version = " ".join(platform.libc_ver()).strip() or "no glibc", TESTED[0]
@@ -116,12 +116,18 @@ class PythonSearch:
             return Path(folder, "bin/python").resolve()
 
     def _with_own_store(self) -> dict[str, str]:
-        """A cluster's nodes share the cache, and perhaps not uv's own folder."""
+        """Give the variables with which uv keeps its Pythons in our cache.
+
+        A cluster's nodes share the cache, and perhaps not uv's own folder.
+        """
         return self._variables | {"UV_PYTHON_INSTALL_DIR": str(paths.cache_root() / "pythons")}
 
 
 def has_headers(python: Path) -> bool:
-    """Triton builds its launcher against them, and distributions package them apart."""
+    """Tell whether a Python has its C headers.
+
+    Triton builds its launcher against them, and distributions package them apart.
+    """
     ask = [str(python), "-I", "-c", "import sysconfig; print(sysconfig.get_path('include'))"]
     folder = subprocess.run(ask, capture_output=True, text=True, check=False).stdout.strip()
     return Path(folder, "Python.h").is_file()

@@ -30,7 +30,7 @@ def base_image() -> str:
 
 
 def image_key(lock: Lock) -> str:
-    """Of all that goes into an image, so that any change builds a new one."""
+    """Hash all that goes into an image, so that any change builds a new one."""
     contents = f"{lock.digest}\0{RECIPE.read_text(encoding='utf-8')}\0{chosen_base()}"
     return hashlib.sha256(contents.encode()).hexdigest()[:12]
 
@@ -61,7 +61,7 @@ def prepared(lock: Lock) -> Iterator[Build]:
 
 
 def build_image(engine: str, tag: str, lock: Lock, echo: Echo) -> None:
-    """With the docker or the podman command. The Docker SDK cannot use BuildKit."""
+    """Build an image with the docker or the podman command. The Docker SDK cannot use BuildKit."""
     recipe, variables = RECIPE.read_text(encoding="utf-8"), dict(os.environ)
     command: list[str | Path] = [engine, "build", "--force-rm", "--tag", tag]
     if base := chosen_base():
@@ -81,7 +81,10 @@ def build_image(engine: str, tag: str, lock: Lock, echo: Echo) -> None:
 
 
 def definition(build: Build, bootstrap: str, base: str) -> str:
-    """The recipe as an Apptainer definition. It is kept in the image, so its paths are relative."""
+    """Write the recipe as an Apptainer definition.
+
+    It is kept in the image, so its paths are relative.
+    """
     text = re.sub(r"\s*\\\n\s*", " ", RECIPE.read_text(encoding="utf-8"))
     files, exports, steps = [], [], ["set -e", *([_USE_SECRETS] if build.secrets else [])]
     for instruction, argument in re.findall(r"^([A-Z]+) (.*)", text, flags=re.MULTILINE):

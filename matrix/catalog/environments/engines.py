@@ -49,7 +49,10 @@ class EngineCatalog(TomlTable):
         return next((self.features[name].text for name in found), None)
 
     def engine_of(self, env: Environment) -> EngineSpec | None:
-        """None for a library that is no engine, and for a release that is too old."""
+        """Give an environment's engine.
+
+        None for a library that is no engine, and for a release that is too old.
+        """
         engine = self.engines.get(env.vendor)
         try:
             return engine if engine and Version(env.version) >= Version(engine.oldest) else None

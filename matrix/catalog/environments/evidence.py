@@ -75,7 +75,7 @@ def _is_blackwell(capability: str) -> bool:
 
 
 def read_evidence(env: Environment, lock: Lock | None = None) -> Evidence:
-    """What was shown for another lock does not count."""
+    """Read what is proven of an environment. What was shown for another lock does not count."""
     file = env.folder / _FILE
     try:
         digest = (lock or read_lock(env)).digest
@@ -96,7 +96,7 @@ def write_evidence(env: Environment, evidence: Evidence) -> None:
 
 
 def proofs_in(results: "Results", status: Status) -> dict[str, Proofs]:
-    """By lock digest, the adapters that have such a row from a GPU."""
+    """Give, by lock digest, the adapters that have a row with this status from a GPU."""
     processes = {process.process: process for process in results.processes}
     found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for row in results.measurements:

@@ -18,7 +18,10 @@ _OPTIONS = "--no-deps --universal --python-version 3.11 --only-binary :all: --no
 
 
 def newest(package: str) -> Version:
-    """Pre-releases, yanked files and releases with no wheel do not count."""
+    """Find a package's newest release.
+
+    Pre-releases, yanked files and releases with no wheel do not count.
+    """
     found, said = _ask(package, "--prerelease=disallow")
     if not found:
         raise SetupError(f"the package index offers no release of {package}. {_help(said)}")
@@ -26,12 +29,12 @@ def newest(package: str) -> Version:
 
 
 def spelling(package: str, version: Version) -> Version | None:
-    """As the index writes it, if it has it: 0.17 is 0.17.0."""
+    """Give a version as the index writes it, if it has it: 0.17 is 0.17.0."""
     return max(_ask(f"{package}=={version}")[0], default=None)
 
 
 def nearest(package: str, version: Version) -> list[Version]:
-    """The releases just below and just above it."""
+    """Find the releases just below and just above a version."""
     below, _ = _ask(f"{package}<{version}", "--prerelease=disallow")
     above, _ = _ask(f"{package}>{version}", "--prerelease=disallow", "--resolution=lowest")
     return [*sorted(below)[-1:], *sorted(above)[:1]] or [newest(package)]

@@ -41,7 +41,10 @@ class ParsedLock:
 
 
 def parse_lock(text: str, place: object) -> ParsedLock:
-    """Raise for any line that is not a pin, a hash, a plain comment or the build's variables."""
+    """Parse a lock.
+
+    Raise for any line that is not a pin, a hash, a plain comment or the build's variables.
+    """
     parsed = ParsedLock()
     pins = parsed.wheels
     # Not splitlines: it also ends a line at a form feed, which an editor may not show.

@@ -45,7 +45,7 @@ class Lock:
 
     @property
     def entries(self) -> list[str]:
-        """Each pin with its hashes."""
+        """Give the text of each pin, with its hashes."""
         return [pin.text for pin in (*self.parsed.wheels, *self.parsed.sources)]
 
     @property
@@ -61,7 +61,7 @@ class Lock:
             (folder / name).write_text(text, encoding="utf-8")
 
     def pins(self, markers: dict[str, str]) -> dict[str, str]:
-        """The version of each package that applies to an interpreter with these markers."""
+        """Give the version of each package that applies to an interpreter with these markers."""
         # These are imported late, since `list` reads locks and must be quick.
         from packaging.markers import Marker
         from packaging.utils import canonicalize_name

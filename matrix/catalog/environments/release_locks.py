@@ -24,7 +24,7 @@ _FIRST_CUDA_WITH_NVCC = 13
 
 
 def package_of(pin: Environment) -> str | None:
-    """The vendor's name on the index: that of the first requirement with the pin's version."""
+    """Give the vendor's name on the index: that of the first requirement at the pin's version."""
     try:
         own = [item for item in map(Requirement, pin.requires) if _is_at(item, pin.version)]
     except InvalidRequirement:
@@ -33,9 +33,10 @@ def package_of(pin: Environment) -> str | None:
 
 
 def lock_release(matrix: Matrix, env: Environment, *, upgrade: bool) -> Lock:
-    """Unless `upgrade`, whatever the release allows stays as in the pin's lock, torch included.
+    """Resolve a release into a lock, starting from its nearest pin's.
 
-    So a comparison of the two shows the vendor's change, and little else.
+    Unless `upgrade`, whatever the release allows stays as in the pin's lock, torch included. So a
+    comparison of the two shows the vendor's change, and little else.
     """
     model = env.modelled_on or env
     _require_published(env, package_of(model) or env.vendor)
@@ -93,7 +94,10 @@ def _require_published(env: Environment, package: str) -> None:
 
 
 def _loosened(requires: list[str], model: Environment, env: Environment) -> list[str]:
-    """What has the vendor's version follows it. Other versions are left to the release."""
+    """Adapt a pin's requirements to another release.
+
+    What has the vendor's version follows it. Other versions are left to the release.
+    """
     found = []
     for item in map(Requirement, requires):
         name = item.name + (f"[{','.join(sorted(item.extras))}]" if item.extras else "")
@@ -109,7 +113,7 @@ def _loosened(requires: list[str], model: Environment, env: Environment) -> list
 
 
 def _matching(toolchain: list[str], pins: dict[str, str], env: Environment) -> list[str]:
-    """The same packages, for the CUDA of this release's torch."""
+    """Give the same toolchain packages, for the CUDA of this release's torch."""
     if not toolchain:
         return []
     # A CUDA 12 runtime has its own name, and is torch's if it is there.

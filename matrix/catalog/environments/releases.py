@@ -39,7 +39,10 @@ def with_releases(
 
 
 def named_releases(matrix: Matrix, names: list[str]) -> list[Environment]:
-    """They may have no lock yet. A name that can mean nothing is refused."""
+    """Give the releases among the names.
+
+    They may have no lock yet. A name that can mean nothing is refused.
+    """
     pins = {name: env for env in matrix.environments() for name in env.names}
     found = {}
     for name in dict.fromkeys(name.partition("+")[0] for name in names):
@@ -58,7 +61,10 @@ def cached_releases(matrix: Matrix) -> list[str]:
 
 
 def provide(matrix: Matrix, env: Environment, *, upgrade: bool = False) -> Lock:
-    """The cached lock is kept until an upgrade, so that the name goes on meaning one thing."""
+    """Give a release's lock, and make it if the cache lacks it.
+
+    The cached lock is kept until an upgrade, so that the name goes on meaning one thing.
+    """
     with _turn(env):
         if upgrade or not _is_locked(matrix, env):
             _put(lock_release(matrix, env, upgrade=upgrade), env.folder)
@@ -79,7 +85,7 @@ def _cache() -> Path:
 
 
 def _release(matrix: Matrix, name: str) -> Environment | None:
-    """It is the nearest pin of its vendor, at another version."""
+    """Give the release that a name stands for: its vendor's nearest pin, at another version."""
     parts = re.fullmatch(r"(.+)-(\d[a-z0-9.]{0,40})", name, re.ASCII)
     if parts is None or (version := _parsed(parts[2])) is None:
         return None
@@ -122,7 +128,10 @@ def _cached(env: Environment) -> Lock | None:
 
 
 def _is_locked(matrix: Matrix, env: Environment) -> bool:
-    """A later narrowbench may need more in an environment."""
+    """Tell whether the cached lock has every package that is needed.
+
+    A later narrowbench may need more in an environment.
+    """
     lock = _cached(env)
     needed = {package_of(env.modelled_on or env), *matrix.harness_requires}
     return lock is not None and needed <= lock.pins(LINUX).keys()
@@ -130,14 +139,14 @@ def _is_locked(matrix: Matrix, env: Environment) -> bool:
 
 @contextmanager
 def _turn(env: Environment) -> Iterator[None]:
-    """Two commands that name one release get one lock."""
+    """Keep other commands off a release, so that two that name it get one lock."""
     _cache().mkdir(parents=True, exist_ok=True)
     with holding(_cache() / f".{env.name}.lock"):
         yield
 
 
 def _put(lock: Lock, folder: Path) -> None:
-    """It appears whole or not at all."""
+    """Write a lock into the cache, whole or not at all, and mark it as trusted."""
     with tempfile.TemporaryDirectory(prefix=".", dir=_cache()) as scratch:
         lock.write_files(draft := Path(scratch, "lock"))
         shutil.rmtree(folder, ignore_errors=True)
@@ -151,7 +160,10 @@ def _mark(lock: Lock) -> Path:
 
 
 def _locks_of(folder: Path, envs: list[Environment]) -> Mapping[str, Lock]:
-    """By the name without a label. A run that was killed at once may not have stored them."""
+    """Read these releases' locks from a results folder, by the name without a label.
+
+    A run that was killed at once may not have stored them.
+    """
     names, locks = {env.name for env in envs}, {}
     for run in load_results([folder]).runs.values():
         for env in run.environments:
@@ -163,7 +175,10 @@ def _locks_of(folder: Path, envs: list[Environment]) -> Mapping[str, Lock]:
 
 
 def _holding(env: Environment, lock: Lock | None) -> Environment:
-    """A run's own lock does not displace the cached one."""
+    """Give the environment with a folder that holds this lock.
+
+    A run's own lock does not displace the cached one.
+    """
     if lock is None:
         return env
     with _turn(env):

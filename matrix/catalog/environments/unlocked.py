@@ -19,7 +19,10 @@ def as_locked_so_far(matrix: Matrix, names: list[str]) -> Matrix:
 
 
 def locks_so_far(envs: list[Environment], resumed: Path | None) -> dict[str, Lock]:
-    """A pin must have its lock. A release has that of the resumed run, the cached one, or none."""
+    """Give the locks that exist already.
+
+    A pin must have its lock. A release has that of the resumed run, the cached one, or none.
+    """
     locks = {env.name: read_lock(env) for env in envs if env.modelled_on is None}
     releases = {env.name: env for env in envs if env.name not in locks}
     for name, env in releases.items():

@@ -98,7 +98,10 @@ class Matrix(TomlTable):
     _given: dict[str, Environment] = PrivateAttr({})  # These stand before the tables' own.
 
     def extended_by(self, file: Path, text: str, built_in: list[Environment]) -> Self:
-        """The environments that are not `built_in` keep their locks beside the user's file."""
+        """Give the matrix with a user's file recorded in it.
+
+        The environments that are not `built_in` keep their locks beside the user's file.
+        """
         self._user_file, self._user_text = file, text
         return self.including(built_in)
 
@@ -175,7 +178,7 @@ class Matrix(TomlTable):
         return self.implementations[cell.op][cell.impl].is_users
 
     def runnable(self, suites: dict[str, Suite], envs: list[Environment]) -> list[str]:
-        """The suites that one of the environments has an implementation for."""
+        """Name the suites that one of the environments has an implementation for."""
         impls = {impl for env in envs for impl in env.implementations}
         return [
             name

@@ -25,7 +25,7 @@ _PER_WORD = 8
 
 
 class UnreadableError(Exception):
-    """Its text completes "it ..."."""
+    """A tensor cannot be read. The message completes "it ..."."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Quantised:
 
 
 def companions(pieces: Mapping[str, Piece]) -> set[str]:
-    """The names of the tensors that only describe another."""
+    """Name the tensors that only describe another."""
     coded = (name for name, piece in pieces.items() if piece.dtype not in FLOATS)
     named = {other for name in coded for other in _roles(name, pieces).values()}
     return named | set(filter(_COMPANION.search, pieces))
@@ -89,14 +89,20 @@ def _layout(name: str, own: dict[str, Piece]) -> tuple[Packing, tuple[int, int]]
 
 
 def _stated_shape(sides: list[int], padded: tuple[int, int]) -> tuple[int, int]:
-    """Codes of other widths are packed under the same names."""
+    """Give the shape that a checkpoint states for packed codes, if they are of four bits.
+
+    Codes of other widths are packed under the same names.
+    """
     if len(sides) != 2 or sides[0] != padded[0] or not 0 <= padded[1] - sides[1] < _PER_WORD:
         raise UnreadableError("has packed codes that are not of four bits")
     return sides[0], sides[1]
 
 
 def _side(size: int, blocks: int) -> int:
-    """Where the last block is partial, a block's side is a power of two."""
+    """Work out a block's side from the number of blocks.
+
+    Where the last block is partial, a block's side is a power of two.
+    """
     if not 0 < blocks <= size:
         raise UnreadableError("has scales that do not fit it")
     power = 1 << (math.ceil(size / blocks) - 1).bit_length()

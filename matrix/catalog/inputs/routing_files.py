@@ -35,7 +35,10 @@ class Routings:
         return {counts_file(name): json.dumps(counts).encode() for name, (_, counts) in items}
 
     def named(self, text: str) -> str:
-        """A file is named after its counts, so that results from other counts are kept apart."""
+        """Give the name of a routing, which is built in or a file.
+
+        A file is named after its counts, so that results from other counts are kept apart.
+        """
         if text.lower() in BUILT_IN:
             return text.lower()
         if not (path := Path(text).expanduser()).is_file():
@@ -77,7 +80,7 @@ class Routings:
 
 
 def _read_counts(path: Path) -> list[int]:
-    """JSON, or numbers in one row or one column, or a table with a column of counts."""
+    """Read counts from JSON, from one row or column of numbers, or from a table's column."""
     text = read_text(path).strip()
     if not text.startswith(("[", "{")):
         return _from_table(text, path)
@@ -132,7 +135,10 @@ def _without_header(text: str, path: Path) -> list[int]:
 
 
 def _by_expert(entries: list[tuple[str, str, str]]) -> list[int]:
-    """From places, experts and counts, in any order. An expert that is left out got no token."""
+    """List the counts by expert, from entries of place, expert and count in any order.
+
+    An expert that is left out got no token.
+    """
     counts: dict[int, int] = {}
     for place, name, count in entries:
         expert = _whole(name, place, "an expert's number", _MOST_EXPERTS)

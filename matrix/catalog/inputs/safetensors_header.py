@@ -59,7 +59,7 @@ def read_header(file: Path) -> dict[str, Piece]:
 
 
 def read_integers(file: Path, piece: Piece) -> list[int]:
-    """The first few, of a tensor that states a shape."""
+    """Read the first few integers of a tensor that states a shape."""
     width = 4 if piece.dtype == "int32" else 8
     with file.open("rb") as stream:
         stream.seek(piece.offset)

@@ -16,7 +16,7 @@ _UNIT = re.compile(r"\d|[/*%]|\b(ki?|log|bytes|blocks|tiles|thousands?|millions?
 
 @functools.cache
 def forms() -> list[tuple[str, ...]]:
-    """The axes of each kind of shape, those of the most operations first."""
+    """Give the axes of each kind of shape, those of the most operations first."""
     counts = Counter(operation.axes for operation in descriptions().values())
     return [axes for axes, _ in counts.most_common()]
 
@@ -32,7 +32,7 @@ def _letters(title: str) -> str:
 
 
 def axes_of(titles: Iterable[str]) -> list[str | None]:
-    """`N (out)` is n, unless another column is plainly n."""
+    """Give the axis that each title names. `N (out)` is n, unless another column is plainly n."""
     titles = list(titles)
     plain = [_by_letters().get(_letters(title)) for title in titles]
     remarked = [axis if axis not in plain else None for axis in map(_before_remark, titles)]

@@ -21,7 +21,10 @@ Entry = tuple[str, list[str], list[Any]]
 
 
 def read_shapes(path: Path) -> list[Shape]:
-    """Says which columns and rows it did not use, since they may change the work."""
+    """Read a file of shapes.
+
+    Say which columns and rows are not used, since they may change the work.
+    """
     text = read_text(path)
     is_json = path.suffix.lower() in (".json", ".jsonl") or re.match(r"\s*(\[\s*)?\{", text)
     shapes, ignored = [], dict[str, None]()

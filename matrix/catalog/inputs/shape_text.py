@@ -31,7 +31,7 @@ def parse_shape(text: str, source: str = "--shape") -> Shape:
 
 
 def axis_name(text: str) -> str:
-    """Top-K and top_k are one name."""
+    """Normalise an axis's name, so that Top-K and top_k are one."""
     return text.strip().lower().replace("-", "_")
 
 

@@ -39,7 +39,7 @@ class StoredTensor:
 
     @property
     def fields(self) -> Case:
-        """Results name the file, and never its folder."""
+        """Give the case's fields for this tensor. Results name the file, and never its folder."""
         return {"inputs": self.file.name, "tensor": self.name}
 
     @property
@@ -48,7 +48,7 @@ class StoredTensor:
 
 
 def split_inputs(text: str) -> list[str]:
-    """At each comma, but for those in the path of a file that exists."""
+    """Split `--inputs` at each comma, but for those in the path of a file that exists."""
     parts, found = text.split(","), []
     while parts:
         ends = (end for end in range(len(parts), 1, -1) if _has_comma_in_path(parts[:end]))
@@ -114,7 +114,7 @@ def stage_tensors(tensors: list[StoredTensor], cases: list[Case], stage: Path) -
 
 
 def _with_activations(weight: StoredTensor, matrices: dict[str, StoredTensor]) -> StoredTensor:
-    """Those of "X.weight" are "X.input"."""
+    """Attach a weight's activations, if the file has them. Those of "X.weight" are "X.input"."""
     layer, dot, last = weight.name.rpartition(".")
     found = matrices.get(f"{layer}{dot}input") if last in _WEIGHTS else None
     if found and found.columns != weight.columns:
@@ -126,7 +126,10 @@ def _with_activations(weight: StoredTensor, matrices: dict[str, StoredTensor]) -
 
 
 def _matrices(file: Path) -> tuple[dict[str, StoredTensor], dict[str, list[str]]]:
-    """Those that can be read, and the names of the others by the cause. Vectors are neither."""
+    """Give the matrices that can be read, and the names of the others by the cause.
+
+    Vectors are in neither.
+    """
     pieces = read_header(file)
     matrices, unreadable, described = {}, defaultdict(list), companions(pieces)
     for name, piece in pieces.items():

@@ -84,7 +84,7 @@ class TextTable:
 
     @cached_property
     def _body(self) -> list[Row]:
-        """Without blank lines, rules and repeats of the header."""
+        """Give the rows, without blank lines, rules and repeats of the header."""
         header = [title.lower() for title in self.titles]
         return [
             row
@@ -107,7 +107,7 @@ class TextTable:
             raise self._error(first + 1, f"cannot be read: {error}") from error
 
     def _split(self, line: str) -> list[str]:
-        """A line alone, whatever its quotes."""
+        """Split one line into cells, on its own and whatever its quotes."""
         cells = line.split(self._delimiter.strip(" ") or None)
         return [cell.strip().strip('"') for cell in cells]
 
@@ -121,7 +121,10 @@ class TextTable:
         return len(filled) > 1 and all(map(_NUMBER.fullmatch, filled))
 
     def _is_comment(self, row: Row) -> bool:
-        """A label may start with # too, if it is numbered or in quotes."""
+        """Tell whether a row is a comment.
+
+        A label may start with # too, if it is numbered or in quotes.
+        """
         may_be_label = self._axes[0] is None and any(map(_NUMBER.fullmatch, row.cells))
         if may_be_label and re.match(r'\s*("|# ?\d)', row.text):
             return False
@@ -141,7 +144,10 @@ class TextTable:
             )
 
     def _split_number(self, row: Row, filled: list[str]) -> tuple[str, str] | None:
-        """A thousands separator makes two cells of one, and pushes a size into the next column."""
+        """Find two cells that are really one number.
+
+        A thousands separator makes two cells of one, and pushes a size into the next column.
+        """
         last = len(filled) - 1
         if row.text.rstrip().endswith('"'):
             return None
@@ -157,7 +163,7 @@ class TextTable:
         return None
 
     def _is_text(self, column: int) -> bool:
-        """Whether at least half of the rows have no number there."""
+        """Tell whether at least half of the rows have no number in this column."""
         return 2 * self._numbers_by_column[column] <= len(self._body)
 
     @cached_property
@@ -208,7 +214,7 @@ def _reader(lines: list[str], delimiter: str) -> "Reader":
 
 
 def _find_header(lines: list[str], path: Path, columns: Columns) -> tuple[int, str, list[str]]:
-    """Give its index, its delimiter and its titles. What stands above it is a title."""
+    """Find the header's index, delimiter and titles. What stands above it is a title."""
     lines = lines[:_MOST_TITLE_LINES]
     for index, line in enumerate(lines):
         if _ONLY_SIZES.fullmatch(line):

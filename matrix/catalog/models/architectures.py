@@ -68,7 +68,7 @@ def type_of_class(name: str) -> str | None:
 
 @functools.cache
 def module_words() -> frozenset[str]:
-    """Every word in the names of any architecture's modules."""
+    """Give every word in the names of any architecture's modules."""
     namings = (naming for entry in tables()[0]["types"].values() for naming in entry["namings"])
     return frozenset(re.findall(r"\w+", " ".join(text for pair in namings for text in pair)))
 

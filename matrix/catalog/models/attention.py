@@ -43,7 +43,10 @@ def _grouped(config: Config, split: Split) -> Iterator[Part]:
 
 
 def _latent(config: Config, split: Split) -> Iterator[Part]:
-    """MLA. Every GPU has the whole of the projections into the latent spaces."""
+    """Give the parts of multi-head latent attention (MLA).
+
+    Every GPU has the whole of the projections into the latent spaces.
+    """
     hidden = config.size("hidden_size")
     heads = split.share(config.size("num_attention_heads"), _HEADS)
     rank, query_rank = config.size("kv_lora_rank"), config.count("q_lora_rank")
@@ -65,7 +68,10 @@ def _latent(config: Config, split: Split) -> Iterator[Part]:
 
 
 def _indexer(config: Config, index: int) -> Iterator[Part]:
-    """It picks the tokens that sparse attention reads. Every GPU has the whole of it."""
+    """Give the parts of the indexer, which picks the tokens that sparse attention reads.
+
+    Every GPU has the whole of it.
+    """
     if not config.count("index_n_heads") or _borrows_indexer(config, index):
         return
     size, parent = config.size("index_head_dim"), f"{_PARENT}.indexer"
@@ -86,7 +92,7 @@ def _borrows_indexer(config: Config, index: int) -> bool:
 
 
 def _compressed(config: Config, split: Split) -> Iterator[Part]:
-    """DeepSeek-V4's: one head of keys, and an output of low rank."""
+    """Give the parts of DeepSeek-V4's attention: one head of keys, and an output of low rank."""
     hidden = config.size("hidden_size")
     heads = split.share(config.size("num_attention_heads"), _HEADS)
     size, rank = config.size("head_dim"), config.size("q_lora_rank")

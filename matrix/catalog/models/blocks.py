@@ -50,7 +50,7 @@ def block(config: Config, index: int, split: Split) -> Iterator[Part]:
 
 
 def _lone_parts(config: Config) -> list[str]:
-    """Nemotron-H's blocks have one part each."""
+    """Give each block's kind, if the blocks have one part each, as Nemotron-H's do."""
     if pattern := config.get("hybrid_override_pattern"):
         return [_LETTERS.get(letter, letter) for letter in str(pattern)]
     kinds = list(map(str, config.listed("layer_types") or []))
@@ -108,7 +108,7 @@ def _has_experts(config: Config, index: int) -> bool:
 
 
 def _own_sizes(config: Config, index: int, kind: str) -> Fields:
-    """Where this block differs from the top-level fields."""
+    """Give the fields in which this block differs from the top-level ones."""
     own = {key: config.of_block(key, index) for key in _MAY_BE_LISTS}
     own["num_attention_heads"] = config.of_block("num_attention_heads_per_layer", index)
     own |= _sliding_sizes(config) if kind == _SLIDING else _global_sizes(config)
@@ -140,7 +140,10 @@ def _global_sizes(config: Config) -> Fields:
 
 
 def _searched_block(config: Config, index: int) -> tuple[Config, list[str]]:
-    """An architecture search has sized, replaced or removed each part of it."""
+    """Give a block's config and the kinds of its parts, after an architecture search.
+
+    The search has sized, replaced or removed each part.
+    """
     own = config.within(config.of_block("block_configs", index), "block_configs")
     heads, ffn = own.table("attention"), own.table("ffn")
     sizes, kinds = {}, []

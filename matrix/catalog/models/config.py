@@ -62,7 +62,10 @@ class Config:
     asked: set[str] = field(default_factory=set)  # Every field that a reader has looked for.
 
     def get(self, key: str) -> Any:
-        """A null that is written out is not replaced by a default."""
+        """Give a field's value, under any of its names.
+
+        A null that is written out is not replaced by a default.
+        """
         names = spellings(key)
         self.asked.update(names)
         for fields in (self.given, self.defaults):
@@ -71,7 +74,7 @@ class Config:
         return None
 
     def count(self, key: str, default: int = 0) -> int:
-        """A size that may be zero or absent."""
+        """Read a size that may be zero or absent."""
         value = self.get(key)
         return default if value is None else self.whole(value, key, least=0)
 
@@ -95,7 +98,7 @@ class Config:
         return value
 
     def of_block(self, key: str, index: int) -> Any:
-        """From a list with an entry for each block. None if the field is no list."""
+        """Give one block's entry of a field that lists one for each. None if it is no list."""
         entries = self.get(key)
         if not isinstance(entries, list) or not entries:
             return None
@@ -128,7 +131,7 @@ class Config:
 
 
 def nested_configs(whole: Any, place: str) -> list[Fields]:
-    """From the outermost to the decoder's own."""
+    """Give the nested configs, from the outermost to the decoder's own."""
     chain = [whole] if isinstance(whole, dict) else []
     for key in _NESTS:
         if chain and isinstance(chain[-1].get(key), dict):

@@ -55,7 +55,7 @@ def experts(config: Config, split: Split) -> Iterator[Part]:
 
 
 def _adjusted(config: Config, width: int) -> int:
-    """LFM2 states the width that an MLP with no gate would have."""
+    """Give the real width of LFM2's MLP. Its config states that of an MLP with no gate."""
     if config.get("block_ffn_dim_multiplier") != 1:
         raise config.guess("block_ffn_dim_multiplier is not 1")
     multiple = config.size("block_multiple_of")

@@ -23,7 +23,10 @@ class Repository:
         raise UsageError(f"{self._place} has no {file} under that name{at}")
 
     def fetch(self, file: str) -> Path | None:
-        """None if the model has no such file. Offline, a server goes by the cache too."""
+        """Fetch one file, or give None if the model has no such file.
+
+        Offline this goes by the cache, as a server does.
+        """
         from huggingface_hub import errors, hf_hub_download  # Slow to import.
 
         try:
@@ -54,7 +57,10 @@ class Repository:
 
 
 def _outage(name: str, revision: str | None) -> str | None:
-    """One try, since a download would retry a dead connection for half a minute."""
+    """Say why Hugging Face cannot be reached, or give None if it can.
+
+    This tries once, since a download would retry a dead connection for half a minute.
+    """
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
     if constants.HF_HUB_OFFLINE:

@@ -68,13 +68,16 @@ class Layer:
 
     @property
     def served_n(self) -> int:
-        """Both engines deal out MXFP4 experts in whole blocks, and pad the last GPU's share."""
+        """Give N as an engine runs it.
+
+        Both engines deal out MXFP4 experts in whole blocks, and pad the last GPU's share.
+        """
         is_padded = self.kind == "moe" and self.format == "mxfp4"
         return self.n + -self.n % _MX_BLOCK * is_padded
 
     @property
     def fields(self) -> dict[str, int | str]:
-        """Besides the format, under the names that --set has for them."""
+        """Give the layer's fields besides the format, under the names that --set has for them."""
         own = {
             "group_size": self.group_size,
             "scheme": self.scheme,

@@ -36,7 +36,7 @@ class Model:
     path: Path | None = None  # Of one that is on this machine.
 
     def swept_weights(self, tp_size: int) -> list[tuple[int, int]]:
-        """Each as (N, K). A TP size only has to divide them."""
+        """Give the sweep's weights on one GPU, as (N, K). A TP size only has to divide them."""
         return [_shard(self.checkpoint.name, weight, tp_size) for weight in self.sweep or []]
 
     def to_measure(self, tp_size: int, ep_size: int) -> ModelShard:
@@ -56,7 +56,7 @@ class Model:
         return replace(real, layers=dense + experts, left_out=[])
 
     def share(self, tp_size: int, ep_size: int) -> ModelShard | None:
-        """None where the sweep has cases that no server would run."""
+        """Give one GPU's layers, or None where the sweep has cases that no server would run."""
         try:
             share = self.checkpoint.on_one_gpu(tp_size, ep_size)
         except SplitError:
@@ -79,7 +79,7 @@ def default() -> str:
 
 
 def read_layers(text: str, tp_size: int = 1, ep_size: int = 1) -> ModelShard:
-    """One GPU's layers of one model, and what is left out."""
+    """Give one GPU's layers of one model, and what is left out."""
     return find_one(text).checkpoint.on_one_gpu(tp_size, ep_size)
 
 
@@ -88,13 +88,16 @@ def splits(tp_sizes: list[int], ep_sizes: list[int]) -> list[tuple[int, int]]:
 
 
 def find(names: list[str]) -> list[Model]:
-    """The name "all" stands for the models of the upstream sweep."""
+    """Find the named models. The name "all" stands for the models of the upstream sweep."""
     every = list(load_models().models)
     return [find_one(one) for name in names for one in (every if name.lower() == "all" else [name])]
 
 
 def find_one(text: str) -> Model:
-    """The sweep's models come first, so that adding a model never changes what a name means."""
+    """Find one model, by a built-in name, a path or its name on Hugging Face.
+
+    The sweep's models come first, so that adding a model never changes what a name means.
+    """
     known, wanted = load_models(), text.lower()
     if len(swept := [name for name in known.models if wanted in name.lower()]) == 1:
         return _built_in(swept[0])
@@ -121,7 +124,7 @@ def find_one(text: str) -> Model:
 
 
 def to_measure(names: list[str], tp_sizes: list[int], ep_sizes: list[int]) -> list[ModelShard]:
-    """Without names, of the default model."""
+    """Give one GPU's layers for each model and split. Without names, take the default model."""
     found = find(names or [default()])
     return [model.to_measure(*split) for model in found for split in splits(tp_sizes, ep_sizes)]
 
@@ -129,13 +132,13 @@ def to_measure(names: list[str], tp_sizes: list[int], ep_sizes: list[int]) -> li
 def planned(
     names: list[str], tp_sizes: list[int], ep_sizes: list[int] | None = None
 ) -> list[PlannedModel]:
-    """The real layers, to be summed."""
+    """Give the models' real layers, for the report to sum."""
     every = splits(tp_sizes, ep_sizes or [])
     return _as_planned(model.share(*split) for model in find(names) for split in every)
 
 
 def built_in_among(sizes: set[int | str], tp_sizes: list[int]) -> list[PlannedModel]:
-    """The sweep's models that may have a weight of these sizes. Reading every one is slow."""
+    """Find the sweep's models that may have a weight of these sizes. Reading every one is slow."""
     return _as_planned(
         model.share(tp_size, 1)
         for model in find(["all"])
@@ -145,7 +148,7 @@ def built_in_among(sizes: set[int | str], tp_sizes: list[int]) -> list[PlannedMo
 
 
 def built_in_with_experts(cases: list[Case], tp_sizes: list[int]) -> list[PlannedModel]:
-    """Those beyond the sweep whose expert layers are among these cases."""
+    """Find the built-in models beyond the sweep whose expert layers are among these cases."""
     if not cases:
         return []
     known, shares = load_models(), []

@@ -14,11 +14,14 @@ class Split:
     ep_size: int
 
     def share(self, size: int, what: str) -> int:
-        """`what` has a {} for the size."""
+        """Give one GPU's share of `size`. `what` names it in an error, with a {} for the size."""
         return self._divided("--tp-sizes", self.tp_size, size, what)
 
     def share_or_copy(self, size: int, what: str) -> int:
-        """With fewer of them than GPUs, each GPU has a copy of one."""
+        """Give one GPU's share of `size` items.
+
+        With fewer items than GPUs, each GPU has a copy of one.
+        """
         if size % self.tp_size and self.tp_size % size:
             raise SplitError(
                 f"--tp-sizes: {self.tp_size} neither divides nor repeats the "
@@ -27,7 +30,10 @@ class Split:
         return max(1, size // self.tp_size)
 
     def experts(self, count: int, width: int) -> tuple[int, int]:
-        """EP deals out whole experts. What is left of TP then divides each."""
+        """Give the number and the width of one GPU's experts.
+
+        EP deals out whole experts. What is left of TP then divides each.
+        """
         if self.tp_size > self.ep_size and self.tp_size % self.ep_size:
             raise SplitError(f"--ep-sizes: {self.ep_size} does not divide TP {self.tp_size}")
         return (

@@ -175,7 +175,10 @@ def _by_module(fields: Config) -> Iterator[Rule]:
 
 
 def _groups(fields: Config) -> Iterator[Rule]:
-    """A group that names a module comes before one that names its class."""
+    """Give the rules of `config_groups`.
+
+    A group that names a module comes before one that names its class.
+    """
     groups = fields.table("config_groups")
     found = [
         (_texts(group, "targets") or ["Linear"], schemes.of_group(group))

@@ -76,7 +76,7 @@ def of_auto_round(fields: Config) -> QuantScheme:
 
 
 def of_group(group: Config) -> QuantScheme:
-    """One of compressed-tensors' `config_groups`."""
+    """Name the format of one of compressed-tensors' `config_groups`."""
     weights, inputs = group.table("weights"), group.table("input_activations")
     if not weights.given:
         return BF16

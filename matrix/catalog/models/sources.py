@@ -72,7 +72,7 @@ def _json(file: Path) -> Any:
 
 
 def _name_of(file: Path) -> str:
-    """Results name the model, and never its path."""
+    """Name a model after its config file or its folder, since results never hold its path."""
     folder = file.absolute().parent.resolve()
     if file.name.lower() != _CONFIG:
         return scrub(file.stem)

@@ -35,7 +35,10 @@ class CutModel:
 
 
 def cut_down(checkpoint: Checkpoint, tp_size: int) -> CutModel:
-    """The result is read again, and must have just the layers of the real share."""
+    """Cut a checkpoint down to a few blocks of one GPU's share.
+
+    The result is read again, and must have just the layers of the real share.
+    """
     share = checkpoint.on_one_gpu(tp_size)
     wanted = list(map(_uncounted, share.layers))
     for blocks in dict.fromkeys(min(blocks, share.blocks) for blocks in _BLOCKS):
@@ -63,7 +66,10 @@ def _uncounted(layer: Layer) -> Layer:
 
 
 def _weight_bytes(layers: list[Layer], decoder: Config) -> int:
-    """With the embedding and the output head. Four-bit weights may be padded or repacked."""
+    """Estimate the bytes of the weights, with the embedding and the output head.
+
+    Four-bit weights may be padded or repacked.
+    """
     matrices = (x.count * x.n * x.k * (3 * x.experts if x.experts else 1) for x in layers)
     widths = (2 if x.format in ("bf16", "fp16") else 1 for x in layers)
     ends = 2 * 2 * decoder.size("vocab_size", _USUAL_VOCABULARY) * decoder.size("hidden_size")
@@ -71,7 +77,7 @@ def _weight_bytes(layers: list[Layer], decoder: Config) -> int:
 
 
 def _cut(decoder: Config, fields: Fields, every: int, blocks: int, tp_size: int) -> None:
-    """Change the decoder's fields in place."""
+    """Cut the decoder's fields, in place, to this many blocks and to one GPU's share."""
     sizes = {"num_hidden_layers": blocks}
     if decoder.count("first_k_dense_replace"):
         sizes["first_k_dense_replace"] = 1
@@ -95,7 +101,10 @@ def _cut(decoder: Config, fields: Fields, every: int, blocks: int, tp_size: int)
 
 
 def _loadable(config: dict[str, Any]) -> dict[str, Any]:
-    """A model's own code is not there to run, and a built-in FP8 config has only what we read."""
+    """Mend a config, in place, so that an engine can load it.
+
+    A model's own code is not there to run, and a built-in FP8 config has only what we read.
+    """
     config.pop("auto_map", None)
     stated = config.get("quantization_config")
     if isinstance(stated, dict) and stated.get("quant_method") == "fp8":

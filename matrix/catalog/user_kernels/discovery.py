@@ -31,7 +31,10 @@ class UserKernel:
 
 
 def read_kernel_files(paths: list[Path]) -> Files:
-    """Each path is a Python file or a folder. One that repeats another's content adds nothing."""
+    """Read the files that `--kernel` names, by their stored names.
+
+    Each path is a Python file or a folder. One that repeats another's content adds nothing.
+    """
     files: Files = {}
     seen: list[Files] = []
     for path in (path.expanduser() for path in paths):
@@ -55,13 +58,13 @@ def read_kernel_files(paths: list[Path]) -> Files:
 
 
 def kernel_sources(names: Iterable[str]) -> list[str]:
-    """Among a run's stored files, the files and folders that `--kernel` was given."""
+    """Find, among a run's stored files, the files and folders that `--kernel` was given."""
     own = (name for name in names if "/" in name or name.endswith(".py"))
     return list(dict.fromkeys(name.partition("/")[0] for name in own))
 
 
 def source_of(address: str, names: Iterable[str]) -> str:
-    """The one of `kernel_sources` that holds a kernel."""
+    """Give the one of `kernel_sources` that holds a kernel."""
     stem = address.partition(":")[0].split(".")[1]
     return f"{stem}.py" if f"{stem}.py" in names else stem
 
@@ -91,7 +94,10 @@ def with_kernels(matrix: Matrix, kernels: list[UserKernel]) -> Matrix:
 
 
 def hosting(envs: list[Environment], kernels: list[UserKernel]) -> list[Environment]:
-    """A kernel runs in each pin of the vendor that it names, or else in torch, or the first."""
+    """Add the user's kernels to the environments that run them.
+
+    A kernel runs in each pin of the vendor that it names, or else in torch, or the first.
+    """
     added: dict[str, dict[str, None]] = {env.name: {} for env in envs}
     wishes: dict[str, str | None] = {}
     for kernel in kernels:
@@ -117,7 +123,7 @@ def _read_folder(folder: Path) -> Files:
 
 
 def _as_source(data: bytes) -> bytes:
-    """Python reads no UTF-16, which some editors on Windows write."""
+    """Convert UTF-16 to UTF-8. Python reads no UTF-16, which some editors on Windows write."""
     if not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data
     return data.decode("utf-16", errors="replace").replace("\r\n", "\n").encode()

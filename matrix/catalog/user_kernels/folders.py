@@ -80,7 +80,10 @@ def _is_under(name: str, glob: str) -> bool:
 
 
 def is_stored_member(name: str) -> bool:
-    """Whether a results folder, which may be anyone's, names a file that could be a folder's."""
+    """Tell whether a stored name could be that of a file in a kernel's folder.
+
+    It comes from a results folder, which may be anyone's.
+    """
     folder, *parts = name.split("/")
     is_folder = re.fullmatch(r"[A-Za-z0-9]\w*", folder, re.ASCII)
     return bool(is_folder and parts and all(map(_is_plain, parts)))

@@ -27,7 +27,7 @@ _WIDEST = 100
 
 
 def forewarn(name: str, model: Model, spec: RunSpec, execution: ExecutionOptions) -> None:
-    """Of what would otherwise show only after minutes of installing and measuring."""
+    """Warn of what would otherwise show only after minutes of installing and measuring."""
     assert spec.question is not None
     whole = spec.question.model
     if not model.path and name.lower() not in (whole.lower(), whole.lower().rpartition("/")[2]):
@@ -37,7 +37,10 @@ def forewarn(name: str, model: Model, spec: RunSpec, execution: ExecutionOptions
 
 
 def model_to_verify(model: Model, spec: RunSpec, *, is_on_cluster: bool) -> CutModel:
-    """Call this before measuring, so that a refusal costs nothing."""
+    """Give the cut-down model for `--verify`, or refuse.
+
+    Call this before measuring, so that a refusal costs nothing.
+    """
     question = spec.question
     assert question is not None
     if is_on_cluster:
@@ -66,7 +69,7 @@ def conclude(
     model: Model,
     cut: CutModel | None,
 ) -> int:
-    """Give the exit status."""
+    """Verify if asked, then write and show the advice. Give the exit status."""
     folder, interrupted = outcome.folder, outcome.interrupted
     report, evidence = write_report(folder, []), open_evidence(folder)
     assert evidence is not None
@@ -98,7 +101,7 @@ def show(advice: Advice) -> None:
 
 
 def _served(path: Path) -> Path:
-    """An engine takes the folder, and not its config."""
+    """Give the path to serve: an engine takes the folder, and not its config."""
     return (path if path.is_dir() else path.parent).absolute()
 
 

@@ -22,7 +22,7 @@ _VERIFICATION = TypeAdapter(Verification)
 
 
 def open_evidence(folder: Path) -> AdviceResults | None:
-    """None unless the folder holds one run, which `advise` made."""
+    """Load a folder's results for advice. None unless it holds one run, which `advise` made."""
     results = load_results([folder])
     run, *others = results.runs.values()
     return (
@@ -36,7 +36,10 @@ def advice_of(evidence: AdviceResults, folder: Path, model_path: str | None = No
 
 
 def advice_files(folder: Path) -> dict[str, str]:
-    """Their texts by their names, with the Markdown first. Other runs have none."""
+    """Give the texts of the advice's files by their names, with the Markdown first.
+
+    A run that `advise` did not make has none.
+    """
     if not (evidence := open_evidence(folder)):
         return {}
     advice = advice_of(evidence, folder)

@@ -50,7 +50,10 @@ def verify(
     model: CutModel,
     folder: Path,
 ) -> None:
-    """Each start is stored as it ends. A resumed run keeps those that worked."""
+    """Start each engine with each of its command lines, and time its steps.
+
+    Each start is stored as it ends. A resumed run keeps those that worked.
+    """
     gpu = next(iter(find_gpus(spec.device, execution.gpu)), None)
     interpreters = parse_interpreters(execution.pythons, execution.runner, spec.resolve, spec.envs)
     runners = choose_runners(execution.runner, spec.locks, interpreters, gpu, terminal.say)
@@ -102,7 +105,10 @@ def _engines_at_once(evidence: AdviceResults, model: CutModel, execution: Execut
 
 
 def _due(engine: EngineAdvice, found: Verification) -> list[CommandLine]:
-    """The launches take turns, so that a drift falls on all alike."""
+    """Give the command lines that still need a start.
+
+    They take turns, so that a drift falls on all alike.
+    """
     return [
         launch
         for turn in range(_STARTS if len(engine.launches) > 1 else 1)

@@ -24,7 +24,7 @@ CAPABILITIES = ("9.0", "10.0", "12.0")
 def check_contracts(
     matrix: Matrix, names: list[str], runner_kind: str, pythons: list[str], verbose: bool
 ) -> int:
-    """Give the exit status."""
+    """Run the contract check in each environment, and show its table. Give the exit status."""
     envs = matrix.select(names) if names else matrix.environments()
     runners, status = task_runners(matrix, envs, runner_kind, pythons), 0
     with workspace() as stage:

@@ -34,7 +34,10 @@ _TASK = "harness.worker.contract.flags:check_flags"
 
 
 def command_lines(engine: EngineSpec) -> dict[str, list[str]]:
-    """What follows the program's name, by the part that each tests. Any folder is a model here."""
+    """Give the arguments after the program's name, by the part that each line tests.
+
+    Any folder is a model here.
+    """
     parts = [engine.sharing(tp_size=2, ep_size=2), ["--revision", "main", "--trust-remote-code"]]
     parts += [[flag.name, backend.value] for flag in engine.flags for backend in flag.backends]
     return {" ".join(part): [*engine.serve[1:], ".", *part] for part in parts}

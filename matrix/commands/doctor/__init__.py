@@ -20,7 +20,7 @@ from narrowbench.reports.tables.table import Table
 
 
 def examine(matrix: Matrix, envs: list[Environment], execution: ExecutionOptions) -> int:
-    """Give the exit status. No environment is downloaded or built."""
+    """Run the checks, and give the exit status. No environment is downloaded or built."""
     interpreters = parse_interpreters(execution.pythons, execution.runner, matrix.full_name, envs)
     locks = {env.name: read_lock(env) for env in envs}
     locked = {name: lock for name, lock in locks.items() if name not in interpreters}

@@ -26,7 +26,7 @@ _ENVIRONMENT_GB, _JIT_CACHES_GB, _RESULTS_GB = 12, 2, 0.1
 
 
 def docker(obstacle: str | None, *, is_required: bool) -> Finding:
-    """`obstacle` is what stopped the trial container."""
+    """Report whether Docker can reach the GPU. `obstacle` is what stopped the trial container."""
     check, report = "GPU access from docker", failed if is_required else warning
     if obstacle is None:
         return fine(check, "CUDA started in a container")
@@ -39,7 +39,10 @@ def docker(obstacle: str | None, *, is_required: bool) -> Finding:
 
 
 def other_engines(chosen: str) -> list[Finding]:
-    """A fault is a failure only in the engine that the run would use."""
+    """Check the GPU access of Podman and Apptainer.
+
+    A fault is a failure only in the engine that the run would use.
+    """
     findings = []
     for kind in ("podman", "apptainer"):
         if kind != chosen and not shutil.which(kind):
@@ -106,7 +109,10 @@ def _disk_space(
 
 
 def profiler() -> Finding:
-    """Only `narrowbench profile` needs this. The trace timer reads no counters."""
+    """Check that Nsight Compute is installed, and may read the GPU's counters.
+
+    Only `narrowbench profile` needs this. The trace timer reads no counters.
+    """
     text = DRIVER_PARAMETERS.read_text() if DRIVER_PARAMETERS.is_file() else ""
     if os.geteuid() and re.search(r"^RmProfilingAdminOnly: *1", text, re.MULTILINE):
         fix = (

@@ -20,7 +20,7 @@ _FIRST_NVCC_FOR_NEW_GLIBC = (13, 2)
 
 
 def compiler() -> Finding:
-    """nvcc needs C++17."""
+    """Check that g++ compiles C++17, which nvcc needs."""
     if complaint := _gxx_complaint("#include <optional>"):
         return failed("Compiler", complaint, "Install g++, or use a container runner.")
     return fine("Compiler", f"g++ {run_command('g++', ['g++', '-dumpfullversion'])}")
@@ -45,7 +45,7 @@ def python(name: str, runner: VenvRunner) -> Finding:
 
 
 def nvcc(name: str, runner: Runner) -> list[Finding]:
-    """In an environment that is built."""
+    """Check that nvcc compiles a file, in an environment that is built."""
     check = f"nvcc in {name}"
     try:
         with workspace() as stage:
@@ -62,7 +62,10 @@ def nvcc(name: str, runner: Runner) -> list[Finding]:
 
 
 def nvcc_to_come(name: str, lock: Lock) -> list[Finding]:
-    """Its nvcc is not here yet, so g++ is asked about the one clash that is known."""
+    """Check the nvcc of an environment that is not built yet.
+
+    That nvcc is not here, so g++ is asked about the one clash that is known.
+    """
     found = re.search(r"^nvidia-cuda-nvcc==(\d+)\.(\d+)", lock.text, re.MULTILINE)
     if found is None or (int(found[1]), int(found[2])) >= _FIRST_NVCC_FOR_NEW_GLIBC:
         return []

@@ -55,7 +55,7 @@ def tune(plan: TuningPlan, execution: ExecutionOptions, rounds: int) -> None:
 def open_setup(
     plan: TuningPlan, execution: ExecutionOptions, keep_log: Callable[[str], None]
 ) -> Iterator[TuningSetup]:
-    """The environment is built before the GPU is claimed."""
+    """Build the environment, then claim the GPU, and give what a tuning worker needs."""
     order, (env,) = plan.spec, plan.spec.envs
     interpreters = parse_interpreters(execution.pythons, execution.runner, order.resolve, [env])
     if len(gpus := find_gpus(order.device, execution.gpu)) > 1:

@@ -49,7 +49,10 @@ class TileEvaluator:
         return answer
 
     def compile(self, trials: Iterable[TileTrial], *, with_probes: bool = False) -> None:
-        """If this fails as a whole, each tile compiles in its turn."""
+        """Compile the trials' tiles, and reject those that fail.
+
+        If this fails as a whole, each tile compiles in its turn.
+        """
         open_trials = [trial for trial in trials if trial.tile not in self.rejected]
         answer = self.workers.ask(Compile(open_trials, with_probes)) if open_trials else None
         if isinstance(answer, Compiled):
@@ -58,7 +61,7 @@ class TileEvaluator:
                     self._reject(trial, "error", f"it does not compile: {fault}")
 
     def attempt(self, trial: TileTrial, depth: Depth, samples: int = 1) -> TileOutcome | None:
-        """Give None unless the tile passes."""
+        """Try a tile in a worker, and give its outcome. If it fails, reject it and give None."""
         if trial.tile in self.rejected:
             return None
         outcome = self.workers.ask(Attempt(trial, depth, samples))

@@ -116,7 +116,7 @@ def _expert_layers(share: ModelShard, settings: list[str]) -> list[Layer]:
 
 
 def _without_counts(selection: Selection) -> Selection:
-    """A user's file has no count for the shared expert."""
+    """Drop a routing that comes from a user's file, which has no count for the shared expert."""
     built_in, kept = load_suites()[SUITE].fields["routing"], []
     for text in selection.settings:
         if _fields_in([text]) == {"routing"} and text.partition("=")[2].strip() not in built_in:

@@ -29,7 +29,10 @@ Search = Generator[Rung, Timings, list[Tile]]
 
 
 def search(grid: list[Tile], default: Tile) -> Search:
-    """Send it the timings of each rung that it yields. It returns all that ran, fastest first."""
+    """Search a grid for its fastest tiles, as a generator.
+
+    Send it the timings of each rung that it yields. It returns all that ran, fastest first.
+    """
     field, shapes = _Field(), defaultdict[Tile, list[Tile]](list)
     for tile in grid:
         shapes[_shape(tile)].append(tile)
@@ -89,7 +92,10 @@ def _varied(grid: list[Tile], tiles: list[Tile], axis: str) -> list[Tile]:
 
 
 def _is_beside(tile: Tile, other: Tile) -> bool:
-    """They differ on one axis: a size by a factor of two, or anything else by any amount."""
+    """Tell whether two tiles differ on just one axis.
+
+    A size must differ by a factor of two, and anything else may by any amount.
+    """
     changed = [
         pair
         for pair in zip(vars(tile).values(), vars(other).values(), strict=True)

@@ -35,7 +35,7 @@ def open_layer(evaluator: TileEvaluator, target: TuningTarget) -> TunedLayer:
 
 
 def check_default(evaluator: TileEvaluator, counts: list[Count]) -> None:
-    """The engine's own tiles must be right too, or a wrong one could pass as unbeaten."""
+    """Check the engine's own tiles, since a wrong one could pass as unbeaten."""
     trials = [TileTrial(count.cell, None) for count in counts]
     evaluator.compile(trials, with_probes=True)
     for trial in trials:
@@ -43,7 +43,10 @@ def check_default(evaluator: TileEvaluator, counts: list[Count]) -> None:
 
 
 def search_tiles(evaluator: TileEvaluator, counts: list[Count]) -> None:
-    """The counts take each rung together, which gives every core something to compile."""
+    """Rank the tiles for each token count.
+
+    The counts take each rung together, which gives every core something to compile.
+    """
     searches = [search(count.grid, count.default) for count in counts]
     rungs = {place: next(own) for place, own in enumerate(searches)}
     while rungs:
@@ -70,7 +73,10 @@ def _screen(evaluator: TileEvaluator, cell: Cell, rung: Rung) -> Timings:
 
 
 def check_finalists(evaluator: TileEvaluator, counts: list[Count]) -> None:
-    """The next in the ranking steps up for each that fails, here or at another count."""
+    """Check each count's fastest tiles, and choose the best that passes.
+
+    The next in the ranking steps up for each that fails, here or at another count.
+    """
     passed: list[dict[Tile, float]] = [{} for _ in counts]
     tried = [0] * len(counts)
 
@@ -93,7 +99,10 @@ def check_finalists(evaluator: TileEvaluator, counts: list[Count]) -> None:
 
 
 def retime(evaluator: TileEvaluator, counts: list[Count], turn: int) -> None:
-    """One round, in a fresh process. A search's own times flatter the tile that they chose."""
+    """Time each count's default and best tile for one round, in a fresh process.
+
+    A search's own times flatter the tile that they chose.
+    """
     evaluator.workers.renew()
     for count in counts:
         sides = [(None, count.default_us), *[(count.best, count.best_us)] * bool(count.best)]
@@ -103,14 +112,20 @@ def retime(evaluator: TileEvaluator, counts: list[Count], turn: int) -> None:
 
 
 def reach(tokens: list[int], count: int) -> tuple[int, int]:
-    """From 3/4 to 3/2 of a count, or half way to its neighbours. Powers of two leave no gap."""
+    """Give the first and last token counts that a tile tuned at `count` may serve.
+
+    They reach from 3/4 to 3/2 of it, or half way to its neighbours. Powers of two leave no gap.
+    """
     firsts = ((other + count) // 2 + 1 for other in tokens if other < count)
     lasts = ((other + count) // 2 for other in tokens if other > count)
     return max([3 * count // 4 + 1, *firsts]), min([3 * count // 2, *lasts])
 
 
 def confine(evaluator: TileEvaluator, counts: list[Count]) -> None:
-    """A tile's span reaches to an end only if it is right there, and no slower than the default."""
+    """Set the span of token counts for each tile that gains.
+
+    A tile's span reaches to an end only if it is right there, and no slower than the default.
+    """
     tokens = [count.tokens for count in counts]
     ends = [(count, reach(tokens, count.tokens)) for count in counts if count.gains]
     evaluator.compile(
@@ -141,7 +156,10 @@ def drop_rejected(evaluator: TileEvaluator, counts: list[Count]) -> None:
 
 
 def require_right_defaults(evaluator: TileEvaluator, layer: TunedLayer) -> None:
-    """A file repeats the engine's own choices, and the search may have met one of them too."""
+    """Raise if one of the engine's own tiles was found to be wrong.
+
+    A file repeats the engine's own choices, and the search may have met one of them too.
+    """
     for span in layer.schedule.spans:
         up, down = span.choice.up, span.choice.down or {}  # This may be only a part of a tile.
         for entry in (up, up | down):
@@ -154,7 +172,10 @@ def require_right_defaults(evaluator: TileEvaluator, layer: TunedLayer) -> None:
 
 
 def prove(evaluator: TileEvaluator, layers: list[TunedLayer], files: dict[str, str]) -> None:
-    """A fresh process gets the files and the variable, and nothing is forced on it."""
+    """Check that the engine loads the files, and launches their tiles.
+
+    A fresh process gets the files and the variable, and nothing is forced on it.
+    """
     evaluator.workers.renew()
     evaluator.workers.ask(LoadFiles(files))
     for layer in layers:

@@ -32,7 +32,7 @@ def require_baselines(baselines: list[str], cells: Sequence[Cell]) -> None:
 
 
 def choose_baselines(section: Section, requested: list[str]) -> list[str]:
-    """Give columns. A baseline that was asked for is kept even if it has no time here."""
+    """Give the baselines' columns. One that was asked for is kept even if it has no time here."""
     cells = section.cells
     if not requested:
         cells = cells[(cells["status"] == "ok") & cells["column"].isin(section.choices)]

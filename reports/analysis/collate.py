@@ -81,7 +81,10 @@ Columns = dict[str, np.ndarray]
 
 
 def collate(results: Results) -> pd.DataFrame:
-    """Only rounds are combined. The same cell from two runs stays two rows."""
+    """Give a frame with one row for each cell.
+
+    Only rounds are combined. The same cell from two runs stays two rows.
+    """
     identities: dict[Hashable, list[Measurement]] = defaultdict(list)
     parts: dict[Hashable, Parts] = {}
     for row in results.measurements:
@@ -121,7 +124,7 @@ def public_columns(frame: pd.DataFrame) -> list[str]:
 
 
 def column_values(column: "pd.Series[Any]") -> list[Any]:
-    """With None for what is missing."""
+    """List a column's values, with None for what is missing."""
     values = column.to_numpy(dtype=object, copy=True)
     values[pd.isna(column.array)] = None
     listed: list[Any] = values.tolist()
@@ -199,7 +202,10 @@ def caveat_text(names: Iterable[str]) -> str:
 
 
 def _caveats(cells: list[list[Measurement]], speakers: list[Measurement]) -> Columns:
-    """Only a cell's first round has the probes, so its rounds' caveats are joined."""
+    """Give the columns of caveats.
+
+    Only a cell's first round has the probes, so its rounds' caveats are joined.
+    """
 
     def of_cell(rounds: list[Measurement], speaker: Measurement) -> tuple[Any, ...]:
         counted = rounds if speaker.status == "ok" else [speaker]
@@ -225,7 +231,10 @@ def _timings(cells: list[list[Measurement]], is_ok: np.ndarray, gpus: dict[str, 
 
 
 def _against_ceilings(columns: Columns, gpus: dict[str, Gpu]) -> Columns:
-    """Each environment has its own. A ceiling that failed is kept, and gives no roofline."""
+    """Give the roofline's columns, and why any time is not to be ranked.
+
+    Each environment has its own ceilings. One that failed is kept, and gives no roofline.
+    """
     found = {name: np.full(len(columns["op"]), None) for name in roofline.ROOFLINE}
     found["unranked"] = columns["unranked"].copy()
     numbers = ["time_us", "tflops", "gb_s", *roofline.WORK]
@@ -257,7 +266,7 @@ def _as_cause(unranked: str) -> Any:
 
 
 def as_ranked(frame: pd.DataFrame) -> pd.DataFrame:
-    """For tables and plots: a time that is not to be ranked gives way to the reason."""
+    """Replace each time that is not to be ranked with the reason, for tables and plots."""
     if not (rows := frame["unranked"].notna()).any():
         return frame
     frame = frame.copy()

@@ -22,7 +22,10 @@ _MOST_RANGES = 16
 
 @dataclass(frozen=True)
 class Ranking:
-    """Over the shapes of one size along the first axis, or of one mode, or several that agree."""
+    """The fastest kernels on the shapes of one size or mode, or of several that agree.
+
+    A size is one along the first axis.
+    """
 
     places: list[Place]
     leaders: tuple[str, ...]
@@ -37,7 +40,7 @@ def place_of(line: Line) -> Place:
 
 
 def by_place(lines: Iterable[Line]) -> list[tuple[list[Place], list[Line]]]:
-    """Sizes are in rising order."""
+    """Group lines by mode, or by their first size in rising order."""
     groups: dict[Place, list[Line]] = defaultdict(list)
     for line in lines:
         groups[place_of(line)].append(line)
@@ -61,7 +64,7 @@ def standings(section: Section) -> list[Ranking]:
 
 
 def joined(parts: list[Ranking]) -> Ranking:
-    """Led by those that lead in every part."""
+    """Join rankings into one, led by the kernels that lead in every part."""
     return Ranking(
         [place for part in parts for place in part.places],
         tuple(name for name in parts[0].leaders if all(name in part.leaders for part in parts)),
@@ -71,7 +74,10 @@ def joined(parts: list[Ranking]) -> Ranking:
 
 
 def stand(places: list[Place], lines: list[Line], section: Section) -> Ranking:
-    """Only kernels that ran the same shapes are ranked, so that none wins by skipping one."""
+    """Rank a section's choices on these lines.
+
+    Only kernels that ran the same shapes are ranked, so that none wins by skipping one.
+    """
     ran = {name: [name in line for line in lines] for name in section.choices}
     widest = max(ran.values(), key=sum)
     shared = list(itertools.compress(lines, widest))
@@ -83,7 +89,7 @@ def stand(places: list[Place], lines: list[Line], section: Section) -> Ranking:
 
 
 def is_close(lines: list[Line], first: str, other: str) -> bool:
-    """Whether the first's lead could be noise. Both ran every line."""
+    """Tell whether the first's lead could be noise. Both must have run every line."""
     is_apart = any(ran_apart(line[first], line[other]) for line in lines)
     times = _by_round(lines, first), _by_round(lines, other)
     return between(*times, is_apart=is_apart) is not Outcome.FASTER
@@ -113,7 +119,7 @@ def speedup(lines: list[Line], name: str, other: str | None) -> float | None:
 
 @dataclass(frozen=True)
 class Lead:
-    """The figures of a standing's first leader, as geometric means over its shapes."""
+    """The figures of a ranking's first leader, as geometric means over its shapes."""
 
     wins: int
     runner_up: str | None
@@ -124,7 +130,7 @@ class Lead:
 
 @dataclass(frozen=True)
 class Crossover:
-    """Between two sizes along the first axis."""
+    """A change of the faster kernel, between two sizes along the first axis."""
 
     last: int
     first: int

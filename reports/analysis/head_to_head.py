@@ -39,7 +39,10 @@ class HeadToHead:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Rounds say nothing of the noise between runs or cards."""
+        """Give the speedup's interval, if both kernels ran in one run and on one card.
+
+        Rounds say nothing of the noise between runs or cards.
+        """
         if self.speedup is None or self.is_apart:
             return None
         sides = self.rivals[0]["round_times"], self.own["round_times"]
@@ -47,7 +50,10 @@ class HeadToHead:
 
 
 def head_to_heads(report: Report, globs: list[str]) -> list[list[HeadToHead]]:
-    """A list for each kernel and operation. Runs stay apart, as the code may differ."""
+    """Set the named kernels against their rivals, in a list for each kernel and operation.
+
+    Runs stay apart, as the code may differ.
+    """
     results = report.results
     contenders = [row for row in results.measurements if row.role == "contender"]
     named = require_named(globs, contenders)
@@ -80,6 +86,6 @@ def _competes(row: Row, baselines: list[str]) -> bool:
 
 
 def _nearest(field: list[Row], own: Row) -> list[Row]:
-    """Each rival's row from the same run, or else from its latest, and never its luckiest."""
+    """Pick each rival's row from the same run, or else from its latest, and never its luckiest."""
     in_order = sorted(field, key=lambda row: row["run"] == own["run"])
     return list({(row["impl"], row["env"]): row for row in in_order}.values())

@@ -36,7 +36,7 @@ def parts_of(model: PlannedModel, sections: list[Section]) -> list[ModelPart]:
 
 
 def lacking(model: PlannedModel, sections: list[Section]) -> Weight | None:
-    """If no section has all of its share of the model, a layer that shows why."""
+    """Give a layer that shows why no section has all of its share of the model, if none has."""
     gaps = [absent(part) for part in _candidates(model, sections)]
     return min(gaps, key=len, default=model.weights)[0] if all(gaps) else None
 
@@ -48,7 +48,7 @@ def absent(part: ModelPart) -> list[Weight]:
 
 
 def line_sides(operation: Description, sizes: Mapping[str, int | str]) -> Sides:
-    """Every size but the number of tokens."""
+    """Give every size but the number of tokens."""
     return tuple(map(sizes.get, operation.axes[1:]))
 
 
@@ -58,7 +58,10 @@ def weight_sides(operation: Description, weight: Weight) -> Sides:
 
 
 def combinations(model: PlannedModel, parts: list[ModelPart]) -> Iterator[list[ModelPart]]:
-    """Each way in which several sections share the model, under one setting and the same inputs."""
+    """Give each way in which several sections share the model.
+
+    They must have one setting, and the same inputs.
+    """
     groups: dict[tuple[str | None, ...], dict[str, list[ModelPart]]] = defaultdict(dict)
     for part in parts:
         # An unquantised model is summed as it would run in each format.

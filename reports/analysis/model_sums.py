@@ -45,7 +45,7 @@ class Total:
 
 @dataclass(frozen=True)
 class ModelSums:
-    """Of the layers that one section measured."""
+    """The summed times of the layers that one section measured."""
 
     model: PlannedModel
     section: Section
@@ -56,7 +56,10 @@ class ModelSums:
 
 @dataclass(frozen=True)
 class WholeSums:
-    """Of several sections, such as a dense one and the experts. Each has a total of its own."""
+    """The summed times of several sections, such as a dense one and the experts.
+
+    Each has a total of its own.
+    """
 
     model: PlannedModel
     parts: list[ModelPart]
@@ -90,7 +93,10 @@ def _fastest_quantisers(frame: pd.DataFrame) -> Quantisers:
 
 
 def _activations(row: Row, quantiser: str) -> Hashable:
-    """A server can call only what is in its own environment."""
+    """Give the key that matches a product with the cast of its activations.
+
+    A server can call only what is in its own environment.
+    """
     fields = tuple(pair for pair in row["fields"] if pair[0] in describe(quantiser).fields)
     sizes = tuple(map(row["sizes"].get, describe(row["op"]).activations or ()))
     return quantiser, fields, sizes, *(row[name] for name in (*SETTING, "env"))
@@ -124,7 +130,10 @@ def _whole(model: PlannedModel, parts: list[ModelPart], quantisers: Quantisers) 
 
 
 def _columns_by_choice(section: Section) -> dict[SumColumn, list[str]]:
-    """The yardstick, and each environment. Sections share no more than that."""
+    """Group a section's columns: the yardstick's, and each environment's.
+
+    Sections share no more than that.
+    """
     found = {SumColumn("yardstick", ()): [*section.yardstick.columns]} if section.yardstick else {}
     rows = {name: row for line in section.measured.values() for name, row in line.items()}
     runs = {(row["env"], row["run"]) for row in rows.values()}
@@ -137,7 +146,7 @@ def _columns_by_choice(section: Section) -> dict[SumColumn, list[str]]:
 
 
 def _layers(model: PlannedModel, part: ModelPart) -> dict[int, list[Counted]]:
-    """By the number of tokens."""
+    """Give each layer's count and its line of rows, by the number of tokens."""
     operation = part.section.operation
     lines: dict[int, dict[Sides, dict[str, Row]]] = defaultdict(dict)
     for line in filter(None, part.section.measured.values()):

@@ -41,7 +41,10 @@ class Estimate:
     time_us: float
 
     def interval(self, tested: float = 1) -> tuple[float, float] | None:
-        """All the `tested` intervals hold at once, with the stated confidence."""
+        """Give the confidence interval, or None if the noise is not known.
+
+        All the `tested` intervals hold at once, with the stated confidence.
+        """
         if not self.freedom:
             return None
         spread = _quantile(self.freedom, tested) * math.sqrt(self.variance * self.weight)
@@ -49,7 +52,7 @@ class Estimate:
         return self.value / factor, self.value * factor
 
     def chance(self) -> float:
-        """Of a ratio this far from 1, either way, if nothing had changed."""
+        """Give the chance of a ratio this far from 1, either way, if nothing had changed."""
         if not self.freedom:
             return 1.0
         from scipy import special
@@ -67,7 +70,10 @@ def ratio_of(new: Rounds, old: Rounds) -> Estimate:
 
 
 def is_noisy(rounds: Rounds) -> bool:
-    """This sees only the spread, never a rival or a baseline, so stopping on it favours no time."""
+    """Tell whether the time's interval is too wide.
+
+    This sees only the spread, never a rival or a baseline, so stopping on it favours no time.
+    """
     estimate = time_of(rounds)
     interval = estimate.interval()
     return interval is not None and interval[1] > estimate.value * (1 + _WIDEST_INTERVAL)
@@ -125,7 +131,7 @@ def pooled(estimates: list[Estimate]) -> list[Estimate]:
 
 
 def _log_bias(half_freedom: np.ndarray) -> np.ndarray:
-    """By how much the logarithm of a sample variance is too low, on average."""
+    """Give by how much the logarithm of a sample variance is too low, on average."""
     from scipy import special
 
     bias: np.ndarray = special.digamma(half_freedom) - np.log(half_freedom)

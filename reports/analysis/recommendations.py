@@ -43,7 +43,7 @@ class Pick:
 
 @dataclass(frozen=True)
 class SpeedGap:
-    """Between one kernel and the fastest choice, on the shapes where that is wide."""
+    """The gap between one kernel and the fastest choice, on the shapes where it is wide."""
 
     name: str
     spans: list[list[Place]]  # Sizes that are neighbours, or else all the modes.
@@ -79,7 +79,7 @@ class Findings:
 
     @cached_property
     def picks(self) -> list[Pick]:
-        """As few ranges as there can be, if a tie may go either way."""
+        """Recommend kernels in as few ranges as there can be, if a tie may go either way."""
         groups: list[list[Ranking]] = []
         for standing in self.standings:
             # Sizes join only their neighbours, but modes have no order.
@@ -92,7 +92,7 @@ class Findings:
 
     @cached_property
     def overall(self) -> Pick:
-        """One pick for all the shapes. There must be a standing."""
+        """Give one pick for all the shapes. There must be a ranking."""
         return self.picks[0] if len(self.picks) == 1 else self._pick(self.standings)
 
     @property
@@ -106,7 +106,7 @@ class Findings:
 
     @cached_property
     def headroom(self) -> list[SpeedGap]:
-        """Where one of our own kernels, or even an emulation, is faster than every choice."""
+        """Find where one of our own kernels, or even an emulation, is faster than every choice."""
         names = (name for name in self.section.contenders if name not in self.section.choices)
         return list(filter(None, (self._gap(name, -1, _WORTH_GAINING) for name in names)))
 
@@ -133,7 +133,10 @@ class Findings:
         return Pick(standing, speedup(lines, first, yardstick), worst, losses.get(worst or "", 0))
 
     def _gap(self, name: str, sign: int, least: float) -> SpeedGap | None:
-        """With a `sign` of 1 the kernel is the slower side, and with -1 the faster."""
+        """Find where a kernel and the fastest choice differ by a ratio of `least` or more.
+
+        With a `sign` of 1 the kernel is the slower side, and with -1 the faster.
+        """
         ran, wide = 0, []
         for label, (best, *tied) in self.section.leaders.items():
             if name in (line := self.section.latest[label]):
@@ -152,7 +155,7 @@ class Findings:
         )
 
     def _spans(self, places: list[Place]) -> list[list[Place]]:
-        """A range must not take in a size at which there is no gap."""
+        """Group places into ranges, none of which takes in a size at which there is no gap."""
         if any(isinstance(place, str) for place in places):
             return [places]
         every = sorted({*places, *(place for own in self.standings for place in own.places)})
@@ -161,7 +164,10 @@ class Findings:
 
 
 def _agree(group: list[Ranking], standing: Ranking) -> bool:
-    """Where the yardstick is faster than every kernel, it matters little which of them leads."""
+    """Tell whether a ranking can share a pick with a group of them.
+
+    Where the yardstick is faster than every kernel, it matters little which of them leads.
+    """
     if group[0].beats_yardstick != standing.beats_yardstick:
         return False
     bare = [replace(part, lines=[]) for part in (*group, standing)]

@@ -29,12 +29,15 @@ class Report:
 
     @cached_property
     def findings(self) -> list[Findings]:
-        """For each section."""
+        """Give the findings of each section."""
         return list(map(Findings, self.sections))
 
     @cached_property
     def likely_models(self) -> list[PlannedModel]:
-        """Those with a weight that some case has. Matching a model in full is far slower."""
+        """Give the models with a weight that some case has.
+
+        Matching a model in full is far slower.
+        """
         shapes = dict(zip(self.frame["shape"].tolist(), self.frame["sizes"].tolist(), strict=True))
         sides = {
             frozenset(pair)

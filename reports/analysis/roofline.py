@@ -26,9 +26,10 @@ Ceilings = Mapping[str, float]
 
 
 def roofline(cells: pd.DataFrame, ceilings: Ceilings) -> pd.DataFrame:
-    """The ceiling that binds is the one of which a cell reaches the larger fraction.
+    """Give each cell's fraction of the roofline, and the ceiling that binds it.
 
-    A cell that lacks a ceiling or a rate is left out.
+    That is the one of which it reaches the larger fraction. A cell that lacks a ceiling or a rate
+    is left out.
     """
     copy, (dtypes, matmul) = ceilings.get(MEMORY, np.nan), _matmuls(cells, ceilings)
     of_copy, of_matmul = cells["gb_s"] / copy, cells["tflops"] / matmul
@@ -50,7 +51,7 @@ def roofline(cells: pd.DataFrame, ceilings: Ceilings) -> pd.DataFrame:
 
 
 def _either(is_first: np.ndarray, first: object, second: object) -> np.ndarray:
-    """As objects, so that the cells share their texts."""
+    """Choose as `np.where` does, but among objects, so that the cells share their texts."""
     return np.where(is_first, np.array(first, dtype=object), np.array(second, dtype=object))
 
 
@@ -72,13 +73,19 @@ def beyond_physics(cells: pd.DataFrame, gpu: Gpu, ceilings: Ceilings) -> "pd.Ser
 def _matmuls(
     cells: pd.DataFrame, ceilings: Ceilings
 ) -> tuple["pd.Series[str]", "pd.Series[float]"]:
-    """A device with no matmul in a cell's type can only emulate it in BF16."""
+    """Give the type and the rate of each cell's matmul ceiling.
+
+    A device with no matmul in a cell's type can only emulate it in BF16.
+    """
     dtypes = cells["math_dtype"].where(cells["math_dtype"].isin(list(ceilings)), "bf16")
     return dtypes, dtypes.map(ceilings).astype(float)
 
 
 def _memory_traffic(cells: pd.DataFrame, gpu: Gpu) -> "pd.Series[float]":
-    """A cold call reads each input once. Its last writes may stay in their half of L2."""
+    """Give the least bytes that each call moves to or from memory.
+
+    A cold call reads each input once. Its last writes may stay in their half of L2.
+    """
     l2, moved = gpu.l2_bytes or _LARGEST_L2, cells["bytes_moved"].fillna(0)
     # Without the split, a cast reads at least a third. A product may read next to nothing.
     read = cells["input_bytes"].fillna(moved / 3 * (cells["flops"].fillna(0) == 0))

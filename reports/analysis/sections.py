@@ -46,7 +46,7 @@ class Yardstick:
 
     @property
     def column(self) -> str:
-        """Its key in a line of `Section.latest`."""
+        """Give its key in a line of `Section.latest`."""
         return self.name if self.columns[1:] else self.columns[0]
 
 
@@ -63,7 +63,7 @@ class Section:
 
     @cached_property
     def first(self) -> Row:
-        """A contender, for what they all share."""
+        """Give one contender's row, for what they all share."""
         return records(self.cells[:1])[0]
 
     @property
@@ -76,12 +76,15 @@ class Section:
 
     @property
     def is_huge(self) -> bool:
-        """Too large to show each shape. GitHub shows no file past half a megabyte."""
+        """Tell whether it is too large to show each shape.
+
+        GitHub shows no file past half a megabyte.
+        """
         return len(self.cells) > _MOST_DETAILED_CELLS
 
     @cached_property
     def yardstick(self) -> Yardstick | None:
-        """The work that findings and sums are set against."""
+        """Give the work that findings and sums are set against."""
         pairs = self.cells[["column", "op"]].drop_duplicates().itertuples(index=False)
         names = {
             column: name
@@ -98,28 +101,28 @@ class Section:
 
     @cached_property
     def impls(self) -> dict[str, str]:
-        """Of each column."""
+        """Give the implementation of each column."""
         impls = dict(zip(self.cells["column"].tolist(), self.cells["impl"].tolist(), strict=True))
         return {self.yardstick.column: self.yardstick.name} | impls if self.yardstick else impls
 
     @cached_property
     def choices(self) -> list[str]:
-        """The contenders that findings are about: neither our own kernels nor emulations."""
+        """Give the contenders that findings are about: neither our own kernels nor emulations."""
         return [name for name in self.contenders if competes(self.impls[name])]
 
     @cached_property
     def breadth(self) -> int:
-        """How many choices have a time."""
+        """Count the choices that have a time."""
         return len({name for line in self.latest.values() for name in line} & {*self.choices})
 
     @cached_property
     def wrong(self) -> set[str]:
-        """The columns that gave a wrong result on any line."""
+        """Give the columns that had a wrong result on any line."""
         return set(self.cells["column"][self.cells["status"] == "wrong"])
 
     @cached_property
     def with_caveats(self) -> set[str]:
-        """The columns that have a caveat on any line."""
+        """Give the columns that have a caveat on any line."""
         return {n for rows in self.measured.values() for n, row in rows.items() if row["caveats"]}
 
     @cached_property
@@ -128,7 +131,7 @@ class Section:
 
     @cached_property
     def sides(self) -> set[tuple[int | str | None, ...]]:
-        """Of each line, every size but the first."""
+        """Give each line's sizes, without the first."""
         sizes = self.cells["sizes"][~self.cells["line"].duplicated().to_numpy()]
         axes = self.operation.axes[1:]
         return {tuple(map(own.get, axes)) for own in sizes.tolist()}
@@ -159,7 +162,7 @@ class Section:
 
     @cached_property
     def measured(self) -> dict[str, dict[str, Row]]:
-        """The cells that have a time, by line and then by column."""
+        """Give the cells that have a time, by line and then by column."""
         lines: dict[str, dict[str, Row]] = {line: {} for line in self.lines}
         for row in records(
             self.cells.loc[self.cells["status"] == "ok", ["line", "column", *_LISTED]]
@@ -169,7 +172,10 @@ class Section:
 
     @cached_property
     def latest(self) -> dict[str, dict[str, Row]]:
-        """The same, as findings take them. Of several yardsticks, each line names its fastest."""
+        """Give `measured` as findings take it, without what a later run judged again.
+
+        Of several yardsticks, each line names its fastest.
+        """
         lines, yardstick = self._not_judged_again(), self.yardstick
         if not yardstick or yardstick.column in self.yardsticks:
             return lines
@@ -181,7 +187,7 @@ class Section:
         }
 
     def _not_judged_again(self) -> dict[str, dict[str, Row]]:
-        """By a later run. No kernel competes with itself."""
+        """Give `measured` without what a later run judged again. No kernel competes with itself."""
         if self.cells["run"].nunique() < 2:
             return self.measured
         judged = self.cells[self.cells["status"].isin(JUDGED)]
@@ -194,17 +200,17 @@ class Section:
 
     @cached_property
     def rankings(self) -> dict[str, list[str]]:
-        """For each line, the choices that were right, fastest first."""
+        """Give, for each line, the choices that were right, fastest first."""
         return {line: ranking(rows, self.choices) for line, rows in self.latest.items()}
 
     @cached_property
     def leaders(self) -> dict[str, list[str]]:
-        """For each line that has a choice: the fastest, and those that it does not beat."""
+        """Give, for each line that has a choice, the fastest and those that it does not beat."""
         rankings = self.rankings.items()
         return {line: leading(self.latest[line], names) for line, names in rankings if names}
 
     def speedup(self, column: str, baseline: str) -> tuple[float, int]:
-        """The geometric mean over the lines that both ran, and the number of those lines."""
+        """Give the geometric mean speedup over the lines that both ran, and the number of those."""
         ratios = (self.times[baseline] / self.times[column]).dropna()
         return geometric_mean(ratios), len(ratios)
 
@@ -256,7 +262,7 @@ def split_sections(frame: pd.DataFrame) -> list[Section]:
 
 
 def _short_name(section: Section, sections: list[Section]) -> str:
-    """The operation, and what sets this section apart."""
+    """Name a section by its operation, and by what sets it apart."""
     first = section.first
     siblings = [s.first["fields"] for s in sections if s.first["op"] == first["op"]]
     fields = fields_text(f for f in first["fields"] if not all(f in other for other in siblings))
@@ -292,7 +298,10 @@ def _section(contenders: pd.DataFrame, yardsticks: pd.DataFrame) -> Section:
 
 
 def _line_labels(rows: pd.DataFrame) -> "pd.Series[str]":
-    """A shape whose rows saw different inputs gets a line for each set of inputs."""
+    """Label each row's line.
+
+    A shape whose rows saw different inputs gets a line for each set of inputs.
+    """
     shapes, names = rows["shape"].astype("string"), ["input_digest", "op_revision"]
     if rows[["shape", *names]].dropna().drop_duplicates()["shape"].is_unique:
         return shapes

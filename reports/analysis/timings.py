@@ -89,11 +89,14 @@ def conditions(rounds: list[Measurement], gpu: Gpu | None) -> Conditions:
 
 
 def _is_at_top(state: Clocks, gpu: Gpu | None) -> bool:
-    """NVML's reasons outlast the throttling, so a measured clock near the top overrules them."""
+    """Tell whether the measured clock is near the GPU's top one.
+
+    That overrules NVML's reasons, which outlast the throttling.
+    """
     top = gpu and gpu.max_sm_mhz
     return bool(top and state.measured_mhz and state.measured_mhz >= 0.95 * top)
 
 
 def _median(values: list[float]) -> float:
-    """Most lists here hold one value."""
+    # Most lists here hold one value.
     return values[0] if len(values) == 1 else statistics.median(values)

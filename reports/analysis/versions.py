@@ -7,7 +7,10 @@ from packaging.version import InvalidVersion, Version
 
 
 def version_key(env: str, vendor: str) -> tuple[Any, ...]:
-    """An own build follows its pin. A user may name a version anything, and those come last."""
+    """Give a key that sorts a vendor's environments by version.
+
+    An own build follows its pin. A user may name a version anything, and those come last.
+    """
     version, _, label = env.removeprefix(f"{vendor}-").partition("+")
     try:
         return 0, Version(version), _natural(version), _natural(label)

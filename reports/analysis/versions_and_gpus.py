@@ -25,7 +25,7 @@ class Upgrade:
 
 @dataclass(frozen=True)
 class OnGpu:
-    """Geometric means."""
+    """One implementation's figures on one GPU model, as geometric means."""
 
     time_us: float
     speedup: float  # Over the first GPU that ran it.
@@ -53,7 +53,10 @@ def upgrades(section: Section) -> Iterator[Upgrade]:
 
 
 def across_gpus(timed: pd.DataFrame) -> Iterator[AcrossGpus]:
-    """Over the cases that ran on each GPU with the same inputs, in its latest run."""
+    """Compare each implementation across GPU models.
+
+    The means are over the cases that ran on each GPU with the same inputs, in its latest run.
+    """
     models = list(timed["gpu"].unique())
     for _, group in timed.groupby(["op", "variant", "impl", "env", *SETTING[1:]], sort=False):
         # The frame is in the order of the runs.

@@ -69,7 +69,7 @@ def _model_views(model: PlannedModel, part: ModelPart) -> Iterator[View]:
 
 
 def _sum(counts: list[int], rows: list[Row]) -> Row:
-    """With what it takes to rank it."""
+    """Sum rows, each times its count, into one that has what it takes to rank it."""
 
     def total(times: tuple[float, ...]) -> float:
         return sum(count * time for count, time in zip(counts, times, strict=True))

@@ -63,14 +63,17 @@ class Conclusion:
 
 
 def require_threshold(percent: float) -> float:
-    """Give it as a fraction."""
+    """Check `--threshold`, which is in percent, and give it as a fraction."""
     if not 0 <= percent <= 1000:
         raise ReportError(f"--threshold must be from 0 to 1000 percent, not {percent:g}")
     return percent / 100
 
 
 def compare(old: Side, new: Side, threshold: float, *, strict: bool = False) -> Comparison:
-    """If `strict`, the gate wants every cell of the old side."""
+    """Judge the new side against the old.
+
+    If `strict`, the gate wants every cell of the old side.
+    """
     pairing = pair_cells(old, new)
     judged = excuse_retuned(judge_pairs(pairing.pairs, threshold), old, new)
     cells = worst_first(judged + judge_newcomers(pairing.only_new))
@@ -86,7 +89,7 @@ def compare(old: Side, new: Side, threshold: float, *, strict: bool = False) -> 
 
 
 def as_gate(comparison: Comparison) -> Conclusion:
-    """For an upgrade: nothing may get worse."""
+    """Conclude on a comparison as the gate of an upgrade: nothing may get worse."""
     if failures := sum(cell.verdict in WORSE for cell in comparison.gating):
         verdict = Conclusion(FAILED, f"Failed: {failures} of the cells got worse.")
     else:
@@ -95,7 +98,10 @@ def as_gate(comparison: Comparison) -> Conclusion:
 
 
 def as_reproduction(comparison: Comparison) -> Conclusion:
-    """A faster time fails too. On another GPU model, only the inputs and the accuracy count."""
+    """Conclude on whether the new side reproduces the old.
+
+    A faster time fails too. On another GPU model, only the inputs and the accuracy count.
+    """
     cells, coverage = comparison.gating, comparison.coverage
     checked = sum(cell.shares_inputs for cell in cells)
     is_same_model = comparison.old.run.gpu == comparison.new.run.gpu

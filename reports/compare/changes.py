@@ -65,7 +65,10 @@ def _of_environment(side: Side, env: PlannedEnvironment) -> dict[str, Any]:
 
 
 def ceiling_moves(old: Side, new: Side, threshold: float) -> list[str]:
-    """No vendor's code runs in a ceiling, so a move there points at the card or at torch."""
+    """Warn of each ceiling whose time changed by more than the threshold.
+
+    No vendor's code runs in a ceiling, so a move there points at the card or at torch.
+    """
     if (old.run.gpu, old.run.method) != (new.run.gpu, new.run.method):
         return []
     times = [

@@ -20,7 +20,7 @@ class Coverage:
 
     @property
     def is_thin(self) -> bool:
-        """A subset of either side is fine. Two runs that mostly miss each other are not."""
+        """Tell whether the two runs mostly miss each other. A subset of either side is fine."""
         return 2 * self.shared < min(self.old, self.new)
 
 

@@ -19,7 +19,7 @@ class DispatchChoice:
 
 @dataclass(frozen=True)
 class Switch:
-    """Each side holds only what the other lacks."""
+    """A change in a server's choice of kernel. Each side holds only what the other lacks."""
 
     old: DispatchChoice
     new: DispatchChoice
@@ -53,7 +53,10 @@ def _choice(backend: str | None, kernels: tuple[str, ...]) -> DispatchChoice:
 
 
 def kernel_family(name: str) -> str:
-    """Without its template arguments, since another tile size is not another kernel."""
+    """Give a kernel's name without its template arguments.
+
+    Another tile size is not another kernel.
+    """
     name = name.replace("(anonymous namespace)::", "").removeprefix("void ")
     family = re.split(r"[<(]", name, maxsplit=1)[0].strip()
     # Every CUTLASS kernel has one entry point, and is named by its first argument.
@@ -62,7 +65,7 @@ def kernel_family(name: str) -> str:
 
 
 def _beyond(choice: DispatchChoice, other: DispatchChoice) -> DispatchChoice:
-    """What was not recorded on one side is no change."""
+    """Give what `choice` has and `other` lacks. What was not recorded on one side is no change."""
     backend = choice.backend if other.backend not in (None, choice.backend) else None
     kernels = (name for name in choice.kernels if other.kernels and name not in other.kernels)
     return DispatchChoice(backend, tuple(kernels))

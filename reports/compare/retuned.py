@@ -22,7 +22,10 @@ class _Compiled(NamedTuple):
 
 
 def excuse_retuned(cells: list[Judged], old: Side, new: Side) -> list[Judged]:
-    """A change in the compiler or the library is still judged, since it may be the cause."""
+    """Withdraw the verdict on a time where torch.compile only chose other tiles.
+
+    A change in the compiler or the library is still judged, since it may be the cause.
+    """
     olds, news = _compiled(old), _compiled(new)
 
     def is_retuned(cell: Judged) -> bool:

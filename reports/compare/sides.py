@@ -43,7 +43,10 @@ def side_of(report: Report, wanted: str = "", defaults: Container[str] = ()) -> 
 
 
 def find_environment(run: Run, wanted: str, defaults: Container[str] = ()) -> PlannedEnvironment:
-    """The version may be left out, as in vllm or vllm+mine. Of several, it means a default pin."""
+    """Find one environment of a run by its name.
+
+    The version may be left out, as in vllm or vllm+mine. Of several, it means a default pin.
+    """
     found = [env for env in run.environments if wanted in (env.name, _without_version(env))]
     found = [env for env in found if env.name.partition("+")[0] in defaults] or found
     if len(found) != 1:
@@ -57,7 +60,10 @@ def _without_version(env: PlannedEnvironment) -> str:
 
 
 def pair_environments(old: Side, new: Side) -> list[tuple[PlannedEnvironment, PlannedEnvironment]]:
-    """By name, and then by vendor, so that an upgrade is compared with what it replaced."""
+    """Pair the two sides' environments by name, and then by vendor.
+
+    So an upgrade is compared with what it replaced.
+    """
     if old.names_its_env and new.names_its_env:
         return [(old.envs[0], new.envs[0])]
     pairs = [(a, b) for a in old.envs for b in new.envs if a.name == b.name]
@@ -108,5 +114,5 @@ def _cells(side: Side) -> list[Row]:
 
 
 def key_of(row: Row) -> tuple[str | None, ...]:
-    """As a measurement's key, without the round."""
+    """Give a row's key, which is a measurement's without the round."""
     return row["env"], row["suite"], row["op"], row["case"], row["impl"]

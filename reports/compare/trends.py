@@ -20,7 +20,10 @@ class Trend:
 
 
 def trends(history: History) -> list[Trend]:
-    """Every point of a kernel is over the same cases, or a lost case would look like a change."""
+    """Give each kernel's time in each version, relative to its first.
+
+    Every point of a kernel is over the same cases, or a lost case would look like a change.
+    """
     times: dict[tuple[str, str], dict[int, dict[tuple[str, ...], float]]] = defaultdict(dict)
     failing = defaultdict(set)
     for place, side in enumerate(history.sides):

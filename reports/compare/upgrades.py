@@ -24,7 +24,7 @@ _READ += ["cause", "caveats"]
 
 
 class Effect(StrEnum):
-    """In the order in which they are shown."""
+    """What an upgrade does to a cell, in the order in which they are shown."""
 
     WRONG = "now wrong"
     FAILS = "now failing"
@@ -89,13 +89,16 @@ def histories(report: Report) -> Iterator[History]:
 
 
 def mean_ratio(cells: list[Judged]) -> float | None:
-    """The new time over the old."""
+    """Give the geometric mean of the new time over the old."""
     ratios = [cell.ratio for cell in cells if cell.ratio]
     return geometric_mean(ratios) if ratios else None
 
 
 def _sides(report: Report, run: Run, envs: list[PlannedEnvironment]) -> list[Side]:
-    """A report may hold other runs of these environments, on other cards."""
+    """Make a side for each of these environments, from this run alone.
+
+    A report may hold other runs of these environments, on other cards.
+    """
     names = {env.name for env in envs}
     own = [row for row in report.results.measurements if row.env in names and row.run == run.run]
     results = replace(

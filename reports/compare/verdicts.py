@@ -26,7 +26,7 @@ _identity = operator.itemgetter(*_IDENTITY)
 
 
 class Verdict(StrEnum):
-    """In the order in which they are shown."""
+    """The verdicts on a pair of cells, in the order in which they are shown."""
 
     BROKEN = "no longer ok"
     NOW_FAILS = "now fails"
@@ -61,7 +61,10 @@ class Judged(NamedTuple):
 
     @property
     def gates(self) -> bool:
-        """A yardstick is no part of what is being judged, so it only warns."""
+        """Tell whether this cell can fail the comparison.
+
+        A yardstick is no part of what is being judged, so it only warns.
+        """
         return is_contender(self.new)
 
     @property
@@ -74,7 +77,10 @@ class Judged(NamedTuple):
 
     @property
     def lost_inputs(self) -> bool:
-        """One revision of an operation must give the same bits everywhere."""
+        """Tell whether the inputs differ, although the operation's revision is the same.
+
+        One revision of an operation must give the same bits everywhere.
+        """
         differing = _differences(self.old, self.new, _IDENTITY[-2:])
         return _both_ok(self.old, self.new) and differing == ["input_digest"]
 
@@ -82,7 +88,10 @@ class Judged(NamedTuple):
 def judge_pairs(
     pairs: list[tuple[Row, Row]], threshold: float, card_allowance: float = CARD_ALLOWANCE
 ) -> list[Judged]:
-    """The contenders in order, then the yardsticks, which have no say in a contender's interval."""
+    """Judge each pair: the contenders in order, and then the yardsticks.
+
+    Yardsticks have no say in a contender's interval.
+    """
     cells = _judge_together([p for p in pairs if is_contender(p[1])], threshold, card_allowance)
     if len(cells) < len(pairs):
         cells += [c for c in _judge_together(pairs, threshold, card_allowance) if not c.gates]
@@ -90,7 +99,10 @@ def judge_pairs(
 
 
 def judge_newcomers(rows: list[Row]) -> list[Judged]:
-    """A wrong result needs no baseline."""
+    """Fail the cells that only the new side has, if they are wrong.
+
+    A wrong result needs no baseline.
+    """
     return [
         Judged(dict.fromkeys(row), row, Verdict.NOW_FAILS, f"wrong: {row['reason']} (not in OLD)")
         for row in rows
@@ -106,7 +118,7 @@ def worst_first(cells: list[Judged]) -> list[Judged]:
 
 
 def limit_across_cards(threshold: float, card_allowance: float = CARD_ALLOWANCE) -> float:
-    """The largest ratio that is no change."""
+    """Give the largest ratio that is no change, between two cards."""
     return (1 + threshold) * (1 + card_allowance)
 
 
@@ -137,7 +149,7 @@ def _limit(old: Row, new: Row, threshold: float, card_allowance: float) -> float
 
 
 def _allowances(ratios: dict[int, noise.Estimate], limits: list[float]) -> dict[int, float]:
-    """For how many tests each cell's interval must allow.
+    """Give the number of tests that each cell's interval must allow for.
 
     That is all of them, unless several cells are past the limit in one direction. Those share the
     risk, as in Benjamini and Hochberg (1995), so unchanged code fails no more often.
@@ -158,7 +170,10 @@ def _both_ok(old: Row, new: Row) -> bool:
 
 
 def _changed_card(old: Row, new: Row) -> bool:
-    """Within one model. Results that name no card get no allowance."""
+    """Tell whether two rows ran on different cards of one model.
+
+    Results that name no card get no allowance.
+    """
     is_known = old["cards"] and new["cards"]
     return bool(is_known and old["cards"] != new["cards"] and old["gpu"] == new["gpu"])
 
@@ -197,7 +212,10 @@ def _judge(old: Row, new: Row, ratio: noise.Estimate | None, tested: float, limi
 def _sign_of_slowing(
     old: noise.Rounds, new: noise.Rounds, ratio: float, limit: float
 ) -> str | None:
-    """Slow rounds widen their own interval, and must not hide in it."""
+    """Name any sign in the rounds that the new side is slower.
+
+    Slow rounds widen their own interval, and must not hide in it.
+    """
     if min(new) > max(old) * limit:
         return "slower in every round"
     if ratio > limit + TIE_REACH:

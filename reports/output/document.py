@@ -17,7 +17,7 @@ class Command:
 
 @dataclass(frozen=True)
 class Links:
-    """To other pages. A report that is all one text has no use for them."""
+    """Links to other pages. A report that is all one text has no use for them."""
 
     lead: str
     pages: dict[str, str]  # The text of each link, by the name of its page.
@@ -53,7 +53,7 @@ def by_page(parts: list[DocumentPart]) -> dict[str, list[DocumentPart]]:
 
 
 def file_names(texts: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:
-    """A safe and distinct name for each text, which may be a user's."""
+    """Give a safe and distinct file name for each text, which may be a user's."""
     names: dict[str, str] = {}
     used = set(taken)
     for text in dict.fromkeys(texts):

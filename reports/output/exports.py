@@ -35,7 +35,10 @@ _FLOATS = TypeAdapter(list[float])
 
 
 def load_frame(*folders: str | os.PathLike[str]) -> pd.DataFrame:
-    """Give the CSV's rows, with each cell's raw times in `samples_us`: a list for each round."""
+    """Load results folders as a pandas DataFrame, with one row for each cell.
+
+    It has the CSV's rows, with each cell's raw times in `samples_us`: a list for each round.
+    """
     if not folders:
         raise TypeError("give at least one results folder")
     results = load_results([Path(folder).expanduser() for folder in folders])
@@ -64,7 +67,7 @@ def render_csv(report: Report) -> str:
 
 
 def _csv_column(column: "pd.Series[Any]", known: _Fields) -> list[str]:
-    """Most columns repeat a few values, so each is written once."""
+    """Give a column's CSV fields. Most columns repeat a few values, so each is written once."""
     if column.dtype == object:
         return list(map(known.__getitem__, column.tolist()))
     places, numbers = pd.factorize(column)
@@ -77,7 +80,10 @@ def _csv_column(column: "pd.Series[Any]", known: _Fields) -> list[str]:
 
 
 def _float_texts(numbers: np.ndarray) -> list[str]:
-    """As `str` writes them. pydantic is many times quicker, and differs only in its exponents."""
+    """Write floats as `str` does.
+
+    This uses pydantic, which is many times quicker, and differs only in its exponents.
+    """
     texts = _FLOATS.dump_json(numbers.tolist()).decode()[1:-1].split(",") if len(numbers) else []
     for place in np.flatnonzero((abs(numbers) < 1e-4) | (abs(numbers) >= 1e15)):
         texts[place] = str(float(numbers[place]))
@@ -107,7 +113,7 @@ def render_json(report: Report) -> str:
 
 
 def render_best(report: Report) -> str:
-    """The fastest right kernel for each shape: of all, and within each environment."""
+    """Write as JSON the fastest right kernel for each shape: of all, and in each environment."""
     choices, axes = [], [*USUAL_AXES, *further_axes(report.frame["op"])]
     for section in report.sections:
         for line, own in section.latest.items():

@@ -20,7 +20,10 @@ def front_page(
     upgrades: list[str],
     plots: list[Plot],
 ) -> list[DocumentPart]:
-    """`suites` names each suite's page, and `pages` holds every page that exists."""
+    """Give the parts of the first page.
+
+    `suites` names each suite's page, and `pages` holds every page that exists.
+    """
     findings, results, frame = report.findings, report.results, report.frame
     links = {section.name: suites[section.first["suite"]] for section in report.sections}
 

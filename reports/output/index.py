@@ -14,7 +14,10 @@ _FOLDER = "runs"
 
 
 def run_pages(report: Report) -> dict[str, Report]:
-    """By GPU, and the newest first. A page keeps its name when other runs are added."""
+    """Give each run's own report by its page: sorted by GPU, and then the newest first.
+
+    A page keeps its name when other runs are added.
+    """
     newest_first = [*report.results.runs.values()][::-1]
     runs = sorted(newest_first, key=_device)
     names = file_names(f"{_device(run)} {run.run}" for run in runs)
@@ -59,7 +62,7 @@ def _run_row(report: Report) -> list[str]:
 
 
 def _picks(reports: list[Report], links: dict[str, str]) -> list[Table]:
-    """A table for each operation and variant."""
+    """Make a table of each run's picks, for each operation and variant."""
     rows: dict[str, list[list[str]]] = {}
     for report in reports:
         for own in report.findings:

@@ -26,12 +26,12 @@ _LIST_MARK = re.compile(r"^(?!--[a-z])(\d*)([-+.)=])")
 
 
 def render_markdown(title: str, parts: list[DocumentPart]) -> str:
-    """Every page in one text."""
+    """Write every page as one Markdown text."""
     return _page(f"# {escape(title)}", parts, None)
 
 
 def markdown_files(title: str, parts: list[DocumentPart]) -> dict[str, str]:
-    """The summary, and then the pages that it links to."""
+    """Give the Markdown files by name: the summary, and then the pages that it links to."""
     files, first = {}, ReportFormat.MARKDOWN.file
     for page, own in by_page(parts).items():
         name, root, heading = first, "", f"# {escape(title)}"
@@ -43,7 +43,10 @@ def markdown_files(title: str, parts: list[DocumentPart]) -> dict[str, str]:
 
 
 def _page(heading: str, parts: list[DocumentPart], root: str | None) -> str:
-    """Pages and plots are linked only if the way to the report's folder is given."""
+    """Write one page.
+
+    Pages and plots are linked only if the way to the report's folder is given.
+    """
     blocks = [heading]
     for part in parts:
         folds = part.page != SUMMARY
@@ -86,7 +89,7 @@ def _sentence(text: str) -> str:
 
 
 def bullets(lines: list[str]) -> list[str]:
-    """One block, or none."""
+    """Write lines as one block of bullets, or as no block if there are none."""
     return ["\n".join(f"- {_sentence(line)}" for line in lines)] if lines else []
 
 
@@ -95,7 +98,7 @@ def table_blocks(tables: list[Table]) -> list[str]:
 
 
 def _pipes(table: Table) -> TableFormat:
-    """GitHub's table, with a rule that is as short as it can be."""
+    """Give the format of GitHub's tables, with a rule that is as short as it can be."""
     marks = ("--:" if index in table.numeric else "---" for index in range(len(table.headers)))
     rule, row = f"|{'|'.join(marks)}|", DataRow("| ", " | ", " |")
     return TableFormat(None, lambda widths, aligns: rule, None, None, row, row, 0, None)

@@ -18,7 +18,10 @@ _MOST_OPEN_LINES = 12
 def render_pull_request(
     every: list[list[HeadToHead]], results: Results, commands: list[list[str]]
 ) -> str:
-    """Each command is a list of quoted pieces, between which a line may break."""
+    """Write the head-to-head tables, and the commands that repeat them.
+
+    Each command is a list of quoted pieces, between which a line may break.
+    """
     blocks = []
     for duels in every:
         title = tables.title(duels, every)

@@ -36,7 +36,7 @@ class Plot:
 
 
 def version_plots(histories: list[History]) -> list[list[Plot]]:
-    """For each history, one plot or none. A table says all there is about two versions."""
+    """Give one plot or none for each history. A table says all there is about two versions."""
     found: list[list[Plot]] = []
     for index, history in enumerate(histories):
         lines = trends(history) if len(history.sides) > 2 else []
@@ -47,7 +47,7 @@ def version_plots(histories: list[History]) -> list[list[Plot]]:
 
 
 def plots_of(report: Report) -> list[list[Plot]]:
-    """For each section."""
+    """Give the plots of each section."""
     return [
         list(_plots(section, index, report.baselines))
         if index < _MOST_SECTIONS and not section.is_huge and len(section.lines) > 1
@@ -57,7 +57,7 @@ def plots_of(report: Report) -> list[list[Plot]]:
 
 
 def leading_plot(sections: list[Section], plots: list[list[Plot]]) -> list[Plot]:
-    """For the summary: the map of the section that has the most choices, if any has one."""
+    """Pick the summary's plot: the map of the section that has the most choices, if any has one."""
     ordered = sorted(zip(sections, plots, strict=True), key=lambda pair: -pair[0].breadth)
     return [plot for _, own in ordered for plot in own if plot.kind == _WINNERS][:1]
 

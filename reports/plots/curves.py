@@ -61,7 +61,7 @@ def _by_size(axes: Axes, data: Curves, sizes: list[int]) -> None:
 
 
 def _name_ends(axes: Axes, ends: list[tuple[float, Curve]]) -> None:
-    """In the order of the curves' ends, and moved apart where they would touch."""
+    """Label the curves in the order of their ends, moving apart the labels that would touch."""
     ends = sorted(ends, key=lambda end: end[0])
     to_height = axes.transScale + axes.transLimits
     height = -1.0
@@ -96,7 +96,7 @@ def _by_shape(figure: Figure, axes: Axes, data: Curves, places: list[Place]) -> 
 
 
 def _scale(axes: Axes, which: str, data: Curves, values: list[float]) -> None:
-    """A rule marks 1: the default's speed, or the roofline."""
+    """Set an axis's scale, with a rule at 1: the default's speed, or the roofline."""
     rule = axes.axhline if which == "y" else axes.axvline
     rule(1, color=INK, linewidth=1, zorder=1)
     low, high = min(*values, 1), max(*values, 1)
@@ -114,7 +114,7 @@ def _scale(axes: Axes, which: str, data: Curves, values: list[float]) -> None:
 
 
 def _spaced(sizes: list[int]) -> list[int]:
-    """Keep those whose labels do not touch on a logarithmic axis."""
+    """Keep the sizes whose labels do not touch on a logarithmic axis."""
     step, kept = math.pow(sizes[-1] / sizes[0], 1 / (_MOST_TICKS + 1)), [sizes[-1]]
     for size in sizes[-2::-1]:
         kept += [size] if size * step <= kept[-1] else []

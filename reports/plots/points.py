@@ -49,7 +49,7 @@ class Winner:
 
 
 def winner_map(section: Section) -> dict[str, dict[Place, Winner]]:
-    """By the rest of the shape, and then by the first size."""
+    """Give each shape's fastest choice, by the rest of the shape and then by the first size."""
     found: dict[str, dict[Place, Winner]] = defaultdict(dict)
     for label, (first, *tied) in section.leaders.items():
         line = section.latest[label]
@@ -73,7 +73,7 @@ def _split(row: Row) -> tuple[Place, str]:
 
 
 def default_of(section: Section, requested: list[str]) -> str | None:
-    """The baseline that was asked for, or else a server's own choice, or else the usual one."""
+    """Give the requested baseline, or else a server's own choice, or else the usual one."""
     timed = {name: row for line in section.latest.values() for name, row in line.items()}
     if asked := [
         name for name in choose_baselines(section, requested) * bool(requested) if name in timed
@@ -107,7 +107,10 @@ def _curves(
     *,
     is_ratio: bool,
 ) -> Curves:
-    """An emulation is left out, since it would flatten the rest."""
+    """Give a curve of `value_of` for each kernel.
+
+    An emulation is left out, since it would flatten the rest.
+    """
     ours = [name for name in section.contenders if section.impls[name].startswith(OWN)]
     lines = [line for line in section.latest.values() if line]
     rows = [next(iter(line.values())) for line in lines]

@@ -41,7 +41,10 @@ YARDSTICK = Style(INK, "x")
 
 
 def style_of(impl: str) -> Style:
-    """The two lists differ in length, so a colour that comes again has another marker."""
+    """Give an implementation's colour and marker.
+
+    The two lists differ in length, so a colour that comes again has another marker.
+    """
     if impl.endswith(EMULATION):
         return Style(INK, "+")
     place = _PLACES.get(impl, zlib.crc32(impl.encode(errors="replace")))

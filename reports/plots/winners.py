@@ -50,7 +50,10 @@ def winners(figure: Figure, rows: dict[str, dict[Place, Winner]], axis: str) -> 
 
 
 def _text(winner: Winner, room: int) -> str:
-    """Where there is little room, the library has a line of its own."""
+    """Write the label of one cell of the map.
+
+    Where the cell is narrow, the library has a line of its own.
+    """
     name = winner.name if len(winner.name) <= room else winner.impl
     pieces = [name] if len(name) <= room else name.split("/", 1)
     lead = "tied" if winner.is_tied else figures.ratio(winner.lead) if winner.lead else "no rival"

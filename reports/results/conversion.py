@@ -58,7 +58,7 @@ def _caveats_of(row: Measurement) -> list[str]:
 
 
 def _can_be_written(cause: Reason | None) -> bool:
-    """A later release may have codes that this one lacks."""
+    """Tell whether a cause has a sentence. A later release may have codes that this one lacks."""
     try:
         return bool(cause and str(cause))
     except KeyError:

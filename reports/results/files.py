@@ -55,18 +55,21 @@ def require_usual_packing(file: Path) -> None:
 
 
 def forms(name: str) -> list[str]:
-    """The plain one comes first."""
+    """Give a file's plain name, and then its packed ones."""
     return [name, *(name + suffix for suffix in _OPENERS)]
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
-    """In any form. macOS leaves "._name" files in archives, which are passed over."""
+    """Find the files that match a pattern, plain or packed.
+
+    macOS leaves "._name" files in archives, which are passed over.
+    """
     files = (file for form in forms(pattern) for file in folder.glob(form))
     return sorted(file for file in files if not file.name.startswith("."))
 
 
 def any_form(path: Path) -> Path:
-    """The plain file, unless only a packed one exists."""
+    """Give the plain file, unless only a packed one exists."""
     return next(filter(Path.exists, map(path.with_name, forms(path.name))), path)
 
 
@@ -75,7 +78,7 @@ def run_file(folder: Path) -> Path:
 
 
 def run_folders(parent: Path) -> list[Path]:
-    """At any depth."""
+    """Find the results folders under `parent`, at any depth."""
     return sorted({file.parent for file in matching(parent, f"**/{RUN_FILE}")})
 
 

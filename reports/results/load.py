@@ -69,7 +69,10 @@ class Results:
     folders: dict[str, Path] = field(default_factory=dict, compare=False)  # By run.
 
     def narrowed(self, is_kept: Callable[[str, Cell], bool]) -> "Results":
-        """`is_kept` gets a run's ID and a cell. What has no cell left is dropped."""
+        """Give the results with only the cells that `is_kept` accepts.
+
+        It gets a run's ID and a cell. What has no cell left is dropped.
+        """
         rows = [row for row in self.measurements if is_kept(row.run, row)]
         places = {(row.run, row.env) for row in rows}
         runs = {
@@ -89,7 +92,10 @@ class Results:
 
 
 def load_results(folders: list[Path], *, may_abridge: bool = False) -> Results:
-    """If `may_abridge`, the rows of a very large run keep only what its tables need."""
+    """Read and validate results folders.
+
+    If `may_abridge`, the rows of a very large run keep only what its tables need.
+    """
     stored: dict[Hashable, Stored] = {}
     warnings: list[str] = []
     sizes: dict[str, int] = {}
@@ -141,7 +147,7 @@ def _take(stored: dict[Hashable, Stored], run: Run, cell: Cell) -> Measurement:
 
 
 def _extra_rounds(left: Iterable[Stored], runs: dict[str, Run]) -> list[Measurement]:
-    """The only rows that a plan does not list are later rounds of its cells, within its cap."""
+    """Give the rows that no plan lists. They must be later rounds of its cells, within its cap."""
     if not (rows := {place: row for place, row in left if isinstance(row, Measurement)}):
         return []
     last = {(run.run, cell.key[:-1]): cell.round for run in runs.values() for cell in run.plan}
@@ -158,7 +164,10 @@ def _require_within_limit(measurements: int, place: Place) -> None:
 
 
 def _abridge(row: Measurement, samples: list[float]) -> None:
-    """Samples, kernel names and the sketch are two thirds of a row. The record is still ours."""
+    """Shrink a row in place, to its median and a count of kernels.
+
+    Samples, kernel names and the sketch are two thirds of a row. The record is still ours.
+    """
     row.samples_us[:] = [statistics.median(samples)] if samples else []
     row.kernels[:] = [_UNNAMED] * len(row.kernels)
     object.__setattr__(row, "residual_sketch", None)
@@ -221,7 +230,10 @@ def _read(file: Path, warnings: list[str]) -> Iterator[Stored]:
 
 
 def _current_record(line: str) -> Record | None:
-    """The quick way, for a sound line. It would take NaN, and a missing format version."""
+    """Parse a sound line of the current format quickly, or give None.
+
+    A line with NaN or no format version gets None, since the quick parser would take it.
+    """
     if _VERSION_FIELD not in line or _holds_value(line, "NaN") or _holds_value(line, "Infinity"):
         return None
     try:
@@ -232,7 +244,10 @@ def _current_record(line: str) -> Record | None:
 
 
 def _holds_value(line: str, word: str) -> bool:
-    """Reasons and sketches often hold these letters, but seldom where a value would stand."""
+    """Tell whether a word stands in a line where a JSON value would.
+
+    Reasons and sketches often hold these letters, but seldom in such a place.
+    """
     return word in line and any(
         before.removesuffix("-").rstrip().endswith((":", ",", "["))
         for before in line.split(word)[:-1]
@@ -240,7 +255,7 @@ def _holds_value(line: str, word: str) -> bool:
 
 
 def _any_record(line: str, place: Place, warnings: list[str]) -> Record | None:
-    """Give None for a blank or cut-off line, and name the cause of any other fault."""
+    """Parse any line. Give None if it is blank or cut off, and name any other fault's cause."""
     if not line.strip():
         return None
     try:
@@ -284,7 +299,7 @@ def _validate(fields: Any, place: Place) -> Record:
 
 
 def _require_evidence(row: Measurement, samples: list[float], place: Place) -> None:
-    """An `ok` row gets ranked, so it must hold real times and a check on known inputs."""
+    """Raise if an `ok` row lacks real times or a check on known inputs, since it gets ranked."""
     if row.status != "ok":
         return
     if not samples or not (samples[0] > 0 and samples[-1] < math.inf):

@@ -2,6 +2,9 @@
 
 
 def is_in(place: str, env: str) -> bool:
-    """The version may be left out, as in vllm or vllm+mine."""
+    """Tell whether `place` names this environment.
+
+    The version may be left out, as in vllm or vllm+mine.
+    """
     (wanted, _, wanted_label), (pin, _, label) = place.partition("+"), env.partition("+")
     return (pin == wanted or pin.startswith(f"{wanted}-")) and label == wanted_label

@@ -17,7 +17,7 @@ _MOST_BYTES = 1 << 20
 
 
 def _inside(text: str) -> str:
-    """The folder may be anyone's, so it can name only folders inside it."""
+    """Refuse a name that is not of a folder inside the set's own, which may be anyone's."""
     path = PurePosixPath(text)
     if len(path.parts) != 1 or path.is_absolute() or path.name == ".." or "\0" in text:
         raise ValueError(f"{text!r} is not the name of a folder beside it")
@@ -50,13 +50,13 @@ def read_set(folder: Path) -> RunSet | None:
 
 
 def members(folder: Path) -> list[Path]:
-    """The folders of a set's runs, or else the folder itself."""
+    """Give the folders of a set's runs, or else the folder itself."""
     listed = read_set(folder)
     return [folder / name for name in dict.fromkeys(listed.runs)] if listed else [folder]
 
 
 def shown_by(folder: Path, runs: list[Run]) -> set[tuple[str, str]]:
-    """Each of the folder's runs with each of its environments, less those that a set omits."""
+    """Pair each of a folder's runs with each of its environments, less those that a set omits."""
     places = {(run.run, env.name) for run in runs for env in run.environments}
     if not ((listed := read_set(folder)) and listed.envs):
         return places
@@ -70,7 +70,10 @@ def shown_by(folder: Path, runs: list[Run]) -> set[tuple[str, str]]:
 
 
 def as_one_run(runs: list[Run], folders: dict[str, Path]) -> Run:
-    """What one run of all their cells would have planned. The provenance is the last one's."""
+    """Merge runs into what one run of all their cells would have planned.
+
+    The provenance is the last one's.
+    """
     last = runs[-1]
     if len(runs) == 1:
         return last

@@ -10,7 +10,10 @@ from narrowbench.reports.results.names import is_in
 
 
 def is_named(globs: list[str], impl: str, env: str) -> bool:
-    """A glob may end in @ENV, with the version or without, as in vllm/cutlass@vllm+mine."""
+    """Tell whether a glob names this implementation.
+
+    A glob may end in @ENV, with the version or without, as in vllm/cutlass@vllm+mine.
+    """
     return any(
         fnmatchcase(impl, wanted) and (not place or is_in(place, env))
         for wanted, _, place in (glob.partition("@") for glob in globs)
@@ -36,7 +39,10 @@ def of_impls(results: Results, globs: list[str]) -> Results:
 def require_named(
     globs: list[str], cells: Sequence[Cell], option: str = "--impl"
 ) -> set[tuple[str, str]]:
-    """Give the implementations that they name, each with its environment."""
+    """Give the implementations that the globs name, each with its environment.
+
+    Refuse a glob that names none.
+    """
     known = {(cell.impl, cell.env) for cell in cells}
     for glob in globs:
         if not any(is_named([glob], *pair) for pair in known):
@@ -46,7 +52,7 @@ def require_named(
 
 
 def _keeping(results: Results, is_wanted: Callable[[Cell], bool]) -> Results:
-    """An environment that is kept keeps its ceilings, since its roofline comes from them."""
+    """Keep the wanted cells and their environments' ceilings, from which the roofline comes."""
     rows = results.measurements
     places = {(row.run, row.env) for row in rows if row.role != "ceiling" and is_wanted(row)}
     return results.narrowed(

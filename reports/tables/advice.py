@@ -90,7 +90,10 @@ def details(engine: EngineAdvice) -> list[Block]:
 
 
 def _without_times(engine: EngineAdvice) -> list[Block]:
-    """A command line would pass for advice to keep the default."""
+    """Say that there is no advice, and why.
+
+    A command line would pass for advice to keep the default.
+    """
     notes = []
     for flag in engine.flags:
         notes += [*_wrong(flag), _summary(flag), *_faults(flag, flag.backends[:1])]
@@ -222,7 +225,7 @@ def _faults(flag: FlagFinding, items: list[BackendFinding]) -> Iterator[str]:
 
 
 def _in_use(engine: EngineAdvice, flag: FlagFinding) -> list[BackendFinding]:
-    """By a command line that is shown."""
+    """Give the flag's backends that are used by a command line that is shown."""
     shown = engine.launches[any(item.purpose == ADVISED for item in engine.launches) :]
     values = {launch.choices.get(flag.flag, flag.backends[0].value) for launch in shown}
     return [item for item in flag.backends if item.value in values]

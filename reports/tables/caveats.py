@@ -38,7 +38,10 @@ def _caveat(name: str, rows: list[Row]) -> str:
 
 
 def _gone(rows: list[Row]) -> Iterable[str]:
-    """A caveat is gone if a newer release passed its probes, and met it nowhere."""
+    """Give a line for each caveat that is gone.
+
+    It is gone if a newer release passed its probes, and met it nowhere.
+    """
     met = {(name, row["library"]) for row in rows for name in row["caveats"]}
     passed: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in rows:

@@ -22,7 +22,7 @@ _QUIET = (Verdict.SAME, Verdict.NEVER_OK)
 
 
 def worst_cells(comparison: Comparison) -> list[Table]:
-    """One table, or none."""
+    """Give a table of the cells to look at, worst first, or no table if there are none."""
     loud = [cell for cell in comparison.cells if cell.verdict not in _QUIET]
     if comparison.old.run.gpu != comparison.new.run.gpu:
         loud = [c for c in loud if not c.shares_inputs or c.verdict is Verdict.LESS_ACCURATE]
@@ -30,7 +30,7 @@ def worst_cells(comparison: Comparison) -> list[Table]:
 
 
 def further_tables(comparison: Comparison) -> list[Table]:
-    """The provenance is last."""
+    """Give the tables that follow the worst cells. The provenance is last."""
     found = []
     if comparison.old.run.gpu != comparison.new.run.gpu:
         moved = [cell for cell in comparison.cells if cell.shares_inputs]
@@ -41,7 +41,10 @@ def further_tables(comparison: Comparison) -> list[Table]:
 
 
 def _names(cells: list[Judged]) -> list[list[str]]:
-    """The environment is named only where there are several."""
+    """Give each cell's implementation, operation and case.
+
+    The environment is named only where there are several.
+    """
     several = len({cell.new["env"] for cell in cells}) > 1
     return [
         [cell.new["impl"] + f"@{cell.new['env']}" * several, cell.new["op"], cell.new["case"]]

@@ -14,7 +14,7 @@ def _is_absent(value: Any) -> bool:
 
 
 def figure(value: Any) -> str:
-    """Three significant digits or more, never in exponent form."""
+    """Write a number with three significant digits or more, never in exponent form."""
     if _is_absent(value):
         return ABSENT
     if abs(value) >= 100:

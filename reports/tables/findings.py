@@ -44,13 +44,13 @@ def crossings(findings: list[Findings]) -> list[str]:
 
 
 def versus(findings: list[Findings]) -> str:
-    """The heading of the speedups over the yardstick."""
+    """Give the heading of the speedups over the yardstick."""
     names = (own.section.yardstick.name for own in findings if own.section.yardstick)
     return f"vs {' or '.join(dict.fromkeys(names))}"
 
 
 def about_yardsticks(findings: list[Findings]) -> str:
-    """For a caption, if there is a choice."""
+    """Explain, for a caption, each yardstick that is the fastest of several kernels."""
     every = filter(None, (own.section.yardstick for own in findings))
     names = dict.fromkeys(yardstick.name for yardstick in every if yardstick.columns[1:])
     return "".join(f" {name} is the fastest {name} kernel on each shape." for name in names)

@@ -19,7 +19,7 @@ _COUNTS = {"wrong": "Wrong", "error": "Fails with an error", "timeout": "Times o
 
 
 def title(duels: list[HeadToHead], every: list[list[HeadToHead]]) -> str:
-    """With the environment and the run, where another table has the same kernel."""
+    """Give a kernel's title, with the environment and the run where another table has it too."""
     own = duels[0].own
     twins = [
         x[0].own for x in every if (x[0].own["impl"], x[0].own["op"]) == (own["impl"], own["op"])
@@ -30,7 +30,7 @@ def title(duels: list[HeadToHead], every: list[list[HeadToHead]]) -> str:
 
 
 def verdict(duels: list[HeadToHead]) -> str:
-    """A kernel that is wrong anywhere gets no mean."""
+    """Sum up how a kernel did against its rivals. One that is wrong anywhere gets no mean."""
     counts = Counter(pair.own["status"] for pair in duels)
     parts = ["CPU run: these times say nothing about GPU kernels."] * (duels[0].own["gpu"] == "CPU")
     parts += [
@@ -53,7 +53,10 @@ def verdict(duels: list[HeadToHead]) -> str:
 
 
 def table(duels: list[HeadToHead], name: str) -> Table:
-    """Cases that the kernel does not take have no row. `notes` counts them."""
+    """Make the table of a kernel beside its best rival.
+
+    Cases that the kernel does not take have no row. `notes` counts them.
+    """
     shown = [pair for pair in duels if pair.own["status"] != "unsupported"]
     common, names = _common_fields(duels), _rival_names(duels)
     rows = [
@@ -105,7 +108,7 @@ def _speedup(pair: HeadToHead) -> str:
 
 
 def notes(duels: list[HeadToHead]) -> list[str]:
-    """Why a case has no time, and what weakens the times that there are."""
+    """Say why a case has no time, and what weakens the times that there are."""
     found = _reasons([pair.own for pair in duels if pair.own["status"] != "ok"])
     timed = [pair for pair in duels if pair.own["status"] == "ok"]
     if remarks := dict.fromkeys(note for pair in timed for note in pair.own["each_note"]):
@@ -129,7 +132,10 @@ def notes(duels: list[HeadToHead]) -> list[str]:
 
 
 def _reasons(rows: list[Row]) -> list[str]:
-    """The cases that failed one probe are one fault. The worst come first."""
+    """Give a line for each reason why cases have no time, the worst first.
+
+    The cases that failed one probe are one fault.
+    """
     alike: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in sorted(
         rows, key=lambda row: (row["status"] != "wrong", row["status"] not in FAILURES)
@@ -149,7 +155,7 @@ def _reasons(rows: list[Row]) -> list[str]:
 
 
 def setting(duels: list[HeadToHead], results: Results) -> list[str]:
-    """What was measured, where and how."""
+    """Say what was measured, where and how."""
     own, run = duels[0].own, results.runs[duels[0].own["run"]]
     rows = [row for pair in duels for row in (pair.own, *pair.rivals)]
     places = {(row["run"], row["env"]) for row in rows}

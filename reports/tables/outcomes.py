@@ -63,7 +63,7 @@ def is_for_other_gpus(frame: pd.DataFrame) -> "pd.Series[bool]":
 
 
 def notes(frame: pd.DataFrame) -> Table:
-    """A line for each kernel and note, however the notes combine in its cells."""
+    """Make a table with a line for each kernel and note, however the notes combine in its cells."""
     noted = _alike(frame, frame["notes"].notna(), [*_KERNEL, "each_note"])
     rows = [row | {"note": note} for row in noted for note in row["each_note"]]
     return _grouped("Notes", frame, rows, {"note": "Note"})
@@ -77,7 +77,7 @@ def without_time(frame: pd.DataFrame) -> list[Row]:
 
 
 def _alike(frame: pd.DataFrame, is_wanted: "pd.Series[bool]", columns: list[str]) -> list[Row]:
-    """One row for all the cells that agree in these columns, with their `places` in the frame."""
+    """Give one row for all cells that agree in these columns, with their `places` in the frame."""
     wanted = frame.loc[is_wanted, columns]
     keys = zip(*(column_values(wanted[name]) for name in columns), strict=True)
     places = defaultdict(list)

@@ -63,7 +63,7 @@ def lock_warnings(results: Results) -> list[str]:
 
 
 def moving_warnings(results: Results) -> list[str]:
-    """A run that was resumed elsewhere may have met another card, or another installation."""
+    """Warn if a run met another card or installation, as one that was resumed elsewhere may."""
     found = []
     cards = {item.process: item.gpu.card for item in results.processes if item.gpu}
     if len(set(cards.values())) > 1:
@@ -86,12 +86,18 @@ def moving_warnings(results: Results) -> list[str]:
 
 
 def _departures(process: Process) -> list[Difference]:
-    """Packages that the lock does not name, such as pip, are no departure from it."""
+    """Give the locked packages that are not installed as the lock says.
+
+    Packages that the lock does not name, such as pip, are no departure from it.
+    """
     return [item for item in process.lock_differences if item.locked]
 
 
 def _first_processes(results: Results) -> Iterator[tuple[PlannedEnvironment, Process]]:
-    """Workers that replaced a crashed one ran in the same installation."""
+    """Give each run's environments, each with its first worker.
+
+    Workers that replaced a crashed one ran in the same installation.
+    """
     for run in results.runs.values():
         for env in run.environments:
             own = [
@@ -147,7 +153,7 @@ def _gpus(results: Results) -> Table:
 
 
 def environments(results: Results) -> Table:
-    """Runs that had the same installation share a line."""
+    """Make the table of environments. Runs that had the same installation share a line."""
     runs: dict[tuple[str, ...], list[str]] = {}
     for env, process in _first_processes(results):
         facts = (

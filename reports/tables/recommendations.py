@@ -13,7 +13,10 @@ _MOST_TIED = 3
 
 
 def use(findings: list[Findings], most_rows: int) -> Table:
-    """To fit, the operations with the least at stake get one row for all their shapes."""
+    """Make the table of the kernels to use.
+
+    To fit, the operations where the choice matters least get one row for all their shapes.
+    """
     ordered = sorted((own for own in findings if own.picks), key=lambda own: -own.time_at_stake_us)
     picks = [own.picks for own in ordered]
     excess, merged = sum(map(len, picks)) - most_rows, 0
@@ -115,7 +118,7 @@ def drivers(findings: list[Findings]) -> list[str]:
 
 
 def unserved(findings: list[Findings]) -> list[str]:
-    """One sentence, or none."""
+    """Name, in one sentence or none, the sections in which no library's kernel has a time."""
     sections = [own.section for own in findings if not own.picks]
     names = figures.some([section.name for section in sections], 12)
     sentence = f"No library's kernel has a time for {names}."

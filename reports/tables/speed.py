@@ -89,7 +89,10 @@ def _grid(
     *,
     always: bool = False,
 ) -> Table:
-    """A cell that is not `ok` shows its status, never a figure."""
+    """Make a table of values by shape and kernel.
+
+    A cell that is not `ok` shows its status, never a figure.
+    """
     statuses = section.grid("status")[values.columns]
     # A cast has no TFLOPS, and a kernel that cannot run has nothing.
     if not (always or (values.notna() & (statuses == "ok")).any(axis=None)):

@@ -142,7 +142,10 @@ class SuiteTables:
 
     @cached_property
     def _beside(self) -> list[_Grid]:
-        """Other work on the same shapes, whose kernels have other names, shares the main rows."""
+        """Give the grids of other work that share the main rows.
+
+        They have the same shapes, and their kernels have other names.
+        """
         main = [grid for grid in self.grids if grid.section.is_main]
         taken = {name for grid in main for name in grid.names}
         return [
@@ -207,7 +210,7 @@ def _percent(error: float | None) -> str:
 
 
 def _table(title: str, headers: list[str], rows: list[list[str]], keys: int, caption: str) -> Table:
-    """Leave out the first column if it is empty."""
+    """Make a table, without its first column if that is empty."""
     skip = 0 if any(row[0] for row in rows) else 1
     headers, rows = headers[skip:], [row[skip:] for row in rows]
     return Table(title, headers, rows, range(1 - skip, len(headers)), caption, keys=keys - skip)

@@ -113,7 +113,7 @@ def warnings(results: Results, frame: pd.DataFrame) -> list[str]:
 
 
 def alarms(results: Results, frame: pd.DataFrame) -> list[str]:
-    """What must be read before any figure."""
+    """Give the warnings that must be read before any figure."""
     found = []
     if any(run.device == "cpu" for run in results.runs.values()):
         found.append("CPU run: times taken on a CPU say nothing about GPU kernels.")
@@ -154,7 +154,10 @@ def cautions(frame: pd.DataFrame) -> list[str]:
 
 
 def about_rounds(results: Results, frame: pd.DataFrame) -> list[str]:
-    """`advise` deals out its own rounds, so there one round is no lack, and more are no noise."""
+    """Say where cells had only one round, or got extra ones.
+
+    `advise` deals out its own rounds, so there one round is no lack, and more are no noise.
+    """
     found, races = [], [name for name, run in results.runs.items() if run.question]
     is_race, is_ok = frame["run"].isin(races), frame["status"] == "ok"
     if (is_ok & ~is_race & (frame["rounds"] == 1)).any():
@@ -171,7 +174,7 @@ def about_rounds(results: Results, frame: pd.DataFrame) -> list[str]:
 
 
 def condition_warnings(frame: pd.DataFrame) -> list[str]:
-    """Signs that the GPU was not quiet and steady."""
+    """Warn of signs that the GPU was not quiet and steady."""
     found = outcomes.ceiling_warnings(frame)
     for env, count in Counter(frame[frame["other_processes"] > 0]["env"]).items():
         found.append(f"Another process was on the GPU during {counted(count, 'cell')} of {env}.")

@@ -37,7 +37,7 @@ def with_columns(table: Table, kept: list[int]) -> Table:
 
 
 def printable(text: str) -> str:
-    """On one line, and without characters that a terminal or an XML parser would act on."""
+    """Put text on one line, without characters that a terminal or an XML parser would act on."""
     if not text.isprintable():
         text = "".join(character if character.isprintable() else " " for character in text)
     return " ".join(text.split())

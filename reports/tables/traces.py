@@ -17,7 +17,7 @@ _RESOURCES = {
 
 
 def contrast(slow: Row, fast: Row) -> str:
-    """Of the longest kernel of each. Only the trace timer stores any."""
+    """Say how the longest kernels of two rows differ. Only the trace timer stores any."""
     if not all(row["trace"] and row["trace"][0].name for row in (slow, fast)):
         return "No trace was stored."
     own, other = (max(row["trace"], key=_duration) for row in (slow, fast))

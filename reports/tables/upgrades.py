@@ -33,7 +33,7 @@ def title(step: VersionStep) -> str:
 
 
 def verdict(step: VersionStep) -> str:
-    """It stands alone, on a terminal too."""
+    """Say what an upgrade does, in sentences that stand alone, on a terminal too."""
     if not step.cells:
         return f"{title(step)}: no cell ran in both."
     counts = ", ".join(f"{len(cells)} {effect}" for effect, cells in step.cells.items())
@@ -67,7 +67,7 @@ def _headline(step: VersionStep) -> str:
 
 
 def remarks(step: VersionStep) -> list[str]:
-    """What limits the verdict."""
+    """Say what limits the verdict."""
     found = []
     if step.libraries:
         moves = (
@@ -139,7 +139,7 @@ def _by_kernel(cells: list[Judged]) -> dict[tuple[str, str], list[Judged]]:
 
 
 def _weight(cells: list[Judged]) -> tuple[bool, float]:
-    """The default is what most people run. After it, the largest change is first."""
+    """Give a sort key: first the default, which most people run, and then the largest change."""
     return not is_default(cells[0].new), -abs(math.log(mean_ratio(cells) or 1))
 
 
@@ -161,7 +161,10 @@ def _example(effect: Effect, cells: list[Judged]) -> str:
 
 
 def _cases(rows: list[Row]) -> str:
-    """Servers choose mostly by the number of tokens, which is the first axis."""
+    """Name the one case, or count the cases and give their sizes along the first axis.
+
+    Servers choose mostly by the number of tokens, which is the first axis.
+    """
     if len(rows) == 1:
         return str(rows[0]["case"])
     axis = describe(rows[0]["op"]).axes[0]

@@ -65,7 +65,7 @@ class BackendResult:
         return max((row.format_error or 0 for row in self.every_row), default=None)
 
     def runs_as(self, other: "BackendResult") -> bool:
-        """Whether both launch the same kernels, in the same tilings, on every layer."""
+        """Tell whether both launch the same kernels, in the same tilings, on every layer."""
         mine, theirs = (
             [[kernel.tiling for kernel in r.kernels] for r in t.every_row] for t in (self, other)
         )
@@ -106,7 +106,7 @@ class AdviceResults:
         }
 
     def as_served(self, env: str) -> AdviceRequest:
-        """Give the question with the shared expert fused, if this engine's default fuses it."""
+        """Give the request with the shared expert fused, if this engine's default fuses it."""
         fused = [layer for layer in self.question.layers if layer.fusion == "fused"]
         defaults = (flag.default for flag in self.engines[env].flags if flag.kind == "moe")
         rows = [
@@ -117,13 +117,13 @@ class AdviceResults:
         return self.question.as_served(is_fused=any(row.status != "unsupported" for row in rows))
 
     def recounted(self, counts: list[int]) -> "AdviceResults":
-        """For a model that has the same layers, each this often."""
+        """Give the results for a model that has the same layers, each this often."""
         other = copy.copy(self)
         other.question = self.question.recounted(counts)
         return other
 
     def contests(self, env: str, last_round: int | None = None) -> list[FlagResults]:
-        """As they stood after `last_round`."""
+        """Give the results of each flag in an environment, as they stood after `last_round`."""
         question = self.as_served(env)
         return [
             FlagResults(
@@ -190,7 +190,7 @@ def _total(layers: list[AskedLayer], times: Iterable[float]) -> float:
 
 
 def summed(every: Iterable[Times]) -> Times:
-    """Round by round, as far as all have rounds."""
+    """Add times up round by round, as far as all have rounds."""
     listed = list(every)
     return {
         tokens: list(map(sum, zip(*(times[tokens] for times in listed), strict=False)))

@@ -47,7 +47,10 @@ class Ratio:
 
 
 def goals_of(question: AdviceRequest) -> list[Goal]:
-    """The overall one is first. Without a mix, nothing says how to trade one step for another."""
+    """Give the goals to advise for, with the overall one first.
+
+    Without a mix, nothing says how to trade one step for another.
+    """
     if question.is_mix:
         return [Goal(OVERALL, [dict(Counter(question.tokens))])]
     phases = itertools.groupby(question.steps, phase_of)
@@ -74,7 +77,7 @@ class BackendSelector:
         return found
 
     def is_slow_to_launch(self, trial: BackendResult, goal: Goal) -> bool:
-        """Whether the GPU might wait for the host in some step, and so lose the trial's lead."""
+        """Tell whether the GPU might wait for the host in a step, and lose a backend's lead."""
         default = self.contest.default
         return any(
             statistics.median(trial.host_us[tokens])
@@ -85,7 +88,10 @@ class BackendSelector:
         )
 
     def winners(self, goal: Goal) -> list[BackendResult]:
-        """The best first. Where the default is wrong, any that is right beats it."""
+        """Give the backends that beat the default, the best first.
+
+        Where the default is wrong, any that is right beats it.
+        """
         fault = self.contest.default.fault
         if fault and fault.kind != "wrong":
             return []
@@ -94,7 +100,10 @@ class BackendSelector:
         return sorted(found, key=lambda trial: statistics.median(_scores(trial, goal)))
 
     def choice(self, goal: Goal) -> BackendResult:
-        """A phase gets its own backend only if that is clearly better than the overall one."""
+        """Choose the backend for a goal.
+
+        A phase gets its own backend only if that is clearly better than the overall one.
+        """
         best = next(iter(self.winners(goal)), self.contest.default)
         if goal.name == OVERALL:
             return best
@@ -105,7 +114,7 @@ class BackendSelector:
         return best if is_better else overall
 
     def earned_rounds(self, trial: BackendResult) -> bool:
-        """Whether its first round leaves it any hope."""
+        """Tell whether a backend could still win after its first round, and so gets more."""
         default = self.contest.default
         if default.fault:
             return default.fault.kind == "wrong"
@@ -119,7 +128,7 @@ class BackendSelector:
         return any(map(may_win, self.goals))
 
     def close_rivals(self) -> list[BackendResult]:
-        """Those for which more rounds could change the advice."""
+        """Give the backends for which more rounds could change the advice."""
         close: list[BackendResult] = []
         for goal in self.goals:
             winners = self.winners(goal)
@@ -146,7 +155,10 @@ class BackendSelector:
 
 
 def crossings(first: Times, second: Times) -> list[int]:
-    """Where the lead changes hands, on a straight line in the logarithms of tokens and ratio."""
+    """Find the token counts at which the lead changes hands.
+
+    Each lies on a straight line in the logarithms of tokens and ratio.
+    """
     logs = {m: math.log(statistics.median(first[m]) / statistics.median(second[m])) for m in first}
     points = sorted(logs.items())
     clear = [place for place, (_, log) in enumerate(points) if abs(log) > math.log1p(MARGIN)]
@@ -158,7 +170,10 @@ def crossings(first: Times, second: Times) -> list[int]:
 
 
 def _zero_of(points: list[tuple[int, float]]) -> int:
-    """A near tie cannot show that the lead changes, but it does show where."""
+    """Interpolate the token count at which the ratio crosses 1.
+
+    A near tie cannot show that the lead changes, but it does show where.
+    """
     pairs = itertools.pairwise(points)
     (low, before), (high, after) = next(pair for pair in pairs if pair[0][1] * pair[1][1] <= 0)
     return round(float(f"{low * (high / low) ** (before / (before - after)):.2g}"))
@@ -170,7 +185,10 @@ def mixed(times: Times, mix: Mix) -> list[float]:
 
 
 def _scores(trial: BackendResult, goal: Goal) -> list[float]:
-    """For each round. Every mix counts alike, however long its steps are."""
+    """Give a backend's time for a goal in each round, as a geometric mean over the mixes.
+
+    So every mix counts alike, however long its steps are.
+    """
     by_mix = (mixed(trial.device_us, mix) for mix in goal.mixes)
     return list(map(statistics.geometric_mean, zip(*by_mix, strict=False)))
 

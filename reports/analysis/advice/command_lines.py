@@ -34,7 +34,7 @@ _CASTS = "the casts of activations to 8 bits, most of which a server fuses into 
 
 
 def advise(evidence: AdviceResults, path: str | None = None) -> Advice:
-    """`path` is that of a model on this machine."""
+    """Make the advice for each engine. `path` is that of a model on this machine."""
     question = evidence.question
     return Advice(
         model=question.model,
@@ -53,7 +53,7 @@ def advise(evidence: AdviceResults, path: str | None = None) -> Advice:
 
 
 class _Adviser:
-    """For one environment. A list of trials has one for each flag."""
+    """Makes the advice for one environment. A list of backends' results has one for each flag."""
 
     def __init__(self, evidence: AdviceResults, env: str, model: str) -> None:
         self._question, self._engine = evidence.as_served(env), evidence.engines[env]

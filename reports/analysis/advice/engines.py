@@ -51,13 +51,19 @@ class Flag:
         return "expert layers" if self.kind == "moe" else f"{self.kind} layers"
 
     def covered(self, question: AdviceRequest) -> list[AskedLayer]:
-        """None, if it would also change a layer that cannot be checked."""
+        """Give the layers that this flag covers.
+
+        There are none if it would also change a layer that cannot be checked.
+        """
         own = [layer for layer in question.layers if layer.kind == self.kind]
         reached = [layer for layer in own if self.kind == "moe" or layer.format != "bf16"]
         return reached if all(map(self.default.is_for, reached)) else []
 
     def rivals(self, question: AdviceRequest) -> list[Backend]:
-        """One value holds for every layer, so it must have a kernel for each."""
+        """Give the backends that have a kernel for every covered layer.
+
+        One value of the flag holds for them all.
+        """
         layers = self.covered(question)
         return [item for item in self.backends if layers and all(map(item.is_for, layers))]
 

@@ -8,7 +8,7 @@ _MOST_OF_MEMORY = 0.9
 
 
 def weight_bytes(question: AdviceRequest) -> int:
-    """A lower bound for one GPU: the measured layers alone, without their scales."""
+    """Give a lower bound on one GPU's weights: the measured layers alone, without their scales."""
     layers = (layer for layer in question.layers if layer.op)
     return sum(x.count * _elements(x) * _BITS.get(x.format, 8) for x in layers) // 8
 
@@ -18,6 +18,6 @@ def fills_the_gpu(weights: int, memory: int) -> bool:
 
 
 def _elements(layer: AskedLayer) -> int:
-    """An expert has three matrices: gate, up and down."""
+    """Count a layer's weights. An expert has three matrices: gate, up and down."""
     matrices = 3 * int(layer.case["experts"]) if layer.kind == "moe" else 1
     return matrices * int(layer.case["n"]) * int(layer.case["k"])

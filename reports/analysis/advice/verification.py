@@ -52,7 +52,7 @@ class Verification:
 
     run: str
     blocks: int
-    counts: list[int]  # Of each of the question's layers, in the cut-down model.
+    counts: list[int]  # Of each of the request's layers, in the cut-down model.
     starts: list[Start]
 
     def of(self, env: str, launch: CommandLine) -> list[Start]:
@@ -107,7 +107,7 @@ def with_checks(advice: Advice, evidence: AdviceResults, verification: Verificat
 def _counted(
     evidence: AdviceResults, env: str, launch: CommandLine
 ) -> list[tuple[list[AskedLayer], BackendResult]]:
-    """The layers that the launch's times count, by flag, with its backend on them."""
+    """Give each flag's layers that a command line's times count, with its backend on them."""
     return [
         (contest.layers, trial)
         for contest in evidence.contests(env)

@@ -23,7 +23,7 @@ _MOST_ALARMS = 3  # Under the chart. The summary has more.
 
 
 def html_files(report: Report, parts: list[DocumentPart]) -> Iterator[tuple[str, str]]:
-    """The report is first."""
+    """Give the name and the text of each HTML file. The report is first."""
     yield ReportFormat.HTML.file, _report(report, parts)
     if len(report.results.runs) > 1:
         runs = run_pages(report)

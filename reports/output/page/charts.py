@@ -18,7 +18,7 @@ _WORST_FIRST = ["wrong", "error", "timeout", "not ranked"]
 
 
 def works(report: Report) -> list[dict[str, Any]]:
-    """One for each section."""
+    """Give the charts' data for each section."""
     found = []
     for section in report.sections:
         statuses: dict[str, dict[str, str]] = defaultdict(dict)
@@ -83,7 +83,10 @@ def _remark(view: View, section: Section) -> str:
 
 
 def _bars(view: View, section: Section) -> list[dict[str, Any]]:
-    """The choices come first. The others may run off the scale, so as not to flatten them."""
+    """Give a chart's bars.
+
+    The choices come first. The others may run off the scale, so as not to flatten them.
+    """
     times = view.times_us
     chosen = [time for name, time in times.items() if name in section.choices]
     best = times[view.leaders[0]] if view.leaders else None

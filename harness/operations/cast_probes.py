@@ -34,7 +34,7 @@ _GAINS = {
 }
 
 
-def hard_values(
+def probe_values(
     x: Tensor, block: Size, judge_of: Callable[[Tensor], Judge], narrower: Gains | None = None
 ) -> list[Probe]:
     """Give the probes of extreme values: zeros, tiny and huge blocks, and subnormals.

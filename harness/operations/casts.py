@@ -18,7 +18,7 @@ from narrowbench.harness.judges.accuracy import errors
 from narrowbench.harness.judges.casts import CastJudge
 from narrowbench.harness.judges.dense import EXACT, ROUNDING, DenseJudge
 from narrowbench.harness.judges.schemes import FLOAT32_SLACK, FP8_ROWS, NVFP4, CastScheme, mx_scheme
-from narrowbench.harness.operations.cast_probes import fp4_ties, hard_values
+from narrowbench.harness.operations.cast_probes import fp4_ties, probe_values
 from narrowbench.harness.operations.draws import normal, normal_like
 from narrowbench.harness.operations.operands import cast_source
 from narrowbench.harness.operations.problem import InputChange, Probe, Problem
@@ -179,7 +179,7 @@ def _problem(
         live_operand=x,
         draw=partial(normal_like, x),
         judge_of=judge_of,
-        probes=hard_values(x, block, judge_of),
+        probes=probe_values(x, block, judge_of),
         format_error=format_error(losses),
     )
 
@@ -219,7 +219,7 @@ def _normalizing(
         draw=partial(normal_like, x),
         judge_of=judge_of,
         # These modes have no scales, and their judge has no allowance for flushing.
-        probes=[probe for probe in hard_values(x, block, judge_of) if probe.name != "subnormals"],
+        probes=[probe for probe in probe_values(x, block, judge_of) if probe.name != "subnormals"],
     )
 
 

@@ -18,7 +18,7 @@ from narrowbench.harness.formats.weights import Weights, from_codes, stacked
 from narrowbench.harness.judges import Judge
 from narrowbench.harness.judges.dense import BoundedJudge
 from narrowbench.harness.operations.draws import by_block, choices
-from narrowbench.harness.operations.expert_layer import Experts, MoeInputs
+from narrowbench.harness.operations.expert_reference import Experts, MoeInputs
 from narrowbench.harness.operations.problem import InputChange, Probe, Problem
 from narrowbench.harness.operations.product_probes import FLOAT32_LOSS
 from narrowbench.harness.operations.routing import (

@@ -14,8 +14,8 @@ from narrowbench.harness.judges.accuracy import Errors, errors
 from narrowbench.harness.judges.dense import DenseJudge
 from narrowbench.harness.operations import routing
 from narrowbench.harness.operations.draws import normal_like
-from narrowbench.harness.operations.expert_layer import Experts, MoeInputs
 from narrowbench.harness.operations.expert_probes import ExpertProbes
+from narrowbench.harness.operations.expert_reference import Experts, MoeInputs
 from narrowbench.harness.operations.operands import dtype_of, weight_format
 from narrowbench.harness.operations.problem import InputChange, Problem
 from narrowbench.harness.operations.weight_cache import cached_weights

@@ -12,7 +12,7 @@ from narrowbench.harness.formats.fp8_block import quantize_fp8_block
 from narrowbench.harness.judges.accuracy import errors
 from narrowbench.harness.judges.casts import CastJudge
 from narrowbench.harness.judges.schemes import FP8_ROWS
-from narrowbench.harness.operations.cast_probes import Gains, hard_values
+from narrowbench.harness.operations.cast_probes import Gains, probe_values
 from narrowbench.harness.operations.draws import by_block, choices, normal, normal_like, powers
 from narrowbench.harness.operations.problem import Probe, Problem
 from narrowbench.harness.records.cases import Case
@@ -92,6 +92,6 @@ def _problem(
         live_operand=x,
         draw=partial(normal_like, x),
         judge_of=judge_of,
-        probes=hard_values(x, (1, _SCHEME.block_size), judge_of, _GAINS),
+        probes=probe_values(x, (1, _SCHEME.block_size), judge_of, _GAINS),
         format_error=errors(reference, judge.source).whole,
     )

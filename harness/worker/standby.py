@@ -14,7 +14,7 @@ def stand_by(folder: Path) -> None:
     standby = Standby(**json.loads((folder / STANDBY_FILE).read_bytes()))
     toolchain.configure(Path(standby.jit_cache))
     # The host then starts another worker in its turn, which meets any fault and reports it.
-    if not _imports_leave_the_gpu_alone(standby):
+    if not _import_without_the_gpu(standby):
         os._exit(0)
     await_turn(folder)
 
@@ -25,7 +25,7 @@ def await_turn(folder: Path) -> None:
         fcntl.flock(file, fcntl.LOCK_SH)
 
 
-def _imports_leave_the_gpu_alone(standby: Standby) -> bool:
+def _import_without_the_gpu(standby: Standby) -> bool:
     """Import the adapters' libraries, and tell whether that left the GPU alone.
 
     A CUDA context would hold memory, and count as a neighbour, while others are timed.

@@ -7,7 +7,7 @@ import re
 import socket
 from pathlib import Path
 
-from narrowbench.matrix.base.index import URL_VARIABLE
+from narrowbench.matrix.base.package_index import URL_VARIABLE
 
 _URL_HOST = re.compile(r"\b([a-z][a-z0-9+.-]{1,15}://)[^\s/'\"]+")
 # An absolute path starts a word, or follows a compiler's -I or -L, or file://.

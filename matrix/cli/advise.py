@@ -60,7 +60,7 @@ def advise(
     from narrowbench.matrix.execution.execute import execute
     from narrowbench.matrix.execution.store import resumed_folder
     from narrowbench.matrix.planning.advice import Effort, plan_advice
-    from narrowbench.matrix.planning.methods import choose_method
+    from narrowbench.matrix.planning.timing_methods import choose_method
 
     spec = plan_advice(
         envs or [],

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from narrowbench.harness.records.cells import Device
 from narrowbench.harness.records.results import Power
-from narrowbench.matrix.base.limits import MAX_DIMENSION
+from narrowbench.matrix.base.size_limits import MAX_DIMENSION
 from narrowbench.matrix.runners.kinds import BuilderKind, RunnerKind
 
 MOST_ROUNDS = 100

@@ -58,8 +58,8 @@ def run(
     """Check and time the kernels of each environment, then write one report."""
     from narrowbench.matrix.execution.execute import execute
     from narrowbench.matrix.execution.store import resumed_folder
-    from narrowbench.matrix.planning.methods import choose_method
     from narrowbench.matrix.planning.run_spec import make_run_spec
+    from narrowbench.matrix.planning.timing_methods import choose_method
 
     spec = make_run_spec(
         envs or [],

@@ -29,7 +29,7 @@ def repeat_commands(
     asked: list[Option],
 ) -> list[list[str]]:
     """Give each as quoted pieces. `folders` are by run, and `asked` are `report`'s options."""
-    rows = (row for duels in every for pair in duels for row in (pair.own, *pair.rivals))
+    rows = (row for pairs in every for pair in pairs for row in (pair.own, *pair.rivals))
     keys = {(x["run"], x["env"], x["suite"], x["op"], x["case"], x["impl"]) for x in rows}
     by_suite: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
     for row in results.measurements:

@@ -39,7 +39,7 @@ from narrowbench.matrix.catalog.environments.evidence import read_evidence
 from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.execution.batches import batches
-from narrowbench.matrix.execution.neighbours import Neighbours
+from narrowbench.matrix.execution.gpu_neighbours import Neighbours
 from narrowbench.matrix.execution.pool import WorkerPool
 from narrowbench.matrix.execution.progress import RunProgress
 from narrowbench.matrix.execution.replay import replay_fields

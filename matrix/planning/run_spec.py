@@ -60,7 +60,7 @@ class RunSpec:
         if self.question is None or not self.plan[-1].round == 1 < self.max_rounds:
             return NoisyRounds(self.max_rounds)
         # This needs pandas, which a plain run imports only while its workers start.
-        from narrowbench.matrix.planning.elimination import EliminationRounds
+        from narrowbench.matrix.planning.advice_rounds import EliminationRounds
 
         return EliminationRounds()
 

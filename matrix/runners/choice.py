@@ -71,10 +71,10 @@ def builder(kind: str, name: str, lock: Lock) -> Builder:
     match kind:
         case "docker":
             # Docker's SDK is slow to import, and the other runners have no use for it.
-            from narrowbench.matrix.runners import engine
+            from narrowbench.matrix.runners import docker_engine
             from narrowbench.matrix.runners.container import DockerRunner
 
-            return DockerRunner(engine.connect(), name, lock)
+            return DockerRunner(docker_engine.connect(), name, lock)
         case "podman":
             return PodmanRunner(name, lock)
         case "apptainer":
@@ -83,10 +83,10 @@ def builder(kind: str, name: str, lock: Lock) -> Builder:
 
 
 def _in_docker(locks: dict[str, Lock], gpu: HostGpu) -> dict[str, Runner]:
-    from narrowbench.matrix.runners import engine, gpu_trial
+    from narrowbench.matrix.runners import docker_engine, gpu_trial
     from narrowbench.matrix.runners.container import DockerRunner
     from narrowbench.matrix.runners.gpu_requests import GPU_REQUESTS
 
-    client, tags = engine.connect(), [image_tag(name, lock) for name, lock in locks.items()]
+    client, tags = docker_engine.connect(), [image_tag(name, lock) for name, lock in locks.items()]
     request = GPU_REQUESTS[gpu_trial.working_request(client, gpu, tags)]
     return {name: DockerRunner(client, name, lock, request) for name, lock in locks.items()}

@@ -18,7 +18,7 @@ from narrowbench.matrix.base.processes import Echo
 from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.runners import Ending, Installation, Launch, inside
 from narrowbench.matrix.runners.archives import load_archive, save_archive
-from narrowbench.matrix.runners.engine import ENGINE_ERRORS, is_rootless
+from narrowbench.matrix.runners.docker_engine import ENGINE_ERRORS, is_rootless
 from narrowbench.matrix.runners.gpu_requests import GpuRequest, by_hook
 from narrowbench.matrix.runners.recipe import build_image, image_tag
 

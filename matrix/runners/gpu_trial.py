@@ -12,7 +12,7 @@ from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.base.workspace import holding, workspace
 from narrowbench.matrix.runners import HostGpu, Launch
 from narrowbench.matrix.runners.container import container_settings, start_container
-from narrowbench.matrix.runners.engine import ENGINE_ERRORS, is_rootless
+from narrowbench.matrix.runners.docker_engine import ENGINE_ERRORS, is_rootless
 from narrowbench.matrix.runners.gpu_requests import GPU_REQUESTS, GpuRequest
 from narrowbench.matrix.runners.recipe import base_image
 

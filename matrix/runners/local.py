@@ -9,7 +9,7 @@ from pathlib import Path
 
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import SetupError, UsageError
-from narrowbench.matrix.base.index import URL_VARIABLE, package_index
+from narrowbench.matrix.base.package_index import URL_VARIABLE, package_index
 from narrowbench.matrix.base.processes import Echo, run_command
 from narrowbench.matrix.base.uv_program import uv_program
 from narrowbench.matrix.base.workspace import holding, workspace

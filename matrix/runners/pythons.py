@@ -84,10 +84,10 @@ class PythonSearch:
         system = [f"--python-platform={platform.machine()}-manylinux_2_{glibc}"] if glibc else []
         target = (f"--python-version={version}", *system)
         if target not in self._objections:
-            self._objections[target] = self._rehearse(target)
+            self._objections[target] = self._try_install(target)
         return self._objections[target]
 
-    def _rehearse(self, target: Sequence[str]) -> str | None:
+    def _try_install(self, target: Sequence[str]) -> str | None:
         sync = [uv_program(), "pip", "sync", "-q", "--dry-run", *ONLY_WHEELS, *self._sources]
         with tempfile.TemporaryDirectory() as folder:
             self._lock.write_files(Path(folder))

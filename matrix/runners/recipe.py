@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from narrowbench.matrix.base import paths
-from narrowbench.matrix.base.index import package_index
+from narrowbench.matrix.base.package_index import package_index
 from narrowbench.matrix.base.processes import Echo, run_command
 from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.catalog.environments.locks import Lock

@@ -54,7 +54,7 @@ def by_place(lines: Iterable[Line]) -> list[tuple[list[Place], list[Line]]]:
     ]
 
 
-def standings(section: Section) -> list[Ranking]:
+def rankings_by_line(section: Section) -> list[Ranking]:
     groups = by_place(section.latest[line] for line in section.leaders)
     each = [stand(places, lines, section) for places, lines in groups]
     if any(isinstance(item.places[0], str) for item in each):

@@ -16,9 +16,9 @@ from narrowbench.reports.analysis.findings import (
     Ranking,
     by_place,
     joined,
+    rankings_by_line,
     speedup,
     stand,
-    standings,
     yardstick_of,
 )
 from narrowbench.reports.analysis.sections import Section, geometric_mean
@@ -74,14 +74,14 @@ class Findings:
     section: Section
 
     @cached_property
-    def standings(self) -> list[Ranking]:
-        return standings(self.section)
+    def rankings_by_line(self) -> list[Ranking]:
+        return rankings_by_line(self.section)
 
     @cached_property
     def picks(self) -> list[Pick]:
         """Recommend kernels in as few ranges as there can be, if a tie may go either way."""
         groups: list[list[Ranking]] = []
-        for standing in self.standings:
+        for standing in self.rankings_by_line:
             # Sizes join only their neighbours, but modes have no order.
             open_groups = groups if isinstance(standing.places[0], str) else groups[-1:]
             if group := next((own for own in open_groups if _agree(own, standing)), None):
@@ -93,7 +93,7 @@ class Findings:
     @cached_property
     def overall(self) -> Pick:
         """Give one pick for all the shapes. There must be a ranking."""
-        return self.picks[0] if len(self.picks) == 1 else self._pick(self.standings)
+        return self.picks[0] if len(self.picks) == 1 else self._pick(self.rankings_by_line)
 
     @property
     def time_at_stake_us(self) -> float:
@@ -112,7 +112,7 @@ class Findings:
 
     @cached_property
     def drivers(self) -> list[OutlierShape]:
-        if not self.standings or isinstance(self.standings[0].places[0], str):
+        if not self.rankings_by_line or isinstance(self.rankings_by_line[0].places[0], str):
             return []
         standing = self.overall.standing
         found: dict[tuple[str, str], OutlierShape] = {}
@@ -158,7 +158,7 @@ class Findings:
         """Group places into ranges, none of which takes in a size at which there is no gap."""
         if any(isinstance(place, str) for place in places):
             return [places]
-        every = sorted({*places, *(place for own in self.standings for place in own.places)})
+        every = sorted({*places, *(place for own in self.rankings_by_line for place in own.places)})
         groups = itertools.groupby(every, set(places).__contains__)
         return [list(own) for has_gap, own in groups if has_gap]
 

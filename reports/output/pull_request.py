@@ -23,13 +23,13 @@ def render_pull_request(
     Each command is a list of quoted pieces, between which a line may break.
     """
     blocks = []
-    for duels in every:
-        title = tables.title(duels, every)
-        table = tables.table(duels, f"All {len(duels)} cases")
+    for pairs in every:
+        title = tables.title(pairs, every)
+        table = tables.table(pairs, f"All {len(pairs)} cases")
         body = markdown.table_blocks([table]) if table.rows else []
-        blocks += [f"### {markdown.escape(title)}", markdown.escape(tables.verdict(duels))]
+        blocks += [f"### {markdown.escape(title)}", markdown.escape(tables.verdict(pairs))]
         blocks += body if table.detail else body[1:]  # Without a second heading.
-        blocks += markdown.bullets([*tables.notes(duels), *tables.setting(duels, results)])
+        blocks += markdown.bullets([*tables.notes(pairs), *tables.setting(pairs, results)])
     script = harmless("\n".join(map(_wrapped, commands)))
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", script))])
     code = f"{fence}sh\n{script}\n{fence}"

@@ -13,7 +13,7 @@ def fastest(findings: list[Findings]) -> Table:
     found = [
         (own.section, not index, standing, lead_of(standing, own.section))
         for own in findings
-        for index, standing in enumerate(own.standings)
+        for index, standing in enumerate(own.rankings_by_line)
     ]
     rows = [
         [section.name * is_first, *_cells(standing, lead, section)]
@@ -39,7 +39,7 @@ def crossings(findings: list[Findings]) -> list[str]:
         f"{own.section.name}: between {_axis(own.section)} = {item.last} and {item.first}, "
         f"{item.winner} overtakes {item.loser}."
         for own in findings
-        for item in crossovers(own.standings, own.section)
+        for item in crossovers(own.rankings_by_line, own.section)
     ]
 
 

@@ -18,9 +18,9 @@ _MOST_OPEN_ROWS = 30
 _COUNTS = {"wrong": "Wrong", "error": "Fails with an error", "timeout": "Times out"}
 
 
-def title(duels: list[HeadToHead], every: list[list[HeadToHead]]) -> str:
+def title(pairs: list[HeadToHead], every: list[list[HeadToHead]]) -> str:
     """Give a kernel's title, with the environment and the run where another table has it too."""
-    own = duels[0].own
+    own = pairs[0].own
     twins = [
         x[0].own for x in every if (x[0].own["impl"], x[0].own["op"]) == (own["impl"], own["op"])
     ]
@@ -29,21 +29,21 @@ def title(duels: list[HeadToHead], every: list[list[HeadToHead]]) -> str:
     return f"{name}: {own['op']} on {'the CPU' if own['gpu'] == 'CPU' else own['gpu']}{run}"
 
 
-def verdict(duels: list[HeadToHead]) -> str:
+def verdict(pairs: list[HeadToHead]) -> str:
     """Sum up how a kernel did against its rivals. One that is wrong anywhere gets no mean."""
-    counts = Counter(pair.own["status"] for pair in duels)
-    parts = ["CPU run: these times say nothing about GPU kernels."] * (duels[0].own["gpu"] == "CPU")
+    counts = Counter(pair.own["status"] for pair in pairs)
+    parts = ["CPU run: these times say nothing about GPU kernels."] * (pairs[0].own["gpu"] == "CPU")
     parts += [
-        f"{_COUNTS[x]} on {counts[x]} of {counted(len(duels), 'case')}."
+        f"{_COUNTS[x]} on {counts[x]} of {counted(len(pairs), 'case')}."
         for x in FAILURES
         if counts[x]
     ]
     if counts["wrong"]:
         return " ".join(parts)
     if counts["ok"] or not any(counts[status] for status in FAILURES):
-        parts.append(f"Right and timed on {counts['ok']} of {counted(len(duels), 'case')}.")
-    if speedups := [pair.speedup for pair in duels if pair.speedup]:
-        tally = Counter(pair.outcome for pair in duels if pair.speedup)
+        parts.append(f"Right and timed on {counts['ok']} of {counted(len(pairs), 'case')}.")
+    if speedups := [pair.speedup for pair in pairs if pair.speedup]:
+        tally = Counter(pair.outcome for pair in pairs if pair.speedup)
         outcomes = ", ".join(f"{name} on {count}" for name, count in tally.most_common())
         mean = figures.ratio(geometric_mean(speedups))
         parts.append(f"Against the best rival: {outcomes}; geometric mean {mean}.")
@@ -52,13 +52,13 @@ def verdict(duels: list[HeadToHead]) -> str:
     return " ".join(parts)
 
 
-def table(duels: list[HeadToHead], name: str) -> Table:
+def table(pairs: list[HeadToHead], name: str) -> Table:
     """Make the table of a kernel beside its best rival.
 
     Cases that the kernel does not take have no row. `notes` counts them.
     """
-    shown = [pair for pair in duels if pair.own["status"] != "unsupported"]
-    common, names = _common_fields(duels), _rival_names(duels)
+    shown = [pair for pair in pairs if pair.own["status"] != "unsupported"]
+    common, names = _common_fields(pairs), _rival_names(pairs)
     rows = [
         [
             " ".join([own["shape"], *fields_text(f for f in own["fields"] if f not in common)]),
@@ -73,7 +73,7 @@ def table(duels: list[HeadToHead], name: str) -> Table:
     ]
     headers = ["Shape", "µs", "Best rival", "Rival's µs", "Speedup", "Error", "Rival's error"]
     caption = "Speedup is the rival's time over this kernel's"
-    caption += ", with its 95% interval" * any(pair.interval for pair in duels)
+    caption += ", with its 95% interval" * any(pair.interval for pair in pairs)
     caption += ". Error is the relative L2 distance from the reference."
     if any(pair.is_apart for pair in shown):
         caption += f" {_APART} From another run or card, so a small lead may be noise."
@@ -82,13 +82,13 @@ def table(duels: list[HeadToHead], name: str) -> Table:
     return Table(name, headers, rows, (1, 3, 4, 5, 6), caption, len(rows) > _MOST_OPEN_ROWS)
 
 
-def _common_fields(duels: list[HeadToHead]) -> list[tuple[str, int | str]]:
-    return [f for f in duels[0].own["fields"] if all(f in pair.own["fields"] for pair in duels)]
+def _common_fields(pairs: list[HeadToHead]) -> list[tuple[str, int | str]]:
+    return [f for f in pairs[0].own["fields"] if all(f in pair.own["fields"] for pair in pairs)]
 
 
-def _rival_names(duels: list[HeadToHead]) -> dict[tuple[str, str], str]:
-    rivals = dict.fromkeys((row["impl"], row["env"]) for pair in duels for row in pair.rivals)
-    homes = Counter([duels[0].own["impl"], *(impl for impl, _ in rivals)])
+def _rival_names(pairs: list[HeadToHead]) -> dict[tuple[str, str], str]:
+    rivals = dict.fromkeys((row["impl"], row["env"]) for pair in pairs for row in pair.rivals)
+    homes = Counter([pairs[0].own["impl"], *(impl for impl, _ in rivals)])
     return {(impl, env): impl + f"@{env}" * (homes[impl] > 1) for impl, env in rivals}
 
 
@@ -107,13 +107,13 @@ def _speedup(pair: HeadToHead) -> str:
     return figures.ratio(pair.speedup) + f" ({bounds})" * bool(bounds)
 
 
-def notes(duels: list[HeadToHead]) -> list[str]:
+def notes(pairs: list[HeadToHead]) -> list[str]:
     """Say why a case has no time, and what weakens the times that there are."""
-    found = _reasons([pair.own for pair in duels if pair.own["status"] != "ok"])
-    timed = [pair for pair in duels if pair.own["status"] == "ok"]
+    found = _reasons([pair.own for pair in pairs if pair.own["status"] != "ok"])
+    timed = [pair for pair in pairs if pair.own["status"] == "ok"]
     if remarks := dict.fromkeys(note for pair in timed for note in pair.own["each_note"]):
         found.append(f"Notes on this kernel: {'; '.join(remarks)}.")
-    if count := sum(pair.has_other_inputs for pair in duels):
+    if count := sum(pair.has_other_inputs for pair in pairs):
         found.append(
             f"In {counted(count, 'case')}, a rival that ran on other inputs is not compared."
         )
@@ -154,18 +154,18 @@ def _reasons(rows: list[Row]) -> list[str]:
     return lines
 
 
-def setting(duels: list[HeadToHead], results: Results) -> list[str]:
+def setting(pairs: list[HeadToHead], results: Results) -> list[str]:
     """Say what was measured, where and how."""
-    own, run = duels[0].own, results.runs[duels[0].own["run"]]
-    rows = [row for pair in duels for row in (pair.own, *pair.rivals)]
+    own, run = pairs[0].own, results.runs[pairs[0].own["run"]]
+    rows = [row for pair in pairs for row in (pair.own, *pair.rivals)]
     places = {(row["run"], row["env"]) for row in rows}
     processes = [item for item in results.processes if (item.run, item.env) in places]
     drivers = dict.fromkeys(item.gpu.driver for item in processes if item.gpu and item.gpu.driver)
     device = ", ".join([own["gpu"], *(f"driver {driver}" for driver in drivers)])
-    fewest, most = (choose(pair.own["rounds"] for pair in duels) for choose in (min, max))
+    fewest, most = (choose(pair.own["rounds"] for pair in pairs) for choose in (min, max))
     method = [f"timer {own['timer']}", f"cache {own['cache']}", f"power {own['power']}"]
     method.append(f"{fewest}{f' to {most}' * (most > fewest)} round{'s' * (most > 1)}")
-    rivals, fields = _rival_names(duels).values(), fields_text(_common_fields(duels))
+    rivals, fields = _rival_names(pairs).values(), fields_text(_common_fields(pairs))
     return [
         *[f"Rivals: {', '.join(sorted(rivals))}."] * bool(rivals),
         *[f"Every case has {' '.join(fields)}."] * bool(fields),

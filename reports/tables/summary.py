@@ -158,17 +158,17 @@ def about_rounds(results: Results, frame: pd.DataFrame) -> list[str]:
 
     `advise` deals out its own rounds, so there one round is no lack, and more are no noise.
     """
-    found, races = [], [name for name, run in results.runs.items() if run.question]
-    is_race, is_ok = frame["run"].isin(races), frame["status"] == "ok"
-    if (is_ok & ~is_race & (frame["rounds"] == 1)).any():
+    found, contests = [], [name for name, run in results.runs.items() if run.question]
+    is_contested, is_ok = frame["run"].isin(contests), frame["status"] == "ok"
+    if (is_ok & ~is_contested & (frame["rounds"] == 1)).any():
         found.append(
             "One round gives no interval, so a small lead may be noise. Add --resume --rounds 3."
         )
     planned = sum(len(run.plan) for run in results.runs.values())
-    if extra := [row for row in results.measurements[planned:] if row.run not in races]:
+    if extra := [row for row in results.measurements[planned:] if row.run not in contests]:
         cells, most = {(row.run, row.key[:-1]) for row in extra}, max(row.round for row in extra)
         found.append(f"{counted(len(cells), 'noisy cell')} got extra rounds, up to {most} in all.")
-    if len(rounds := frame.loc[is_ok & is_race, "rounds"].unique()) > 1:
+    if len(rounds := frame.loc[is_ok & is_contested, "rounds"].unique()) > 1:
         found.append(f"Backends that could win got up to {max(rounds)} rounds, and the rest fewer.")
     return found
 

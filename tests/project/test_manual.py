@@ -9,7 +9,6 @@ from tests.support import ROOT, reference
 PAGES = sorted(str(x.relative_to(ROOT)) for x in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
 
 
-
 def anchors_of(page):
     prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())  # A shell comment is no heading.
     titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)

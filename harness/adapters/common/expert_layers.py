@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowbench.harness.adapters import HOPPER, Needs, Prepared
 from narrowbench.harness.adapters.common import layouts
-from narrowbench.harness.operations.expert_layer import MoeInputs
+from narrowbench.harness.operations.expert_reference import MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 
 ROUTES_INSIDE = "chooses the top k from logits inside the timed call"

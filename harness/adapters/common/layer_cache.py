@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from narrowbench.harness.operations.expert_layer import MoeInputs
+from narrowbench.harness.operations.expert_reference import MoeInputs
 
 _Layer = TypeVar("_Layer")
 _MOST_OF_MEMORY = 0.3

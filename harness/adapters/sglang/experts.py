@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from narrowbench.harness.adapters import BLACKWELL, BackendOptions, Prepared, version_of
-from narrowbench.harness.adapters.common import checkpoints, layer_building, layouts
+from narrowbench.harness.adapters.common import layer_building, layouts, weight_loading
 from narrowbench.harness.adapters.common.expert_layers import (
     DEEPGEMM,
     ROUTES_INSIDE,
@@ -19,7 +19,7 @@ from narrowbench.harness.adapters.common.layer_cache import cached_layer
 from narrowbench.harness.adapters.flashinfer import expert_module
 from narrowbench.harness.adapters.flashinfer import releases as flashinfer
 from narrowbench.harness.adapters.sglang import marlin_build, startup
-from narrowbench.harness.operations.expert_layer import GPT_OSS_LIMIT, GPT_OSS_SLOPE, MoeInputs
+from narrowbench.harness.operations.expert_reference import GPT_OSS_LIMIT, GPT_OSS_SLOPE, MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 from narrowbench.harness.records.cells import UnmetNeedError, require_multiples
 
@@ -38,10 +38,10 @@ def _needs_cubins(backend: str) -> bool:
 def expert_layer(backend: BackendOptions, inputs: MoeInputs) -> Prepared:
     flag = backend.value
     experts, is_gpt_oss = inputs.experts, inputs.experts.activation == "gpt-oss"
-    checkpoints.require_loadable(experts)
+    weight_loading.require_loadable(experts)
     if experts.format == "mxfp4" and not is_gpt_oss:
         raise UnmetNeedError("needs gpt-oss's activation, for which its MXFP4 layer is written")
-    config, chosen = checkpoints.quantization_config(experts.w2), flag
+    config, chosen = weight_loading.quantization_config(experts.w2), flag
     if flag == "auto":
         chosen = startup.model_default(config, inputs.ep_size, is_gpt_oss=is_gpt_oss)
     is_four_bit = experts.format in ("int4", "nvfp4")
@@ -120,7 +120,7 @@ def _loaded(
     kernel = layer.runner_backend.value if layer.runner_backend else chosen
     backend.require_kernel(kernel)
     try:
-        checkpoints.load_experts(layer, inputs.experts, layer.layer_name)
+        weight_loading.load_experts(layer, inputs.experts, layer.layer_name)
     except RuntimeError as error:
         if inputs.experts.w2.scheme != "asymmetric" or "must match the size" not in str(error):
             raise

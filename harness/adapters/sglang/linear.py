@@ -13,7 +13,12 @@ from narrowbench.harness.adapters import (
     Prepared,
     version_of,
 )
-from narrowbench.harness.adapters.common import checkpoints, layer_building, layouts, linear_layers
+from narrowbench.harness.adapters.common import (
+    layer_building,
+    layouts,
+    linear_layers,
+    weight_loading,
+)
 from narrowbench.harness.adapters.sglang import startup
 from narrowbench.harness.operations.fp8_gemm import Fp8LinearInputs
 from narrowbench.harness.operations.weight_gemms import Int4Inputs
@@ -63,11 +68,11 @@ def int4_marlin(inputs: Int4Inputs) -> Prepared:
     with startup.started(inputs.a):
         from sglang.srt.layers.linear import ReplicatedLinear
 
-        config = startup.quantization(checkpoints.quantization_config(inputs.b))
+        config = startup.quantization(weight_loading.quantization_config(inputs.b))
         sizes, prefix = (inputs.a.shape[1], len(inputs.b.data)), layer_building.unique_prefix()
         with layer_building.refusals():
             layer = ReplicatedLinear(*sizes, bias=False, quant_config=config, prefix=prefix)
-        checkpoints.load_int4(layer, inputs.b)
+        weight_loading.load_int4(layer, inputs.b)
         layer.quant_method.process_weights_after_loading(layer)
     return Prepared(
         partial(layer.quant_method.apply, layer, inputs.a), library=version_of("sglang")

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from narrowbench.harness.adapters import HOPPER, Needs, Prepared, version_of
 from narrowbench.harness.formats.weights import Weights
-from narrowbench.harness.operations.expert_layer import ACTIVATIONS, MoeInputs
+from narrowbench.harness.operations.expert_reference import ACTIVATIONS, MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 
 _ANYWHERE = Needs(min_capability=(8, 0), on_cpu=True)

@@ -12,7 +12,7 @@ from narrowbench.harness.adapters.common import layouts
 from narrowbench.harness.adapters.user import imports
 from narrowbench.harness.judges.casts import Cast
 from narrowbench.harness.operations.casts import MxInputs
-from narrowbench.harness.operations.expert_layer import MoeInputs
+from narrowbench.harness.operations.expert_reference import MoeInputs
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from narrowbench.harness.adapters import BackendOptions, Prepared, version_of
-from narrowbench.harness.adapters.common import checkpoints, layer_building
+from narrowbench.harness.adapters.common import layer_building, weight_loading
 from narrowbench.harness.adapters.common.expert_layers import (
     DEEPGEMM,
     ROUTES_INSIDE,
@@ -22,7 +22,7 @@ from narrowbench.harness.adapters.flashinfer import expert_module
 from narrowbench.harness.adapters.flashinfer import releases as flashinfer
 from narrowbench.harness.adapters.humming.tile_cache import keep_tile_choices
 from narrowbench.harness.adapters.vllm import startup
-from narrowbench.harness.operations.expert_layer import MoeInputs
+from narrowbench.harness.operations.expert_reference import MoeInputs
 from narrowbench.harness.operations.grouped_gemm import GroupedInputs
 
 SLOW_IMPORTS = ("vllm.model_executor.layers.fused_moe.layer", *startup.LAYER_IMPORTS)
@@ -33,7 +33,7 @@ _NEED_CUBINS = ("TrtLlm", "FlashInferCuteDSL")
 
 def expert_layer(backend: BackendOptions, inputs: MoeInputs) -> Prepared:
     flag = backend.value
-    checkpoints.require_loadable(inputs.experts)
+    weight_loading.require_loadable(inputs.experts)
     expert_module.select_module(inputs.experts.format)
     key = flag, max(len(inputs.x), startup.BATCHED_TOKENS)
     layer, in_a_step, lacked = cached_layer(inputs, key, partial(_loaded, flag, inputs))
@@ -73,7 +73,7 @@ def _loaded(flag: str, inputs: MoeInputs) -> tuple[Any, startup.InAStep, str | N
             absent = mock.patch.object(chosen, "_supports_current_device", return_value=False)
             stack.enter_context(absent)
             lacked, layer = lacked or chosen.__name__, _empty_layer(inputs)
-        checkpoints.load_experts(layer, inputs.experts, layer.layer_name)
+        weight_loading.load_experts(layer, inputs.experts, layer.layer_name)
         layer.quant_method.process_weights_after_loading(layer)
         return layer, startup.in_a_step(), lacked
 
@@ -83,7 +83,7 @@ def _empty_layer(inputs: MoeInputs) -> Any:
 
     experts, prefix = inputs.experts, f"{layer_building.unique_prefix()}.experts"
     is_gpt_oss = experts.activation == "gpt-oss"
-    config = checkpoints.quantization_config(experts.w2)
+    config = weight_loading.quantization_config(experts.w2)
     with layer_building.refusals():
         return FusedMoEFactory(
             inputs.routing.experts,

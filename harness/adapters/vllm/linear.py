@@ -11,7 +11,7 @@ from narrowbench.harness.adapters import (
     Prepared,
     version_of,
 )
-from narrowbench.harness.adapters.common import checkpoints, layer_building, linear_layers
+from narrowbench.harness.adapters.common import layer_building, linear_layers, weight_loading
 from narrowbench.harness.adapters.vllm import releases as release
 from narrowbench.harness.adapters.vllm import startup
 from narrowbench.harness.formats.weights import Weights
@@ -78,7 +78,7 @@ def _layer(backend: BackendOptions, b: Weights, x: torch.Tensor) -> tuple[Any, A
     with startup.started(x, linear_backend=backend.value):
         from vllm.model_executor.layers.linear import ColumnParallelLinear
 
-        config = startup.quantization(checkpoints.quantization_config(b))
+        config = startup.quantization(weight_loading.quantization_config(b))
         sizes, prefix = (x.shape[1], len(b.data)), layer_building.unique_prefix()
         with layer_building.refusals():
             layer = ColumnParallelLinear(*sizes, bias=False, quant_config=config, prefix=prefix)
@@ -86,7 +86,7 @@ def _layer(backend: BackendOptions, b: Weights, x: torch.Tensor) -> tuple[Any, A
         # Where no kernel takes an AWQ layer's shape, the method itself runs a slower one.
         kernel = getattr(holder, "fp8_linear" if b.format.startswith("fp8") else "kernel", holder)
         backend.require_kernel(type(kernel).__name__)
-        (checkpoints.load_int4 if b.format == "int4" else checkpoints.load_8_bits)(layer, b)
+        (weight_loading.load_int4 if b.format == "int4" else weight_loading.load_8_bits)(layer, b)
         layer.quant_method.process_weights_after_loading(layer)
     return layer, kernel
 

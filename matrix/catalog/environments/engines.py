@@ -13,7 +13,7 @@ from narrowbench.matrix.catalog.models.layers import Checkpoint
 from narrowbench.matrix.catalog.toml_files import OperationName, TomlTable, parse_table, validate
 from narrowbench.reports.analysis.advice.engines import Backend, EngineSpec, Flag
 
-_FILE = paths.MATRIX / "advice.toml"
+_FILE = paths.MATRIX / "checkpoint_formats.toml"
 _SMALL_LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
 
 

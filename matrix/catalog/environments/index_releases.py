@@ -10,7 +10,7 @@ import subprocess
 from packaging.version import Version
 
 from narrowbench.matrix.base.errors import SetupError
-from narrowbench.matrix.base.index import CERTIFICATE_VARIABLE, URL_VARIABLE, package_index
+from narrowbench.matrix.base.package_index import CERTIFICATE_VARIABLE, URL_VARIABLE, package_index
 from narrowbench.matrix.base.privacy import scrub
 from narrowbench.matrix.base.uv_program import uv_program
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from narrowbench.harness.records.results import Difference
 from narrowbench.matrix.base.errors import SetupError, UsageError
-from narrowbench.matrix.base.index import package_index
+from narrowbench.matrix.base.package_index import package_index
 from narrowbench.matrix.base.processes import run_command
 from narrowbench.matrix.base.user_files import MOST_BYTES
 from narrowbench.matrix.base.uv_program import uv_program

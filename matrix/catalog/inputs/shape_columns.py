@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from narrowbench.harness.records.operations import descriptions
-from narrowbench.matrix.base.limits import MAX_DIMENSION
+from narrowbench.matrix.base.size_limits import MAX_DIMENSION
 from narrowbench.matrix.catalog.inputs.text_tables import Columns, whole_number
 
 _WITH_REMARK = re.compile(r"([^(\[]+)[(\[]([^)\]]*)[)\]]")

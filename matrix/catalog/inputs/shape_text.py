@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from narrowbench.harness.records.cases import SHORT_FORMS, Shape
 from narrowbench.harness.records.operations.description import Description
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.base.limits import MAX_DIMENSION
+from narrowbench.matrix.base.size_limits import MAX_DIMENSION
 
 _SIZE = r"[0-9]{1,20}"
 

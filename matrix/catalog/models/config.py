@@ -6,7 +6,7 @@ from typing import Any
 
 from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.base.limits import MAX_DIMENSION
+from narrowbench.matrix.base.size_limits import MAX_DIMENSION
 from narrowbench.matrix.catalog.models import architectures
 from narrowbench.matrix.catalog.models.architectures import Architecture
 

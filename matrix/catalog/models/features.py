@@ -9,7 +9,7 @@ from narrowbench.matrix.catalog.models.schemes import WHOLE_ROW
 
 
 def features_of(checkpoint: Checkpoint) -> Iterator[str]:
-    """Name the checkpoint's features, as keys of `features` in advice.toml."""
+    """Name the checkpoint's features, as keys of `features` in checkpoint_formats.toml."""
     fields = checkpoint.quantization_config
     method = method_of(fields)
     if method == "gptq":

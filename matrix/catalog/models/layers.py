@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from narrowbench.matrix.base.errors import UsageError
-from narrowbench.matrix.base.limits import MAX_DIMENSION
+from narrowbench.matrix.base.size_limits import MAX_DIMENSION
 from narrowbench.matrix.catalog.models import architectures
 from narrowbench.matrix.catalog.models.architectures import Architecture
 from narrowbench.matrix.catalog.models.blocks import block, count_blocks
@@ -17,7 +17,6 @@ from narrowbench.matrix.catalog.models.config import (
     decoder_config,
     nested_configs,
 )
-from narrowbench.matrix.catalog.models.cut_blocks import cut_blocks
 from narrowbench.matrix.catalog.models.parts import ExpertsPart, Linear, Part, Split
 from narrowbench.matrix.catalog.models.patterns import time_limit
 from narrowbench.matrix.catalog.models.quantisation import (
@@ -28,6 +27,7 @@ from narrowbench.matrix.catalog.models.quantisation import (
 )
 from narrowbench.matrix.catalog.models.schemes import WHOLE_ROW, QuantScheme
 from narrowbench.matrix.catalog.models.stray_fields import require_no_stray
+from narrowbench.matrix.catalog.models.tp_alignment import cut_blocks
 
 # Parts outside the blocks, by a field that gives each away.
 _OUTSIDE = {

@@ -11,7 +11,7 @@ from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.base.processes import run_command
 from narrowbench.matrix.commands.doctor.findings import Finding, failed, fine, warning
 from narrowbench.matrix.commands.profile import find_ncu
-from narrowbench.matrix.runners import engine
+from narrowbench.matrix.runners import docker_engine
 
 CDI_FOLDERS = [Path("/etc/cdi"), Path("/var/run/cdi")]
 DRIVER_PARAMETERS = Path("/proc/driver/nvidia/params")
@@ -31,7 +31,7 @@ def docker(obstacle: str | None, *, is_required: bool) -> Finding:
     if obstacle is None:
         return fine(check, "CUDA started in a container")
     try:
-        engine.connect()
+        docker_engine.connect()
     except SetupError as error:
         fix = "Start Docker, and join the group `docker`. Or use --runner venv."
         return report(check, str(error), fix)

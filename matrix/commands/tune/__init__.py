@@ -17,6 +17,7 @@ from narrowbench.matrix.commands.tune.layers import TuningPlan
 from narrowbench.matrix.commands.tune.workers import TileWorkers, TuningSetup
 from narrowbench.matrix.execution import store
 from narrowbench.matrix.execution.gpus import claim, find_gpus
+from narrowbench.matrix.execution.installing import install
 from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.worker import WorkerSite
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
@@ -56,26 +57,24 @@ def open_setup(
     plan: TuningPlan, execution: ExecutionOptions, keep_log: Callable[[str], None]
 ) -> Iterator[TuningSetup]:
     """Build the environment, then claim the GPU, and give what a tuning worker needs."""
-    order, (env,) = plan.spec, plan.spec.envs
-    interpreters = parse_interpreters(execution.pythons, execution.runner, order.resolve, [env])
-    if len(gpus := find_gpus(order.device, execution.gpu)) > 1:
+    spec, (env,) = plan.spec, plan.spec.envs
+    interpreters = parse_interpreters(execution.pythons, execution.runner, spec.resolve, [env])
+    if len(gpus := find_gpus(spec.device, execution.gpu)) > 1:
         raise UsageError("tune takes one GPU")
     gpu = gpus[0] if gpus else None
-    runner = choose_runners(execution.runner, order.locks, interpreters, gpu, terminal.say)[
-        env.name
-    ]
+    runner = choose_runners(execution.runner, spec.locks, interpreters, gpu, terminal.say)[env.name]
     terms = TuningJob(
         vendor=plan.engine.vendor,
         adapter=plan.adapter,
-        device=order.device,
+        device=spec.device,
         seed=execution.seed,
         jobs=execution.jobs,
         timeout_s=execution.timeout_s,
     )
     with workspace() as stage:
         source.stage_harness(stage)
-        order.stage(stage, order.plan)
-        installation = runner.install(stage, terminal.say)
+        spec.stage(stage, spec.plan)
+        installation = runner.install(stage, terminal.say)  # Triton needs no further downloads.
         terminal.say(f"{env.name}: {runner.kind} runner")
         with claim(gpu, terminal.say):
             yield TuningSetup(WorkerSite(runner, installation, stage, gpu), terms, keep_log)

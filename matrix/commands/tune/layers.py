@@ -119,7 +119,10 @@ def _without_counts(selection: Selection) -> Selection:
     """Drop a routing that comes from a user's file, which has no count for the shared expert."""
     built_in, kept = load_suites()[SUITE].fields["routing"], []
     for text in selection.settings:
-        if _fields_in([text]) == {"routing"} and text.partition("=")[2].strip() not in built_in:
+        if (
+            _fields_in([text]) == {"routing"}
+            and text.partition("=")[2].strip().lower() not in built_in
+        ):
             terminal.warn("the layer with the shared expert is tuned with uniform routing")
         else:
             kept.append(text)

@@ -26,7 +26,7 @@ from narrowbench.matrix.execution.worker import (
     last_words,
 )
 
-_FUNCTION = "harness.worker.tuning.serving:serve"
+_FUNCTION = "harness.worker.tuning.request_loop:serve"
 _EAGER_S = 0.5  # Most answers take milliseconds.
 # Each costs an engine's start. Beyond this, the fault is not the tiles'.
 _MOST_LOSSES = 20

@@ -113,7 +113,7 @@ class BackendSelector:
         )
         return best if is_better else overall
 
-    def earned_rounds(self, trial: BackendResult) -> bool:
+    def may_still_win(self, trial: BackendResult) -> bool:
         """Tell whether a backend could still win after its first round, and so gets more."""
         default = self.contest.default
         if default.fault:

@@ -208,7 +208,7 @@ class _Adviser:
             return "default" if trial is default else "advised"
         if trial.runs_as(default):
             return "same"
-        if trial.rounds < self._question.rounds and selector.earned_rounds(trial):
+        if trial.rounds < self._question.rounds and selector.may_still_win(trial):
             return "unfinished"
         if default.fault:
             return "slower" if advised is not default else "unfinished"

@@ -8,7 +8,7 @@ from narrowbench.harness.records.results import METHODS, Activity, Gpu, Measurem
 from narrowbench.matrix.base.source import Harness
 from narrowbench.matrix.commands.advise.files import advice_files
 from narrowbench.matrix.planning.advice import Effort, plan_advice
-from narrowbench.matrix.planning.elimination import next_stage
+from narrowbench.matrix.planning.advice_rounds import next_stage
 from narrowbench.matrix.planning.selection import Selection
 
 QWEN = "Qwen/Qwen3-30B-A3B-FP8"

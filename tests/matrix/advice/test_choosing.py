@@ -10,7 +10,7 @@ from narrowbench.harness.records.results import Activity
 from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.models.lookup import load_models
 from narrowbench.matrix.commands.report import open_report
-from narrowbench.matrix.planning.elimination import next_stage
+from narrowbench.matrix.planning.advice_rounds import next_stage
 from narrowbench.reports.analysis.advice.backend_selection import crossings
 from narrowbench.reports.results.load import load_results
 from narrowbench.reports.tables import summary

@@ -16,7 +16,7 @@ from narrowbench.matrix.catalog.environments.locks import Lock, read_lock
 from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.commands.doctor import gpu_checks, host_checks, toolchain_checks
 from narrowbench.matrix.execution.gpus import choose_gpu, claim
-from narrowbench.matrix.runners import engine, gpu_trial, pythons
+from narrowbench.matrix.runners import docker_engine, gpu_trial, pythons
 from narrowbench.matrix.runners.local import ExistingRunner
 from tests.support import fake_nvml, script
 from tests.support.fake_nvml import ON_THE_CPU, python_with
@@ -115,7 +115,7 @@ def test_an_engine_without_gpu_access_fails_only_if_it_is_the_runner(doctor, mon
 def test_docker_is_tried_and_fails_only_if_it_was_asked_for(doctor, monkeypatch, tmp_path):
     script(tmp_path / "docker", "exit 1")
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(engine, "connect", lambda: None)
+    monkeypatch.setattr(docker_engine, "connect", lambda: None)
     for runner, status, word in (("auto", 0, "warning"), ("docker", 1, "failed")):
         ended, found = doctor("torch", f"--runner={runner}")
         assert ended == status

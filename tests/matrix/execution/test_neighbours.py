@@ -5,7 +5,7 @@ import pytest
 
 from narrowbench.harness.records.results import Clocks
 from narrowbench.matrix import cli
-from narrowbench.matrix.execution.neighbours import Neighbours
+from narrowbench.matrix.execution.gpu_neighbours import Neighbours
 from narrowbench.matrix.runners import HostGpu
 from narrowbench.matrix.runners.local import ExistingRunner
 from tests.support import STUB, contenders, fake_nvml

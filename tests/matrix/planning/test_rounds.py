@@ -9,8 +9,8 @@ from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import Method
 from narrowbench.harness.worker.precompile.helper import openers_first
 from narrowbench.matrix import cli
-from narrowbench.matrix.planning.methods import choose_method
 from narrowbench.matrix.planning.rounds import in_rounds
+from narrowbench.matrix.planning.timing_methods import choose_method
 from tests.support import ON_CPU, checkout_with_kernels, contenders, narrowbench, records, script
 
 KERNELS = ["run", "torch", "--impl", "test/*", *ON_CPU]

@@ -8,7 +8,7 @@ import pytest
 
 from narrowbench.matrix.base import source
 from narrowbench.matrix.catalog.environments.vendors import load_matrix
-from narrowbench.matrix.runners import Launch, engine
+from narrowbench.matrix.runners import Launch, docker_engine
 from narrowbench.matrix.runners.container import container_settings
 from narrowbench.matrix.runners.inside import LABEL
 from tests.support import (
@@ -33,7 +33,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("images")]
 
 @pytest.fixture
 def containers(image_id):
-    client = engine.connect()
+    client = docker_engine.connect()
     return lambda: client.containers.list(
         all=True, filters={"label": LABEL, "ancestor": image_id}, ignore_removed=True
     )
@@ -92,7 +92,7 @@ def run_in(image_id, folder, program, **overrides):
         writable.chmod(0o777)
     launch = Launch(stage, exchange, cache, exchange / "log", gpu=None)
     settings = container_settings(image_id, launch, rootless=False) | {"auto_remove": False}
-    container = engine.connect().containers.run(**settings | overrides, detach=True)
+    container = docker_engine.connect().containers.run(**settings | overrides, detach=True)
     try:
         status, output = container.wait(timeout=3000)["StatusCode"], container.logs().decode()
     finally:

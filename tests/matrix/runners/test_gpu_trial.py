@@ -7,7 +7,7 @@ from docker.types import Mount
 
 from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.catalog.environments.locks import Lock
-from narrowbench.matrix.runners import HostGpu, engine, gpu_trial
+from narrowbench.matrix.runners import HostGpu, docker_engine, gpu_trial
 from narrowbench.matrix.runners.choice import choose_runners
 from narrowbench.matrix.runners.gpu_requests import GPU_REQUESTS
 from narrowbench.matrix.runners.inside import LABEL
@@ -26,7 +26,7 @@ extern "C" int cuInit(unsigned) {
 @pytest.fixture
 def client(base_archive, monkeypatch):
     monkeypatch.setenv("NARROWBENCH_BASE_IMAGE", BASE)
-    yield (client := engine.connect())
+    yield (client := docker_engine.connect())
     left = client.containers.list(all=True, filters={"label": LABEL}, ignore_removed=True)
     assert [item for item in left if item.labels[LABEL].startswith("trial-")] == []
 

@@ -24,11 +24,11 @@ from narrowbench.matrix.runners import (
     Installation,
     Launch,
     apptainer,
+    docker_engine,
     gpu_trial,
     podman,
     recipe,
 )
-from narrowbench.matrix.runners import engine as docker_engine
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
 from narrowbench.matrix.runners.container import container_settings
 from narrowbench.matrix.runners.local import ExistingRunner, VenvRunner

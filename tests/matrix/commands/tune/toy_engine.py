@@ -20,7 +20,7 @@ import triton.language as tl
 from narrowbench.harness.adapters import Needs, Prepared
 from narrowbench.harness.adapters.common.expert_tiles import ExpertTiles
 from narrowbench.harness.fake_gpu.device import _pretend_to_triton
-from narrowbench.harness.operations.expert_layer import ACTIVATIONS
+from narrowbench.harness.operations.expert_reference import ACTIVATIONS
 from narrowbench.harness.records.tiles import Schedule, Tile, TileChoice, spans_of
 
 DEFAULT, BEST = Tile(16, 128, 128, 1, 4, 3), Tile(32, 256, 128, 1, 4, 2)

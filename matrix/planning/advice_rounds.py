@@ -36,7 +36,7 @@ def next_stage(folder: Path) -> list[Cell]:
     (run,) = results.runs.values()
     evidence = AdviceResults(results, run, load_engines().engines)
     stored, fewest = {row.key for row in results.measurements}, evidence.question.rounds
-    for done, last, entrants in ((1, fewest, _hopeful), (fewest, run.max_rounds or 0, _close)):
+    for done, last, entrants in ((1, fewest, _may_win), (fewest, run.max_rounds or 0, _close)):
         keys = {cell.key for cell in _cells(evidence, done, entrants)}
         cells = [cell for cell in run.plan if cell.key in keys]
         rounds = (as_round(cells, number) for number in range(done + 1, last + 1) if cells)
@@ -56,12 +56,12 @@ def _cells(
                 yield from trial.every_row
 
 
-def _hopeful(selector: BackendSelector) -> list[BackendResult]:
+def _may_win(selector: BackendSelector) -> list[BackendResult]:
     """Give the backends that may still win after the first round, and the default.
 
     The default runs even alone, for the interval of its time.
     """
-    return [selector.contest.default, *filter(selector.earned_rounds, selector.runners)]
+    return [selector.contest.default, *filter(selector.may_still_win, selector.runners)]
 
 
 def _close(selector: BackendSelector) -> list[BackendResult]:

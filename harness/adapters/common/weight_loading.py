@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowbench.harness.adapters.common import int4_layouts
 from narrowbench.harness.formats.elements import E2M1, E4M3
 from narrowbench.harness.formats.weights import Weights
-from narrowbench.harness.operations.expert_layer import Experts
+from narrowbench.harness.operations.expert_reference import Experts
 from narrowbench.harness.records.cells import UnmetNeedError
 
 # Of a GPTQ checkpoint with no reordering. An engine may have no parameter for it.

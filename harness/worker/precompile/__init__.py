@@ -97,8 +97,7 @@ class Compilers:
         reported, reported_at, done_at = -1, 0.0, math.inf
         reserves = len(self._helpers)
         while any([helper.poll() is None for helper in self._helpers]):  # noqa: C419
-            done = sum(mark_path(self._job, cell).exists() for cell in self._cells)
-            now = time.monotonic()
+            done, now = self._done(), time.monotonic()
             if done > max(0, reported):
                 done_at = now
             # The host takes a silence as long as the timeout for a hang.
@@ -112,7 +111,12 @@ class Compilers:
                 reserves = 0
                 self.begin()
             time.sleep(_POLL_S)
+        if self._helpers and self._done() != reported:  # The last cells, as their helpers ended.
+            report(self._done(), len(self._cells))
         self._tuning.forget()
+
+    def _done(self) -> int:
+        return sum(mark_path(self._job, cell).exists() for cell in self._cells)
 
     def _has_cells_for_more(self) -> bool:
         has_ended = any(helper.returncode == 0 for helper in self._helpers)

@@ -17,7 +17,6 @@ from narrowbench.matrix.commands.tune.layers import TuningPlan
 from narrowbench.matrix.commands.tune.workers import TileWorkers, TuningSetup
 from narrowbench.matrix.execution import store
 from narrowbench.matrix.execution.gpus import claim, find_gpus
-from narrowbench.matrix.execution.installing import install
 from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.execution.worker import WorkerSite
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters

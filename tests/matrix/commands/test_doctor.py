@@ -37,7 +37,7 @@ def doctor(monkeypatch, capsys):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda handle: [])
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=20 * 10**9))
     # Neither an index nor a registry is asked. The runners' tests cover both steps.
-    monkeypatch.setattr(pythons.PythonSearch, "_rehearse", lambda self, target: None)
+    monkeypatch.setattr(pythons.PythonSearch, "_try_install", lambda self, target: None)
     monkeypatch.setattr(pythons, "TESTED", (pythons.HOST,))
     monkeypatch.setattr(gpu_trial, "working_request", no_way)
 
@@ -126,7 +126,7 @@ def test_wheels_that_fit_no_python_here_are_a_failure(doctor, monkeypatch):
     def rehearse(self, target):
         return None if re.search("manylinux_2_(3[4-9]|40)", target[-1]) else "No solution found"
 
-    monkeypatch.setattr(pythons.PythonSearch, "_rehearse", rehearse)
+    monkeypatch.setattr(pythons.PythonSearch, "_try_install", rehearse)
     status, found = doctor()
     assert (status, "need glibc 2.34" in found[f"Python for {TORCH}"]) == (1, True)
 

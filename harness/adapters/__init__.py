@@ -33,13 +33,14 @@ class Prepared:
     tuned: bool | None = None  # None for a kernel that has no tuning files.
     notes: tuple[str, ...] = ()
     dispatched: str | None = None  # The kernel that an engine's layer chose.
-    lacked_kernel: str | None = (
-        None  # What a default would have chosen, had it FlashInfer's cubins.
-    )
+    # What a default would have chosen, had it FlashInfer's cubins.
+    lacked_kernel: str | None = None
     is_newer_ptx: bool = False  # Whether it needs a newer driver than the rest of its library.
     skipped_probes: tuple[str, ...] = ()  # Their inputs are not legal for what was prepared.
     # Whether it is compiled for this shape and layout alone, so that no other would test it.
     per_shape: bool = False
+    # What an engine does once in a step for all its layers, from the lengths and the page table.
+    plan: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

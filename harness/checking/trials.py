@@ -58,13 +58,19 @@ class Subject:
 
     def try_change(self, change: InputChange) -> None:
         with holding([(self.problem.live_operand, change.values), *change.others]):
+            self._plan(change)
             raw = self.run()
             # Which rows of an output count may depend on the operands that changed.
             decoded = self.kernel.decode(raw)
+        self._plan(change)
         try:
             change.judge(decoded)
         finally:
             poison_outputs(raw)
+
+    def _plan(self, change: InputChange) -> None:
+        if self.kernel.plan and change.others:
+            self.kernel.plan()
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

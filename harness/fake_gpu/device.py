@@ -1,6 +1,7 @@
 """Tell torch and Triton that a GPU is there, and keep its tensors on the CPU."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +12,13 @@ from torch.overrides import TorchFunctionMode
 
 class _Stream:
     cuda_stream = 0
+
+
+class _Event:
+    """An event that has always happened."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self.record = self.wait = self.synchronize = self.query = _returning(True)
 
 
 def pretend_gpu(capability: tuple[int, int]) -> None:
@@ -49,10 +57,12 @@ def pretend_gpu(capability: tuple[int, int]) -> None:
     for name, answer in answers.items():
         setattr(torch.cuda, name, _returning(answer))
     vars(torch.cuda).update(_exchange_device=_returning(0), _maybe_exchange_device=_returning(0))
+    vars(torch.cuda)["Event"] = _Event
     vars(torch._C)["_cuda_getCurrentRawStream"] = _returning(0)
     torch.accelerator.current_device_index = _returning(0)
     setattr(torch.Tensor, "is_cuda", property(lambda tensor: True))  # noqa: B010
     torch.utils._triton.has_triton = _returning(True)  # type: ignore[assignment]
+    os.environ["CUTE_DSL_ARCH"] = f"sm_{capability[0]}{capability[1]}" + "a" * (capability[0] > 8)
     _pretend_to_triton(capability)
 
 
@@ -80,8 +90,9 @@ def _returning(answer: Any) -> Callable[..., Any]:
 class CudaMeansCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if func is torch.Tensor.cuda:
+        if func in (torch.Tensor.cuda, torch.Tensor.pin_memory):
             return args[0]
+        kwargs.pop("pin_memory", None)
         if func is torch.Tensor.to:
             args = [args[0], *("cpu" if _is_gpu(item) else item for item in args[1:2]), *args[2:]]
         if _is_gpu(kwargs.get("device")):

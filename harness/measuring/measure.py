@@ -1,5 +1,6 @@
 """One cell: inputs, prepare, check, time, check again, probe."""
 
+import statistics
 import time
 import traceback
 from collections.abc import Callable
@@ -34,6 +35,7 @@ _ABSENCES = {
     "JIT compilation is disabled via FLASHINFER_DISABLE_JIT": "not-prebuilt",
     "Artifact not found locally": "no-cubins",
 }
+_PLANS_TIMED = 9
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,8 @@ class Measurer:
         self._try_fresh(subject, shared, "fresh-before", is_users=adapter.is_users)
 
         timing = self._time(subject)
+        if kernel.plan:
+            self._fill(plan_us=_plan_us(kernel.plan, subject))
 
         self._try_fresh(subject, shared, "fresh-after", is_users=adapter.is_users)
         if digest(*shared.problem.operands) != shared.digest:
@@ -152,6 +156,7 @@ class Measurer:
             self._shared = _Shared((row.op, row.case), problem, digest(*problem.operands))
         self._row = _with_problem(self._row, self._shared.problem, self._shared.digest)
         self._fill(check_seed=self._seed)
+        self._note(*self._shared.problem.notes)
         self._announce(self._row)
         return self._shared
 
@@ -205,6 +210,18 @@ class Measurer:
 
     def _note(self, *notes: str) -> None:
         self._fill(notes=list(dict.fromkeys([*self._row.notes, *notes])))
+
+
+def _plan_us(plan: Callable[[], None], subject: Subject) -> float:
+    """Time an engine's planning on the wall clock, since the host does most of it."""
+    times = []
+    for _ in range(_PLANS_TIMED):
+        subject.synchronize()
+        start = time.perf_counter()
+        plan()
+        subject.synchronize()
+        times.append(time.perf_counter() - start)
+    return round(statistics.median(times) * 1e6, 1)
 
 
 def _work_of(subject: Subject, timing: Timing) -> Work:

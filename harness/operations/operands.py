@@ -45,11 +45,22 @@ def activations(case: Case, device: torch.device) -> Tensor:
     return _matrix(case, "m", "a", _staged_file(case, "activations"), device)
 
 
+def stored_matrix(case: Case, shape: tuple[int, int], device: torch.device) -> Tensor | None:
+    """Give the user's own matrix, if the case names one."""
+    file = _named_file(case)
+    return _stored(case, file, shape, device) if file else None
+
+
 def _matrix(case: Case, rows: str, stream: str, file: Path | None, device: torch.device) -> Tensor:
-    shape, dtype = (int(case[rows]), int(case["k"])), dtype_of(case)
+    shape = int(case[rows]), int(case["k"])
     if file is None:
         generate = with_outliers if case.get("inputs") == "outliers" else gaussian
-        return generate(*shape, stream, device).to(dtype)
+        return generate(*shape, stream, device).to(dtype_of(case))
+    return _stored(case, file, shape, device)
+
+
+def _stored(case: Case, file: Path, shape: tuple[int, int], device: torch.device) -> Tensor:
+    dtype = dtype_of(case)
     stored = _dequantized(file, shape) if file.suffix == INDEX else _read(file, file.suffix[1:])
     matrix = stored.view(shape).to(device).to(dtype)
     if not matrix.isfinite().all():

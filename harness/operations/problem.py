@@ -72,6 +72,7 @@ class Problem:
     products: tuple[Tensor, Tensor] | None = None
     # Of quantised weights, padded to whole tiles. A kernel may keep a repacked copy of that size.
     weight_bytes: int = 0
+    notes: tuple[str, ...] = ()  # For every row of this case.
 
     def change(self, values: Tensor) -> InputChange:
         return InputChange(values, self.judge_of(values))

@@ -66,6 +66,12 @@ class Weight:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PlannedAttention:
+    count: int
+    case: dict[str, int | str]  # Its heads, and any window, sinks or latent part.
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlannedModel:
     """One GPU's share of a model that has `layers` blocks."""
 
@@ -76,6 +82,7 @@ class PlannedModel:
     ep_size: int = 1
     # The operations that multiply by a weight in each format. Without any, every one with a weight.
     ops: dict[str, list[str]] = field(default_factory=dict)
+    attention: list[PlannedAttention] = field(default_factory=list)  # Empty unless all is known.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,6 +234,7 @@ class Measurement(Cell):
     clocks_after: Clocks | None = None
     rest_s: float | None = None
     joules: float | None = None
+    plan_us: float | None = None  # What an engine does once in a step, outside the timed call.
     wall_s: float | None = None
 
     kernel_error: float | None = None

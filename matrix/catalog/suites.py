@@ -31,6 +31,11 @@ class Preset(TomlTable):
     impls: str | None = None  # A glob, where only one engine has such a layer.
 
 
+class ContractCase(TomlTable):
+    shape: WrittenShape
+    fields: dict[str, list[int | str]]
+
+
 class Alias(TomlTable):
     """A name for one value of a field, on one implementation."""
 
@@ -50,8 +55,14 @@ class Suite(TomlTable):
     formats: list[str] = []
     # Its operations for a checkpoint that leaves activations in 16 bits, if not all of them.
     weight_only: list[OperationName] | None = None
+    # Of attention: a model's layers run at each of these values of its first three axes.
+    steps: list[tuple[int, int, int]] = []
+    models: list[str] = []  # Whose layers are its built-in shapes.
+    on_request: bool = False  # Whether it runs only if --suite names it.
     quick_shapes: list[WrittenShape]
     cpu_shapes: list[WrittenShape]
+    # For the contract check, where all combinations of the fields would be too many.
+    contract_cases: list[ContractCase] = []
     defaults: dict[str, list[int | str]] = {}  # Where it runs more than a field's first value.
     aliases: dict[str, dict[str, Alias]] = {}
 

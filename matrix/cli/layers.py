@@ -17,9 +17,12 @@ def layers(
     tp_sizes: options.TpSizes = None,
     ep_sizes: options.EpSizes = None,
     form: Annotated[Literal["text", "json"], Option("--format", help="What to write.")] = "text",
+    with_attention: Annotated[
+        bool, Option("--with-attention", help="In JSON, list the attention layers too.")
+    ] = False,
 ) -> None:
     """Show the layers that one GPU runs of a model, and the format of each."""
     from narrowbench.matrix.commands.layers import show_layers
 
     with plain_errors():
-        show_layers(model, tp_sizes or [], ep_sizes or [], form)
+        show_layers(model, tp_sizes or [], ep_sizes or [], form, with_attention=with_attention)

@@ -3,14 +3,18 @@
 import json
 from dataclasses import asdict
 
+from narrowbench.harness.records.cases import fields_text
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.catalog.models.attention_layers import AttentionLayer
 from narrowbench.matrix.catalog.models.layers import Layer, ModelShard
 from narrowbench.reports.tables.table import Table
 
 
-def show_layers(text: str, tp_sizes: list[int], ep_sizes: list[int], form: str) -> None:
+def show_layers(
+    text: str, tp_sizes: list[int], ep_sizes: list[int], form: str, *, with_attention: bool
+) -> None:
     splits = lookup.splits(tp_sizes, ep_sizes)
     if form == "json" and len(splits) > 1:
         raise UsageError("--format json takes one TP size and one EP size")
@@ -19,10 +23,12 @@ def show_layers(text: str, tp_sizes: list[int], ep_sizes: list[int], form: str) 
     for share in (share for share in shares if share.unservable):
         terminal.warn(f"warning: {share.name} cannot be served so: {share.unservable}")
     if form == "json":
-        print(json.dumps(list(map(_entry, shares[0].layers)), indent=2))
+        attention = map(_attention_entry, shares[0].attention if with_attention else [])
+        print(json.dumps([*map(_entry, shares[0].layers), *attention], indent=2))
         terminal.say(_left_out(shares[0]))
     else:
-        terminal.show_tables(list(map(_table, shares)))
+        tables = (table for share in shares for table in (_table(share), _attention_table(share)))
+        terminal.show_tables([table for table in tables if table.rows])
 
 
 def _entry(layer: Layer) -> dict[str, object]:
@@ -46,6 +52,31 @@ def _table(share: ModelShard) -> Table:
     return Table(title, headers, rows, (2, 3, 4), caption)
 
 
+def _attention_entry(layer: AttentionLayer) -> dict[str, object]:
+    named = {"name": layer.name, "kind": "attention", "format": "bf16", "count": layer.count}
+    return {**named, **layer.sizes, **layer.fields, "token_bytes": layer.token_bytes()}
+
+
+def _attention_table(share: ModelShard) -> Table:
+    rows = [
+        [
+            layer.name,
+            *map(str, (*layer.sizes.values(), layer.count, layer.token_bytes())),
+            " ".join(fields_text(layer.fields.items())),
+        ]
+        for layer in share.attention
+    ]
+    headers = ["Layer", "Heads", "KV heads", "Head size", "Count", "Bytes a token", "Details"]
+    full, windowed = (
+        sum(x.count * x.token_bytes() for x in share.attention if bool(x.window) == has_window)
+        / 1024
+        for has_window in (False, True)
+    )
+    caption = f"In BF16, the KV cache on one GPU takes {full:g} KiB for each token"
+    caption += f", and {windowed:g} KiB more for each token in a window." if windowed else "."
+    return Table("Attention", headers, rows, (1, 2, 3, 4, 5), f"{caption} An FP8 cache takes half.")
+
+
 def _details(layer: Layer) -> str:
     details = [
         layer.experts and f"{layer.experts} experts, top {layer.top_k}, {layer.activation}",
@@ -60,4 +91,4 @@ def _details(layer: Layer) -> str:
 
 
 def _left_out(share: ModelShard) -> str:
-    return f"Left out: {'; '.join(share.left_out)}."
+    return f"Left out: {'; '.join([*share.left_out, *share.attention_left_out])}."

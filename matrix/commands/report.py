@@ -11,6 +11,7 @@ from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models import lookup
 from narrowbench.matrix.commands.advise.files import advice_files
+from narrowbench.reports.analysis.attention_sums import attention_sums
 from narrowbench.reports.analysis.baselines import require_baselines
 from narrowbench.reports.analysis.model_parts import lacking
 from narrowbench.reports.analysis.report import Report
@@ -92,7 +93,8 @@ def report(
         folders, baselines, asked, needs_samples="html" in formats, suites=suites, impls=impls
     )
     for model in asked:
-        if weight := lacking(model, opened.sections):
+        has_attention = any(attention_sums(model, opened.sections))
+        if not has_attention and (weight := lacking(model, opened.sections)):
             form = f", in {weight.format}" * (weight.format != "bf16")
             raise UsageError(
                 f"--models: the results lack {model.name}'s weight {weight.n}x{weight.k} "

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from narrowbench.harness.records.cases import Shape
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.job import Clause, adapter_key
 from narrowbench.harness.records.jsonl import plain
@@ -15,7 +16,7 @@ from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.environments.evidence import read_evidence, write_evidence
 from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.catalog.inputs.shape_text import fits, parse_shape
-from narrowbench.matrix.catalog.suites import load_suites
+from narrowbench.matrix.catalog.suites import Suite, load_suites
 from narrowbench.matrix.execution.tasks import run_task
 from narrowbench.matrix.planning.plan import make_plan
 from narrowbench.matrix.planning.selection import Selection
@@ -28,25 +29,32 @@ Findings = dict[tuple[str, str], dict[str, list[Clause]]]
 
 
 def contract_cells(matrix: Matrix, env: Environment) -> list[Cell]:
-    """Give the cells to check: every value of every field, except for inputs and routing."""
+    """Give the cells to check: each implementation, in each case of each suite."""
     suites, cells = load_suites(), []
     for name in matrix.runnable(suites, [env]):
-        suite = suites[name]
-        selection = Selection(
-            suites=[name],
-            with_those_on_request=True,
-            with_slow=True,
-            shapes=[s for s in map(parse_shape, _SHAPES) if fits(s, suite.operation)]
-            or suite.cpu_shapes,
-            settings=[
-                f"{field}={value}"
-                for field, values in suite.fields.items()
-                for value in values
-                if field not in ("inputs", "routing")
-            ],
-        )
-        cells += make_plan(matrix, suites, [env], selection).cells
+        for shapes, fields in _cases_of(suites[name]):
+            selection = Selection(
+                suites=[name],
+                with_those_on_request=True,
+                with_slow=True,
+                shapes=shapes,
+                settings=[f"{field}={x}" for field, values in fields.items() for x in values],
+            )
+            cells += make_plan(matrix, suites, [env], selection).cells
     return [cell for cell in cells if cell.role == "contender"]
+
+
+def _cases_of(suite: Suite) -> list[tuple[list[Shape], dict[str, list[int | str]]]]:
+    """Give the suite's own cases, or else every value of every field but inputs and routing."""
+    if suite.contract_cases:
+        return [([case.shape], case.fields) for case in suite.contract_cases]
+    shapes = [shape for shape in map(parse_shape, _SHAPES) if fits(shape, suite.operation)]
+    fields = {
+        field: [value for value in values if value != 0]
+        for field, values in suite.fields.items()
+        if field not in ("inputs", "routing")
+    }
+    return [(shapes or suite.cpu_shapes, fields)]
 
 
 def check_adapters(

@@ -67,8 +67,9 @@ def cautions(suites: dict[str, Suite], selection: Selection) -> list[str]:
         found += _unmeasured(suites, share, selection)
         if share.unservable:
             found.append(f"warning: {share.name}: {share.unservable}")
-        if share.left_out:
-            found.append(f"{share.name}: left out {'; '.join(share.left_out)}")
+        has_attention = any(suites[name].steps for name in selection.suites)
+        if left_out := share.left_out + (share.attention_left_out if has_attention else []):
+            found.append(f"{share.name}: left out {'; '.join(left_out)}")
     if not selection.models and max(selection.ep_sizes, default=1) > 1:
         found.append("this is one GPU's share of the experts; communication is left out")
     return list(dict.fromkeys(found))

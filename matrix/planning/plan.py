@@ -105,7 +105,8 @@ def _chosen_suites(
         if name not in runnable:
             chosen = ", ".join(env.name for env in envs)
             raise UsageError(f"{chosen} cannot run {name}, only {', '.join(runnable)}")
-    return {name: suites[name] for name in names or runnable}
+    usual = [name for name in runnable if not suites[name].on_request]
+    return {name: suites[name] for name in names or usual}
 
 
 def _require_coherent(selection: Selection, settings: Settings, suites: dict[str, Suite]) -> None:
@@ -128,7 +129,7 @@ def _require_coherent(selection: Selection, settings: Settings, suites: dict[str
 
 def _what_it_takes(suite: Suite) -> str:
     fields = " ".join(f"{name}={','.join(map(str, v))}" for name, v in suite.fields.items())
-    no_models = "" if suite.m else "no --models or --m, "
+    no_models = "" if suite.m or suite.steps else "no --models or --m, "
     return f"it takes {shape_form(suite.operation.axes)} shapes, {no_models}and {fields}"
 
 

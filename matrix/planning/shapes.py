@@ -32,7 +32,12 @@ def shapes_of(suite: Suite, selection: Selection) -> list[Shaped]:
     if not from_models and not selection.shapes:
         found = _built_in(suite, selection)
         if selection.ms:
-            found = [_at(item, axes[0], m) for m in selection.ms for item in found if suite.m]
+            found = [
+                _at(item, axes[0], m)
+                for m in selection.ms
+                for item in found
+                if suite.m or suite.steps
+            ]
     if selection.ep_sizes and "ep_size" in suite.fields:
         # An engine's own layers, as with a fused shared expert, are not those that it has under EP.
         found = [item for item in found if not item.only_impl]
@@ -59,6 +64,8 @@ def tensor_shapes(suite: Suite, selection: Selection, tensor: StoredTensor) -> l
 
     The tensor is the weight, if the operation has one, and otherwise its activations.
     """
+    if own := suite.operation.tensor_shapes:
+        return own(tensor.name, tensor.rows, tensor.columns)
     if suite.operation.weight is None:
         return _layer_shapes(suite, [tensor.rows], 0, tensor.columns)
     if tensor.is_activations:
@@ -86,7 +93,27 @@ def _built_in(suite: Suite, selection: Selection) -> list[Shaped]:
     return [*map(Shaped, suite.shapes), *presets] or _model_shapes(suite, selection)
 
 
+def _attention_shapes(suite: Suite, selection: Selection) -> list[Shaped]:
+    """Give each attention layer of the models at each of the suite's steps."""
+    shares = shares_of(replace(selection, models=selection.models or suite.models))
+    steps = [suite.steps[0], suite.steps[-1]] if selection.quick else suite.steps
+    if selection.ms:  # It counts the sequences of a decode.
+        steps = [(m, q, context) for m in selection.ms for _, q, context in steps if q == 1]
+    return [
+        Shaped(
+            dict(zip(suite.operation.axes, step, strict=False)) | layer.sizes,
+            {name: [value] for name, value in layer.fields.items()},
+        )
+        for share in shares
+        for layer in share.attention
+        for step in steps
+        if step[1] == 1 or not layer.latent  # MLA's prefill is other work.
+    ]
+
+
 def _model_shapes(suite: Suite, selection: Selection) -> list[Shaped]:
+    if suite.steps:
+        return _attention_shapes(suite, selection)
     return [
         Shaped(shape, taken.implied, taken.only_ops)
         for share in (shares_of(selection) if suite.m else [])

@@ -32,7 +32,7 @@ COLUMNS = [
     *("sm_mhz", "throttle_reasons", "timer", "cache", "power", "op_revision", "input_digest"),
     *("rounds", "run", "evidence"),
     *("time_low_us", "time_high_us", "joules", "other_processes"),
-    *("unranked", "probe", "caveat", "caveat_names", "reason_code"),
+    *("unranked", "probe", "caveat", "caveat_names", "reason_code", "plan_us"),
 ]
 _PRIVATE = [
     "shape",
@@ -56,7 +56,7 @@ _PRIVATE = [
 _INTEGERS = [*USUAL_AXES, "kernel_count", "sm_mhz", "op_revision", "other_processes", "rounds"]
 _ERRORS = ["kernel_error", "format_error", "worst_row_error", "worst_element_error", "calc_diff"]
 _FLOATS = ["time_us", "tflops", "gb_s", "of_roofline", "ceiling_value", "host_us", *_ERRORS]
-_FLOATS += ["time_low_us", "time_high_us", "joules"]
+_FLOATS += ["time_low_us", "time_high_us", "joules", "plan_us"]
 UNRANKED = "not ranked"
 _WORST_FIRST: list[Status] = ["wrong", "error", "timeout", "unsupported", "ok"]
 

@@ -79,6 +79,19 @@ def model_sums(
     return [sums for sums in found if sums.by_tokens]
 
 
+def complete_sums(
+    frame: pd.DataFrame, sections: list[Section], model: PlannedModel
+) -> WholeSums | None:
+    """Give the sums over every linear and expert layer, if the report has just one such."""
+    parts = parts_of(model, sections)
+    complete = [
+        chosen
+        for chosen in (*combinations(model, parts), *([part] for part in parts))
+        if sum(len(part.weights) for part in chosen) == len(model.weights)
+    ]
+    return _whole(model, complete[0], _fastest_quantisers(frame)) if len(complete) == 1 else None
+
+
 def _fastest_quantisers(frame: pd.DataFrame) -> Quantisers:
     fastest: Quantisers = {}
     ops = {describe(op).quantiser for op in frame["op"].unique()}

@@ -34,7 +34,7 @@ class Report:
 
     @cached_property
     def likely_models(self) -> list[PlannedModel]:
-        """Give the models with a weight that some case has.
+        """Give the models with a weight or an attention layer that some case has.
 
         Matching a model in full is far slower.
         """
@@ -44,7 +44,14 @@ class Report:
             for rest in {tuple(sizes.values())[1:] for sizes in shapes.values()}
             for pair in itertools.combinations(rest, 2)
         }
-        return [m for m in self.models if any(frozenset((w.n, w.k)) in sides for w in m.weights)]
+        return [
+            model
+            for model in self.models
+            if any(frozenset((w.n, w.k)) in sides for w in model.weights)
+            or any(
+                frozenset((x.case["heads"], x.case["head_dim"])) in sides for x in model.attention
+            )
+        ]
 
     def of_run(self, name: str) -> "Report":
         run = self.results.runs[name]

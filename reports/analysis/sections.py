@@ -36,7 +36,7 @@ _SHOWN = [
 ]
 _SHOWN += ["time_low_us", "time_high_us", "joules", "host_us", "kernel_count", "tuned", "throttled"]
 _SHOWN += ["other_processes", "above_peak", "worst_row_error", "worst_element_error", "calc_diff"]
-_SHOWN += ["sketch", "host_bound"]
+_SHOWN += ["sketch", "host_bound", "plan_us"]
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,10 @@ class Section:
     @property
     def operation(self) -> Description:
         return describe(self.first["op"])
+
+    @property
+    def has_kv_cache(self) -> bool:
+        return "kv_format" in self.operation.fields
 
     @property
     def is_main(self) -> bool:

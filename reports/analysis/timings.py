@@ -18,6 +18,7 @@ class Speed(NamedTuple):
     above_peak: bool
     joules: float | None
     host_us: float | None
+    plan_us: float | None
     host_bound: bool
     trace: list[Activity]
     kernel_count: int | None
@@ -33,7 +34,7 @@ class Conditions(NamedTuple):
 
 def speed(rounds: list[Measurement], gpu: Gpu | None) -> Speed:
     first = rounds[0]
-    samples, round_times, joules, host_times = [], [], [], []
+    samples, round_times, joules, host_times, plan_times = [], [], [], [], []
     host_bound, unranked = False, None
     for row in rounds:
         samples.append(row.samples_us)
@@ -42,6 +43,8 @@ def speed(rounds: list[Measurement], gpu: Gpu | None) -> Speed:
             joules.append(row.joules)
         if row.host_us is not None:
             host_times.append(row.host_us)
+        if row.plan_us is not None:
+            plan_times.append(row.plan_us)
         host_bound |= bool(row.host_bound)
         unranked = unranked or row.unranked or None
     time_us = _median(round_times)
@@ -61,6 +64,7 @@ def speed(rounds: list[Measurement], gpu: Gpu | None) -> Speed:
         above_peak,
         _median(joules) if joules else None,
         _median(host_times) if host_times else None,
+        _median(plan_times) if plan_times else None,
         host_bound,
         first.kernels,
         len(first.kernels) or None,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from narrowbench.reports.analysis.cache_formats import format_costs
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.analysis.sections import Section
 from narrowbench.reports.compare.trends import trends
@@ -13,7 +14,7 @@ from narrowbench.reports.compare.upgrades import History
 from narrowbench.reports.plots import points
 
 FOLDER = "plots"
-_WINNERS = "winners"
+_WINNERS, _FORMATS = "winners", "formats"
 # Drawing takes about a third of a second for each, and nobody looks through more.
 _MOST_SECTIONS = 40
 # A table says all there is about fewer.
@@ -48,18 +49,22 @@ def version_plots(histories: list[History]) -> list[list[Plot]]:
 
 def plots_of(report: Report) -> list[list[Plot]]:
     """Give the plots of each section."""
-    return [
+    found = [
         list(_plots(section, index, report.baselines))
         if index < _MOST_SECTIONS and not section.is_huge and len(section.lines) > 1
         else []
         for index, section in enumerate(report.sections)
     ]
+    for costs in format_costs(report.sections):
+        title, file = "What does each cache format cost?", f"{costs.section + 1}-formats.svg"
+        found[costs.section].insert(0, Plot(title, file, _FORMATS, (costs,), costs.section))
+    return found
 
 
 def leading_plot(sections: list[Section], plots: list[list[Plot]]) -> list[Plot]:
-    """Pick the summary's plot: the map of the section that has the most choices, if any has one."""
+    """Pick the summary's plot: a map or the cache formats, from the section with most choices."""
     ordered = sorted(zip(sections, plots, strict=True), key=lambda pair: -pair[0].breadth)
-    return [plot for _, own in ordered for plot in own if plot.kind == _WINNERS][:1]
+    return [plot for _, own in ordered for plot in own if plot.kind in (_WINNERS, _FORMATS)][:1]
 
 
 def _plots(section: Section, index: int, baselines: list[str]) -> Iterator[Plot]:

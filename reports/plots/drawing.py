@@ -9,6 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from narrowbench.reports.plots.axes import short
+from narrowbench.reports.plots.cache_formats import cache_formats
 from narrowbench.reports.plots.curves import curves
 from narrowbench.reports.plots.styles import INK
 from narrowbench.reports.plots.versions import across_versions
@@ -17,6 +18,7 @@ from narrowbench.reports.plots.winners import winners
 _KINDS: dict[str, Callable[..., None]] = {
     "winners": winners,
     "curves": curves,
+    "formats": cache_formats,
     "versions": across_versions,
 }
 _SETTINGS: Any = {

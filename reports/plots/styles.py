@@ -27,6 +27,9 @@ _KNOWN = """
     vllm/unfused vllm/flashinfer-trtllm sglang/jit sglang/flashinfer-trtllm
     vllm/linear-deepgemm vllm/linear-cutlass vllm/linear-triton sglang/linear-triton
     sglang/linear-flashinfer-deepgemm sglang/deepgemm-compact
+    vllm/flash-attn sglang/fa3 vllm/flashinfer sglang/fa4 sglang/flashinfer vllm/turboquant
+    sglang/trtllm-mha vllm/flashmla vllm/flash-attn-mla sglang/flashmla vllm/triton-mla
+    sglang/trtllm-mla vllm/flashinfer-mla vllm/cutlass-mla
 """
 _PLACES = {name: place for place, name in enumerate(_KNOWN.split())}
 

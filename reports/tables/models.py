@@ -5,12 +5,14 @@ import itertools
 import pandas as pd
 
 from narrowbench.harness.records.results import PlannedModel, Weight
+from narrowbench.reports.analysis.attention_sums import AttentionSums, Setup, Step, attention_sums
 from narrowbench.reports.analysis.comparison_rules import OWN
 from narrowbench.reports.analysis.model_sums import (
     ModelSums,
     SumColumn,
     Total,
     WholeSums,
+    complete_sums,
     model_sums,
 )
 from narrowbench.reports.analysis.sections import Section
@@ -33,7 +35,45 @@ def model_tables(
     return [
         _table(sums) if isinstance(sums, ModelSums) else _whole_table(sums)
         for sums in model_sums(frame, sections, models)
+    ] + [
+        _attention_table(sums, complete_sums(frame, sections, model))
+        for model in models
+        for sums in attention_sums(model, sections)
     ]
+
+
+def _attention_table(sums: AttentionSums, others: WholeSums | None) -> Table:
+    """Tabulate attention's sums, with the other layers' where the same setting has them."""
+    setups = sorted({setup for own in sums.by_step.values() for setup in own})
+    shared = set.intersection(*(set(setup.fields.split()) for setup in setups))
+    beside = others.parts[0].section if others else None
+    is_alike = beside and (beside.first["gpu"], beside.setting) == (sums.gpu, sums.setting)
+    by_tokens = others.by_tokens if others and is_alike else {}
+
+    def cell(step: Step, setup: Setup) -> str:
+        if not (fastest := sums.by_step[step].get(setup)):
+            return figures.ABSENT
+        text = f"{figures.figure(fastest.time_us / 1000)} ({fastest.impl})"
+        for choice, totals in by_tokens.get(step.m * step.q, {}).items():
+            if choice.env == setup.env and choice.run in (None, setup.run):
+                whole = _added([*totals, Total(fastest.time_us, lacks_quantiser=False)])
+                text += f"; all layers {_cell(whole, None)}"
+        return text
+
+    def heading(setup: Setup) -> str:
+        own = [pair for pair in setup.fields.split() if pair not in shared or "kv_format" in pair]
+        is_repeated = len({other.run for other in setups if other.env == setup.env}) > 1
+        return f"{' '.join(own)} in {setup.env}" + f" (run {setup.run})" * is_repeated
+
+    rows = [[*map(str, step), *(cell(step, setup) for setup in setups)] for step in sums.by_step]
+    headers = ["Sequences", "New tokens", "Context", *map(heading, setups)]
+    count = sum(layer.count for layer in sums.model.attention)
+    caption = (
+        f"Milliseconds on one GPU for all {count} attention layers, with the fastest backend that "
+        f"ran them all. {sums.setting}"
+    ) + " All layers adds the best mix for the linear and expert layers." * bool(by_tokens)
+    title = _title(sums.model, f"attention on {sums.gpu}")
+    return Table(title, headers, rows, range(len(headers)), caption)
 
 
 def _table(sums: ModelSums) -> Table:

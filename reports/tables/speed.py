@@ -19,6 +19,7 @@ _THROTTLED = "‡"
 _SHARED = "."
 _CACHED = "¶"
 _APART = "≈"
+_PLANNING = "Host time, once in a step for all such layers. It is not in the times above."
 
 
 def comparison_tables(section: Section, baselines: list[str]) -> list[Table]:
@@ -27,6 +28,7 @@ def comparison_tables(section: Section, baselines: list[str]) -> list[Table]:
     main = [overview(section, baselines), _times(section), _accuracy(section)]
     details = [
         _intervals(section),
+        _grid(section, "Planning (µs)", section.grid("plan_us"), caption=_PLANNING),
         _grid(section, "Energy per call (mJ)", 1000 * section.grid("joules")),
         _grid(section, "TFLOPS", section.grid("tflops")),
         _grid(section, "GB/s", section.grid("gb_s"), caption="Operands, scales and output, once."),

@@ -28,7 +28,15 @@ from tests.support import transformers_models as built
 
 CAUSAL = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _CLASSES = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | CAUSAL
-_READERS = ("attention", "blocks", "config", "feed_forward", "layers", "recurrent")
+_READERS = (
+    "attention",
+    "attention_layers",
+    "blocks",
+    "config",
+    "feed_forward",
+    "layers",
+    "recurrent",
+)
 _OTHER_SENSES = re.compile(r"vis(ion|ual)|vit|audio|sam_|vq|mtp|projector|connector|encoder")
 # Their defaults have the right shapes. But Dory runs some blocks twice, other fields decide
 # Falcon's number of KV heads, and some of Mllama's blocks attend to an image.

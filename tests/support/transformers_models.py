@@ -123,3 +123,13 @@ def differences(share, weights):
             each = 2 if re.match("ungated|relu2|xielu", layer.activation) else 3
             rows["experts", layer.experts] -= each * layer.n * layer.k * layer.count
     return {key: excess for key, excess in rows.items() if excess}
+
+
+def cache_windows(fields):
+    """Count the layers that cache keys and values, by their window. 0 is none."""
+    layers = transformers.DynamicCache(config=_config(fields)).layers
+    return Counter(
+        getattr(layer, "sliding_window", 0)
+        for layer in layers
+        if hasattr(layer, "keys") and type(layer).__name__ != "DummyLayer"
+    )

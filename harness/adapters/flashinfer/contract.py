@@ -15,7 +15,7 @@ from narrowbench.harness.records.downloads import CUBINS
 # Their recipes read the cubins' headers.
 _BUILT_FROM_CUBINS = (
     *("trtllm_gen_gemm", "trtllm_low_latency_gemm"),
-    *("trtllm_gen_fused_moe_sm100", "trtllm_gen_routing", "moe_utils"),
+    *("trtllm_gen_fused_moe_sm100", "trtllm_gen_routing", "moe_utils", "trtllm_gen_fmha"),
 )
 
 
@@ -59,6 +59,8 @@ def set_up(launches: Launches) -> None:
     # Many of its modules hold a reference to these.
     replacements: dict[str, Any] = {
         "get_compute_capability": torch.cuda.get_device_capability,
+        "_get_compute_capability": torch.cuda.get_device_capability,
+        "_get_fa_shared_memory_limits": lambda *_: (228 << 10, 227 << 10),
         "setup_cubin_loader": lambda library: None,
     }
     if not has_cubins():

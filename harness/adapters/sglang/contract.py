@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowbench.harness.adapters.common.contract import stop_at
 from narrowbench.harness.adapters.deepgemm import contract as deepgemm
 from narrowbench.harness.adapters.flashinfer import contract as flashinfer
 from narrowbench.harness.adapters.humming import contract as humming
@@ -25,6 +26,7 @@ def set_up(launches: Launches) -> None:
     vars(release.load("JIT compiler"))["load_jit"] = load_jit
     flashinfer.set_up(launches)
     humming.set_up()
+    stop_at("cutlass.cute", "compile", "a kernel in the CuTe DSL")
     vars(torch.cuda)["Stream"] = _NoSideStream
     # sgl_kernel hands this one to FlashInfer's CuTe DSL, which takes only a GPU's tensors.
     norm = importlib.import_module("flashinfer.norm")

@@ -23,13 +23,20 @@ def require_release() -> None:
 def started(x: torch.Tensor, *, ep_size: int = 1, **flags: str) -> Iterator[None]:
     """Start SGLang with these server flags, to build a layer. They hold until the next start."""
     require_release()
+    from sglang.srt.server_args import ServerArgs
+
+    with published(ServerArgs(model_path="dummy", **flags), x, ep_size):
+        yield
+
+
+@contextmanager
+def published(arguments: Any, x: torch.Tensor, ep_size: int = 1) -> Iterator[None]:
+    """Put a server's arguments in force, as while it loads a model for these activations."""
     from sglang.srt import runtime_context
     from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.moe.utils import initialize_moe_config
     from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
-    from sglang.srt.server_args import ServerArgs
 
-    arguments = ServerArgs(model_path="dummy", **flags)
     runtime_context.publish(arguments, role="test", ranks=runtime_context.SpawnRanks(world_rank=0))
     if not parallel_state.model_parallel_is_initialized():
         parallel_state.init_distributed_environment(1, 0, layer_building.rendezvous(), 0, "gloo")

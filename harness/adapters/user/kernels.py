@@ -9,8 +9,11 @@ from torch import Tensor
 
 from narrowbench.harness.adapters import Adapter, Capability, Needs, Prepared
 from narrowbench.harness.adapters.common import layouts
+from narrowbench.harness.adapters.common.paged_cache import filled_caches
 from narrowbench.harness.adapters.user import imports
+from narrowbench.harness.formats.kv_cache import STORED_AS
 from narrowbench.harness.judges.casts import Cast
+from narrowbench.harness.operations.attention_reference import AttentionInputs
 from narrowbench.harness.operations.casts import MxInputs
 from narrowbench.harness.operations.expert_reference import MoeInputs
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs, Fp8LinearInputs
@@ -84,6 +87,28 @@ def _moe(inputs: MoeInputs) -> _Arguments:
     return vars(experts) | given | own
 
 
+def _attention(inputs: AttentionInputs) -> _Arguments:
+    layer = inputs.layer
+    if layer.kv_format not in STORED_AS:
+        raise UnmetNeedError(f"needs kv_format to be {' or '.join(STORED_AS)}")
+    k_cache, v_cache, *_ = *filled_caches(inputs), None
+    caches = {"k_cache": k_cache, "v_cache": v_cache, "softmax_scale": inputs.softmax_scale}
+    scales = dict(zip(("k_scale", "v_scale"), layer.scales, strict=True))
+    return vars(inputs) | vars(layer) | caches | scales
+
+
+def _require_attention_arguments(op: str, values: _Arguments, named: Collection[str]) -> None:
+    """Refuse a kind of attention that the function does not ask about."""
+    if op == "attention":
+        used = {
+            "window": values["window"],
+            "sinks": values["sinks"] is not None,
+            "latent": values["latent"],
+        }
+        if lacking := [name for name, is_used in used.items() if is_used and name not in named]:
+            raise UnmetNeedError(f"needs to name the argument {' and '.join(lacking)}")
+
+
 def _require_int4_arguments(op: str, values: _Arguments, named: Collection[str]) -> None:
     """Refuse INT4 in a form that the function does not ask about, and so would misread."""
     if values.get("format") != "int4":
@@ -111,6 +136,7 @@ _INTERFACES: dict[str, tuple[Callable[[Any], _Arguments], Callable[[Any], Any]]]
     "int4-gemm": (_weight_only, _as_it_is),
     "grouped-gemm": (lambda inputs: vars(inputs) | _w8a8_gemm(inputs), _as_it_is),
     "moe": (_moe, _as_it_is),
+    "attention": (_attention, _as_it_is),
     "silu-quant": (lambda x: {"x": x}, lambda raw: Cast(*raw)),
     "rms-norm-quant": (vars, lambda raw: Cast(*raw)),
     "fp8-quant": (lambda x: {"x": x}, lambda raw: Cast(*raw)),
@@ -149,6 +175,7 @@ def kernel(
         def prepare(inputs: Any) -> Prepared:
             values = arguments_of(inputs)
             _require_int4_arguments(op, values, named)
+            _require_attention_arguments(op, values, named)
             run = function(**_asked_for(function, {name: values[name] for name in known[op]}))
             if not callable(run):
                 raise TypeError(f"{name} must return the call to time, not {type(run).__name__}")

@@ -2,17 +2,16 @@
 
 import importlib
 from dataclasses import replace
-from typing import Any, NoReturn
 
 import torch
 
 from narrowbench.harness.adapters.common import int4_layouts, layouts
-from narrowbench.harness.adapters.common.contract import ragged_nvfp4, require_equal
+from narrowbench.harness.adapters.common.contract import ragged_nvfp4, require_equal, stop_at
 from narrowbench.harness.adapters.deepgemm import contract as deepgemm
 from narrowbench.harness.adapters.flashinfer import contract as flashinfer
 from narrowbench.harness.adapters.humming import contract as humming
 from narrowbench.harness.base.inputs import gaussian
-from narrowbench.harness.fake_gpu.launches import Launches, NoOutputError
+from narrowbench.harness.fake_gpu.launches import Launches
 from narrowbench.harness.formats.layouts import unpack_nibbles
 from narrowbench.harness.formats.weights import int4_format, quantize_weights
 
@@ -31,16 +30,10 @@ def set_up(launches: Launches) -> None:
     flashinfer.set_up(launches)
     launches.not_entered.add("b12x::blockscaled_serialized")
     # vLLM asks for the CuTe DSL's kernel, which queries the driver as it compiles.
-    _stop_at("flashinfer", "mxfp8_quantize", "MXFP8 cast")
+    stop_at("flashinfer", "mxfp8_quantize", "FlashInfer's MXFP8 cast")
     # It asserts that its tensors are on a GPU.
-    _stop_at("vllm.utils.flashinfer", "flashinfer_scaled_fp8_mm", "FP8 product")
-
-
-def _stop_at(module: str, function: str, work: str) -> None:
-    def stop(*args: Any, **options: Any) -> NoReturn:
-        raise NoOutputError(f"the layer, up to FlashInfer's {work}")
-
-    vars(importlib.import_module(module))[function] = stop
+    stop_at("vllm.utils.flashinfer", "flashinfer_scaled_fp8_mm", "FlashInfer's FP8 product")
+    stop_at("cutlass.cute", "compile", "a kernel in the CuTe DSL")
 
 
 def _nvfp4_operand() -> str:

@@ -36,10 +36,8 @@ def started(x: torch.Tensor, *, expert_parallel: bool = False, **backends: str) 
     `backends` are the server's flags, such as moe_backend="triton".
     """
     require_release()
-    from vllm import distributed
-    from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+    from vllm.config import CompilationConfig, VllmConfig
     from vllm.config.kernel import KernelConfig
-    from vllm.v1.worker import workspace
 
     # Outside a compiled model, every operation must run its own CUDA kernel.
     config = VllmConfig(
@@ -47,12 +45,7 @@ def started(x: torch.Tensor, *, expert_parallel: bool = False, **backends: str) 
     )
     config.scheduler_config.max_num_batched_tokens = max(BATCHED_TOKENS, len(x))
     config.parallel_config.enable_expert_parallel = expert_parallel
-    with set_current_vllm_config(config):
-        if not distributed.model_parallel_is_initialized():
-            distributed.init_distributed_environment(1, 0, layer_building.rendezvous(), 0, "gloo")
-            distributed.initialize_model_parallel(1, 1)
-        if not workspace.is_workspace_manager_initialized():
-            workspace.init_workspace_manager(x.device)
+    with configured(config, x):
         model = SimpleNamespace(model_type=None)
         config.model_config = SimpleNamespace(
             dtype=x.dtype,
@@ -61,6 +54,22 @@ def started(x: torch.Tensor, *, expert_parallel: bool = False, **backends: str) 
             quantization=None,
             quantization_config=None,
         )
+        yield
+
+
+@contextmanager
+def configured(config: Any, x: torch.Tensor) -> Iterator[None]:
+    """Put a config in force, as while the engine loads a model for these activations."""
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.worker import workspace
+
+    with set_current_vllm_config(config):
+        if not distributed.model_parallel_is_initialized():
+            distributed.init_distributed_environment(1, 0, layer_building.rendezvous(), 0, "gloo")
+            distributed.initialize_model_parallel(1, 1)
+        if not workspace.is_workspace_manager_initialized():
+            workspace.init_workspace_manager(x.device)
         with layer_building.as_a_model_loader(x):
             yield
 

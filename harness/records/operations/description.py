@@ -8,7 +8,16 @@ from typing import Any, Literal
 MEMORY = "memory"
 
 # A server gives these new values in every step, and so does the check.
-LIVE_ARGUMENTS = ("a", "x", "topk_ids", "topk_weights", "starts", "counts", "row_groups")
+LIVE_ARGUMENTS: tuple[str, ...] = (
+    "a",
+    "x",
+    "topk_ids",
+    "topk_weights",
+    "starts",
+    "counts",
+    "row_groups",
+)
+LIVE_ARGUMENTS += ("q", "k", "v", "page_table", "lengths")
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,8 @@ class Description:
     # The axes, rows first, of the matrices that a model or a safetensors file can supply.
     activations: tuple[str, str] | None = None
     weight: tuple[str, str] | None = None
+    # In place of those: the shapes that a file's matrix gives, from its name, rows and columns.
+    tensor_shapes: Callable[[str, int, int], list[dict[str, int]]] | None = None
     # The operation that casts its activations. A sum over a model's layers counts that too.
     quantiser: str | None = None
     # As a ceiling, the rate that it gives: MEMORY, or the `math_dtype` of the work that it bounds.

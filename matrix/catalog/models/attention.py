@@ -3,23 +3,24 @@
 from collections.abc import Iterator
 
 from narrowbench.matrix.catalog.models.config import Config
-from narrowbench.matrix.catalog.models.parts import Linear, Part, Split
+from narrowbench.matrix.catalog.models.parts import AttentionPart, Linear, Part, Split
 
 _PARENT = "self_attn"
+_SPARSE = "it is sparse"
 _HEADS = "{} attention heads"
 
 
-def attention(config: Config, index: int, split: Split) -> Iterator[Part]:
+def attention(config: Config, index: int, kind: str, split: Split) -> Iterator[Part]:
     if config.count("o_lora_rank"):
         yield from _compressed(config, split)
     elif config.count("kv_lora_rank"):
-        yield from _latent(config, split)
+        yield from _latent(config, kind, split)
         yield from _indexer(config, index)
     else:
-        yield from _grouped(config, split)
+        yield from _grouped(config, kind, split)
 
 
-def _grouped(config: Config, split: Split) -> Iterator[Part]:
+def _grouped(config: Config, kind: str, split: Split) -> Iterator[Part]:
     hidden, every = config.size("hidden_size"), config.size("num_attention_heads")
     size = config.size("head_dim", hidden // every)
     value_size = config.size("v_head_dim", size)
@@ -38,11 +39,14 @@ def _grouped(config: Config, split: Split) -> Iterator[Part]:
     if config.get("separate_attention_gate"):
         yield Linear("attention gate", _PARENT, {"gate_proj|g_proj": heads * value_size}, hidden)
     yield Linear("attention output", _PARENT, {"o_proj": hidden}, heads * value_size)
+    unmeasured = "its values are narrower than its keys" if value_size != size else None
     if config.get("sparse_attention_config") or config.count("index_n_heads"):
+        unmeasured = _SPARSE
         yield "the sparse attention's indexer"
+    yield AttentionPart(kind, heads, groups, size, 0, not config.get("reuses_kv"), unmeasured)
 
 
-def _latent(config: Config, split: Split) -> Iterator[Part]:
+def _latent(config: Config, kind: str, split: Split) -> Iterator[Part]:
     """Give the parts of multi-head latent attention (MLA).
 
     Every GPU has the whole of the projections into the latent spaces.
@@ -65,6 +69,10 @@ def _latent(config: Config, split: Split) -> Iterator[Part]:
     if config.get("mla_use_output_gate"):
         yield Linear("attention gate", _PARENT, {"g_proj|gate_proj": heads * values}, hidden)
     yield Linear("attention output", _PARENT, {"o_proj": hidden}, heads * values)
+    unmeasured = (
+        _SPARSE if config.count("index_n_heads") else None if rotary else "it has no rotary part"
+    )
+    yield AttentionPart(kind, heads, 1, rank + rotary, rank, unmeasured=unmeasured)
 
 
 def _indexer(config: Config, index: int) -> Iterator[Part]:
@@ -100,5 +108,6 @@ def _compressed(config: Config, split: Split) -> Iterator[Part]:
     yield Linear("q_a and kv", _PARENT, {"q_a_proj|wq_a": rank, "kv_proj|wkv": size}, hidden)
     yield Linear("q_b", _PARENT, {"q_b_proj|wq_b": heads * size}, rank)
     yield Linear("attention output", _PARENT, {"o_b_proj|wo_b": hidden}, outputs)
+    yield "the compressed attention itself, and its cache"
     yield "the attention output's first, batched product"
     yield "the attention's compressors and indexer"

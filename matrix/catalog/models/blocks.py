@@ -44,7 +44,7 @@ def block(config: Config, index: int, split: Split) -> Iterator[Part]:
         elif kind in (_RECURRENT, "mamba"):
             yield from recurrent(own, split)
         elif kind.endswith(("attention", "_sparse")):
-            yield from attention(own, index, split)
+            yield from attention(own, index, kind, split)
         else:
             yield f"the layers of the kind {kind[:40]!r}"
 

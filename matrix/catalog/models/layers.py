@@ -10,6 +10,7 @@ from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.size_limits import MAX_DIMENSION
 from narrowbench.matrix.catalog.models import architectures
 from narrowbench.matrix.catalog.models.architectures import Architecture
+from narrowbench.matrix.catalog.models.attention_layers import AttentionLayer, attention_layers
 from narrowbench.matrix.catalog.models.blocks import block, count_blocks
 from narrowbench.matrix.catalog.models.config import (
     Config,
@@ -17,7 +18,7 @@ from narrowbench.matrix.catalog.models.config import (
     decoder_config,
     nested_configs,
 )
-from narrowbench.matrix.catalog.models.parts import ExpertsPart, Linear, Part, Split
+from narrowbench.matrix.catalog.models.parts import AttentionPart, ExpertsPart, Linear, Part, Split
 from narrowbench.matrix.catalog.models.patterns import time_limit
 from narrowbench.matrix.catalog.models.quantisation import (
     SIDE_FILES,
@@ -98,6 +99,8 @@ class ModelShard:
     blocks: int
     layers: list[Layer]
     left_out: list[str]
+    attention: list[AttentionLayer] = field(default_factory=list)
+    attention_left_out: list[str] = field(default_factory=list)
     unservable: str | None = None  # Why the engines cannot load this share, if so.
 
     def with_shared_expert(self, layer: Layer) -> Layer | None:
@@ -163,6 +166,7 @@ class Checkpoint:
             left_out.append("FP16, since only INT4 layers are measured in it and the rest in BF16")
         require_no_stray(config, self._architecture, split, parts)
         left_out += ["communication between GPUs"] * (max(tp_size, ep_size) > 1)
+        attention, attention_left_out = attention_layers(config, self._architecture, parts)
         return ModelShard(
             name=self.name,
             tp_size=tp_size,
@@ -170,6 +174,8 @@ class Checkpoint:
             blocks=blocks,
             layers=[replace(layer, count=count) for layer, count in counts.items()],
             left_out=list(dict.fromkeys(left_out)),
+            attention=attention,
+            attention_left_out=list(dict.fromkeys(attention_left_out)),
             unservable=unservable,
         )
 
@@ -221,6 +227,7 @@ def _layers(
     for part in parts:
         if isinstance(part, str):
             yield part
+        if isinstance(part, str | AttentionPart):
             continue
         found = (
             _dense(quantisation, index, part)

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from pydantic import StringConstraints
 
 from narrowbench.harness.records.cases import Case
-from narrowbench.harness.records.results import PlannedModel, Weight
+from narrowbench.harness.records.results import PlannedAttention, PlannedModel, Weight
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models import sources
@@ -171,6 +171,10 @@ def _as_planned(shares: Iterable[ModelShard | None]) -> list[PlannedModel]:
             layers=share.blocks,
             weights=[_weight(layer, share.blocks) for layer in share.layers],
             ops=_ops_by_format(),
+            attention=[
+                PlannedAttention(count=layer.count, case={**layer.sizes, **layer.fields})
+                for layer in ([] if share.attention_left_out else share.attention)
+            ],
         )
         for share in shares
         if share

@@ -76,5 +76,18 @@ class ExpertsPart:
     is_gated: bool
 
 
+@dataclass(frozen=True)
+class AttentionPart:
+    """The softmax between the projections, with its cache."""
+
+    kind: str  # As `layer_types` names it.
+    heads: int
+    kv_heads: int
+    head_dim: int
+    latent: int = 0
+    has_own_cache: bool = True
+    unmeasured: str | None = None  # Why the suite's work is not this.
+
+
 # A text names something that is left out.
-Part = Linear | ExpertsPart | str
+Part = Linear | ExpertsPart | AttentionPart | str

@@ -66,7 +66,7 @@ def test_a_shape_may_name_its_axes_in_any_order(text):
     ("arguments", "message"),
     [
         ("vlm", "unknown environment 'vlm'; choose from torch-2.11.0, torch,"),
-        ("--suite fp4", "unknown suite 'fp4'; choose from fp8-gemm"),
+        ("--suite fp4", "unknown suite 'fp4'; choose from attention, fp8-gemm"),
         ("vllm --impl sglang/*", "--impl 'sglang/*' matches none of"),
         ("--suite fp8-gemm --shape 64x128", "takes MxNxK"),
         ("--suite mx-cast --suite fp8-gemm --shape 64x128", "fp8-gemm has no such case"),

@@ -150,3 +150,17 @@ def misread_fields(built, kind):
 )
 def test_no_field_makes_a_type_misread(built, kind):
     assert list(misread_fields(built, kind)) == []
+
+
+def test_attention_has_the_caches_and_windows_that_transformers_gives_it(built):
+    compared = 0
+    for kind in TYPES:
+        fields = built.least_config(kind)
+        share = read_or_none(built.saved_config(fields))
+        if share and share.attention and not share.attention_left_out:
+            ours = Counter()
+            for layer in share.attention:
+                ours[layer.window] += layer.count * layer.has_own_cache
+            assert +ours == built.cache_windows(fields), kind
+            compared += 1
+    assert compared >= 100

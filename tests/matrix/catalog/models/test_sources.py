@@ -34,17 +34,6 @@ def test_json_has_an_entry_for_each_layer(capsys):
 
 @pytest.mark.parametrize(
     ("model", "kib"),
-    [("Llama-3.1-8B", [128]), ("Qwen3-30B-A3B", [96]), ("gpt-oss-20b", [24, 24])]
-    + [("DeepSeek-V3", [61 * 1152 / 1024])],
-)
-def test_attention_has_the_bytes_that_a_token_takes_in_the_cache(capsys, model, kib):
-    assert cli.main(["layers", model, "--format=json", "--with-attention"]) == 0
-    found = [layer for layer in json.loads(capsys.readouterr().out) if layer["kind"] == "attention"]
-    assert [layer["count"] * layer["token_bytes"] / 1024 for layer in found] == kib
-
-
-@pytest.mark.parametrize(
-    ("model", "kib"),
     [
         ("Llama-3.1-8B", [128]),
         ("Qwen3-30B-A3B", [96]),

@@ -37,13 +37,14 @@ def _report(report: Report, parts: list[DocumentPart], index: str = "") -> str:
     pages = by_page(parts)
     summary = pages.pop(SUMMARY)
     blocks = (block for own in pages.values() for part in own for block in part.blocks)
-    found = [*alarms(report.results, report.frame), *faults(report.frame)]
+    general = alarms(report.results, report.frame)
+    by_suite = {suite: faults(own) for suite, own in report.frame.groupby("suite", sort=False)}
     data = every_cell(report) | {"works": works(report)}
     return _template().render(
         title=report.title,
         index=index,
-        alarms=found[:_MOST_ALARMS],
-        more_alarms=len(found[_MOST_ALARMS:]),
+        alarms={"": general} | by_suite,
+        most_alarms=_MOST_ALARMS,
         summary=summary,
         pages=pages,
         plots=[item for item in blocks if isinstance(item, Plot) and item.section is not None],

@@ -57,6 +57,9 @@ function show(wish, order = ["suite", "op", "model"]) {
   for (const plot of document.querySelectorAll("[data-section]")) {
     plot.hidden = works[plot.dataset.section] !== work;
   }
+  for (const warnings of document.querySelectorAll("[data-suite]")) {
+    warnings.hidden = warnings.dataset.suite !== work.suite;
+  }
   return { suite: work.suite, op: work.name, model: view.model, m: view.m };
 }
 

@@ -97,15 +97,18 @@ def _bars(view: View, section: Section) -> list[dict[str, Any]]:
         impl, is_choice = section.impls[name], name in section.choices
         is_scale = section.yardstick and name in section.yardstick.columns
         kind = " (ours)" if impl.startswith(OWN) else " (emulation)"
+        label = name + kind * (not is_choice and name in section.contenders)
+        if is_scale and section.yardstick:
+            label = f"{section.yardstick.name} ({name.removesuffix(' (yardstick)')})"
         text = f"{figures.figure(times[name] / per_unit)} {unit}"
         bars.append(
             {
-                "name": name + kind * (not is_choice and name in section.contenders),
+                "name": label,
                 "colour": (YARDSTICK if is_scale else style_of(impl)).colour,
                 "share": round(min(1, times[name] / scale), 3),
                 "text": "… " * (times[name] > scale)
                 + text
-                + (f", {figures.ratio(times[name] / best)}" if best else ""),
+                + (f", {figures.ratio(best / times[name])}" if best else ""),
                 "kind": "fastest" if name in view.leaders else "" if is_choice else "aside",
             }
         )
@@ -119,8 +122,8 @@ def _caption(view: View, section: Section) -> str:
         names = ", ".join(dict.fromkeys(name for name, _ in view.lines))
         what = f"The sum over all blocks of {names}, with no separate cast of the activations."
     return (
-        f"{section.title}. Shorter is faster. {what} A kernel that did not run them all has no "
-        "bar, and a striped one is shown only for scale."
+        f"{section.title}. Shorter is faster, and a ratio is speed against the fastest. {what} "
+        "A kernel that did not run them all has no bar, and a striped one is shown only for scale."
     )
 
 

@@ -148,8 +148,8 @@ def test_three_actions_find_the_fastest_right_kernel_and_the_address_keeps_them(
         )
         assert list(zip(names, tracks, strict=True)) == [
             ("b/y", "0.700 ms, 1.00x"),
-            ("a/x", "1.00 ms, 1.43x"),
-            ("narrowbench/triton (ours)", "0.0200 ms, 0.029x"),
+            ("a/x", "1.00 ms, 0.70x"),
+            ("narrowbench/triton (ours)", "0.0200 ms, 35.0x"),
             ("c/z", "✗ wrong"),
         ]
         assert page.url.endswith("#suite=dense&op=fp8-gemm&model=net%2C+TP+2&m=16")
@@ -170,6 +170,17 @@ def test_three_actions_find_the_fastest_right_kernel_and_the_address_keeps_them(
         page.evaluate("scrollTo(0, 0)")
         assert 0 < page.locator(".bar").last.bounding_box()["y"] < height
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_warnings_follow_the_suite_and_bf16_has_its_name(show):
+    case = {"m": 64, "n": 4096, "k": 4096}
+    bf16 = row("torch/bf16", 30, op="bf16-gemm", role="yardstick", case=case)
+    page = show([*CASTS, *ROWS[:-1], bf16])
+    assert page.locator(".alarm:visible").count() == 0
+    page.select_option("#pick-suite", "fp8-gemm")
+    page.select_option("#pick-m", "64")
+    assert "c/z in env-1" in page.inner_text(".alarm:visible")
+    assert "BF16 (torch/bf16)" in page.locator("#chart .name").all_inner_texts()
 
 
 @pytest.mark.slow

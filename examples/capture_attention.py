@@ -48,6 +48,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.out.exists():
         parser.error(f"{arguments.out} exists already")
+    if not arguments.text.is_file():
+        parser.error(f"{arguments.text} is not a file")
     text = arguments.text.read_text(encoding="utf-8-sig")
     captured = capture(arguments.model, text, arguments.tokens)
     save_file(captured, arguments.out)

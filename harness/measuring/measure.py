@@ -119,6 +119,8 @@ class Measurer:
         self._judge_first_call(subject)
         if before is not None:
             self._look_for_widened_weights(subject, before)
+        site = ProbeSite(self._row, adapter, subject)
+        early = self._prober.for_cell(site) if shared.problem.probes_first else None
         self._try_fresh(subject, shared, "fresh-before", is_users=adapter.is_users)
 
         timing = self._time(subject)
@@ -128,8 +130,7 @@ class Measurer:
         self._try_fresh(subject, shared, "fresh-after", is_users=adapter.is_users)
         if digest(*shared.problem.operands) != shared.digest:
             raise WrongResultError(Reason("changed-inputs"))
-        site = ProbeSite(self._row, adapter, subject)
-        verdicts = [self._prober.for_cell(site)]
+        verdicts = [early or self._prober.for_cell(site)]
         if not probed:
             verdicts += self._prober.for_kernel(site, _work_of(subject, timing))
         self._record(verdicts)

@@ -70,6 +70,7 @@ def attention(case: Case, device: torch.device) -> Problem:
         math_dtype="fp8" if is_quantised else "bf16",
         format_error=loss,
         weight_bytes=inputs.sequences.page_count * PAGE * token_bytes if is_quantised else 0,
+        probes_first=True,
         notes=(_UNDECODABLE,) if form.total_limit else (),
     )
 

@@ -148,10 +148,8 @@ class AttentionProbes:
     def _cache_write(self, generator: Generator) -> Problem:
         """Make two steps, of which the second picks the tokens that the first had to write."""
         problem = self._picking(_last_token, generator)
-        sequences, back = (
-            problem.inputs.sequences,
-            min(self._new, (self.timed.layer.window or PAGE) - 1),
-        )
+        sequences = problem.inputs.sequences
+        back = min(self._new, (self.timed.layer.window or PAGE) - 1)
 
         def renew(generator: Generator) -> InputChange:
             batch = self._batch(sequences, steps=2)

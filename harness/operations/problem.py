@@ -72,6 +72,8 @@ class Problem:
     products: tuple[Tensor, Tensor] | None = None
     # Of quantised weights, padded to whole tiles. A kernel may keep a repacked copy of that size.
     weight_bytes: int = 0
+    # Whether each cell's probes precede fresh inputs, which would take a near miss for stale data.
+    probes_first: bool = False
     notes: tuple[str, ...] = ()  # For every row of this case.
 
     def change(self, values: Tensor) -> InputChange:

@@ -66,14 +66,14 @@ def _attention_table(share: ModelShard) -> Table:
         ]
         for layer in share.attention
     ]
-    headers = ["Layer", "Heads", "KV heads", "Head size", "Count", "Bytes a token", "Details"]
+    headers = ["Layer", "Heads", "KV heads", "Head size", "Count", "Bytes a token, each", "Details"]
     full, windowed = (
         sum(x.count * x.token_bytes() for x in share.attention if bool(x.window) == has_window)
         / 1024
         for has_window in (False, True)
     )
-    caption = f"In BF16, the KV cache on one GPU takes {full:g} KiB for each token"
-    caption += f", and {windowed:g} KiB more for each token in a window." if windowed else "."
+    caption = f"In BF16, all layers' KV cache on one GPU takes {full:g} KiB for each token"
+    caption += f", and {windowed:g} KiB more while it is inside the window." if windowed else "."
     return Table("Attention", headers, rows, (1, 2, 3, 4, 5), f"{caption} An FP8 cache takes half.")
 
 

@@ -138,7 +138,13 @@ def make_run_spec(
     impls = {cell.impl for cell in planned.cells}
     if kernels and not any(kernel.impl in impls for kernel in kernels):
         left_out = ", ".join(f"{kernel.impl} ({kernel.op})" for kernel in kernels)
-        raise UsageError(f"these options leave no case for {left_out}")
+        ops = {kernel.op for kernel in kernels}
+        hint = "".join(
+            f"; add --suite {name}"
+            for name, suite in load_suites().items()
+            if suite.on_request and ops & {*suite.ops} and name not in selection.suites
+        )
+        raise UsageError(f"these options leave no case for {left_out}{hint}")
     return RunSpec(
         matrix=matrix,
         envs=envs,

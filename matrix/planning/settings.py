@@ -58,7 +58,7 @@ def parse_settings(texts: list[str], suites: Iterable[Suite]) -> Settings:
 
 def _value(name: str, text: str, allowed: list[int | str]) -> int | str:
     if isinstance(allowed[0], int):
-        if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
+        if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text) and (text, allowed[0]) != ("0", 0):
             raise UsageError(f"--set: {name} must be a positive whole number, not {text!r}")
         return int(text)
     if text.lower() not in allowed:

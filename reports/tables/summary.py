@@ -60,7 +60,9 @@ def not_measured(results: Results, frame: pd.DataFrame) -> list[str]:
             cells, impls = counted(outcomes.cell_count(own), "cell"), outcomes.named_in(own, "impl")
             found.append(f"Not measured: {cells} of {impls}. Each {own[0]['cause']}.")
     refused = (row for row in rows if row["status"] == "unsupported")
-    reasons = {(x["impl"], str(x["cause"])) for x in refused if _is_users(x["impl"], results)}
+    has_table = ((frame["role"] == "contender") & frame["time_us"].notna()).any()
+    named = (x for x in refused if _is_users(x["impl"], results) or not has_table)
+    reasons = {(x["impl"], str(x["cause"])) for x in named}
     found += [
         f"Not measured: {impl} is unsupported: {why}."
         for impl, why in sorted(reasons)[:_MOST_NAMED]

@@ -93,10 +93,7 @@ def _window(config: Config, architecture: Architecture, index: int, kind: str) -
         return "it is in chunks"
     if not size or "layer_types" not in architecture.fields:
         return size
-    if (
-        interval := config.count("sliding_window_pattern")
-        if "sliding_window_pattern" in config.defaults
-        else 0
-    ):
+    has_pattern = "sliding_window_pattern" in config.defaults
+    if has_pattern and (interval := config.count("sliding_window_pattern")):
         return size if (index + 1) % interval else 0
     return "no layer_types says which blocks have a window"

@@ -157,6 +157,7 @@ def test_it_may_not_with_a_bf16_cache(bench):
         ("new tokens are used, but not stored", FP8, "cache-write"),
         ("window a token short", FP8 | {"window": 1024}, "window-edge"),
         ("window a token long", FP8 | {"window": 1024}, "window-edge"),
+        ("window a token long", FP8 | WINDOW | {"context": 300, "m": 2}, "window-edge"),
         ("pages taken as contiguous", FP8, None),
         ("the last page is read whole", FP8 | {"context": 256}, None),
         ("lengths kept from capture", FP8, None),

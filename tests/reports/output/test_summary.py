@@ -100,3 +100,5 @@ def test_a_users_kernel_that_takes_no_case_is_named_with_its_reason(tmp_path, su
     text = summary(write(tmp_path, [row("env/x", 10), *rows], user_files={"k.py": "0" * 64}))
     assert "mine/x is unsupported: needs to name the argument dtype" in text
     assert "env/y is unsupported" not in text
+    # With no time to show, every refusal is news.
+    assert "env/y is unsupported" in summary(write(tmp_path / "none", rows))

@@ -161,6 +161,17 @@ def require_gpu(low: Capability, library: str) -> None:
         raise UnsupportedError(Reason.of("other-gpu-in-release", library=library, **refusal.fields))
 
 
+def require_8_bit_tensor_cores(format: str) -> None:
+    """Refuse FP8 before Ada, and INT8 after Hopper, for which the engines build no such kernel."""
+    found = torch.cuda.get_device_capability()
+    if format == "int8-channel" and found > HOPPER:
+        raise UnmetNeedError("needs compute capability 9.0 or earlier for INT8")
+    if format != "int8-channel" and (
+        refusal := Needs(min_capability=(8, 9)).hardware_refusal(found)
+    ):
+        raise UnmetNeedError(refusal)
+
+
 def require_stochastic_rounding() -> None:
     if torch.cuda.get_device_capability() > (10, 3):
         raise UnmetNeedError("needs an instruction for stochastic rounding that this GPU lacks")

@@ -36,6 +36,9 @@ def pretend_gpu(capability: tuple[int, int]) -> None:
         shared_memory_per_block_optin=227 << 10,
         L2_cache_size=50 << 20,
         max_threads_per_multi_processor=2048,
+        memory_bus_width=5120,
+        memory_clock_rate=2_619_000,
+        clock_rate=1_980_000,
         is_integrated=False,
     )
     answers = {

@@ -53,3 +53,8 @@ def _parts(op: str, names: tuple[str, ...], values: tuple[int | str, ...]) -> Pa
     fields = tuple(sorted(rest.items()))
     shape, variant = " ".join([shape_text(sizes), *line.values()]), " ".join(fields_text(fields))
     return Parts(sizes, line.get("mode"), fields, shape, variant, f"{shape} {variant}".strip())
+
+
+def format_of(case: Case) -> str | None:
+    """Give the number format of a case's weights or cache, if its operation has a choice."""
+    return next((str(case[name]) for name in ("format", "kv_format") if name in case), None)

@@ -78,6 +78,7 @@ class Clause:
     status: Literal["ok", "unsupported", "error"]
     details: list[str]  # What was reached, or else the reason.
     is_unmet_need: bool = False
+    format: str | None = None  # Of the case's weights or cache.
 
 
 def resolve(address: str) -> Any:

@@ -10,6 +10,8 @@ from typer import Argument, Option
 
 from narrowbench.harness.records.results import METHODS, Cache, Timer
 from narrowbench.matrix.base.background_imports import importing
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.gpus import find_gpu_model
 from narrowbench.matrix.cli import options
 from narrowbench.matrix.cli.errors import plain_errors
 from narrowbench.matrix.cli.option_groups import (
@@ -48,6 +50,10 @@ def run(
     ] = None,
     power: options.PowerChoice = None,
     dry_run: options.DryRun = False,
+    on: Annotated[
+        str | None,
+        Option(metavar="GPU", help="With --dry-run: the kernels that, say, an a100 would run."),
+    ] = None,
     execution: ExecutionOptions = group(execution_options),
     lift_gates: Annotated[
         bool, Option("--lift-gates", help="Try kernels on GPUs that they are not meant for.")
@@ -61,6 +67,9 @@ def run(
     from narrowbench.matrix.planning.run_spec import make_run_spec
     from narrowbench.matrix.planning.timing_methods import choose_method
 
+    if on is not None and (not dry_run or selection.device == "cpu"):
+        raise UsageError("--on needs --dry-run, and contradicts --device cpu")
+    gpu = None if on is None else find_gpu_model(on)
     spec = make_run_spec(
         envs or [],
         selection,
@@ -78,7 +87,7 @@ def run(
     if dry_run:
         from narrowbench.matrix.commands.dry_run import preview
 
-        preview(spec, execution, cluster)
+        preview(spec, execution, cluster, gpu)
         return
     if cluster:
         from narrowbench.matrix.execution.slurm import execute_on_cluster

@@ -10,6 +10,8 @@ from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.catalog.environments.release_locks import LINUX
 from narrowbench.matrix.catalog.environments.vendors import Environment
+from narrowbench.matrix.catalog.gpus import GpuModel
+from narrowbench.matrix.commands.gpu_support import kernels_on
 from narrowbench.matrix.execution import resuming, store
 from narrowbench.matrix.execution.gpus import find_gpus
 from narrowbench.matrix.execution.options import ExecutionOptions
@@ -25,7 +27,9 @@ from narrowbench.reports.tables.table import Table
 _MARKERS = LINUX | {"python_version": "3.12", "python_full_version": "3.12.0"}
 
 
-def preview(spec: RunSpec, execution: ExecutionOptions, cluster: Cluster | None) -> None:
+def preview(
+    spec: RunSpec, execution: ExecutionOptions, cluster: Cluster | None, on: GpuModel | None = None
+) -> None:
     """Show what a run would do. Refuse what it would refuse, as far as that shows without a GPU."""
     interpreters = parse_interpreters(execution.pythons, execution.runner, spec.resolve, spec.envs)
     folder = store.choose_folder(execution.out, resume=execution.resume)
@@ -43,7 +47,7 @@ def preview(spec: RunSpec, execution: ExecutionOptions, cluster: Cluster | None)
     ]
     choice = "The run takes docker if that can reach the GPU, and else venv."
     tables = [
-        _cell_table(cells),
+        kernels_on(on, spec, cells) if on else _cell_table(cells),
         _file_table(spec, folder),
         Table(
             "Environments",
@@ -115,7 +119,7 @@ def _cell_table(cells: list[Cell]) -> Table:
         for ((env, suite, op, case, impl), role), count in rounds.items()
     ]
     headers = ["Environment", "Suite", "Operation", "Case", "Implementation", "Rounds"]
-    caption = "Which of them this GPU supports shows only in the run."
+    caption = "To see which kernels a GPU supports, add --on and its name to `run --dry-run`."
     return Table("Cells", headers, rows, (5,), caption * bool(rows))
 
 

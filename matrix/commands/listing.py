@@ -9,6 +9,7 @@ from narrowbench.matrix.catalog.environments.releases import cached_releases
 from narrowbench.matrix.catalog.environments.vendors import Matrix
 from narrowbench.matrix.catalog.models.lookup import load_models, read_layers
 from narrowbench.matrix.catalog.suites import Suite
+from narrowbench.matrix.commands.gpu_support import support_table
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.planning.shapes import shapes_of
 from narrowbench.reports.tables.table import Table
@@ -17,6 +18,7 @@ from narrowbench.reports.tables.table import Table
 def listing(matrix: Matrix, suites: dict[str, Suite]) -> list[Table]:
     return [
         _environments(matrix, suites),
+        support_table(matrix),
         _suites(suites),
         _operations(suites),
         _fields(suites),

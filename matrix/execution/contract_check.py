@@ -117,12 +117,32 @@ def _brief(text: str) -> str:
     return textwrap.shorten(scrub(text), 300)
 
 
+def _by_format(found: dict[str, list[Clause]]) -> dict[str, list[str]]:
+    """Give, for each format that was tried, the capabilities on which some case passed."""
+    formats = {clause.format for own in found.values() for clause in own if clause.format}
+    return {
+        format: [
+            capability
+            for capability, own in found.items()
+            if any((clause.format, clause.status) == (format, "ok") for clause in own)
+        ]
+        for format in formats
+    }
+
+
 def record_evidence(env: Environment, findings: Findings) -> None:
     own = {adapter_key(*key): f for key, f in findings.items() if key[1] in env.implementations}
     evidence = replace(
         read_evidence(env),
         contract_checked={
             key: capabilities_of(f) for key, f in own.items() if verdict_of(f) == "ok"
+        },
+        by_format={
+            f"{key} {format}": capabilities
+            for key, found in own.items()
+            if verdict_of(found) == "ok"
+            for format, capabilities in _by_format(found).items()
+            if capabilities != capabilities_of(found)
         },
         absent={key: summary_of(f) for key, f in own.items() if verdict_of(f) == "unsupported"},
     )

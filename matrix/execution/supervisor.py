@@ -16,6 +16,7 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
+from narrowbench.harness.records.cases import format_of
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.compile_marks import mark_path
 from narrowbench.harness.records.job import (
@@ -134,7 +135,7 @@ class Supervisor:
     def may_run(self, cell: Cell) -> bool:
         """Say whether a kernel may be for this GPU, as far as the contract check has shown."""
         capability = self._gpu.capability if self._gpu else None
-        return self._evidence.may_run(cell.op, cell.impl, capability)
+        return self._evidence.may_run(cell.op, cell.impl, capability, format_of(cell.case))
 
     def uncompiled(self, cells: Iterable[Cell]) -> list[Cell]:
         """Give the built-in cells whose kernels the JIT cache may lack."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from narrowbench.harness.records.cases import Case, parts_of, shape_form, shape_text
+from narrowbench.harness.records.cases import Case, fields_text, parts_of, shape_form, shape_text
 from narrowbench.harness.records.cells import Cell, Device
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import MOST_MEASUREMENTS
@@ -45,6 +45,11 @@ def make_plan(
     slow: list[Cell] = []
     for name, suite in suites.items():
         cases = _cases(suite, selection, settings)
+        if not cases and selection.suites and settings.tensors and suite.operation.tensor_shapes:
+            raise UsageError(
+                f"--set inputs: {name} takes none of that file's tensors. "
+                "examples/capture_attention.py saves a model's in the form that it needs."
+            )
         if not cases and selection.suites:
             is_default_model = selection.tp_sizes and not selection.models and suite.m
             hint = "; --tp-sizes divides a model's layers, so name one with --models"
@@ -130,7 +135,12 @@ def _require_coherent(selection: Selection, settings: Settings, suites: dict[str
 def _what_it_takes(suite: Suite) -> str:
     fields = " ".join(f"{name}={','.join(map(str, v))}" for name, v in suite.fields.items())
     no_models = "" if suite.m or suite.steps else "no --models or --m, "
-    return f"it takes {shape_form(suite.operation.axes)} shapes, {no_models}and {fields}"
+    needs = "".join(
+        f"; {name} needs {' '.join(fields_text(needed.items()))}"
+        for name, needed in suite.operation.optional.items()
+        if needed
+    )
+    return f"it takes {shape_form(suite.operation.axes)} shapes, {no_models}and {fields}{needs}"
 
 
 def _cases(suite: Suite, selection: Selection, settings: Settings) -> list[Variant]:
@@ -172,7 +182,7 @@ def _contenders(
             case = _narrowed(variant.fields, op, operation.choices)
             for impl in env.implementations:
                 is_chosen = impl in table and fnmatchcase(impl, variant.only_impl or "*")
-                if is_chosen and table[impl].takes(str(case.get("mode", "")), operation):
+                if is_chosen and table[impl].takes(case, operation):
                     yield Cell(env=env.name, suite=name, op=op, case=case, impl=impl)
 
 

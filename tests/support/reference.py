@@ -9,7 +9,10 @@ from typer import Context
 from typer.main import get_command
 
 import narrowbench
+from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.cli import app
+from narrowbench.matrix.commands.gpu_support import support_table
+from narrowbench.reports.output.markdown import table_blocks
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/reference.md"
 CLI = get_command(app)
@@ -101,6 +104,7 @@ def text():
         "\n".join(shared),
         PYTHON,
         "\n".join(map(python_entry, narrowbench.__all__)),
+        *(block.replace("### ", "## ") for block in table_blocks([support_table(load_matrix())])),
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from narrowbench.harness.adapters import Needs
 from narrowbench.harness.operations.fp8_gemm import Fp8LinearInputs
 from narrowbench.harness.operations.nvfp4_gemm import W4A16Inputs
 
@@ -39,6 +40,15 @@ def fits_marlin(inputs: W4A16Inputs) -> bool:
     return n % 64 == k % 64 == 0 and 0 in (n % 128, k % 128)
 
 
+# With no FP8 tensor cores, a server leaves an FP8 checkpoint's activations in 16 bits.
+FP8_ON_AMPERE = Needs(
+    min_capability=(8, 0),
+    max_capability=(8, 7),
+    multiples={"n": 64, "k": 128},
+    values={"format": ["fp8-channel", "fp8-tensor"]},
+)
+
+
 def fp8_layer(inputs: Fp8LinearInputs) -> Any:
     """Make an FP8 layer as loaded from a checkpoint.
 
@@ -47,5 +57,6 @@ def fp8_layer(inputs: Fp8LinearInputs) -> Any:
     layer: Any = torch.nn.Module()
     layer.weight = torch.nn.Parameter(inputs.b.data.clone(), requires_grad=False)
     layer.weight_scale_inv = torch.nn.Parameter(inputs.b.scales.clone(), requires_grad=False)
-    layer.weight_block_size = list(inputs.b.block)
+    layer.weight_block_size, layer.orig_dtype = list(inputs.b.block), inputs.a.dtype
+    layer.output_size_per_partition, layer.input_size_per_partition = layer.weight.shape
     return layer

@@ -4,7 +4,7 @@ import os
 import sys
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -36,6 +36,10 @@ def _pretend_cubins(launches: Launches) -> dict[str, Any]:
     return {f"gen_{name}_module": partial(recipe, name) for name in _BUILT_FROM_CUBINS}
 
 
+def _stop_at_mla_plan(*_: Any) -> NoReturn:
+    raise NoOutputError("the layer, up to FlashInfer's plan for MLA")
+
+
 def set_up(launches: Launches) -> None:
     import flashinfer.autotuner
     from flashinfer.jit import core
@@ -60,7 +64,7 @@ def set_up(launches: Launches) -> None:
     replacements: dict[str, Any] = {
         "get_compute_capability": torch.cuda.get_device_capability,
         "_get_compute_capability": torch.cuda.get_device_capability,
-        "_get_fa_shared_memory_limits": lambda *_: (228 << 10, 227 << 10),
+        "_get_fa_shared_memory_limits": _stop_at_mla_plan,
         "setup_cubin_loader": lambda library: None,
     }
     if not has_cubins():

@@ -10,7 +10,12 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from narrowbench.harness.adapters import BackendOptions, Prepared, version_of
+from narrowbench.harness.adapters import (
+    BackendOptions,
+    Prepared,
+    require_8_bit_tensor_cores,
+    version_of,
+)
 from narrowbench.harness.adapters.common import attention_models, layer_building
 from narrowbench.harness.adapters.flashinfer import releases as flashinfer
 from narrowbench.harness.adapters.sglang import startup
@@ -30,10 +35,8 @@ def attention_layer(backend: BackendOptions, inputs: AttentionInputs) -> Prepare
     from sglang.srt.model_executor import model_runner
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
-    value, kv_dtype = (
-        None if backend.is_default else backend.value,
-        _KV_DTYPES[inputs.layer.kv_format],
-    )
+    value = None if backend.is_default else backend.value
+    kv_dtype = _KV_DTYPES[inputs.layer.kv_format]
     with mock.patch.dict(os.environ, ENGINE.variables), layer_building.refusals():
         arguments = _arguments(attention_models.model_folder(inputs), value, kv_dtype)
         with startup.published(arguments, inputs.q):
@@ -43,8 +46,8 @@ def attention_layer(backend: BackendOptions, inputs: AttentionInputs) -> Prepare
             runner.decode_attention_backend_str = names.decode
             name = names.decode if inputs.new_tokens == 1 else names.prefill
             backend.require_kernel(name)
-            if name == "flashmla" and not inputs.layer.latent:
-                raise UnmetNeedError("needs MLA")
+            if name == "triton" and inputs.layer.kv_format == "fp8":
+                require_8_bit_tensor_cores("fp8")  # Before them, Triton has no E4M3.
             # On other GPUs, they compile their kernels.
             if name.startswith("trtllm") and torch.cuda.get_device_capability()[0] == 10:
                 flashinfer.provide_cubins()
@@ -189,14 +192,10 @@ def _batch(runner: Any, inputs: AttentionInputs) -> Any:
     )
     runner.kv_index_translator.bind_own_plan(batch)
     if new > 1:
-        batch.extend_prefix_lens, batch.extend_prefix_lens_cpu = (
-            (lengths - new).int(),
-            (on_host - new).tolist(),
-        )
-        batch.extend_seq_lens, batch.extend_seq_lens_cpu = (
-            torch.full_like(inputs.lengths, new),
-            [new] * count,
-        )
+        batch.extend_prefix_lens = (lengths - new).int()
+        batch.extend_prefix_lens_cpu = (on_host - new).tolist()
+        batch.extend_seq_lens = torch.full_like(inputs.lengths, new)
+        batch.extend_seq_lens_cpu = [new] * count
         batch.extend_start_loc, batch.extend_num_tokens = (rows * new).int(), count * new
     return batch
 

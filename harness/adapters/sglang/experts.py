@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowbench.harness.adapters import BLACKWELL, BackendOptions, Prepared, version_of
+from narrowbench.harness.adapters import (
+    BLACKWELL,
+    HOPPER,
+    BackendOptions,
+    Prepared,
+    require_8_bit_tensor_cores,
+    require_gpu,
+    version_of,
+)
 from narrowbench.harness.adapters.common import layer_building, layouts, weight_loading
 from narrowbench.harness.adapters.common.expert_layers import (
     DEEPGEMM,
@@ -49,6 +57,10 @@ def expert_layer(backend: BackendOptions, inputs: MoeInputs) -> Prepared:
         raise UnmetNeedError("needs SiLU with four-bit weights")
     if experts.w2.scheme == "gptq" and inputs.x.dtype != torch.float16:
         raise UnmetNeedError("needs FP16 for GPTQ's experts, whose scales it keeps in FP16")
+    if experts.format.startswith("fp8"):
+        require_8_bit_tensor_cores(experts.format)
+    if (chosen, experts.format) == ("marlin", "mxfp4"):
+        require_gpu(HOPPER, version_of("sglang"))
     # There the masked layout, which is DeepGEMM's own choice, packs four blocks' scales in a word.
     may_be_masked = flag == "deep_gemm" and not backend.variables
     if may_be_masked and experts.format == "fp8-block" and layouts.is_blackwell():

@@ -5,7 +5,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from narrowbench.harness.adapters import BLACKWELL, HOPPER, Needs, Prepared, version_of
+from narrowbench.harness.adapters import (
+    BLACKWELL,
+    HOPPER,
+    Needs,
+    Prepared,
+    require_8_bit_tensor_cores,
+    version_of,
+)
 from narrowbench.harness.adapters.common import layouts, linear_layers
 from narrowbench.harness.adapters.deepgemm import releases as deepgemm_release
 from narrowbench.harness.adapters.sglang import releases as release
@@ -80,7 +87,7 @@ def marlin(inputs: W4A16Inputs) -> Prepared:
     return Prepared(run, library=version_of("sglang"))
 
 
-@Needs(min_capability=(8, 9), multiples={"n": 16, "k": 16})
+@Needs(min_capability=(8, 0), multiples={"n": 16, "k": 16})
 def cutlass_w8a8(inputs: W8A8Inputs) -> Prepared:
     """Prepare the CUTLASS GEMM for 8-bit operands.
 
@@ -91,8 +98,7 @@ def cutlass_w8a8(inputs: W8A8Inputs) -> Prepared:
     from sglang.kernels.ops.gemm import fp8_scaled_mm
 
     a, b, is_int8 = inputs.a, inputs.b, inputs.b.format == "int8-channel"
-    if is_int8 and torch.cuda.get_device_capability() > HOPPER:
-        raise UnmetNeedError("needs compute capability 9.0 or earlier for INT8")
+    require_8_bit_tensor_cores(b.format)
     scales = [x.scales.expand(len(x.data), 1).contiguous() for x in (a, b) if x.scales is not None]
     gemm = int8_scaled_mm if is_int8 else fp8_scaled_mm
     run = partial(gemm, a.data, b.data.T, *scales, torch.bfloat16)

@@ -1,8 +1,9 @@
-"""SGLang's dense layers: FP8 under each value of --fp8-gemm-backend, and INT4."""
+"""SGLang's dense layers: FP8 under each value of --fp8-gemm-backend, and Marlin's."""
 
 import importlib
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,9 @@ from narrowbench.harness.adapters.common import (
     weight_loading,
 )
 from narrowbench.harness.adapters.sglang import startup
+from narrowbench.harness.formats.weights import Weights
 from narrowbench.harness.operations.fp8_gemm import Fp8LinearInputs
-from narrowbench.harness.operations.weight_gemms import Int4Inputs
+from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A16Inputs
 
 SLOW_IMPORTS = ("sglang.srt.layers.quantization.fp8_utils", "sglang.srt.layers.linear")
 
@@ -65,6 +67,17 @@ def _linear(linear: Callable[..., Tensor], inputs: Fp8LinearInputs) -> Prepared:
 
 @Needs(min_capability=(8, 0), multiples={"n": 64, "k": 128})
 def int4_marlin(inputs: Int4Inputs) -> Prepared:
+    return _weight_only(inputs, weight_loading.load_int4)
+
+
+@linear_layers.FP8_ON_AMPERE
+def fp8_marlin(inputs: W8A16Inputs) -> Prepared:
+    return _weight_only(inputs, weight_loading.load_8_bits)
+
+
+def _weight_only(
+    inputs: Int4Inputs | W8A16Inputs, load: Callable[[Any, Weights], None]
+) -> Prepared:
     with startup.started(inputs.a):
         from sglang.srt.layers.linear import ReplicatedLinear
 
@@ -72,7 +85,7 @@ def int4_marlin(inputs: Int4Inputs) -> Prepared:
         sizes, prefix = (inputs.a.shape[1], len(inputs.b.data)), layer_building.unique_prefix()
         with layer_building.refusals():
             layer = ReplicatedLinear(*sizes, bias=False, quant_config=config, prefix=prefix)
-        weight_loading.load_int4(layer, inputs.b)
+        load(layer, inputs.b)
         layer.quant_method.process_weights_after_loading(layer)
     return Prepared(
         partial(layer.quant_method.apply, layer, inputs.a), library=version_of("sglang")

@@ -27,7 +27,7 @@ _OFFLINE = "without FlashInfer's cubins, as in a server with no network; one wit
 
 
 def attention_layer(backend: BackendOptions, inputs: AttentionInputs) -> Prepared:
-    startup.require_release()
+    startup.require_release((0, 36))
     if inputs.layer.latent and inputs.new_tokens > 1:
         raise UnmetNeedError("needs q to be 1 for MLA, whose prefill is not absorbed")
     from vllm.forward_context import create_forward_context, override_forward_context
@@ -155,10 +155,8 @@ def _bind_cache(config: Any, layer: Any, inputs: AttentionInputs) -> Any:
         raise UnmetNeedError(f"needs pages of {spec.block_size} tokens")
     layouts = [x.name for x in utils.get_supported_kv_cache_layouts([layer.attn_backend])]
     layout = utils.resolve_kv_cache_layout(config, [layouts])
-    blocks, block_bytes = (
-        inputs.sequences.page_count * PAGE // spec.block_size,
-        spec.page_size_bytes,
-    )
+    blocks = inputs.sequences.page_count * PAGE // spec.block_size
+    block_bytes = spec.page_size_bytes
     raw = torch.zeros(blocks * block_bytes, dtype=torch.int8, device=inputs.q.device)
     tensor = KVCacheTensor(len(raw), [_NAME], len(raw), block_bytes)
     layer.bind_kv_cache(*create_kv_cache_views(raw, spec, blocks, layout, tensor))

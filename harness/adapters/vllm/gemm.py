@@ -12,6 +12,7 @@ from narrowbench.harness.adapters import (
     Needs,
     Prepared,
     release_of,
+    require_8_bit_tensor_cores,
     version_of,
 )
 from narrowbench.harness.adapters.common import layouts, linear_layers
@@ -20,7 +21,6 @@ from narrowbench.harness.adapters.vllm import releases as release
 from narrowbench.harness.operations.fp8_gemm import Fp8GemmInputs
 from narrowbench.harness.operations.nvfp4_gemm import Nvfp4GemmInputs, W4A16Inputs
 from narrowbench.harness.operations.weight_gemms import W8A8Inputs
-from narrowbench.harness.records.cells import UnmetNeedError
 
 SLOW_IMPORTS = ("vllm._custom_ops", "vllm.model_executor.layers.quantization.utils.fp8_utils")
 
@@ -113,13 +113,12 @@ def marlin(inputs: W4A16Inputs) -> Prepared:
 
 
 # Other values of N and K are diverted to a Triton kernel, which must not pass for CUTLASS.
-@Needs(min_capability=(8, 9), multiples={"n": 16, "k": 16})
+@Needs(min_capability=(8, 0), multiples={"n": 16, "k": 16})
 def cutlass_w8a8(inputs: W8A8Inputs) -> Prepared:
     from vllm import _custom_ops as ops
 
     a, b = inputs.a, inputs.b
     assert b.scales is not None
-    if b.format == "int8-channel" and torch.cuda.get_device_capability() > HOPPER:
-        raise UnmetNeedError("needs compute capability 9.0 or earlier for INT8")
+    require_8_bit_tensor_cores(b.format)
     run = partial(ops.cutlass_scaled_mm, a.data, b.data.T, a.scales, b.scales.T, torch.bfloat16)
     return Prepared(run, library=version_of("vllm"))

@@ -20,6 +20,7 @@ from narrowbench.harness.operations.weight_gemms import Int4Inputs, W8A8Inputs, 
 from narrowbench.harness.records.cells import UnsupportedError
 
 SLOW_IMPORTS = ("vllm._custom_ops", "vllm.model_executor.layers.linear", *startup.LAYER_IMPORTS)
+_FLAG = "--linear-backend"
 
 
 def fp8_block(backend: BackendOptions, inputs: Fp8LinearInputs) -> Prepared:
@@ -46,17 +47,31 @@ def fp8_block(backend: BackendOptions, inputs: Fp8LinearInputs) -> Prepared:
             )
         backend.require_kernel(name := type(kernel).__name__)
         kernel.process_weights_after_loading(layer)
-    tiles = fp8_utils.get_w8a8_block_fp8_configs
+    tiles, is_marlin = fp8_utils.get_w8a8_block_fp8_configs, name.startswith("Marlin")
     return Prepared(
         partial(kernel.apply_weights, layer, inputs.a),
         library=version_of("vllm"),
         tuned=bool(tiles(*shape, 128, 128)) if name.startswith("Triton") else None,
         dispatched=name,
+        is_newer_ptx=is_marlin,
+        # It multiplies its BF16 scales by 2^120, so it cannot hold these probes' weights of 2^24.
+        skipped_probes=("wide-scales", "mixed-blocks") if is_marlin else (),
     )
 
 
 def weight_only(backend: BackendOptions, inputs: W8A16Inputs | Int4Inputs) -> Prepared:
     return _prepared(backend, *_layer(backend, inputs.b, inputs.a), inputs.a)
+
+
+@linear_layers.FP8_ON_AMPERE
+def fp8_default(inputs: W8A16Inputs) -> Prepared:
+    return weight_only(BackendOptions(flag=_FLAG, value="auto", is_default=True), inputs)
+
+
+@linear_layers.FP8_ON_AMPERE
+def fp8_marlin(inputs: W8A16Inputs) -> Prepared:
+    marlin = BackendOptions(flag=_FLAG, value="marlin", is_default=False, kernel="Marlin")
+    return weight_only(marlin, inputs)
 
 
 def w8a8(backend: BackendOptions, inputs: W8A8Inputs) -> Prepared:
@@ -84,7 +99,8 @@ def _layer(backend: BackendOptions, b: Weights, x: torch.Tensor) -> tuple[Any, A
             layer = ColumnParallelLinear(*sizes, bias=False, quant_config=config, prefix=prefix)
         holder = getattr(layer, "scheme", layer.quant_method)
         # Where no kernel takes an AWQ layer's shape, the method itself runs a slower one.
-        kernel = getattr(holder, "fp8_linear" if b.format.startswith("fp8") else "kernel", holder)
+        names = ("fp8_linear", "linear_kernel", "kernel")
+        kernel = next((getattr(holder, name) for name in names if hasattr(holder, name)), holder)
         backend.require_kernel(type(kernel).__name__)
         (weight_loading.load_int4 if b.format == "int4" else weight_loading.load_8_bits)(layer, b)
         layer.quant_method.process_weights_after_loading(layer)

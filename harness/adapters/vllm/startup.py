@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from narrowbench.harness.adapters import release_of, version_of
+from narrowbench.harness.adapters import dotted, release_of, version_of
 from narrowbench.harness.adapters.common import layer_building
 from narrowbench.harness.records.cells import UnsupportedError
 
@@ -24,9 +24,10 @@ LAYER_IMPORTS = (
 )
 
 
-def require_release() -> None:
-    if release_of("vllm") < (0, 35):
-        raise UnsupportedError(f"this suite needs vLLM 0.35 or later, not {version_of('vllm')}")
+def require_release(oldest: tuple[int, int] = (0, 35)) -> None:
+    if release_of("vllm") < oldest:
+        needed = dotted(oldest)
+        raise UnsupportedError(f"this suite needs vLLM {needed} or later, not {version_of('vllm')}")
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import importlib
 import site
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -18,6 +19,7 @@ from narrowbench.harness.fake_gpu.device import CudaMeansCpu, pretend_gpu
 from narrowbench.harness.fake_gpu.driver import ensure_driver
 from narrowbench.harness.fake_gpu.launches import Launches, NoOutputError
 from narrowbench.harness.operations import OPERATIONS
+from narrowbench.harness.records.cases import format_of
 from narrowbench.harness.records.cells import Cell, UnmetNeedError, UnsupportedError
 from narrowbench.harness.records.job import Clause, adapter_key, vendor_package
 from narrowbench.harness.worker.contract.read_only import forbid_writes
@@ -38,7 +40,8 @@ def check_adapters(
     check = _AdapterCheck((major, minor))
     for cell in (Cell(**fields) for fields in cells):
         address = addresses[adapter_key(cell.op, cell.impl)]
-        yield clause_of(cell.op, cell.impl, functools.partial(check.run, cell, address))
+        clause = clause_of(cell.op, cell.impl, functools.partial(check.run, cell, address))
+        yield replace(clause, format=format_of(cell.case))
     for name, hooks in check.vendors.items():
         for comparison in getattr(hooks, "COMPARISONS", []):
             yield clause_of("layouts", name, functools.partial(check.compare, comparison))

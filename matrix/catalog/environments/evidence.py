@@ -32,6 +32,8 @@ class Evidence:
     # Why the contract check found no such kernel in this version, by adapter key.
     absent: dict[str, str] = field(default_factory=dict)
     wrong_on_hardware: Proofs = field(default_factory=dict)
+    # By adapter key and format, where the format passed the check on fewer GPUs than its adapter.
+    by_format: Proofs = field(default_factory=dict)
 
     def level(self, op: str, impl: str, capability: str | None) -> EvidenceLevel:
         key = adapter_key(op, impl)
@@ -39,13 +41,14 @@ class Evidence:
             return "hardware"
         return "contract" if key in self.contract_checked else "none"
 
-    def may_run(self, op: str, impl: str, capability: str | None) -> bool:
+    def covers(self, capability: str | None) -> bool:
+        """Tell whether the contract check pretended to be such a GPU. It says nothing of others."""
+        return any(capability in own for own in self.contract_checked.values())
+
+    def may_run(self, op: str, impl: str, capability: str | None, format: str | None) -> bool:
         key = adapter_key(op, impl)
-        # The check pretends to be only a few GPUs, and says nothing of the others.
-        is_checked = any(capability in own for own in self.contract_checked.values())
-        is_for_others = is_checked and capability not in self.contract_checked.get(
-            key, [capability]
-        )
+        passed = self.by_format.get(f"{key} {format}", self.contract_checked.get(key))
+        is_for_others = self.covers(capability) and passed is not None and capability not in passed
         return key not in self.absent and not is_for_others
 
     def describe(self, op: str, impl: str) -> str:

@@ -50,7 +50,7 @@ class KernelEntry(TomlTable):
     """A kernel that is called alone, and that no flag selects."""
 
     adapter: str  # As module:name, within the vendor's package.
-    modes: str = "*"  # A glob of the cast modes that it is for.
+    only_for: dict[str, str] = {}  # As in `Implementation`.
 
 
 class BackendEntry(TomlTable):
@@ -64,6 +64,7 @@ class BackendEntry(TomlTable):
     kernel: str | None = None  # A pattern for the kernel that it promises. By default, its value.
     needs: dict[str, Any] = {}  # The arguments of `Needs`.
     needs_for: dict[OperationName, dict[str, Any]] = {}  # More of them, in one operation.
+    only_for: dict[str, str] = {}  # As in `Implementation`.
     # The operations in which `run` takes it only if --impl gives its whole name.
     on_request: list[OperationName] = []
     slow_for: list[Literal["run", "advise"]] = []  # The commands that take it only with --slow.
@@ -127,7 +128,7 @@ class VendorFile(Vendor):
         package = vendor_package(vendor)
         found: dict[str, dict[str, dict[str, Any]]] = {
             op: {
-                name: {"adapter": f"{package}.{entry.adapter}", "modes": entry.modes}
+                name: {"adapter": f"{package}.{entry.adapter}", "only_for": entry.only_for}
                 for name, entry in entries.items()
             }
             for op, entries in self.kernels.items()
@@ -138,6 +139,7 @@ class VendorFile(Vendor):
                     found.setdefault(op, {})[name] = {
                         "adapter": f"{package}.{flag.address(op, entry)}",
                         "on_request": op in entry.on_request,
+                        "only_for": entry.only_for,
                         "is_slow": "run" in entry.slow_for,
                     }
         return found

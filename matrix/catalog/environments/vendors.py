@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import Cell, Device
 from narrowbench.harness.records.job import USER_PACKAGE, adapter_key
 from narrowbench.harness.records.operations.description import Description
@@ -37,7 +38,7 @@ _SHARED = paths.MATRIX / "matrix.toml"
 
 class Implementation(TomlTable):
     adapter: str
-    modes: str = "*"
+    only_for: dict[str, str] = {}  # A glob for each field that limits it. An absent field is "".
     on_request: bool = False
     is_slow: bool = False  # To compile. An engine's default runs it all the same.
 
@@ -45,10 +46,12 @@ class Implementation(TomlTable):
     def is_users(self) -> bool:
         return self.adapter.startswith(USER_PACKAGE)
 
-    def takes(self, mode: str, operation: Description) -> bool:
+    def takes(self, case: Case, operation: Description) -> bool:
+        mode = str(case.get("mode", ""))
         # A user's kernel is told the format to write, so it takes no mode that has none.
         lacks_format = mode in operation.modes and not operation.modes[mode].format
-        return fnmatchcase(mode, self.modes) and not (self.is_users and lacks_format)
+        fits = (fnmatchcase(str(case.get(name, "")), glob) for name, glob in self.only_for.items())
+        return all(fits) and not (self.is_users and lacks_format)
 
 
 class Ceiling(TomlTable):

@@ -17,8 +17,8 @@ from narrowbench.matrix.execution.contract_check import (
 from narrowbench.matrix.execution.tasks import task_runners
 from narrowbench.reports.tables.table import Table
 
-# Hopper, and data-centre and desktop Blackwell.
-CAPABILITIES = ("9.0", "10.0", "12.0")
+# Data-centre and desktop Ampere, Ada, Hopper, and data-centre and desktop Blackwell.
+CAPABILITIES = ("8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
 
 
 def check_contracts(

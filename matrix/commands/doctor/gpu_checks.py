@@ -17,8 +17,9 @@ _FIRST_DRIVERS = {12: 525, 13: 580}
 
 def no_gpu(error: NoGpuError) -> Finding:
     fix = (
-        "Install the NVIDIA driver, or check CUDA_VISIBLE_DEVICES. On a cluster, use "
-        "`srun --gres=gpu:1 narrowbench doctor`. Without a GPU, try `--device cpu`."
+        "Install the NVIDIA driver, or check CUDA_VISIBLE_DEVICES. GPUs of AMD, Intel, Apple and "
+        "other makers are not supported. On a cluster, use `srun --gres=gpu:1 narrowbench doctor`. "
+        "Without a GPU, try `--device cpu`."
     )
     return failed("GPU", str(error.__cause__ or error), fix)
 

@@ -17,7 +17,11 @@ MATRIX = load_matrix()
 
 def only_on_blackwell(root):
     """Each pretended GPU costs a process."""
-    edit(root / "matrix/commands/contract/__init__.py", '("9.0", "10.0", "12.0")', '("10.0",)')
+    edit(
+        root / "matrix/commands/contract/__init__.py",
+        '"8.0", "8.6", "8.9", "9.0", "10.0", "12.0"',
+        '"10.0",',
+    )
     return root
 
 

@@ -73,6 +73,7 @@ def test_without_a_driver_the_other_checks_still_run(doctor, monkeypatch):
     status, found = doctor()
     assert (status, found["Compiler"][:2]) == (1, "ok")
     assert "failed | no NVIDIA driver was found" in found["GPU"]
+    assert "other makers are not supported" in found["GPU"]
 
 
 def test_other_processes_fail_but_another_narrowbench_is_waited_for(doctor, monkeypatch):

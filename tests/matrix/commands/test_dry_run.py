@@ -38,7 +38,7 @@ def dry_run(tmp_path, capsys):
 
 
 def cells_in(text):
-    lines = text.partition("Which of them")[0].strip().splitlines()[4:]
+    lines = text.partition("To see which")[0].strip().splitlines()[4:]
     return [re.split(r"  +", line) for line in lines]
 
 

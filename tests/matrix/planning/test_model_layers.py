@@ -49,8 +49,9 @@ def suites(cells):
 @pytest.mark.parametrize(
     ("quantised", "expected"),
     [
-        (PER_CHANNEL, {("w8a8-gemm", "fp8-channel", None)}),
-        ({"quant_method": "fp8"}, {("w8a8-gemm", "fp8-tensor", None)}),
+        # Ampere serves FP8 with 16-bit activations.
+        (PER_CHANNEL, {(op, "fp8-channel", None) for op in ("w8a8-gemm", "w8a16-gemm")}),
+        ({"quant_method": "fp8"}, {(op, "fp8-tensor", None) for op in ("w8a8-gemm", "w8a16-gemm")}),
         (tensors(INT8 | {"strategy": "channel"}, INT8), {("w8a8-gemm", "int8-channel", None)}),
         (tensors(INT4), {("int4-gemm", None, 32)}),
         (tensors(FP4), {("nvfp4-w4a16-gemm", None, None)}),

@@ -202,3 +202,14 @@ def test_only_sglang_runs_deepseeks_shared_expert_as_one_more():
     assert {(x.env, x.case["experts"], x.case["top_k"]) for x in fused} == {
         ("sglang-0.5.23", 257, 9)
     }
+
+
+def test_attention_plans_only_the_backends_that_are_for_a_layer(capsys):
+    options = "run vllm --suite attention --models gpt-oss-20b --set window=0,32 --dry-run"
+    assert cli.main([*options.split(), "--runner=venv"]) == 0
+    cells = capsys.readouterr().out
+    assert "window=32" in cells
+    assert "window=0" not in cells
+    assert "vllm/flash-attn " in cells
+    assert "mla" not in cells
+    assert "turboquant" not in cells

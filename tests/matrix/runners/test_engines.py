@@ -16,7 +16,7 @@ from tests.support.engines import APPTAINER_SETTINGS, SECRET_PATH, SITE, TOKEN, 
 
 EXAMPLE = ["--suite=fp8-quant", "--device=cpu", "--kernel", ROOT / "examples/my_kernel.py"]
 NO_INDEX = {"NARROWBENCH_INDEX_URL": "", "NARROWBENCH_INDEX_CERT": "", "UV_OFFLINE": "1"}
-_CACHES = shutil.ignore_patterns("*cache*", "buildx", "cli-plugins")
+_CACHES = shutil.ignore_patterns("a cache*", "__pycache__", "buildx", "cli-plugins")
 SNOOP = """
 import os, socket, narrowbench
 

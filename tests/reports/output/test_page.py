@@ -149,7 +149,7 @@ def test_three_actions_find_the_fastest_right_kernel_and_the_address_keeps_them(
         assert list(zip(names, tracks, strict=True)) == [
             ("b/y", "0.700 ms, 1.00x"),
             ("a/x", "1.00 ms, 0.70x"),
-            ("narrowbench/triton (ours)", "0.0200 ms, 35.0x"),
+            ("narrowbench/triton (ours)", "0.0200 ms, 35.00x"),
             ("c/z", "✗ wrong"),
         ]
         assert page.url.endswith("#suite=dense&op=fp8-gemm&model=net%2C+TP+2&m=16")

@@ -40,7 +40,7 @@ def test_the_kernels_compile(tmp_path, capability):
     root = copy_checkout(tmp_path)
     edit(
         root / "matrix/commands/contract/__init__.py",
-        '("9.0", "10.0", "12.0")',
+        '("8.0", "8.6", "8.9", "9.0", "10.0", "12.0")',
         f'("{capability}",)',
     )
     edit(

@@ -34,8 +34,10 @@ def test_every_operation_can_have_a_users_kernel(tmp_path):
     files = [
         ROOT / f"tests/user_files/{name}.py" for name in ("every_operation", "serving_operations")
     ]
+    files.append(ROOT / "examples/attention_kernel.py")
     kernels = [f"--kernel={file}" for file in (*files, EXAMPLE)]
-    narrowbench("run", "torch", *kernels, "--impl=mine/*", *ON_CPU, "--out", tmp_path)
+    suites = [f"--suite={name}" for name in load_suites()]
+    narrowbench("run", "torch", *kernels, *suites, "--impl=mine/*", *ON_CPU, "--out", tmp_path)
 
     rows = contenders(tmp_path)
     assert {(row["status"], row["reason"]) for row in rows} == {("ok", None)}

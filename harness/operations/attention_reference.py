@@ -12,7 +12,7 @@ from narrowbench.harness.formats.kv_cache import as_cached
 # Tokens in a page. Each backend's own page size divides it. Page 0 is reserved, as in the engines.
 PAGE = 128
 # An MLA head is this wide before its keys are absorbed, beside its rotary part.
-_MLA_HEAD = 128
+MLA_HEAD = 128
 _SCORES_AT_ONCE = 1 << 26
 
 
@@ -121,7 +121,7 @@ class AttentionInputs:
     @property
     def softmax_scale(self) -> float:
         latent = self.layer.latent
-        return 1 / math.sqrt(self.head_dim - latent + _MLA_HEAD if latent else self.head_dim)
+        return 1 / math.sqrt(self.head_dim - latent + MLA_HEAD if latent else self.head_dim)
 
     @property
     def step_operands(self) -> tuple[Tensor, ...]:

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from narrowbench.harness.formats.layouts import round_up
-from narrowbench.harness.operations.attention_reference import AttentionInputs
+from narrowbench.harness.operations.attention_reference import MLA_HEAD, AttentionInputs
+from narrowbench.harness.records.cells import UnmetNeedError
 
 # What a server allows by default. Larger steps raise them in these units.
 _CONTEXT, _SEQUENCES = 1 << 17, 256
 
 
-def most_context(inputs: AttentionInputs) -> int:
-    return round_up(inputs.sequences.keys.shape[1], _CONTEXT)
+def refuse_mla_prefill(inputs: AttentionInputs) -> None:
+    if inputs.layer.latent and inputs.new_tokens > 1:
+        raise UnmetNeedError("needs q to be 1 for MLA, whose prefill is not absorbed")
 
 
 def most_sequences(inputs: AttentionInputs) -> int:
@@ -28,14 +30,14 @@ def model_folder(inputs: AttentionInputs) -> str:
         "num_hidden_layers": 1,
         "hidden_size": layer.heads * 128,
         "num_attention_heads": layer.heads,
-        "max_position_embeddings": most_context(inputs),
+        "max_position_embeddings": round_up(inputs.sequences.keys.shape[1], _CONTEXT),
         "dtype": "bfloat16",
     }
     heads = {"num_key_value_heads": inputs.kv_heads, "head_dim": size}
     if layer.latent:
         own = {"kv_lora_rank": layer.latent, "qk_rope_head_dim": size - layer.latent}
         fields |= own | {"num_key_value_heads": layer.heads, "model_type": "deepseek_v3"}
-        fields |= {"qk_nope_head_dim": 128, "v_head_dim": 128, "q_lora_rank": 1536}
+        fields |= {"qk_nope_head_dim": MLA_HEAD, "v_head_dim": MLA_HEAD, "q_lora_rank": 1536}
         fields["architectures"] = ["DeepseekV3ForCausalLM"]
     elif layer.sinks is not None:
         kind = "sliding_attention" if layer.window else "full_attention"

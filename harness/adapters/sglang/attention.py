@@ -30,8 +30,7 @@ _COPIES = "copies the new keys and values inside the timed call, since it scales
 
 def attention_layer(backend: BackendOptions, inputs: AttentionInputs) -> Prepared:
     startup.require_release()
-    if inputs.layer.latent and inputs.new_tokens > 1:
-        raise UnmetNeedError("needs q to be 1 for MLA, whose prefill is not absorbed")
+    attention_models.refuse_mla_prefill(inputs)
     from sglang.srt.model_executor import model_runner
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 

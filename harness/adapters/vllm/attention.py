@@ -17,19 +17,17 @@ from narrowbench.harness.adapters.flashinfer import releases as flashinfer
 from narrowbench.harness.adapters.vllm import startup
 from narrowbench.harness.adapters.vllm.engine import ENGINE
 from narrowbench.harness.formats.layouts import round_up
-from narrowbench.harness.operations.attention_reference import PAGE, AttentionInputs
+from narrowbench.harness.operations.attention_reference import MLA_HEAD, PAGE, AttentionInputs
 from narrowbench.harness.records.cells import UnmetNeedError
 
 SLOW_IMPORTS = ("vllm.engine.arg_utils", "vllm.model_executor.layers.attention")
 _NAME = "model.layers.0.self_attn.attn"
-_MLA_HEAD = 128
 _OFFLINE = "without FlashInfer's cubins, as in a server with no network; one with them may use XQA"
 
 
 def attention_layer(backend: BackendOptions, inputs: AttentionInputs) -> Prepared:
     startup.require_release((0, 36))
-    if inputs.layer.latent and inputs.new_tokens > 1:
-        raise UnmetNeedError("needs q to be 1 for MLA, whose prefill is not absorbed")
+    attention_models.refuse_mla_prefill(inputs)
     from vllm.forward_context import create_forward_context, override_forward_context
     from vllm.platforms import current_platform
 
@@ -127,8 +125,8 @@ def _layer(config: Any, inputs: AttentionInputs) -> Any:
     own, scale = inputs.layer, inputs.softmax_scale
     shared = {"cache_config": config.cache_config, "prefix": _NAME}
     if own.latent:
-        kv_b = ColumnParallelLinear(own.latent, 2 * own.heads * _MLA_HEAD, bias=False)
-        sizes = _MLA_HEAD, inputs.head_dim - own.latent, _MLA_HEAD
+        kv_b = ColumnParallelLinear(own.latent, 2 * own.heads * MLA_HEAD, bias=False)
+        sizes = MLA_HEAD, inputs.head_dim - own.latent, MLA_HEAD
         layer = MLAAttention(own.heads, scale, *sizes, None, own.latent, kv_b, **shared)
     else:
         shared |= {} if own.sinks is None else {"sinks": own.sinks}

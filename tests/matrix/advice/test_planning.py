@@ -100,7 +100,8 @@ def test_the_contract_check_covers_every_backend_and_none_is_our_own(vendor):
     checked = {(cell.op, cell.impl) for cell in contract_cells(MATRIX, env)}
     for flag in engine.flags:
         for backend in (flag.default, *flag.backends):
-            assert {pair for pair in backend.impls.items() if "bf16" not in pair[0]} <= checked
+            yardsticks = ("bf16-moe", "bf16-attention")
+            assert {pair for pair in backend.impls.items() if pair[0] not in yardsticks} <= checked
             assert all(impl.startswith(f"{vendor}/") for impl in backend.impls.values())
         endings = [line[-2:] for line in command_lines(engine).values()]
         assert all([flag.name, backend.value] in endings for backend in flag.backends)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
+from torch import cuda  # The name torch is taken here, by the package of its adapters.
 
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError, require_multiples
@@ -157,13 +157,13 @@ def release_of(name: str) -> tuple[int, ...]:
 
 def require_gpu(low: Capability, library: str) -> None:
     """Refuse a GPU below `low`, for a gate that depends on the library's version."""
-    if refusal := Needs(min_capability=low).hardware_refusal(torch.cuda.get_device_capability()):
+    if refusal := Needs(min_capability=low).hardware_refusal(cuda.get_device_capability()):
         raise UnsupportedError(Reason.of("other-gpu-in-release", library=library, **refusal.fields))
 
 
 def require_8_bit_tensor_cores(format: str) -> None:
     """Refuse FP8 before Ada, and INT8 after Hopper, for which the engines build no such kernel."""
-    found = torch.cuda.get_device_capability()
+    found = cuda.get_device_capability()
     if format == "int8-channel" and found > HOPPER:
         raise UnmetNeedError("needs compute capability 9.0 or earlier for INT8")
     if format != "int8-channel" and (
@@ -173,5 +173,5 @@ def require_8_bit_tensor_cores(format: str) -> None:
 
 
 def require_stochastic_rounding() -> None:
-    if torch.cuda.get_device_capability() > (10, 3):
+    if cuda.get_device_capability() > (10, 3):
         raise UnmetNeedError("needs an instruction for stochastic rounding that this GPU lacks")

@@ -7,9 +7,9 @@ from narrowbench.harness.records.operations import describe
 
 START_S = 30.0  # For an engine's imports, and for the report.
 # In its first round, which has the probes, and in a later one.
-_LAYER_S, _OTHER_S = (0.6, 0.3), (0.15, 0.1)
+_LAYER_S, _OTHER_S = (0.85, 0.3), (0.15, 0.1)
 # Of a core, for a cell whose kernel is not in the JIT cache.
-_LAYER_COMPILE_S, _OTHER_COMPILE_S = 15.0, 4.0
+_LAYER_COMPILE_S, _OTHER_COMPILE_S = 30.0, 8.0
 
 
 def measuring_s(cell: Cell) -> float:

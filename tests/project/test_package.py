@@ -1,7 +1,9 @@
 """The wheel, and the names that other programs rely on."""
 
+import ast
 import csv
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
@@ -151,3 +153,19 @@ def test_list_names_every_kernel_and_labels_unproven_hardware():
 
 def test_the_published_schema_is_current():
     assert (ROOT / "reports/results.schema.json").read_text() == schema_text()
+
+
+def test_no_package_imports_a_name_that_its_own_module_would_replace():
+    """Importing `package.torch` rebinds `torch` in the package's `__init__.py`."""
+    clashes = []
+    for top in ("harness", "matrix", "reports"):
+        for file in (ROOT / top).rglob("__init__.py"):
+            own = "narrowbench." + ".".join(file.parent.relative_to(ROOT).parts)
+            children = {module.name for module in pkgutil.iter_modules([str(file.parent)])}
+            for node in ast.parse(file.read_text()).body:
+                names = [node.name] if isinstance(node, ast.FunctionDef) else []
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    is_foreign = getattr(node, "module", None) != own
+                    names = [(x.asname or x.name).split(".")[0] for x in node.names if is_foreign]
+                clashes += [f"{own}.{name}" for name in names if name in children]
+    assert clashes == []

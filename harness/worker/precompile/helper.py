@@ -33,16 +33,25 @@ from narrowbench.harness.worker.precompile import (
 
 _START_S, _POLL_S = 300, 0.2
 _TRIES, _RETRY_S = 5, 1.0  # For a cell that finds the GPU full.
+_LITTLE_BYTES = 1 << 28  # Less than a helper's CUDA context, so not worth a collection.
 
 
 def compile_cells(job: Job, folder: Path) -> None:
     signal.alarm(_START_S)
     sys.stdin.read()  # The worker closes it when the GPU may be used.
     device = torch.device(job.device)
+    for address in job.adapters.values():
+        if _adapter_for_this_gpu(address, job):
+            adapters.preload(address)
+    gc.freeze()  # Or each collection would walk the vendors' modules, which takes a second.
     for cell, is_needed in _claimed(job, folder):
+        adapter = _adapter_for_this_gpu(job.adapters[adapter_key(cell.op, cell.impl)], job)
+        if adapter is None:
+            mark_tried(job, cell)
+            continue
         signal.setitimer(signal.ITIMER_REAL, job.timeout_s)
         for _ in range(_TRIES):
-            has_fitted = _fits(partial(_call, cell, job, folder, is_needed=is_needed))
+            has_fitted = _fits(partial(_call, adapter, cell, job, folder, is_needed=is_needed))
             _give_back_memory(device, all_of_it=not has_fitted)
             if has_fitted:
                 # If the kernel broke the context, this raises, and the others take the rest.
@@ -55,14 +64,22 @@ def compile_cells(job: Job, folder: Path) -> None:
     os._exit(0)
 
 
-def _call(cell: Cell, job: Job, folder: Path, *, is_needed: bool) -> None:
-    adapter = adapters.load(job.adapters[adapter_key(cell.op, cell.impl)])
+def _adapter_for_this_gpu(address: str, job: Job) -> adapters.Adapter | None:
     capability = torch.cuda.get_device_capability() if job.device == "cuda" else None
-    if job.lift_gates or not adapter.needs.hardware_refusal(capability):
-        for inputs in _inputs(cell, adapter.needs, job, folder, with_probes=is_needed):
-            kernel = adapter.prepare(inputs)
-            if is_needed or not kernel.per_shape:
-                kernel.run()
+    with contextlib.suppress(Exception):  # The worker reports it.
+        adapter = adapters.load(address)
+        if job.lift_gates or not adapter.needs.hardware_refusal(capability):
+            return adapter
+    return None
+
+
+def _call(
+    adapter: adapters.Adapter, cell: Cell, job: Job, folder: Path, *, is_needed: bool
+) -> None:
+    for inputs in _inputs(cell, adapter.needs, job, folder, with_probes=is_needed):
+        kernel = adapter.prepare(inputs)
+        if is_needed or not kernel.per_shape:
+            kernel.run()
 
 
 def _fits(call: Callable[[], None]) -> bool:
@@ -76,7 +93,7 @@ def _fits(call: Callable[[], None]) -> bool:
 
 def _give_back_memory(device: torch.device, *, all_of_it: bool) -> None:
     """Drop the weights that are kept for the next cell, if the helpers crowd the GPU."""
-    if device.type == "cuda":
+    if device.type == "cuda" and torch.cuda.memory_reserved(device) > _LITTLE_BYTES:
         free, total = torch.cuda.mem_get_info(device)
         if all_of_it or free < total / 2:
             weight_cache.forget()

@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 
@@ -5,7 +7,7 @@ from narrowbench.harness import adapters
 from narrowbench.harness.adapters.common import layouts
 from narrowbench.harness.adapters.common.torch_compile import bind_compiled
 from narrowbench.harness.operations import OPERATIONS
-from narrowbench.harness.records.cells import UnsupportedError
+from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError
 from narrowbench.matrix.catalog.environments.vendors import load_matrix
 
 IMPLEMENTATIONS = load_matrix().implementations
@@ -127,3 +129,10 @@ def test_on_blackwell_deepgemm_takes_only_power_of_two_scales_and_packs_them_ahe
         ((64, 2), 64, 256, (1, 128, 128), True),
         ((2, 2), 256, 256, (1, 128, 128), False),
     )
+
+
+def test_a_gate_works_once_the_package_of_torchs_adapters_is_imported(monkeypatch):
+    importlib.import_module("narrowbench.harness.adapters.torch")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    with pytest.raises(UnmetNeedError, match=r"8\.9"):
+        adapters.require_8_bit_tensor_cores("fp8-block")

@@ -207,6 +207,8 @@ def _differences(process: Process) -> Table:
         f"How {process.env} differed from its lock in run {process.run}",
         ["Package", "Locked", "Installed"],
         rows,
-        caption=f"Installed but not in the lock: {extra} more, listed in the results files.",
+        caption=f"Installed but not in the lock: {extra} more, listed in the results files."
+        if extra
+        else "",
         detail=True,
     )

@@ -84,11 +84,11 @@ def test_the_right_fp8_kernels_agree_on_the_same_bits():
         ("h100/fp8", "fp8-gemm", (64, 7168, 2048)),
         ("h100/fp8", "fp8-linear", (64, 7168, 2048)),
         ("h100/fp8", "fp8-quant", (128, None, 2048)),
-        ("h100/casts", "nvfp4-quant", (128, None, 2048)),
-        ("h100/serving", "w8a8-gemm", (1, 6144, 4096)),
-        ("h100/serving", "int4-gemm", (1, 6144, 4096)),
-        ("h100/serving", "silu-quant", (128, None, 2048)),
-        ("h100/serving", "rms-norm-quant", (128, None, 2048)),
+        ("h200/main", "nvfp4-quant", (128, None, 2048)),
+        ("h100/main", "w8a8-gemm", (1, 6144, 4096)),
+        ("h100/main", "int4-gemm", (1, 6144, 4096)),
+        ("h100/main", "silu-quant", (128, None, 2048)),
+        ("h100/main", "rms-norm-quant", (128, None, 2048)),
         ("h200/rht", "nvfp4-rht", (8192, None, 2560)),
         ("h200/main", "nvfp4-w4a16-gemm", (1, 4096, 4096)),
     ],
@@ -127,17 +127,20 @@ def test_marlin_stands_beside_w4a4_but_wins_only_among_its_own():
     assert {line["Winner"] for line in w4a16} == {"sglang/marlin"}
 
 
-@pytest.mark.parametrize(("gpu", "extra"), [("h100", {}), ("h200", {4: 114, 5: 42, 6: 31})])
-def test_a_gpus_runs_are_of_the_default_pins_for_every_suite_on_one_card(gpu, extra):
+@pytest.mark.parametrize(
+    ("gpu", "extra", "failures", "suite_count"),
+    [("h100", {4: 167, 5: 65, 6: 27}, set(), 10), ("h200", {4: 114, 5: 42, 6: 31}, {"wrong"}, 11)],
+)
+def test_a_gpus_runs_are_of_the_default_pins_on_one_card(gpu, extra, failures, suite_count):
     results, matrix = load_results([PUBLISHED / gpu]), load_matrix()
     defaults = {env.name: read_lock(env).digest for env in matrix.environments() if env.is_default}
     assert {(item.env, item.lock_digest) for item in results.processes} <= defaults.items()
     assert len({item.gpu.card for item in results.processes}) == 1
     rounds = Counter(row.round for row in results.measurements)
     assert rounds == dict.fromkeys((1, 2, 3), rounds[1]) | extra
-    assert {row.status for row in results.measurements} == {"ok", "wrong", "unsupported"}
+    assert {row.status for row in results.measurements} == {"ok", "unsupported"} | failures
     text = (PUBLISHED / gpu / "report.md").read_text()
-    assert len(suites := {row.suite for row in results.measurements} - {"ceilings"}) == 11
+    assert len(suites := {row.suite for row in results.measurements} - {"ceilings"}) == suite_count
     assert all(f"[{suite}](pages/{suite}.md)" in text for suite in suites)
     assert not re.search("narrowbench/|emulated", text.partition("## What the libraries could")[0])
 
@@ -165,17 +168,23 @@ def test_the_upgrade_report_names_the_shape_that_slowed_sglang_and_its_spills():
         assert f"- {upgrade}: " in text
 
 
-def test_the_h200_had_the_h100s_inputs_and_verdicts():
-    firsts = records(PUBLISHED / "h200/main", "measurement", round=1)
-    assert Counter(row["status"] for row in firsts) == {
-        "ok": 748,
-        "wrong": 127,
-        "unsupported": 1565,
+def test_the_h100_had_the_h200s_inputs_and_has_a_time_for_each_cell_that_was_wrong_there():
+    cells = compare(*(open_side(str(PUBLISHED / gpu)) for gpu in ("h200", "h100")), 0.05).cells
+    assert Counter((cell.old["status"], cell.new["status"]) for cell in cells) == {
+        ("ok", "ok"): 463,
+        ("wrong", "ok"): 106,
+        ("unsupported", "ok"): 105,
+        ("unsupported", "unsupported"): 911,
     }
-    cells = compare(*(open_side(str(PUBLISHED / gpu)) for gpu in GPUS), 0.05).cells
-    assert all(cell.old["status"] == cell.new["status"] for cell in cells)
-    assert sum(cell.shares_inputs for cell in cells) == 737
+    assert sum(cell.shares_inputs for cell in cells) == 463
     assert not any(cell.verdict in WORSE or cell.lost_inputs for cell in cells)
+
+
+def test_the_h100_has_times_for_vllms_marlin_and_sglangs_w8a8():
+    rows = load_results([PUBLISHED / "h100"]).measurements
+    timed = {(row.op, row.impl) for row in rows if row.status == "ok"}
+    marlin = {(op, "vllm/marlin") for op in ("int4-gemm", "nvfp4-w4a16-gemm", "moe")}
+    assert {*marlin, ("w8a8-gemm", "sglang/cutlass")} <= timed
 
 
 def test_no_adapter_is_said_to_have_run_without_a_published_row():
@@ -189,7 +198,7 @@ def test_no_adapter_is_said_to_have_run_without_a_published_row():
 
 def test_a_kernel_that_was_only_wrong_has_run_unless_its_gate_was_lifted():
     known = {env.name: read_evidence(env) for env in load_matrix().environments()}
-    assert known["sglang-0.5.23"].describe("w8a8-gemm", "sglang/cutlass") == (
+    assert known["vllm-0.26.0"].describe("fp8-gemm", "vllm/cutlass") == (
         "run, and never right, on compute capability 9.0; Blackwell: not yet run on hardware"
     )
     assert "never right" not in known["sglang-0.5.23"].describe("moe", "sglang/marlin")
@@ -273,13 +282,6 @@ def test_llama_with_a_scale_for_each_row_keeps_the_default_and_avoids_humming():
     assert advice.command == "vllm serve RedHatAI/Meta-Llama-3.1-8B-Instruct-FP8-dynamic"
     verdicts = [item.verdict for item in advice.flags[0].backends]
     assert verdicts == ["default", "same", "unsupported", "wrong"]
-
-
-def test_a_time_from_before_the_probes_has_the_mark_of_its_caveat():
-    pages = PUBLISHED / "h100/llama-8b/pages"
-    assert "⚠ vllm/cutlass (fp8-gemm): it misreads" in (pages.parent / "report.md").read_text()
-    assert "⚠" in (pages / "fp8-gemm.md").read_text()
-    assert "⚠" not in (pages / "fp8-quant.md").read_text()
 
 
 def test_of_the_published_advice_only_deepseek_on_eight_h100s_does_not_fit():

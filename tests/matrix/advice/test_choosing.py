@@ -227,7 +227,7 @@ def test_a_report_does_not_take_the_rounds_of_a_race_for_noise_or_for_a_lack(tmp
 
 
 def test_the_h100s_own_rows_leave_deepgemm_to_a_real_server(tmp_path):
-    rows = load_results([ROOT / "reports/published/h100/serving"]).measurements
+    rows = load_results([ROOT / "reports/published/h100/main"]).measurements
     qwen = [r for r in rows if (r.case.get("n"), r.case.get("format")) == (768, "fp8-block")]
 
     def as_published(impl):

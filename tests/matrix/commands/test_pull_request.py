@@ -181,7 +181,7 @@ def test_the_command_repeats_a_cpu_run_of_a_folder_and_names_no_home(tmp_path, m
     ]
 
 
-@pytest.mark.parametrize(("name", "impl"), [("h100", "torch/*"), ("h100/serving", "vllm/*")])
+@pytest.mark.parametrize(("name", "impl"), [("h200", "torch/*"), ("h100/main", "vllm/*")])
 def test_the_commands_plan_every_case_of_a_published_table(report, monkeypatch, name, impl):
     folder, planned = ROOT / "reports/published" / name, set()
     monkeypatch.setattr(

@@ -231,27 +231,21 @@ def test_a_compiled_kernel_that_is_slower_for_any_other_cause_fails(gate, old, n
 
 
 def test_the_published_runs_show_that_torch_compile_chooses_by_chance():
-    sides = [open_side(str(ROOT / "reports/published" / gpu)) for gpu in ("h100", "h200")]
+    sides = [open_side(str(ROOT / "reports/published" / gpu)) for gpu in ("h100/fp8", "h200")]
     shared = [cell for cell in compare(*sides, 0.03).cells if cell.shares_inputs]
     slower = [cell._replace(verdict=Verdict.SLOWER) for cell in shared]
     excused = [cell.new for cell in excuse_retuned(slower, *sides) if cell.reason == RETUNED]
-    assert {row["impl"] for row in excused} == {"torch/compiled", "torchao/compiled"}
-    assert ("silu-quant", 1) in {(row["op"], row["m"]) for row in excused}
+    assert {row["impl"] for row in excused} == {"torch/compiled"}
+    assert ("fp8-quant", 1) in {(row["op"], row["m"]) for row in excused}
 
 
-def test_the_whole_matrix_with_extra_rounds_passes_against_itself_with_few_cells_too_noisy():
-    side = open_side(str(ROOT / "reports/published/h200"))
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
+def test_a_run_with_extra_rounds_passes_against_itself_with_few_cells_too_noisy(gpu):
+    side = open_side(str(ROOT / "reports/published" / gpu))
     comparison = compare(side, side, 0.03, strict=True)
     assert as_gate(comparison).status == 0
     timed = [cell for cell in comparison.cells if cell.ratio]
     assert comparison.count(Verdict.NO_DATA) < len(timed) / 20
-
-
-@pytest.mark.parametrize(("name", "status"), [("fp8", 0), ("casts", 0), ("serving", 3)])
-def test_an_h100_run_passes_against_itself_unless_it_lacks_the_rounds(name, status):
-    """These runs had no extra rounds, and over a tenth of the serving cells need them."""
-    side = open_side(str(ROOT / "reports/published/h100" / name))
-    assert as_gate(compare(side, side, 0.03, strict=True)).status == status
 
 
 def test_the_cards_benchmark_can_leave_out_a_kernel_that_one_run_calls_wrong(tmp_path):

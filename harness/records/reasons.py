@@ -78,10 +78,16 @@ STEPS = {
     "died-in-probe": "in the probe {probe}, ",
 }
 _CONTEXT = {"call": "in call {call}: ", "output": "{output}: "}
-_DOUBT = (
-    "This adapter is not yet proven on compute capability {unproven_on}, so the fault may be "
-    "narrowbench's."
-)
+# Whose fault a wrong result is, by the field that says so.
+_BLAME = {
+    "unproven_on": (
+        "This adapter is not yet proven on compute capability {unproven_on}, so the fault may be "
+        "narrowbench's."
+    ),
+    "known_fault": (
+        "That is a known fault: it {known_fault}. narrowbench's script {script} shows it."
+    ),
+}
 OTHER_GPU = ("other-gpu", "other-gpu-in-release", "no-gpu")
 # The GPU could run these kernels, if the host had something more.
 OF_THE_HOST = ("old-driver", "not-prebuilt", "no-cubins")
@@ -115,17 +121,27 @@ class Reason:
         text = (step + context + SENTENCES[self.code]).format_map(fields)
         if "live" in fields:
             text += f". Each timed call must read {fields['live']} anew"
-        if doubt := self.doubt:
-            text = f"{text.rstrip('.')}. {doubt}"
+        if blame := self.blame:
+            text = f"{text.rstrip('.')}. {blame}"
         if "replay" in fields:
             place = ", in the results folder" if fields.get("replay_in") == "results" else ""
             text = f"{text.rstrip('.')}. To replay{place}: {fields['replay']}"
         return text
 
     @property
-    def doubt(self) -> str:
-        """Give the sentence that allows that our own adapter is at fault, or nothing."""
-        return _DOUBT.format_map(self.fields) if "unproven_on" in self.fields else ""
+    def blame(self) -> str:
+        """Give the sentence that says whose fault this is or may be, or nothing."""
+        sentences = (text for name, text in _BLAME.items() if name in self.fields)
+        return next(sentences, "").format_map(self.fields)
+
+    @property
+    def is_known_fault(self) -> bool:
+        return "known_fault" in self.fields
+
+    @property
+    def finding(self) -> "Reason":
+        """Give what was found alone, without the blame or the command that replays it."""
+        return self.without("replay", *_BLAME)
 
 
 def _storable(value: Value) -> Value:

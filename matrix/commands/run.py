@@ -49,8 +49,9 @@ def write_report(folder: Path, baselines: list[str]) -> Report:
 
 
 def exit_status(rows: list[Measurement]) -> int:
-    """Give 1 for a failure that no caveat explains, or for a run with no time at all, else 0."""
-    if any(row.status in FAILURES and not row.caveats for row in rows):
+    """Give 1 for a failure that is news, or for a run with no time at all, else 0."""
+    failures = (row for row in rows if row.status in FAILURES)
+    if any(not (row.caveats or (row.cause and row.cause.is_known_fault)) for row in failures):
         return 1
     asked_for = [row for row in rows if row.role == "contender"] or rows
     if not any(row.status == "ok" for row in asked_for):

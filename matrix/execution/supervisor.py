@@ -31,6 +31,7 @@ from narrowbench.harness.records.job import (
     Standby,
     StartFailed,
 )
+from narrowbench.harness.records.known_faults import known_fault
 from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import EvidenceLevel, Measurement, Process, Status
 from narrowbench.harness.records.text import harmless, without_middle
@@ -327,8 +328,11 @@ class Supervisor:
         cause = cause.adding(**{name: _presentable(text) for name, text in texts.items()})
         if row.status != "wrong":
             return cause
-        if self._gpu and row.evidence != "hardware" and not self._context.matrix.is_users(row):
-            cause = cause.adding(unproven_on=self._gpu.capability)
+        if not self._context.matrix.is_users(row):
+            if known := known_fault(row.op, row.impl, row.library, row.case, cause.code):
+                cause = cause.adding(known_fault=known.fault, script=known.script)
+            elif self._gpu and row.evidence != "hardware":
+                cause = cause.adding(unproven_on=self._gpu.capability)
         if row.role != "ceiling" and row.check_seed is not None:
             cause = cause.adding(**replay_fields(row, self._run, self._context.matrix))
         return cause

@@ -39,10 +39,10 @@ def faults(frame: pd.DataFrame) -> list[str]:
     lines = []
     for (status, impl, env, op), rows in sorted(groups.items(), key=lambda x: x[0][0] != "wrong"):
         cases, cause = counted(outcomes.cell_count(rows), f"{op} case"), rows[0]["cause"]
-        reason = str(cause.without("replay", "unproven_on")) if cause else "no reason is stored"
+        reason = str(cause.finding) if cause else "no reason is stored"
         reason = textwrap.shorten(reason, _LONGEST_REASON).rstrip(".")
-        doubt = f" {cause.doubt}" if cause and cause.doubt else ""
-        lines.append(f"{impl} in {env} {_VERBS[status]} in {cases}: {reason}.{doubt}")
+        blame = f" {cause.blame}" if cause and cause.blame else ""
+        lines.append(f"{impl} in {env} {_VERBS[status]} in {cases}: {reason}.{blame}")
     return lines
 
 

@@ -65,7 +65,15 @@ def jittery(row):
     return replace(correct(row), samples_us=[100 + step * (row.round % 3 - 1)])
 
 
+def short_window(row):
+    if not row.case.get("window"):
+        return correct(row)
+    reason = Reason.of("over-limit", measure="kernel error", error=0.05, limit=0.008, first="row 0")
+    return replace(row.ended("wrong", reason), library=os.environ["TEST_LIBRARY"])
+
+
 ACTS = {
+    "triton": short_window,
     "jittery": jittery,
     "raises": raises,
     "one_nan": one_nan,

@@ -32,7 +32,7 @@ class Fault:
     layer: str | None = None
     tokens: int | None = None
     probe: str | None = None  # That it failed, if it was right on the timed inputs.
-    doubt: str = ""  # That the fault may be our adapter's.
+    doubt: str = ""  # Whose the fault is, if that is known or in doubt.
     caveats: tuple[str, ...] = ()  # That made it wrong, in a run from before caveats.
 
 
@@ -178,7 +178,7 @@ def _faults(rows: list[Measurement], unranked: str | None) -> Iterator[Fault]:
         if row.cause == NOT_REACHED:
             yield Fault("unfinished", row.reason)
         elif row.status != "ok":
-            reason, doubt = (str(row.cause), row.cause.doubt) if row.cause else (None, "")
+            reason, doubt = (str(row.cause), row.cause.blame) if row.cause else (None, "")
             kind = _KINDS.get(row.status, "failed")
             yield Fault(kind, reason, probe=row.probe, doubt=doubt, caveats=tuple(row.caveats))
         elif unranked:

@@ -8,6 +8,7 @@ import torch
 from narrowbench.harness.adapters import Needs, Prepared
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.records.caveats import BY_NAME, CAVEATS, SCRIPT_FOLDER
+from narrowbench.harness.records.known_faults import KNOWN_FAULTS, known_fault
 from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from tests.harness.checking.subjects import assert_wrong, pending, with_one_bad_tile
 from tests.support import ROOT, kernels
@@ -116,3 +117,26 @@ def test_a_caveat_names_real_kernels_and_a_script_and_is_in_the_manual(caveat):
     assert BY_NAME[caveat.name] is caveat
     # Any answer may come only from a layout that no server passes.
     assert caveat.bound or not caveat.is_reachable
+
+
+@pytest.mark.parametrize(
+    ("change", "is_known"),
+    [
+        ({}, True),
+        ({"case": {"window": 0}}, False),
+        ({"library": "sglang 0.6.0"}, False),
+        ({"impl": "sglang/fa3"}, False),
+        ({"code": "not-finite"}, False),
+    ],
+)
+def test_a_known_fault_explains_only_what_its_script_shows(change, is_known):
+    seen = {"op": "attention", "impl": "sglang/triton", "library": "sglang 0.5.23"}
+    seen |= {"case": {"window": 128}, "code": "over-limit"}
+    assert (known_fault(**seen | change) is not None) == is_known
+
+
+@pytest.mark.parametrize("known", KNOWN_FAULTS, ids=lambda known: known.script)
+def test_a_known_fault_names_a_real_kernel_and_a_script_that_the_manual_has(known):
+    assert known.impl in load_matrix().implementations[known.op]
+    assert (ROOT / SCRIPT_FOLDER / known.script).is_file()
+    assert known.script in (ROOT / "docs/check.md").read_text()

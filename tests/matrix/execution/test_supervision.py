@@ -1,5 +1,6 @@
 """Workers that crash, hang or cannot start."""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -114,3 +115,13 @@ def test_an_environment_that_cannot_start_fails_each_cell_with_the_cause(tmp_pat
     assert len(rows) == len(records(out, "run")[0]["plan"]) == 11
     assert all(row["status"] == "error" and reason in row["reason"] for row in rows)
     assert result.stderr.count("could not run") == 1
+
+
+@pytest.mark.parametrize(("library", "status"), [("sglang 0.5.23", 0), ("sglang 0.6.0", 1)])
+def test_a_known_fault_fails_a_run_only_in_another_release(tmp_path, library, status):
+    cells = ["--suite=attention", "--quick", "--impl=sglang/triton", "--set=window=0,128"]
+    variables = os.environ | {"TEST_LIBRARY": library}
+    done = narrowbench("run", "sglang", *cells, *ON_STUB, "--out", tmp_path, env=variables)
+    assert done.returncode == status, done.stderr
+    wrong = [row for row in contenders(tmp_path) if row["status"] == "wrong"]
+    assert {"known_fault" in row["cause"]["fields"] for row in wrong} == {status == 0}

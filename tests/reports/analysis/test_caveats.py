@@ -95,3 +95,18 @@ def test_the_page_says_how_many_warnings_are_not_under_its_chart(tmp_path):
     rows = [replace(wrong(), impl=f"a/{n}") for n in range(5)] + [row("b/y", 9)]
     page = render(open_report([write(tmp_path, rows)], []), "html")
     assert (page.count("Warning.</strong>"), "The summary below has 2 more." in page) == (3, True)
+
+
+def test_a_time_from_before_the_probes_has_the_mark_of_its_caveat(tmp_path):
+    unprobed = row("vllm/cutlass", 10, library="vllm 0.26.0", check_seed=None)
+    text = render(open_report([write(tmp_path, [unprobed])], []), "summary")
+    assert "⚠ vllm/cutlass (fp8-gemm): it misreads" in text
+
+
+def test_a_known_fault_has_no_time_and_is_named_but_fails_no_run(tmp_path):
+    cause = Reason.of("changed-inputs", known_fault="sees too little", script="short_window.py")
+    rows = [row("a/x", None).ended("wrong", cause), row("b/y", 20)]
+    text = render(open_report([write(tmp_path, rows)], []), "summary")
+    (line,) = (line for line in text.splitlines() if "a/x in" in line)
+    assert line.count("That is a known fault: it sees too little.") == 1
+    assert exit_status(rows) == 0

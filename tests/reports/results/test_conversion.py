@@ -65,7 +65,7 @@ def test_a_script_explains_an_old_fault_only_for_its_release_and_probe(library, 
     old = row("vllm/cutlass", None, status="wrong", reason=SLICE, library=library, probe=probe)
     found = converted(old)
     assert (found.status, found.caveats) == ("wrong", caveats)
-    assert bool(found.cause.doubt) is not bool(caveats)
+    assert bool(found.cause.blame) is not bool(caveats)
 
 
 @pytest.mark.parametrize(("seed", "caveats"), [(None, ["vllm-cutlass-slice"]), (1, [])])

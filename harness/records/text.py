@@ -43,6 +43,10 @@ def counted(count: int, one: str, several: str = "") -> str:
     return f"{count} {one if count == 1 else several or one + 's'}"
 
 
+SLOW_SUITE = "moe"  # The only one from which `run` leaves slow backends out.
+
+
 def slow_line(impls: list[str]) -> list[str]:
     """Give the line that names the backends which were left out, if there are any."""
-    return [f"Left out as slow to compile, which --slow adds: {', '.join(impls)}."] * bool(impls)
+    line = f"Left out of {SLOW_SUITE} as slow to compile, which --slow adds: {', '.join(impls)}."
+    return [line] * bool(impls)

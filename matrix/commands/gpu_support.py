@@ -7,7 +7,7 @@ from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.job import adapter_key
 from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.environments.evidence import Evidence, read_evidence
-from narrowbench.matrix.catalog.environments.vendors import Matrix
+from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.catalog.gpus import GpuModel, names_by_capability
 from narrowbench.matrix.planning.run_spec import RunSpec
 from narrowbench.reports.tables.table import Table
@@ -34,13 +34,24 @@ def kernels_on(gpu: GpuModel, spec: RunSpec, cells: list[Cell]) -> Table:
     idle = [f"{op} ({form})" if form else op for (op, form), own in found.items() if not own]
     caption = [
         f"Nothing would run for {', '.join(idle)}." * bool(idle),
-        "Hardware is some GPU of this capability, in some format." * (_HARDWARE in proofs),
-        "Contract-checked kernels are not yet run on such a GPU." * (_CONTRACT in proofs),
+        "Every kernel that is listed would run." * (_UNKNOWN not in proofs and bool(rows)),
+        f"{_HARDWARE} means on some GPU of this capability, perhaps in another format."
+        * (_HARDWARE in proofs),
+        "Contract-checked means that its call was checked on a CPU, but not yet run on such a GPU."
+        * (_CONTRACT in proofs),
         "Whether those not checked would run shows only in the run." * (_UNKNOWN in proofs),
+        *map(_driver_note, (env for env in spec.envs if env.ptx_cuda)),
     ]
     title = f"Kernels on the {gpu.name}, compute capability {gpu.capability}"
     rows = rows or [["none", ""]]
     return Table(title, ["Operation", "Format", *proofs], rows, (), " ".join(filter(None, caption)))
+
+
+def _driver_note(env: Environment) -> str:
+    return (
+        f"Marlin in {env.name} needs a driver for CUDA {env.ptx_cuda}. With an older one, it runs "
+        "only on data-centre GPUs, through NVIDIA's compatibility libraries."
+    )
 
 
 def _proof(evidence: Evidence, cell: Cell, capability: str) -> str | None:

@@ -17,6 +17,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from narrowbench.harness.records.cases import format_of
+from narrowbench.harness.records.caveats import SCRIPT_FOLDER
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.compile_marks import mark_path
 from narrowbench.harness.records.job import (
@@ -330,7 +331,8 @@ class Supervisor:
             return cause
         if not self._context.matrix.is_users(row):
             if known := known_fault(row.op, row.impl, row.library, row.case, cause.code):
-                cause = cause.adding(known_fault=known.fault, script=known.script)
+                script = f"{SCRIPT_FOLDER}/{known.script}"
+                cause = cause.adding(known_fault=known.fault, script=script)
             elif self._gpu and row.evidence != "hardware":
                 cause = cause.adding(unproven_on=self._gpu.capability)
         if row.role != "ceiling" and row.check_seed is not None:

@@ -21,7 +21,7 @@ _WORK = ["suite", "op", "variant"]
 # The columns of `Section.measured`, and then the rest of `Section.cells`.
 _LISTED = ["op", "case", "mode", "sizes", "input_digest", "run", "env", "impl", "time_us"]
 _LISTED += ["round_times", "tflops", "gb_s", "of_roofline", "kernel_error", "format_error"]
-_LISTED += ["card", "trace", "caveats"]
+_LISTED += ["card", "trace", "caveats", "tuned", "host_bound"]
 _SHOWN = [
     *_LISTED,
     *SETTING,
@@ -34,9 +34,9 @@ _SHOWN = [
     "role",
     "status",
 ]
-_SHOWN += ["time_low_us", "time_high_us", "joules", "host_us", "kernel_count", "tuned", "throttled"]
+_SHOWN += ["time_low_us", "time_high_us", "joules", "host_us", "kernel_count", "throttled"]
 _SHOWN += ["other_processes", "above_peak", "worst_row_error", "worst_element_error", "calc_diff"]
-_SHOWN += ["sketch", "host_bound", "plan_us"]
+_SHOWN += ["sketch", "plan_us"]
 
 
 @dataclass(frozen=True)

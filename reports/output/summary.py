@@ -27,7 +27,9 @@ def _legend(tables: list[Table]) -> str:
     wrong = ["A wrong kernel failed the check of its output, so it has no time."] * (
         "wrong" in text
     )
-    return " ".join([*marks, *wrong, "A dash is a case that the kernel does not take.", _ERRORS])
+    return " ".join(
+        [*marks, *wrong, "A dash is a case that the kernel or its engine refuses.", _ERRORS]
+    )
 
 
 def summary_parts(report: Report) -> list[DocumentPart]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from narrowbench.harness.records.caveats import BY_NAME
+from narrowbench.harness.records.caveats import BY_NAME, SCRIPT_FOLDER
 from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.tables import figures
 
@@ -31,7 +31,8 @@ def _caveat(name: str, rows: list[Row]) -> str:
     if name not in BY_NAME:
         return f"{MARK} {_kernels(rows)} has the caveat {name}, which a later narrowbench explains."
     caveat = BY_NAME[name]
-    line = f"{_kernels(rows)}: it {caveat.line} narrowbench's script {caveat.script} shows it."
+    script = f"narrowbench's {SCRIPT_FOLDER}/{caveat.script} shows it."
+    line = f"{_kernels(rows)}: it {caveat.line} {script}"
     if all(row["status"] == "wrong" for row in rows):
         return f"Wrong only by a known limit, for which a new run would give it a time: {line}"
     return f"{MARK} {line}"

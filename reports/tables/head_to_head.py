@@ -74,7 +74,7 @@ def table(pairs: list[HeadToHead], name: str) -> Table:
     headers = ["Shape", "µs", "Best rival", "Rival's µs", "Speedup", "Error", "Rival's error"]
     caption = "Speedup is the rival's time over this kernel's"
     caption += ", with its 95% interval" * any(pair.interval for pair in pairs)
-    caption += ". Error is the relative L2 distance from the reference."
+    caption += ". Error is the relative L2 distance from the exact answer: 0.002 is 0.2%."
     if any(pair.is_apart for pair in shown):
         caption += f" {_APART} From another run or card, so a small lead may be noise."
     if any(_HOST_BOUND in cell for row in rows for cell in row):
@@ -163,13 +163,12 @@ def setting(pairs: list[HeadToHead], results: Results) -> list[str]:
     drivers = dict.fromkeys(item.gpu.driver for item in processes if item.gpu and item.gpu.driver)
     device = ", ".join([own["gpu"], *(f"driver {driver}" for driver in drivers)])
     fewest, most = (choose(pair.own["rounds"] for pair in pairs) for choose in (min, max))
-    method = [f"timer {own['timer']}", f"cache {own['cache']}", f"power {own['power']}"]
-    method.append(f"{fewest}{f' to {most}' * (most > fewest)} round{'s' * (most > 1)}")
+    rounds = counted(most, "round") if fewest == most else f"{fewest} to {most} rounds"
     rivals, fields = _rival_names(pairs).values(), fields_text(_common_fields(pairs))
     return [
         *[f"Rivals: {', '.join(sorted(rivals))}."] * bool(rivals),
         *[f"Every case has {' '.join(fields)}."] * bool(fields),
-        f"{device}: {', '.join(method)}.",
+        f"{device}: {provenance.method(own['timer'], own['cache'], own['power'], rounds)}",
         *dict.fromkeys(provenance.versions(process, results) for process in processes),
         provenance.made_by(run),
     ]

@@ -212,3 +212,13 @@ def _differences(process: Process) -> Table:
         else "",
         detail=True,
     )
+
+
+def method(timer: str, cache: str, power: str, rounds: str) -> str:
+    """Name the timing options, and say what the default timer's figures mean."""
+    text = f"timer {timer}, cache {cache}, power {power}, {rounds}."
+    if timer != "trace":
+        return text
+    states = ["with L2 emptied"] * (cache == "cold") + ["after a rest"] * (power == "burst")
+    meaning = ["A time is how long the GPU was busy, without launch cost", " and ".join(states)]
+    return f"{text} {', '.join(filter(None, meaning))}."

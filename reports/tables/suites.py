@@ -14,6 +14,7 @@ from narrowbench.reports.tables.table import Table
 FASTEST = "★"
 _MOST_ROWS, _MOST_KERNELS = 150, 24
 _USUAL = 2 / 3  # A field's value that more of a suite's tables have is said once.
+_OFF = (0, "no")  # A feature that is off needs no saying.
 _Field = tuple[str, int | str]
 
 
@@ -55,9 +56,12 @@ class _Grid:
         if row["status"] != "ok":
             return str(row["status"])
         is_fastest = name in self.section.leaders.get(line, ()) and self.section.rankings[line][1:]
-        marks = FASTEST * bool(is_fastest) + caveats.mark(row)
-        marks += figures.UNTUNED * (row["tuned"] is False)
-        return figures.figure(row["time_us"]) + marks + figures.HOST_BOUND * bool(row["host_bound"])
+        return _marked_time(row, is_fastest=bool(is_fastest))
+
+
+def _marked_time(row: Row, *, is_fastest: bool = False) -> str:
+    marks = FASTEST * is_fastest + caveats.mark(row) + figures.UNTUNED * (row["tuned"] is False)
+    return figures.figure(row["time_us"]) + marks + figures.HOST_BOUND * bool(row["host_bound"])
 
 
 def _grids(sections: list[Section], *, ranked: bool) -> list[_Grid]:
@@ -112,12 +116,16 @@ class SuiteTables:
         headers = ["Variant", *(axis.upper() if len(axis) == 1 else axis for axis in axes), *names]
         headers += [f"{name} ({op})" for name, op in extra]
         headers += [yardstick.name, f"Best vs {yardstick.name}"] if yardstick else []
-        caption = []
+        caption = list(dict.fromkeys(_what_is_timed(g.section) for g in rows if g.section.is_main))
         if usual := fields_text(self._usual_fields):
             caption.append(f"Unless a row says otherwise, {' '.join(usual)}.")
+        if yardstick:
+            caption.append(_yardstick_note(yardstick.name, [grid.section for grid in rows]))
         caption += [
             f"The {g.section.first['op']} columns have their own {FASTEST}, since they time other "
             f"work: {g.section.operation.title}."
+            + " They do not count as the best."
+            * bool(yardstick)
             for g in beside[:1]
         ]
         if not any(grid.section.leaders or grid.section.wrong for grid in rows):
@@ -138,7 +146,9 @@ class SuiteTables:
                 variant = f"{self._variant(grid, self.grids)} {mode}".strip()
                 errors = (texts.get(name, figures.ABSENT) for name in names)
                 lines += [[variant, _percent(cells["format_error"].max()), *errors]] * bool(texts)
-        return _table(f"{self.title}: error in %", ["Variant", "Quantising", *names], lines, 1, "")
+        notes = dict.fromkeys(grid.section.operation.error_note for grid in self.grids)
+        headers, caption = ["Variant", "Quantising", *names], " ".join(filter(None, notes))
+        return _table(f"{self.title}: error in %", headers, lines, 1, caption)
 
     @cached_property
     def _beside(self) -> list[_Grid]:
@@ -174,8 +184,9 @@ class SuiteTables:
         own, operation = dict(grid.section.first["fields"]), grid.section.operation
         named = {name for other in self.grids for name, _ in other.section.first["fields"]}
         for name, needed in operation.optional.items():
-            if name in named and needed.items() <= own.items():
-                own.setdefault(name, operation.fields[name][0])
+            default = operation.fields[name][0]
+            if name in named and needed.items() <= own.items() and default not in _OFF:
+                own.setdefault(name, default)
         return sorted(own.items())
 
     def _variant(self, grid: _Grid, among: list[_Grid], row: Row | None = None) -> str:
@@ -197,12 +208,21 @@ def _shares_rows(other: _Grid, main: _Grid) -> bool:
     return {*other.section.first["fields"]} <= {*fields} and {*other.section.lines} <= {*lines}
 
 
+def _what_is_timed(section: Section) -> str:
+    return f"{section.operation.title}. {section.operation.axes_note}".strip()
+
+
+def _yardstick_note(name: str, sections: list[Section]) -> str:
+    impls = sorted({s.impls[x] for s in sections if s.yardstick for x in s.yardstick.columns})
+    return f"{name} is {'the faster of ' * (len(impls) > 1)}{' and '.join(impls)}, unquantised."
+
+
 def _against_yardstick(section: Section, line: str) -> list[str]:
     rows = section.latest[line]
     scale = rows.get(section.yardstick.column) if section.yardstick else None
     best = next((rows[name] for name in section.rankings[line]), None)
     speedup = scale["time_us"] / best["time_us"] if scale and best else None
-    return [figures.figure(scale and scale["time_us"]), figures.ratio(speedup)]
+    return [_marked_time(scale) if scale else figures.ABSENT, figures.ratio(speedup)]
 
 
 def _percent(error: float | None) -> str:

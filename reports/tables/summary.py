@@ -7,7 +7,7 @@ import pandas as pd
 
 from narrowbench.harness.records.reasons import NOT_REACHED, OF_THE_HOST
 from narrowbench.harness.records.results import FAILURES
-from narrowbench.harness.records.text import counted, slow_line
+from narrowbench.harness.records.text import SLOW_SUITE, counted, slow_line
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import UNRANKED, Row, records
 from narrowbench.reports.analysis.sections import SETTING
@@ -67,8 +67,9 @@ def not_measured(results: Results, frame: pd.DataFrame) -> list[str]:
         f"Not measured: {impl} is unsupported: {why}."
         for impl, why in sorted(reasons)[:_MOST_NAMED]
     ]
-    found += slow_line(sorted({x for run in results.runs.values() for x in run.slow_left_out}))
-    others = frame[outcomes.is_for_other_gpus(frame)]
+    if (frame["suite"] == SLOW_SUITE).any():
+        found += slow_line(sorted({x for run in results.runs.values() for x in run.slow_left_out}))
+    others = frame[outcomes.is_for_other_gpus(frame) & (frame["role"] != "ceiling")]
     if kernels := len(others[["op", "impl"]].drop_duplicates()):
         ops = figures.some(list(others["op"].unique()), _MOST_NAMED)
         need = "a GPU" if set(others["gpu"]) == {"CPU"} else "another GPU"
@@ -96,9 +97,8 @@ def setting(results: Results, frame: pd.DataFrame) -> list[str]:
         drivers = dict.fromkeys(f", driver {item.driver}" for item in gpus if item.driver)
         fewest, most = own["rounds"].min(), own["rounds"].max()
         rounds = counted(most, "round") if fewest == most else f"{fewest} to {most} rounds"
-        method = f"timer {timer}, cache {cache}, power {power}, {rounds}"
-        meaning = " A time is how long the GPU was busy, without launch cost." * (timer == "trace")
-        found.append(f"{gpu}{''.join(drivers)}: {method}.{meaning}")
+        method = provenance.method(str(timer), str(cache), str(power), rounds)
+        found.append(f"{gpu}{''.join(drivers)}: {method}")
     found += (provenance.versions(process, results) for process in results.processes)
     return list(dict.fromkeys([*found, *map(provenance.made_by, results.runs.values())]))
 

@@ -32,6 +32,9 @@ class Mode:
 class Description:
     name: str
     title: str
+    # For a reader of its tables: what the axes mean, and why a right kernel's error may be large.
+    axes_note: str = ""
+    error_note: str = ""
     # The address of a function that takes a case and a device, and gives a `Problem`.
     builder: str
     # Raise it when the timed inputs, the reference or the counts change.

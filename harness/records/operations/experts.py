@@ -59,6 +59,11 @@ DESCRIPTIONS = [
     _layer(
         name="moe",
         title="A whole expert layer, from its tokens and their routing",
+        axes_note="M is tokens, K the hidden size, and N one expert's width on this GPU.",
+        error_note=(
+            "A right kernel that quantises the activations to FP8 is 4 to 5% off, and more if it "
+            "also requantises the weights."
+        ),
         fields={
             "format": FORMATS,
             "activation": ("silu", "gelu", "gpt-oss"),

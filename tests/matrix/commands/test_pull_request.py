@@ -83,6 +83,7 @@ def test_each_shape_has_its_own_best_right_rival_with_an_interval(tmp_path, repo
     assert "faster on 1, inconclusive on 1; geometric mean 1.40x." in text
     assert "In 1 case, a rival that ran on other inputs is not compared." in text
     assert "Test GPU, driver 580.1: timer trace, cache cold, power burst, 3 rounds." in text
+    assert "without launch cost, with L2 emptied and after a rest." in text
     assert "env-1 ran with lib 1.2, CUDA 13.0." in text
     chosen = rows_of(report(folder, "--impl", MINE, "--baseline=narrowbench/triton"))
     assert [line["Best rival"] for line in chosen] == ["narrowbench/triton", "none"]

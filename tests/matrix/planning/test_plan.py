@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from narrowbench.harness.records.text import SLOW_SUITE
 from narrowbench.matrix import cli
 from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.catalog.environments.locks import Lock, read_lock, write_lock
@@ -213,3 +214,14 @@ def test_attention_plans_only_the_backends_that_are_for_a_layer(capsys):
     assert "vllm/flash-attn " in cells
     assert "mla" not in cells
     assert "turboquant" not in cells
+
+
+def test_a_run_leaves_slow_backends_out_of_one_suite_alone():
+    """Results store only their names, so a report takes their suite from `SLOW_SUITE`."""
+    matrix, suites = load_matrix(), load_suites()
+    envs = matrix.select(["vllm", "sglang"])
+    plans = {
+        name: make_plan(matrix, suites, envs, Selection(suites=[name], quick=True))
+        for name in matrix.runnable(suites, envs)
+    }
+    assert [name for name, plan in plans.items() if plan.slow_left_out] == [SLOW_SUITE]

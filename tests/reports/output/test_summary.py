@@ -102,3 +102,16 @@ def test_a_users_kernel_that_takes_no_case_is_named_with_its_reason(tmp_path, su
     assert "env/y is unsupported" not in text
     # With no time to show, every refusal is news.
     assert "env/y is unsupported" in summary(write(tmp_path / "none", rows))
+
+
+def test_a_suites_summary_says_nothing_of_other_suites(summary):
+    text = summary(ROOT / "reports/published/h100", "--suite=int4-gemm")
+    assert ("--slow" in text, "nvfp4" in text) == (False, False)
+
+
+def test_the_summary_of_experts_explains_its_axes_yardstick_and_errors(summary):
+    text = summary(ROOT / "reports/published/h100", "--suite=moe")
+    for words in ("Left out of moe", "M is tokens", "sglang/triton and vllm/triton", "4 to 5% off"):
+        assert words in text
+    (times,) = tables(text, plain=False)["moe: time in µs"]
+    assert times[0]["BF16"] == "36.7⌛"

@@ -39,4 +39,5 @@ class AttentionJudge:
     def __call__(self, output: Tensor) -> Errors:
         self.check_form(output)
         limits = Errors(self.limit, 3 * self.limit, 15 * self.limit)
-        return DenseJudge(self.reference, torch.bfloat16, limits)(output.reshape_as(self.reference))
+        by_head = DenseJudge(self.reference, torch.bfloat16, limits, heads=self.heads)
+        return by_head(output.reshape_as(self.reference))

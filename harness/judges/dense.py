@@ -30,6 +30,7 @@ class DenseJudge:
     dtype: torch.dtype
     tolerance: Errors
     contiguous: bool = False
+    heads: int = 0  # If each row is one head of an output's row: how many that row has.
 
     @property
     def output_sizes(self) -> list[int]:
@@ -45,7 +46,7 @@ class DenseJudge:
         found = errors(output, self.reference)
         if excess := found.excess_over(self.tolerance):
             place = worst_place(output, self.reference)
-            first = _misfit_text(output, place, self.reference)
+            first = _misfit_text(output, place, self.reference, heads=self.heads)
             raise WrongResultError(excess.adding(first=first), found)
         return found
 
@@ -79,8 +80,7 @@ class BoundedJudge:
         raise WrongResultError(Reason.of("wrong-values", count=count, total=total, first=first))
 
 
-def _misfit_text(output: Tensor, place: tuple[int, int], *bounds: Tensor) -> str:
-    expected = span_text(*(bound[place].item() for bound in bounds))
-    return (
-        f"row {place[0]}, column {place[1]} is {output[place].item():.6g}, and should be {expected}"
-    )
+def _misfit_text(output: Tensor, place: tuple[int, int], *bounds: Tensor, heads: int = 0) -> str:
+    expected, (row, column) = span_text(*(bound[place].item() for bound in bounds)), place
+    where = f"row {row // heads}, head {row % heads}" if heads else f"row {row}"
+    return f"{where}, column {column} is {output[place].item():.6g}, and should be {expected}"

@@ -12,13 +12,18 @@ _LAYER_S, _OTHER_S = (0.85, 0.3), (0.15, 0.1)
 _LAYER_COMPILE_S, _OTHER_COMPILE_S = 30.0, 8.0
 
 
+def _is_layer(cell: Cell) -> bool:
+    """Tell whether an engine builds a whole layer for the cell: experts, or attention."""
+    return describe(cell.op).keeps_weights or "context" in cell.case
+
+
 def measuring_s(cell: Cell) -> float:
-    first, later = _LAYER_S if describe(cell.op).keeps_weights else _OTHER_S
+    first, later = _LAYER_S if _is_layer(cell) else _OTHER_S
     return first if cell.round == 1 else later
 
 
 def compiling_s(cells: Iterable[Cell], cores: int) -> float:
-    each = (_LAYER_COMPILE_S if describe(c.op).keeps_weights else _OTHER_COMPILE_S for c in cells)
+    each = (_LAYER_COMPILE_S if _is_layer(c) else _OTHER_COMPILE_S for c in cells)
     return sum(each) / max(1, cores)
 
 

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from narrowbench.harness.records.cases import Case, fields_text, parts_of, shape_form, shape_text
+from narrowbench.harness.records.cases import (
+    Case,
+    Shape,
+    fields_text,
+    parts_of,
+    shape_form,
+    shape_text,
+)
 from narrowbench.harness.records.cells import Cell, Device
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import MOST_MEASUREMENTS
@@ -121,6 +128,7 @@ def _require_coherent(selection: Selection, settings: Settings, suites: dict[str
         if not any(fits(shape, suite.operation) for suite in suites.values()):
             forms = [
                 f"{name}, which takes {shape_form(suite.operation.axes)}"
+                + _misfit(shape, suite) * (len(suites) == 1)
                 for name, suite in suites.items()
             ]
             raise UsageError(f"the shape {shape_text(shape)} does not fit {', or '.join(forms)}")
@@ -130,6 +138,13 @@ def _require_coherent(selection: Selection, settings: Settings, suites: dict[str
         raise UsageError("--ep-sizes contradicts --set ep_size")
     if selection.ms and selection.shapes and not (from_models or settings.tensors):
         raise UsageError("--m contradicts --shape, which gives its own M")
+
+
+def _misfit(shape: Shape, suite: Suite) -> str:
+    axes = suite.operation.axes
+    lacking, extra = [x for x in axes if x not in shape], [x for x in shape if x not in axes]
+    faults = (("It lacks", lacking), ("There is no axis", extra))
+    return "".join(f". {words} {', '.join(names)}" for words, names in faults if names)
 
 
 def _what_it_takes(suite: Suite) -> str:

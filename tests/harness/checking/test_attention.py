@@ -7,6 +7,8 @@ import torch
 
 import narrowbench
 from narrowbench.harness.adapters.torch.attention import emulated
+from narrowbench.harness.judges import WrongResultError
+from narrowbench.harness.judges.attention import AttentionJudge
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.operations import OPERATIONS, attention_probes
 from narrowbench.harness.records.cells import Cell
@@ -211,3 +213,11 @@ def test_the_reference_is_torchs_own_attention(fields):
     torch.testing.assert_close(
         problem.judge.reference, expected.transpose(1, 2).flatten(0, 2).float()
     )
+
+
+def test_a_fault_is_placed_by_the_outputs_row_and_its_head():
+    reference = torch.ones(3 * 4, 8)
+    output = reference.bfloat16().view(3, 32).clone()
+    output[2, 8 + 5] = 9
+    with pytest.raises(WrongResultError, match="row 2, head 1, column 5 is 9, and should be 1"):
+        AttentionJudge(reference, heads=4, limit=0.01)(output)

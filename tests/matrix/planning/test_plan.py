@@ -225,3 +225,10 @@ def test_a_run_leaves_slow_backends_out_of_one_suite_alone():
         for name in matrix.runnable(suites, envs)
     }
     assert [name for name, plan in plans.items() if plan.slow_left_out] == [SLOW_SUITE]
+
+
+def test_a_shape_that_does_not_fit_the_named_suite_is_told_which_axes_are_wrong():
+    shape = {"m": 1, "q": 1, "ctx": 10, "heads": 4, "kv_heads": 2, "head_dim": 64}
+    matrix, selection = load_matrix(), Selection(suites=["attention"], shapes=[shape])
+    with pytest.raises(UsageError, match=r"It lacks context\. There is no axis ctx$"):
+        make_plan(matrix, load_suites(), matrix.select(["torch"]), selection)

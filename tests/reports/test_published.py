@@ -146,6 +146,7 @@ def test_a_gpus_runs_are_of_the_default_pins_on_one_card(gpu, extra, failures, s
 
 
 @pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.slow
 def test_rivals_differ_in_colour(gpu):
     for section in open_report([PUBLISHED / gpu], []).sections:
         impls = {section.impls[n] for n in section.choices if section.times[n].count()}

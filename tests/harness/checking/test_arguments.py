@@ -116,6 +116,7 @@ def test_scales_may_be_copied_ahead_and_a_kernel_may_warm_up(bench, op):
     assert (row.status, row.reason) == ("ok", None)
 
 
+@pytest.mark.slow
 def test_scales_that_are_combined_with_the_weights_ahead_are_wrong(bench):
     def prepare(given):
         both = given["a_scales"] * given["b_scales"].T

@@ -144,6 +144,7 @@ def test_a_first_product_that_is_summed_in_bf16_is_wrong(bench):
     assert measure(bench, "moe", per_call(compute)).probe == "cancelling-sums"
 
 
+@pytest.mark.slow
 def test_what_float32_leaves_of_cancelling_sums_is_no_fault(bench):
     """Each block's scale is rounded, as amax / 448 is, so the large terms cancel only nearly."""
 

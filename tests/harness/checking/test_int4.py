@@ -53,6 +53,7 @@ def measure(bench, op, function, **case):
 
 
 @pytest.mark.parametrize(("op", "kernel"), [("int4-gemm", dense), ("moe", experts)])
+@pytest.mark.slow
 def test_a_kernel_must_read_every_zero_point(bench, op, kernel):
     row = measure(bench, op, kernel(lambda zeros: zeros), **AWQ)
     assert row.status == "ok", row.reason

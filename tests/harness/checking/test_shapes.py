@@ -47,6 +47,7 @@ def test_a_fault_at_a_shape_that_is_not_timed_is_wrong(bench, op, is_bad, probe)
 
 
 @pytest.mark.parametrize("op", EVERY)
+@pytest.mark.slow
 def test_misreading_a_view_is_wrong(bench, op):
     def compute(given):
         return given.honest(given.live.as_strided(given.live.shape, (given.live.shape[1], 1)))

@@ -48,6 +48,7 @@ def test_report_makes_the_advice_again(finished, tmp_path):
 
 
 @pytest.mark.parametrize("as_set", [False, True])
+@pytest.mark.slow
 def test_a_report_of_several_runs_keeps_the_advice_of_each_and_names_its_model(tmp_path, as_set):
     models = {"experts": QWEN, "dense": "Qwen/Qwen3-32B-FP8"}
     runs = [race(tmp_path / name, {}, plan(model, quick=True)) for name, model in models.items()]

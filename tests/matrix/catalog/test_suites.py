@@ -94,6 +94,7 @@ UPSTREAM_MODES = {
 
 
 @pytest.mark.parametrize(("name", "expected"), UPSTREAM_MODES.items())
+@pytest.mark.slow
 def test_each_upstream_mode_is_listed_runs_by_default_and_can_be_chosen(name, expected, capsys):
     def planned(*settings):
         cells = contenders("torch", "torchao", suites=["mx-cast"], settings=list(settings))

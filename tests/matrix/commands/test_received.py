@@ -180,6 +180,7 @@ def test_a_full_disk_leaves_the_old_report_whole(folder, command, monkeypatch):
 
 @pytest.mark.parametrize("active", ["\x1bc", "\x9b2J", "\x08", "\r", "\u202e"])
 @pytest.mark.parametrize("is_escaped", [True, False])
+@pytest.mark.slow
 def test_no_output_has_a_stored_control_character(tmp_path, command, active, is_escaped):
     name = f"mine/a{active}b"
     rows = [row(name, 1, notes=[name], library=name), row("b/y", 2)]

@@ -84,7 +84,7 @@ _BLAME = {
         "This adapter is not yet proven on compute capability {unproven_on}, so the fault may be "
         "narrowbench's."
     ),
-    "known_fault": ("That is a known fault: it {known_fault}. narrowbench's {script} shows it."),
+    "known_fault": "That is a known fault: it {known_fault}. narrowbench's {script} shows it.",
 }
 OTHER_GPU = ("other-gpu", "other-gpu-in-release", "no-gpu")
 # The GPU could run these kernels, if the host had something more.

@@ -162,8 +162,7 @@ def setting(pairs: list[HeadToHead], results: Results) -> list[str]:
     processes = [item for item in results.processes if (item.run, item.env) in places]
     drivers = dict.fromkeys(item.gpu.driver for item in processes if item.gpu and item.gpu.driver)
     device = ", ".join([own["gpu"], *(f"driver {driver}" for driver in drivers)])
-    fewest, most = (choose(pair.own["rounds"] for pair in pairs) for choose in (min, max))
-    rounds = counted(most, "round") if fewest == most else f"{fewest} to {most} rounds"
+    rounds = [pair.own["rounds"] for pair in pairs]
     rivals, fields = _rival_names(pairs).values(), fields_text(_common_fields(pairs))
     return [
         *[f"Rivals: {', '.join(sorted(rivals))}."] * bool(rivals),

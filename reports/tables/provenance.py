@@ -1,6 +1,6 @@
 """What produced the results."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import pandas as pd
 
@@ -214,9 +214,11 @@ def _differences(process: Process) -> Table:
     )
 
 
-def method(timer: str, cache: str, power: str, rounds: str) -> str:
-    """Name the timing options, and say what the default timer's figures mean."""
-    text = f"timer {timer}, cache {cache}, power {power}, {rounds}."
+def method(timer: str, cache: str, power: str, rounds: Collection[int]) -> str:
+    """Name the timing options and the rounds, and say what the default timer's figures mean."""
+    fewest, most = min(rounds), max(rounds)
+    counts = counted(most, "round") if fewest == most else f"{fewest} to {most} rounds"
+    text = f"timer {timer}, cache {cache}, power {power}, {counts}."
     if timer != "trace":
         return text
     states = ["with L2 emptied"] * (cache == "cold") + ["after a rest"] * (power == "burst")

@@ -95,9 +95,7 @@ def setting(results: Results, frame: pd.DataFrame) -> list[str]:
     for (gpu, timer, cache, power), own in frame.groupby(SETTING, sort=False):
         gpus = (item.gpu for item in results.processes if item.gpu and item.gpu.name == gpu)
         drivers = dict.fromkeys(f", driver {item.driver}" for item in gpus if item.driver)
-        fewest, most = own["rounds"].min(), own["rounds"].max()
-        rounds = counted(most, "round") if fewest == most else f"{fewest} to {most} rounds"
-        method = provenance.method(str(timer), str(cache), str(power), rounds)
+        method = provenance.method(str(timer), str(cache), str(power), set(own["rounds"]))
         found.append(f"{gpu}{''.join(drivers)}: {method}")
     found += (provenance.versions(process, results) for process in results.processes)
     return list(dict.fromkeys([*found, *map(provenance.made_by, results.runs.values())]))

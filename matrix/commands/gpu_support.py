@@ -34,7 +34,7 @@ def kernels_on(gpu: GpuModel, spec: RunSpec, cells: list[Cell]) -> Table:
     idle = [f"{op} ({form})" if form else op for (op, form), own in found.items() if not own]
     caption = [
         f"Nothing would run for {', '.join(idle)}." * bool(idle),
-        "Every kernel that is listed would run." * (_UNKNOWN not in proofs and bool(rows)),
+        "A run would try every kernel that is listed." * (_UNKNOWN not in proofs and bool(rows)),
         f"{_HARDWARE} means on some GPU of this capability, perhaps in another format."
         * (_HARDWARE in proofs),
         "Contract-checked means that its call was checked on a CPU, but not yet run on such a GPU."

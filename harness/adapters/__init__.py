@@ -41,6 +41,8 @@ class Prepared:
     per_shape: bool = False
     # What an engine does once in a step for all its layers, from the lengths and the page table.
     plan: Callable[[], None] | None = None
+    # What a server captures of the step in a CUDA graph, to replay it after each later plan.
+    captured: Callable[[], Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -164,6 +164,9 @@ class Prober:
             with self._probe("every-call", site):
                 repeats.judge_every_call(site.subject)
                 self._repeat_probes(site)
+        if site.subject.kernel.captured:
+            with self._probe("graph-replay", site):
+                repeats.judge_replays(site.subject, self._generator("graph-replay", site))
         known = self._verdicts.get(site.cell.variant_key)
         if known and known.signature == work.signature:
             return

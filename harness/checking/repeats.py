@@ -1,12 +1,15 @@
-"""Catch a kernel that is wrong only sometimes, or whose outputs are late."""
+"""Catch a kernel that is wrong only sometimes or in a replay, or whose outputs are late."""
+
+from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from narrowbench.harness.base.poison import poison_outputs, tensors_in
 from narrowbench.harness.checking.trials import Subject, failing
 from narrowbench.harness.judges import WrongResultError
 from narrowbench.harness.records.reasons import Reason
+from narrowbench.harness.timing.graph import capture
 
 # A fault in one call of ten escapes these with a probability of 0.9^66, which is under 0.001.
 CALLS = 66
@@ -34,6 +37,23 @@ def judge_every_call(subject: Subject) -> None:
                 raise WrongResultError(Reason("late-output"))
         passed = at_return
         poison_outputs(raw)
+
+
+def judge_replays(subject: Subject, generator: Generator) -> None:
+    """Capture a step in a CUDA graph as its server does, and replay it for other steps."""
+    kernel = subject.kernel
+    assert kernel.captured is not None
+    if kernel.plan:
+        kernel.plan()  # What a plan leaves to its first call must be in the graph.
+    graph = capture(kernel.captured)
+
+    def replay() -> object:
+        graph.run()
+        return graph.result
+
+    replayed = replace(subject, kernel=replace(kernel, run=replay))
+    replayed.try_change(subject.problem.fresh(generator))
+    replayed.judge(replayed.run())
 
 
 def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:

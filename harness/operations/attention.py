@@ -41,7 +41,7 @@ def attention(case: Case, device: torch.device) -> Problem:
     limit = limit_of(layer.kv_format)
     if case["inputs"] != "gaussian":
         limit *= _sharpness(inputs, batch, reference)
-    if inputs.new_tokens > 1:
+    if not inputs.is_decode:
         limit += 1.5 * (loss or 0)  # A prefill may read its own tokens before they are quantised.
 
     def judge_of(q: Tensor, step: Batch = batch) -> AttentionJudge:

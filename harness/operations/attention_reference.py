@@ -111,6 +111,10 @@ class AttentionInputs:
         return len(self.q) // len(self.lengths)
 
     @property
+    def is_decode(self) -> bool:
+        return self.new_tokens == 1
+
+    @property
     def kv_heads(self) -> int:
         return self.sequences.keys.shape[2]
 

@@ -31,7 +31,7 @@ class Caveat:
     since: str | None = None  # An older release, whose source has it too.
     fixed_in: str | None = None
     probes: tuple[str, ...]
-    bound: Bound | None  # None for a layout that is misread, where any answer may come.
+    bound: Bound | None  # None for memory that is misread, where any answer may come.
     limit: str  # Follows the kernel's name in a sentence.
     script: str
     is_reachable: bool  # By a server.
@@ -208,6 +208,20 @@ CAVEATS = (
         script="scale_floor.py",
         is_reachable=True,
         reach="That happens in a server too, to a block whose values are all under 0.002",
+    ),
+    Caveat(
+        name="vllm-mla-unused-slots",
+        ops=("attention", "bf16-attention"),
+        impls=("vllm/flash-attn-mla",),
+        kernel="flash_attn_mla",
+        library="vllm",
+        releases=("0.36.0",),
+        probes=("unused-slots",),
+        bound=None,
+        limit="gives NaN if a page holds NaN after the sequence's last token",
+        script="unused_slots.py",
+        is_reachable=True,
+        reach="A server starts from zeros, so that needs an earlier request that had NaN itself",
     ),
 )
 BY_NAME = {caveat.name: caveat for caveat in CAVEATS}

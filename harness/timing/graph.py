@@ -22,8 +22,9 @@ class Replay:
     result: Any  # Of the last call in the graph.
 
 
-def capture(run: Call, pace: Pace) -> Replay:
-    graph, calls = torch.cuda.CUDAGraph(), math.ceil(_REPLAY_S / pace.call_s)
+def capture(run: Call, pace: Pace | None = None) -> Replay:
+    """Capture one call, or with a pace as many as fill a replay."""
+    graph, calls = torch.cuda.CUDAGraph(), math.ceil(_REPLAY_S / pace.call_s) if pace else 1
     try:
         with torch.cuda.graph(graph):
             for _ in range(calls):

@@ -15,7 +15,7 @@ _CONTEXT, _SEQUENCES = 1 << 17, 256
 
 
 def refuse_mla_prefill(inputs: AttentionInputs) -> None:
-    if inputs.layer.latent and inputs.new_tokens > 1:
+    if inputs.layer.latent and not inputs.is_decode:
         raise UnmetNeedError("needs q to be 1 for MLA, whose prefill is not absorbed")
 
 

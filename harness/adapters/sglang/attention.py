@@ -43,7 +43,7 @@ def attention_layer(backend: BackendOptions, inputs: AttentionInputs) -> Prepare
             names = model_runner.resolve_attention_backend_strs(model_runner=runner)
             runner.prefill_attention_backend_str = names.prefill
             runner.decode_attention_backend_str = names.decode
-            name = names.decode if inputs.new_tokens == 1 else names.prefill
+            name = names.decode if inputs.is_decode else names.prefill
             backend.require_kernel(name)
             if name == "triton" and inputs.layer.kv_format == "fp8":
                 require_8_bit_tensor_cores("fp8")  # Before them, Triton has no E4M3.
@@ -51,19 +51,22 @@ def attention_layer(backend: BackendOptions, inputs: AttentionInputs) -> Prepare
             if name.startswith("trtllm") and torch.cuda.get_device_capability()[0] == 10:
                 flashinfer.provide_cubins()
             kernel = model_runner.get_attention_backend(model_runner=runner)
-    layer, context, step = _layer(inputs), ForwardContext(attn_backend=kernel), SimpleNamespace()
+    layer, context = _layer(inputs), ForwardContext(attn_backend=kernel)
     runner.model.attention = layer
+    step, call = _Step(runner, kernel, inputs), _call(layer, inputs, name)
 
     def plan() -> None:
-        step.batch = _batch(runner, inputs)
         with forward_context(context):
-            kernel.init_forward_metadata(step.batch)
-
-    call = _call(layer, inputs, name)
+            step.plan()
 
     def run() -> Tensor:
         with forward_context(context):
             return call(step.batch).flatten(1)
+
+    def captured() -> Tensor:
+        with forward_context(context):
+            kernel.init_forward_metadata_in_graph(step.batch)
+        return run()
 
     for slots, keys, values in inputs.sequences.history():
         scales = () if inputs.layer.latent else (layer.k_scale, layer.v_scale)
@@ -71,8 +74,14 @@ def attention_layer(backend: BackendOptions, inputs: AttentionInputs) -> Prepare
     plan()
     with layer_building.refusals():  # Some come only with a server's first step.
         run()
-    notes = () if layer.k_scale is None else (_COPIES,)
-    return Prepared(run, library=version_of("sglang"), notes=notes, dispatched=name, plan=plan)
+    return Prepared(
+        run,
+        library=version_of("sglang"),
+        notes=() if layer.k_scale is None else (_COPIES,),
+        dispatched=name,
+        plan=plan,
+        captured=captured if inputs.is_decode else None,
+    )
 
 
 @functools.cache
@@ -170,33 +179,57 @@ def _layer(inputs: AttentionInputs) -> Any:
     return layer
 
 
-def _batch(runner: Any, inputs: AttentionInputs) -> Any:
-    from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+class _Step:
+    """Plans a prefill as an eager step, and a decode as the replay of a CUDA graph."""
 
-    count, new, lengths = len(inputs.lengths), inputs.new_tokens, inputs.lengths.long()
-    slots, on_host = inputs.page_table_of(1), lengths.cpu()
-    rows = torch.arange(count, device=lengths.device)
-    runner.req_to_token_pool.req_to_token[:count, : slots.shape[1]] = slots
-    positions = (lengths[:, None] + torch.arange(-new, 0, device=lengths.device)).flatten()
-    batch = ForwardBatch(
-        forward_mode=ForwardMode.DECODE if new == 1 else ForwardMode.EXTEND,
-        batch_size=count,
-        input_ids=torch.zeros_like(positions),
-        req_pool_indices=rows,
-        seq_lens=lengths,
-        seq_lens_cpu=on_host,
-        seq_lens_sum=int(on_host.sum()),
-        out_cache_loc=inputs.new_slots(),
-        positions=positions,
-    )
-    runner.kv_index_translator.bind_own_plan(batch)
-    if new > 1:
-        batch.extend_prefix_lens = (lengths - new).int()
-        batch.extend_prefix_lens_cpu = (on_host - new).tolist()
-        batch.extend_seq_lens = torch.full_like(inputs.lengths, new)
-        batch.extend_seq_lens_cpu = [new] * count
-        batch.extend_start_loc, batch.extend_num_tokens = (rows * new).int(), count * new
-    return batch
+    def __init__(self, runner: Any, kernel: Any, inputs: AttentionInputs) -> None:
+        self._runner, self._kernel, self._inputs = runner, kernel, inputs
+        self._rows = torch.arange(len(inputs.lengths), device=inputs.q.device)
+        self._lengths, self._slots = inputs.lengths.long(), inputs.new_slots()
+        self.batch: Any = None
+
+    def plan(self) -> None:
+        kernel, count = self._kernel, len(self._rows)
+        if not self._inputs.is_decode:
+            self.batch = self._batch(self._inputs.lengths)
+            kernel.init_forward_metadata(self.batch)
+            return
+        if self.batch is None:
+            kernel.init_cuda_graph_state(count, count)
+            filled = torch.full_like(self._lengths, kernel.get_cuda_graph_seq_len_fill_value())
+            kernel.init_forward_metadata_out_graph(self._batch(filled), in_capture=True)
+        self.batch = self._batch(self._inputs.lengths)
+        kernel.init_forward_metadata_out_graph(self.batch)
+        kernel.init_forward_metadata_in_graph(self.batch)
+
+    def _batch(self, own_lengths: Tensor) -> Any:
+        """Describe the step, in tensors whose addresses a CUDA graph can keep."""
+        from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+
+        inputs, count, new = self._inputs, len(self._rows), self._inputs.new_tokens
+        lengths, slots = self._lengths.copy_(own_lengths), inputs.page_table_of(1)
+        self._runner.req_to_token_pool.req_to_token[:count, : slots.shape[1]] = slots
+        on_host = lengths.cpu()
+        positions = (lengths[:, None] + torch.arange(-new, 0, device=lengths.device)).flatten()
+        batch = ForwardBatch(
+            forward_mode=ForwardMode.DECODE if inputs.is_decode else ForwardMode.EXTEND,
+            batch_size=count,
+            input_ids=torch.zeros_like(positions),
+            req_pool_indices=self._rows,
+            seq_lens=lengths,
+            seq_lens_cpu=on_host,
+            seq_lens_sum=int(on_host.sum()),
+            out_cache_loc=self._slots.copy_(inputs.new_slots()),
+            positions=positions,
+        )
+        self._runner.kv_index_translator.bind_own_plan(batch)
+        if not inputs.is_decode:
+            batch.extend_prefix_lens = (lengths - new).int()
+            batch.extend_prefix_lens_cpu = (on_host - new).tolist()
+            batch.extend_seq_lens = torch.full_like(inputs.lengths, new)
+            batch.extend_seq_lens_cpu = [new] * count
+            batch.extend_start_loc, batch.extend_num_tokens = (self._rows * new).int(), count * new
+        return batch
 
 
 def _call(layer: Any, inputs: AttentionInputs, name: str) -> Callable[[Any], Tensor]:

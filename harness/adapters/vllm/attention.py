@@ -46,13 +46,13 @@ def attention_layer(backend: BackendOptions, inputs: AttentionInputs) -> Prepare
             spec = _bind_cache(config, layer, inputs)
             builder = layer.attn_backend.get_builder_cls()(spec, [_NAME], config, inputs.q.device)
     step = create_forward_context({}, config, slot_mapping={})
-    step.slot_mapping = {}
+    buffers = _StepBuffers(inputs, spec.block_size, config.model_config.max_model_len)
+    step.slot_mapping = {_NAME: buffers.slots}
 
     def plan() -> None:
-        common = _common_metadata(inputs, spec.block_size)
+        common = buffers.refill()
         with startup.configured(config, inputs.q):
             step.attn_metadata[_NAME] = builder.build(0, common)
-        step.slot_mapping[_NAME] = common.slot_mapping
 
     call = _latent_call(layer, inputs, step) if inputs.layer.latent else _call(layer, inputs)
 
@@ -73,6 +73,7 @@ def attention_layer(backend: BackendOptions, inputs: AttentionInputs) -> Prepare
         dispatched=f"{name} {version}" if version else name,
         is_newer_ptx=version == 2,
         plan=plan,
+        captured=run if inputs.is_decode else None,
     )
 
 
@@ -161,24 +162,40 @@ def _bind_cache(config: Any, layer: Any, inputs: AttentionInputs) -> Any:
     return spec
 
 
-def _common_metadata(inputs: AttentionInputs, block_size: int) -> Any:
-    from vllm.v1.attention.backend import CommonAttentionMetadata
+class _StepBuffers:
+    """A step's lengths, pages and slots, at addresses that a CUDA graph can keep."""
 
-    count, new, lengths = len(inputs.lengths), inputs.new_tokens, inputs.lengths.cpu()
-    starts = torch.arange(count + 1, dtype=torch.int32, device="cpu") * new
-    return CommonAttentionMetadata(
-        query_start_loc=starts.to(inputs.q.device),
-        query_start_loc_cpu=starts,
-        seq_lens=inputs.lengths.clone(),
-        seq_lens_cpu_upper_bound=lengths,
-        num_reqs=count,
-        num_actual_tokens=count * new,
-        max_query_len=new,
-        max_seq_len=int(lengths.max()),
-        block_table_tensor=inputs.page_table_of(block_size),
-        slot_mapping=inputs.new_slots(),
-        is_prefilling=torch.full((count,), new > 1, device="cpu"),
-    )
+    def __init__(self, inputs: AttentionInputs, block_size: int, longest: int) -> None:
+        self._inputs, self._block_size, self._longest = inputs, block_size, longest
+        count = len(inputs.lengths)
+        self._starts = torch.arange(count + 1, dtype=torch.int32, device="cpu") * inputs.new_tokens
+        self._starts_on_gpu = self._starts.to(inputs.q.device)
+        self._lengths = inputs.lengths.clone()
+        self._table = inputs.lengths.new_zeros(count, longest // block_size)
+        self.slots = inputs.new_slots()
+
+    def refill(self) -> Any:
+        """Read the inputs as they are now, and give what a backend plans from."""
+        from vllm.v1.attention.backend import CommonAttentionMetadata
+
+        inputs, on_host = self._inputs, self._inputs.lengths.cpu()
+        table = inputs.page_table_of(self._block_size)
+        self._table[:, : table.shape[1]] = table
+        self.slots.copy_(inputs.new_slots())
+        return CommonAttentionMetadata(
+            query_start_loc=self._starts_on_gpu,
+            query_start_loc_cpu=self._starts,
+            seq_lens=self._lengths.copy_(inputs.lengths),
+            seq_lens_cpu_upper_bound=on_host,
+            num_reqs=len(on_host),
+            num_actual_tokens=len(inputs.q),
+            max_query_len=inputs.new_tokens,
+            # A graph is captured for the longest context, and some kernels split their sums by it.
+            max_seq_len=self._longest if inputs.is_decode else int(on_host.max()),
+            block_table_tensor=self._table,
+            slot_mapping=self.slots,
+            is_prefilling=torch.full_like(on_host, not inputs.is_decode, dtype=torch.bool),
+        )
 
 
 def _write(

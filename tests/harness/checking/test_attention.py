@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import narrowbench
+from narrowbench.harness.adapters import Needs, Prepared
+from narrowbench.harness.adapters.common.paged_cache import filled_caches, write_slots
 from narrowbench.harness.adapters.torch.attention import emulated
 from narrowbench.harness.judges import WrongResultError
 from narrowbench.harness.judges.attention import AttentionJudge
@@ -175,6 +177,41 @@ def test_a_fault_is_caught(bench, fault, fields, probe):
     row = measure(bench, kernel(fault), **fields)
     assert_wrong(row)
     assert probe in (None, row.probe), row.reason
+
+
+def planned_decode(*, keeps_addresses):
+    """An engine's decode, which reads the lengths from a buffer that its plan fills."""
+
+    def prepare(inputs):
+        caches, step = filled_caches(inputs), {"lengths": inputs.lengths.clone()}
+        retired = []
+
+        def plan():
+            if keeps_addresses:
+                step["lengths"].copy_(inputs.lengths)
+            else:
+                retired.append(step["lengths"])
+                step["lengths"] = inputs.lengths.clone()
+
+        def run():
+            for cache, new in zip(caches, (inputs.k, inputs.v), strict=True):
+                write_slots(cache, inputs.new_slots(), new.view(-1, *cache.shape[2:]))
+            k, v = (x[inputs.page_table].flatten(1, 2).transpose(1, 2).float() for x in caches)
+            is_seen = torch.arange(k.shape[2], device=k.device) < step["lengths"][:, None]
+            k, v = (x.where(is_seen[:, None, :, None], 0) for x in (k, v))
+            q = inputs.q.float().view(len(k), inputs.kv_heads, -1, inputs.head_dim)
+            scores = (q @ k.mT * inputs.softmax_scale).where(is_seen[:, None, None], -math.inf)
+            return (scores.softmax(3) @ v).flatten(1).bfloat16()
+
+        return Prepared(run, plan=plan, captured=run)
+
+    return Needs(values={"q": [1]})(prepare)
+
+
+def test_a_plan_that_a_replayed_graph_does_not_see_is_caught(gpu_bench):
+    assert measure(gpu_bench, planned_decode(keeps_addresses=True)).status == "ok"
+    row = measure(gpu_bench, planned_decode(keeps_addresses=False))
+    assert (row.status, row.probe) == ("wrong", "graph-replay")
 
 
 @pytest.mark.slow

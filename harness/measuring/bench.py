@@ -49,6 +49,15 @@ class Bench:
 def open_bench(device: Device, method: Method = METHODS["cuda"]) -> Bench:
     if device == "cpu":
         return Bench(torch.device("cpu"), time_on_host)
+    gpu, capability, monitor = find_gpu()
+    flush_bytes = max(256 << 20, 4 * (gpu.l2_bytes or 0))
+    flush_buffer = torch.ones(flush_bytes // 4, dtype=torch.float32, device="cuda")
+    timer = GpuTimer(method, flush_buffer, monitor)
+    return Bench(torch.device("cuda"), timer, capability, gpu, flush_buffer)
+
+
+def find_gpu() -> tuple[Gpu, Capability, nvml.Monitor]:
+    """Describe the GPU. This takes none of its memory."""
     try:
         torch.cuda.init()
         properties = torch.cuda.get_device_properties(0)
@@ -58,15 +67,8 @@ def open_bench(device: Device, method: Method = METHODS["cuda"]) -> Bench:
             f"environment's CUDA {torch.version.cuda or 'none'}: {error}"
         ) from error
     monitor, capability = nvml.Monitor(str(properties.uuid)), (properties.major, properties.minor)
-    flush_bytes = max(256 << 20, 4 * properties.L2_cache_size)
-    flush_buffer = torch.ones(flush_bytes // 4, dtype=torch.float32, device="cuda")
-    return Bench(
-        torch.device("cuda"),
-        GpuTimer(method, flush_buffer, monitor),
-        capability,
-        replace(monitor.describe(properties.name, capability), l2_bytes=properties.L2_cache_size),
-        flush_buffer,
-    )
+    gpu = replace(monitor.describe(properties.name, capability), l2_bytes=properties.L2_cache_size)
+    return gpu, capability, monitor
 
 
 def probe() -> list[str]:

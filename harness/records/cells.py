@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from narrowbench.harness.records.cases import Case, Parts, fields_text, parts_of
+from narrowbench.harness.records.operations.servers import SERVER_OPERATIONS
 from narrowbench.harness.records.reasons import Reason, ReasonError
 
 Device = Literal["cuda", "cpu"]
@@ -51,6 +52,11 @@ class Cell:
     @property
     def parts(self) -> Parts:
         return parts_of(self.op, self.case)
+
+    @property
+    def is_server(self) -> bool:
+        """Tell whether it is measured on a whole server. `impl` then names that server's flags."""
+        return self.op in SERVER_OPERATIONS
 
     @property
     def variant_key(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from narrowbench.harness.records.cells import Cell, Device
 from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import Gpu, Measurement, Method
+from narrowbench.harness.records.servers import ServerJob
 
 JOB_FILE = "job.json"
 TASK_FILE = "task.json"
@@ -41,6 +42,7 @@ class Job:
     probed: list[int] = field(default_factory=list)
     # What earlier workers' probes found, by `Cell.variant_key`.
     faults: dict[str, Reason] = field(default_factory=dict)
+    server: ServerJob | None = None  # That all the cells are measured on, in place of adapters.
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
@@ -48,7 +50,9 @@ class Job:
         cells = [Cell(**cell) for cell in fields["cells"]]
         faults = {key: Reason(**reason) for key, reason in fields["faults"].items()}
         parsed = {"cells": cells, "method": Method(**fields["method"]), "faults": faults}
-        return cls(**fields | parsed)
+        return cls(
+            **fields | parsed | {"server": fields["server"] and ServerJob(**fields["server"])}
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

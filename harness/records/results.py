@@ -10,6 +10,7 @@ from typing import Literal, get_args
 from narrowbench.harness.records.advice_request import AdviceRequest
 from narrowbench.harness.records.cells import Cell, Device
 from narrowbench.harness.records.reasons import Reason
+from narrowbench.harness.records.servers import Latency, ServerFacts
 
 FORMAT_VERSION = 1
 # In a plan, or in a report. The whole matrix has under a thousand cells.
@@ -107,7 +108,7 @@ class Run:
     user_files: dict[str, str] = field(default_factory=dict)
     max_rounds: int | None = None  # A noisy cell may have rounds past the plan's, up to this one.
     question: AdviceRequest | None = None  # Of a run that `advise` made.
-    slow_left_out: list[str] = field(default_factory=list)  # What --slow would have added.
+    slow_left_out: list[str] = field(default_factory=list)  # What --slow adds, as "suite impl".
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,6 +237,8 @@ class Measurement(Cell):
     joules: float | None = None
     plan_us: float | None = None  # What an engine does once in a step, outside the timed call.
     wall_s: float | None = None
+    server: ServerFacts | None = None
+    latency: Latency | None = None
 
     kernel_error: float | None = None
     worst_row_error: float | None = None

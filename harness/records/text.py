@@ -2,6 +2,7 @@
 
 import traceback
 import unicodedata
+from collections.abc import Container, Iterable
 
 _MOST_CHARACTERS = 100_000
 
@@ -43,10 +44,13 @@ def counted(count: int, one: str, several: str = "") -> str:
     return f"{count} {one if count == 1 else several or one + 's'}"
 
 
-SLOW_SUITE = "moe"  # The only one from which `run` leaves slow backends out.
-
-
-def slow_line(impls: list[str]) -> list[str]:
-    """Give the line that names the backends which were left out, if there are any."""
-    line = f"Left out of {SLOW_SUITE} as slow to compile, which --slow adds: {', '.join(impls)}."
-    return [line] * bool(impls)
+def slow_lines(left_out: Iterable[str], suites: Container[str] | None = None) -> list[str]:
+    """Give a line for each of these suites that lacks backends, from a run's `slow_left_out`."""
+    by_suite: dict[str, list[str]] = {}
+    for suite, _, impl in sorted({entry.rpartition(" ") for entry in left_out}):
+        by_suite.setdefault(suite or "moe", []).append(impl)  # Earlier results name no suite.
+    return [
+        f"Left out of {suite} as slow to compile, which --slow adds: {', '.join(impls)}."
+        for suite, impls in by_suite.items()
+        if suites is None or suite in suites
+    ]

@@ -116,11 +116,28 @@ def _as_launched(activity: Activity, event: Any) -> Activity:
     )
 
 
-def _trace(steps: list[Step], margin_s: float) -> _Trace:
+class OpenTrace:
+    """Traces whatever this process launches between two calls."""
+
+    def start(self) -> None:
+        self._profiler = _profiler() if torch.cuda.is_available() else None
+        if self._profiler:
+            self._profiler.__enter__()
+
+    def stop(self) -> list[Activity]:
+        if not self._profiler:
+            return []
+        self._profiler.__exit__(None, None, None)
+        return _Trace(self._profiler.kineto_results, None).activities
+
+
+def _profiler() -> profile:
     config = _ExperimentalConfig(**_OPTIONS)
-    with profile(
-        use_device="cuda", use_kineto=True, use_cpu=False, experimental_config=config
-    ) as profiler:
+    return profile(use_device="cuda", use_kineto=True, use_cpu=False, experimental_config=config)
+
+
+def _trace(steps: list[Step], margin_s: float) -> _Trace:
+    with _profiler() as profiler:
         time.sleep(margin_s)
         for prepare, run in steps:
             prepare()

@@ -1,5 +1,6 @@
 """The process that a runner starts. It reads a job and reports each cell as an event."""
 
+import asyncio
 import contextlib
 import faulthandler
 import fcntl
@@ -10,6 +11,7 @@ import signal
 import sys
 import threading
 import traceback
+from functools import partial
 from pathlib import Path
 
 from narrowbench.harness.records import jsonl
@@ -31,7 +33,7 @@ from narrowbench.harness.records.job import (
     resolve,
 )
 from narrowbench.harness.records.probe_cells import probe_cells
-from narrowbench.harness.records.results import Measurement
+from narrowbench.harness.records.results import Gpu, Measurement
 from narrowbench.harness.records.text import error_text
 from narrowbench.harness.worker import cuda_compat, installed, toolchain
 from narrowbench.harness.worker.precompile import HELPER_FLAG, Compilers, mark_tried
@@ -63,7 +65,7 @@ def main() -> None:
         stand_by(folder)
     job = Job.read(folder)
     toolchain.configure(Path(job.jit_cache))
-    work(job, folder)
+    (serve if job.server else work)(job, folder)
 
 
 def _die_with_host(lease: Path) -> None:
@@ -91,9 +93,40 @@ def _hash_triton_ahead() -> threading.Thread:
     return thread
 
 
+def _emit(folder: Path, event: Event) -> None:
+    jsonl.append(folder / EVENTS_FILE, event, durable=False)
+
+
+def _ready(gpu: Gpu | None) -> Ready:
+    import torch
+
+    return Ready(
+        gpu=gpu,
+        cuda=torch.version.cuda,
+        nvcc=toolchain.nvcc_version(),
+        packages=installed.packages(),
+        markers=installed.markers(),
+        cuda_compat=cuda_compat.version_in_use(),
+    )
+
+
+def serve(job: Job, folder: Path) -> None:
+    try:
+        from narrowbench.harness.measuring.bench import find_gpu
+        from narrowbench.harness.worker.serving.cells import measure_cells
+
+        _emit(folder, _ready(find_gpu()[0] if job.device == "cuda" else None))
+    except Exception as error:
+        traceback.print_exc()
+        _emit(folder, StartFailed(reason=error_text(error)))
+        return
+    gc.freeze()
+    gc.enable()
+    asyncio.run(measure_cells(job, folder, partial(_emit, folder)))
+
+
 def work(job: Job, folder: Path) -> None:
-    def emit(event: Event) -> None:
-        jsonl.append(folder / EVENTS_FILE, event, durable=False)
+    emit = partial(_emit, folder)
 
     def report_compiling(done: int, total: int) -> None:
         emit(Compiling(done=done, total=total))
@@ -105,8 +138,6 @@ def work(job: Job, folder: Path) -> None:
         return
     try:
         # Imported late: the toolchain comes first, and a broken torch needs a reason too.
-        import torch
-
         from narrowbench.harness import adapters
         from narrowbench.harness.checking.guard import Guard
         from narrowbench.harness.measuring.bench import open_bench
@@ -128,16 +159,7 @@ def work(job: Job, folder: Path) -> None:
         if not adapter.needs.hardware_refusal(bench.capability):
             adapters.preload(job.adapters[key])
     hashing = _hash_triton_ahead()
-    emit(
-        Ready(
-            gpu=bench.gpu,
-            cuda=torch.version.cuda,
-            nvcc=toolchain.nvcc_version(),
-            packages=installed.packages(),
-            markers=installed.markers(),
-            cuda_compat=cuda_compat.version_in_use(),
-        )
-    )
+    emit(_ready(bench.gpu))
     compilers.finish(report_compiling)
     hashing.join()
     # A full collection would walk every object of the vendors' modules, in the middle of a cell.

@@ -16,6 +16,7 @@ _CACHE_FOLDERS = {
     "CUDA_CACHE_PATH": "driver",
     "CUTE_DSL_CACHE_DIR": "cute",
     "DG_JIT_CACHE_DIR": "deepgemm",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash-attention",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
     "HUMMING_CACHE_DIR": "humming",
     "SGLANG_CACHE_DIR": "sglang",
@@ -29,6 +30,7 @@ _CACHE_FOLDERS = {
     "VLLM_CACHE_ROOT": "vllm",
 }
 _SETTINGS = {
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",  # Or each process compiles it again.
     "FLASHINFER_NO_DOWNLOAD": "1",
     "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",  # Or each new weight compiles for every M.
 }

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from narrowbench.harness.records.advice_request import Traffic
 from narrowbench.harness.records.cells import Device
 from narrowbench.harness.records.results import Cache
 from narrowbench.matrix.cli import options
@@ -20,6 +21,9 @@ from narrowbench.matrix.cli.option_groups import (
 from narrowbench.matrix.cli.options import MOST_ROUNDS, Texts
 from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.planning.selection import Selection
+
+# Each user holds a connection, and a process may have 1024 files open.
+_MOST_TOKENS, _MOST_USERS = 1 << 20, 1000
 
 
 @with_groups
@@ -38,11 +42,27 @@ def advise(
         ],
         device=Annotated[Device, Option(help="The engines' kernels need cuda.")],
     ),
+    prompt_tokens: Annotated[
+        int, Option(metavar="N", min=1, max=_MOST_TOKENS, help="Of a usual request.")
+    ] = Traffic.prompt_tokens,
+    output_tokens: Annotated[
+        int, Option(metavar="N", min=2, max=_MOST_TOKENS, help="Of its answer.")
+    ] = Traffic.output_tokens,
+    users: Annotated[
+        options.Sizes,
+        Option(metavar="N...", min=1, max=_MOST_USERS, help="Requests at once. Default: 1 16 128."),
+    ] = None,
     verify: Annotated[
-        bool, Option("--verify", help="Confirm it in the real engine, on dummy weights.")
+        bool, Option("--verify", help="Measure the advised servers again, for an interval.")
+    ] = False,
+    layers_only: Annotated[
+        bool, Option("--layers-only", help="Start no server. The advice is then an estimate.")
     ] = False,
     rounds: Annotated[
-        int, Option(metavar="N", min=2, max=MOST_ROUNDS, help="For a backend that may win.")
+        int,
+        Option(
+            metavar="N", min=2, max=MOST_ROUNDS, help="For a backend that may win, and --verify."
+        ),
     ] = 3,
     max_rounds: Annotated[
         int | None,
@@ -54,7 +74,7 @@ def advise(
     execution: ExecutionOptions = group(execution_options, gpu=options.OneGpu),
     cluster: Any = group(slurm_options, ("slurm_jobs",)),
 ) -> None:
-    """Measure a model's layers under each backend, and print the flags to serve it with."""
+    """Find the flags that make a real server fastest, for a model and its traffic."""
     from narrowbench.matrix.catalog.models.lookup import find_one
     from narrowbench.matrix.commands.advise import command
     from narrowbench.matrix.execution.execute import execute
@@ -62,22 +82,30 @@ def advise(
     from narrowbench.matrix.planning.advice import Effort, plan_advice
     from narrowbench.matrix.planning.timing_methods import choose_method
 
+    counts = sorted(set(users or Traffic().users))
+    effort = Effort(
+        rounds=rounds,
+        max_rounds=max_rounds,
+        with_slow=selection.with_slow,
+        traffic=Traffic(prompt_tokens=prompt_tokens, output_tokens=output_tokens, users=counts),
+        with_servers=not layers_only,
+        verifies=verify,
+    )
     spec = plan_advice(
         envs or [],
         replace(selection, models=[model]),
         choose_method(selection.device, None, cache, power),
-        Effort(rounds=rounds, max_rounds=max_rounds, with_slow=selection.with_slow),
+        effort,
         resumed_folder(execution.out, resume=execution.resume),
         dry_run=dry_run,
     )
-    found, is_on_cluster = find_one(model), cluster is not None
+    found = find_one(model)
     command.forewarn(model, found, spec, execution)
-    cut = command.model_to_verify(found, spec, is_on_cluster=is_on_cluster) if verify else None
     if dry_run:
         from narrowbench.matrix.commands.dry_run import preview
 
         preview(spec, execution, cluster)
-        command.preview(spec, cut)
+        command.preview(spec)
         return
     if cluster:
         from narrowbench.matrix.execution.slurm import execute_on_cluster
@@ -85,4 +113,4 @@ def advise(
         outcome = execute_on_cluster(spec, execution, cluster)
     else:
         outcome = execute(spec, execution)
-    raise typer.Exit(command.conclude(spec, execution, outcome, found, cut))
+    raise typer.Exit(command.conclude(spec, outcome, found))

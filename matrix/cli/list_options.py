@@ -6,7 +6,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-_NUMBER_LISTS = ("--m", "--tp-sizes", "--ep-sizes")
+_NUMBER_LISTS = ("--m", "--tp-sizes", "--ep-sizes", "--users")
 _NAME_LISTS = ("--models",)
 # What the engines call them. Typer's guess by spelling would offer --gpu for --tp.
 _ENGINE_NAMES = {

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
-from narrowbench.harness.records.text import counted, slow_line
+from narrowbench.harness.records.text import counted, slow_lines
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.catalog.environments.locks import Lock
@@ -57,7 +57,7 @@ def preview(
         ),
     ]
     terminal.show_tables([table for table in tables if table.rows])
-    for line in (*submission, *slow_line(spec.slow_left_out), _tally(spec, cells, folder)):
+    for line in (*submission, *slow_lines(spec.slow_left_out), _tally(spec, cells, folder)):
         terminal.say(line)
 
 

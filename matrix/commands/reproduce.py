@@ -96,6 +96,7 @@ def open_repeat(
         lift_gates=_lifted_gates(original),
         models=run.models,
         question=run.question and replace(run.question, rounds=max(rounds, 2)),
+        verifies=any(row.is_server and row.round > 1 for row in original.results.measurements),
         tensors=_tensors(first_round, inputs),
         user_files=files,
     )

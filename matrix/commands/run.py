@@ -50,7 +50,8 @@ def write_report(folder: Path, baselines: list[str]) -> Report:
 
 def exit_status(rows: list[Measurement]) -> int:
     """Give 1 for a failure that is news, or for a run with no time at all, else 0."""
-    failures = (row for row in rows if row.status in FAILURES)
+    # A server that does not start leaves the lone layers' advice, and fails only --verify.
+    failures = (row for row in rows if row.status in FAILURES and not row.is_server)
     if any(not (row.caveats or (row.cause and row.cause.is_known_fault)) for row in failures):
         return 1
     asked_for = [row for row in rows if row.role == "contender"] or rows

@@ -13,6 +13,9 @@ def batches(cells: Iterable[Cell], matrix: Matrix) -> list[list[Cell]]:
 
     The built-in cells share one. Each of the user's kernels has its own.
     """
+    cells = list(cells)
+    if cells[0].is_server:  # They come one server at a time, and in their own order.
+        return [cells]
     by_owner: dict[str | None, list[Cell]] = {}
     for cell in cells:
         by_owner.setdefault(cell.impl if matrix.is_users(cell) else None, []).append(cell)

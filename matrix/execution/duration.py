@@ -10,6 +10,7 @@ START_S = 30.0  # For an engine's imports, and for the report.
 _LAYER_S, _OTHER_S = (0.85, 0.3), (0.15, 0.1)
 # Of a core, for a cell whose kernel is not in the JIT cache.
 _LAYER_COMPILE_S, _OTHER_COMPILE_S = 30.0, 8.0
+_SERVER_S = 20.0  # With its share of the server's start.
 
 
 def _is_layer(cell: Cell) -> bool:
@@ -18,6 +19,8 @@ def _is_layer(cell: Cell) -> bool:
 
 
 def measuring_s(cell: Cell) -> float:
+    if cell.is_server:
+        return _SERVER_S
     first, later = _LAYER_S if _is_layer(cell) else _OTHER_S
     return first if cell.round == 1 else later
 

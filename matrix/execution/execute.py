@@ -10,7 +10,7 @@ from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.host_capacity import process_capacity
-from narrowbench.harness.records.text import counted, slow_line
+from narrowbench.harness.records.text import counted, slow_lines
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import NarrowbenchError, SetupError
 from narrowbench.matrix.base.workspace import workspace
@@ -131,7 +131,7 @@ def _measure(
             for env in spec.envs
             if env.name in needed
         }
-        for line in slow_line(spec.slow_left_out):
+        for line in slow_lines(spec.slow_left_out):
             terminal.say(line)
         if shares and (gpu := shares[0][0]):
             due = [cell for _, share in shares for cell in share if cell.key not in times]
@@ -190,7 +190,9 @@ def _run_share(
         name, turn = cells[0].env, cells[0].round
         place = f"{setups[name].runner.kind} runner"
         place += f" on {gpu.label}" if gpu and context.workers > 1 else ""
-        if turn > rounds:
+        if cells[0].is_server:
+            place += f", start {turn} of the server {cells[0].impl}"
+        elif turn > rounds:
             place += f", round {turn} of at most {cap}, for {counted(len(cells), *policy.label)}"
         elif rounds > 1:
             place += f", round {turn} of {rounds}"

@@ -39,11 +39,9 @@ class WorkerPool:
         with suppress(SetupError):
             self.start(key, site, records)
 
-    def await_ready(
-        self, stop: threading.Event | None = None, timeout_s: float = START_TIMEOUT_S
-    ) -> None:
+    def await_ready(self, stop: threading.Event | None = None) -> None:
         """Wait until each worker waits or has ended. One that does neither in time is stopped."""
-        deadline = time.monotonic() + timeout_s
+        deadline = time.monotonic() + START_TIMEOUT_S
         for worker in (worker for own in self._held.values() for worker in own):
             while not (worker.is_waiting or worker.has_ended(_POLL_S)):
                 if stop and stop.is_set():

@@ -45,6 +45,10 @@ class Scheduler:
     def turns(self, cells: list[Cell]) -> Iterator[Turn]:
         """Give each turn once the workers that start with it are ready."""
         turns = [list(own) for _, own in itertools.groupby(cells, attrgetter("round", "env"))]
+        if cells and cells[0].is_server:  # It starts alone, since its start is timed.
+            self._pool.close()
+            yield from turns
+            return
         for start in range(0, len(turns), self._size):
             together = turns[start : start + self._size]
             self._start(together, self._possible_later(turns))

@@ -126,7 +126,7 @@ def open_store(
 
 def _require_writable(folder: Path, spec: RunSpec, *, is_first: bool) -> None:
     """Refuse now, and not after the measuring, what would be written through or over."""
-    logs = [f"logs/{env.name}{kind}.log" for env in spec.envs for kind in ("", ".verify")]
+    logs = [f"logs/{env.name}.log" for env in spec.envs]
     appended = (*folder.glob("*.jsonl"), *folder.glob("logs/*.log"))
     for name in (*logs, *(file.relative_to(folder).as_posix() for file in appended)):
         require_plain(folder, name)
@@ -134,7 +134,7 @@ def _require_writable(folder: Path, spec: RunSpec, *, is_first: bool) -> None:
         raise UsageError(f"--out {folder} already holds {taken[0]}; choose a new folder")
     pages = {cell.suite for cell in spec.plan} | {MODELS, VERSIONS, CONDITIONS}
     reports = [own.file for own in ReportFormat if own is not ReportFormat.BEST]
-    reports += ["advice.md", "advice.json"] * bool(spec.question)
+    reports += ["advice.md", "advice.json", "advice.svg"] * bool(spec.question)
     require_replaceable(folder, [*reports, *(f"{PAGES}/{name}.md" for name in pages)])
 
 

@@ -35,6 +35,7 @@ from narrowbench.harness.records.job import (
 from narrowbench.harness.records.known_faults import known_fault
 from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import EvidenceLevel, Measurement, Process, Status
+from narrowbench.harness.records.servers import ServerJob
 from narrowbench.harness.records.text import harmless, without_middle
 from narrowbench.matrix.base.errors import SetupError, StoppedError
 from narrowbench.matrix.base.privacy import scrub
@@ -233,7 +234,15 @@ class Supervisor:
             seed=context.seed,
             probed=[i for i, cell in enumerate(cells) if cell.key[:-1] in self._probed],
             faults=self._faults,
+            server=self._server(cells[0]),
         )
+
+    def _server(self, cell: Cell) -> ServerJob | None:
+        if not cell.is_server:
+            return None
+        from narrowbench.matrix.planning.server_rounds import server_job  # It needs pandas.
+
+        return server_job(self._run, cell)
 
     def _watch(self, worker: WorkerProcess) -> None:
         """Act on its events until it is done, has ended, or has spent too long on one cell."""

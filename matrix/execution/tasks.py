@@ -1,7 +1,7 @@
 """Have a worker do something other than measure."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,6 @@ from narrowbench.matrix.base.errors import SetupError
 from narrowbench.matrix.catalog.environments.locks import read_lock
 from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.execution.gpus import claim
-from narrowbench.matrix.execution.pool import WorkerPool
 from narrowbench.matrix.execution.worker import WorkerProcess, WorkerSite, last_words
 from narrowbench.matrix.runners import HostGpu, Installation, Runner
 from narrowbench.matrix.runners.choice import choose_runners, parse_interpreters
@@ -63,24 +62,6 @@ def run_task(
     with claim(gpu, terminal.say), closing(WorkerProcess(site, records, prefix=prefix)) as worker:
         worker.has_ended(timeout_s)
         return _answer(worker, worker.read(0), timeout_s)
-
-
-def run_tasks_in_turn(
-    site: WorkerSite, function: str, every: list[dict[str, Any]], timeout_s: float
-) -> Iterator[Answer | WorkerFailedError]:
-    """Start a worker for each set of arguments, and then let them go on one at a time.
-
-    `function` calls `await_turn` once it is ready.
-    """
-    with claim(site.gpu, terminal.say), closing(WorkerPool()) as pool:
-        workers = [pool.start(function, site, task_records(site, function, x)) for x in every]
-        pool.await_ready(timeout_s=timeout_s)
-        for worker in workers:
-            worker.release()
-            try:
-                yield _answer(worker, worker.read(timeout_s), timeout_s)
-            except WorkerFailedError as error:
-                yield error
 
 
 def task_records(site: WorkerSite, function: str, arguments: dict[str, Any]) -> dict[str, Task]:

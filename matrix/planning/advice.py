@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer
-from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer, Traffic
+from narrowbench.harness.records.cases import Case
+from narrowbench.harness.records.cells import Cell, Role
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.results import Method
 from narrowbench.harness.records.routing import SHARED
@@ -18,7 +19,7 @@ from narrowbench.matrix.catalog.environments.releases import with_releases
 from narrowbench.matrix.catalog.environments.unlocked import as_locked_so_far, locks_so_far
 from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
 from narrowbench.matrix.catalog.environments.vendors import Environment
-from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.catalog.models import lookup, truncation
 from narrowbench.matrix.catalog.models.layers import SHARED_EXPERT, Checkpoint, Layer, ModelShard
 from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.planning.model_layers import layer_shape
@@ -29,7 +30,8 @@ from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.planning.settings import Settings, parse_settings
 from narrowbench.reports.analysis.advice.engines import EngineSpec
 
-_STEPS, _QUICK_STEPS = [1, 16, 128, 1024, 4096], [1, 4096]
+_QUICK_STEPS = [1, 4096]
+_INT4_GROUP = 128
 _EXTRA_ROUNDS = 3
 # Latent attention absorbs the first in decode, and SGLang may make the second one more expert.
 _FOLDED = ("kv_b", SHARED_EXPERT)
@@ -42,6 +44,9 @@ class Effort:
     rounds: int
     max_rounds: int | None = None
     with_slow: bool = False
+    traffic: Traffic = field(default_factory=Traffic)
+    with_servers: bool = True
+    verifies: bool = False
 
 
 def plan_advice(
@@ -72,6 +77,7 @@ def plan_advice(
     model_type = model.checkpoint.config.get("model_type")
     if not settings.values and any(model_type in own.fuses_shared for own in engines.values()):
         question = _with_fusion(question, share, settings)
+    question = _with_servers(question, model.checkpoint, share, effort)
     cap = effort.max_rounds or effort.rounds + _EXTRA_ROUNDS
     if cap < effort.rounds:
         raise UsageError(f"--max-rounds {cap} is less than --rounds {effort.rounds}")
@@ -86,6 +92,7 @@ def plan_advice(
             defaults = {i for flag in engines[env].flags for i in flag.default.impls.values()}
             globs = [*(selection.impls or ["*"]), *defaults]
             kept = [cell for cell in own if matches(cell.impl, globs)]
+            kept += _alternative_cells(env, engines[env], question)
             plan += ceilings_for(pins, kept, selection.device) + kept
     require_within_limit(len(plan) * cap)
     envs = [env for env in envs if every.get(env.name)]
@@ -101,6 +108,7 @@ def plan_advice(
         models=lookup.planned(selection.models, selection.tp_sizes, selection.ep_sizes),
         user_files=pins.user_files | settings.routings.files,
         question=question,
+        verifies=effort.verifies,
     )
 
 
@@ -154,21 +162,81 @@ def _question(
     layers = [_asked(layer, settings) for layer in share.layers]
     if settings.values and not any("routing" in layer.case for layer in layers):
         raise UsageError(f"--set routing is for experts, and none of {share.name}'s are measured")
+    traffic = effort.traffic
+    steps = _QUICK_STEPS if selection.quick else traffic.decodes + traffic.prefills
     return AdviceRequest(
         model=share.name,
         is_local=model.path is not None,
         tp_size=share.tp_size,
         ep_size=share.ep_size,
-        layers=settings.routings.fitting(layers, lambda layer: layer.case),
+        layers=settings.routings.fitting(layers, lambda layer: layer.case)
+        + _attention(share, traffic, "bf16"),
         left_out=share.left_out,
-        tokens=sorted(selection.ms) or (_QUICK_STEPS if selection.quick else _STEPS),
+        tokens=sorted(selection.ms) or steps,
         is_mix=bool(selection.ms),
         rounds=effort.rounds,
         with_slow=effort.with_slow,
         revision=model.checkpoint.revision,
         side_file_method=model.checkpoint.side_file_method,
         needs_own_code=model.checkpoint.needs_own_code,
+        traffic=traffic,
     )
+
+
+def _attention(share: ModelShard, traffic: Traffic, kv_format: str) -> list[AskedLayer]:
+    """Give the attention layers, if every step can be measured on them all."""
+    if share.attention_left_out or any(layer.latent for layer in share.attention):
+        return []
+    fields: Case = {"context": traffic.context, "kv_format": kv_format, "inputs": "gaussian"}
+    return [
+        AskedLayer(
+            name=layer.name,
+            kind="attention",
+            format=kv_format,
+            count=layer.count,
+            op="attention",
+            case=layer.sizes | fields | layer.fields,
+        )
+        for layer in share.attention
+    ]
+
+
+def _with_servers(
+    question: AdviceRequest, checkpoint: Checkpoint, share: ModelShard, effort: Effort
+) -> AdviceRequest:
+    """Add what a server would load, and the formats that a lossy command line may have."""
+    try:
+        if not effort.with_servers:
+            raise UsageError("--layers-only starts none")
+        if question.ep_size > 1:
+            raise UsageError("under expert parallelism, one GPU alone would get every token")
+        if question.needs_own_code:
+            raise UsageError("the model needs its own code, which narrowbench does not run")
+        served = truncation.share_of(checkpoint, question.tp_size)
+    except UsageError as obstacle:
+        if effort.verifies:
+            raise UsageError(f"--verify needs a server, but {obstacle}") from None
+        if effort.with_servers:
+            terminal.warn(f"only lone layers are measured, and no server: {obstacle}")
+        return question
+    alternatives = _attention(share, effort.traffic, "fp8")
+    alternatives += [] if share.is_quantised else _requantised(share, effort)
+    files, size = truncation.files_of(served), truncation.weight_bytes(served)
+    return replace(question, alternatives=alternatives, files=files, weight_bytes=size)
+
+
+def _requantised(share: ModelShard, effort: Effort) -> Iterator[AskedLayer]:
+    """Give a BF16 model's layers in each format that they can all be measured in."""
+    catalog, settings = load_engines(), _routing_only([])
+    yield from (_asked(x, settings, "bf16-gemm") for x in share.layers if x.kind == "dense")
+    for format in catalog.compared:
+        group = _INT4_GROUP if format == "int4" else None
+        layers = [
+            _asked(replace(x, format=format, group_size=group), settings) for x in share.layers
+        ]
+        is_slow = any(format in catalog.slow_to_compare[layer.kind] for layer in layers)
+        if all(layer.op for layer in layers) and (effort.with_slow or not is_slow):
+            yield from layers
 
 
 def _with_fusion(question: AdviceRequest, share: ModelShard, settings: Settings) -> AdviceRequest:
@@ -188,14 +256,14 @@ def _with_fusion(question: AdviceRequest, share: ModelShard, settings: Settings)
     return replace(question, layers=[*layers, fused])
 
 
-def _asked(layer: Layer, settings: Settings) -> AskedLayer:
+def _asked(layer: Layer, settings: Settings, op: str | None = None) -> AskedLayer:
     """Give a layer as the request holds it, with its operation and case if it can be measured.
 
     Advice is only for a layer that is measured just as the checkpoint has it.
     """
     asked = AskedLayer(name=layer.name, kind=layer.kind, format=layer.format, count=layer.count)
     asked = replace(asked, may_be_folded=layer.name.startswith(_FOLDED))
-    op = load_engines().operations[layer.kind].get(layer.format)
+    op = op or load_engines().operations[layer.kind].get(layer.format)
     if op is None or layer.weight_only or layer.dynamic_scales:
         return asked
     operation = describe(op)
@@ -222,6 +290,20 @@ def _cells(env: str, engine: EngineSpec, question: AdviceRequest) -> Iterator[Ce
                 yield Cell(env=env, suite=suites[op], op=op, case=layer.at(tokens), impl=impl)
 
 
+def _alternative_cells(env: str, engine: EngineSpec, question: AdviceRequest) -> Iterator[Cell]:
+    suites = {op: name for name, suite in load_suites().items() for op in suite.ops}
+    runs = {layer.format for layer in question.alternatives if layer.kind != "attention"}
+    runs -= {layer.format for layer in question.alternatives if not engine.default_for(layer)}
+    for layer, tokens in itertools.product(question.alternatives, question.sample_steps):
+        is_wanted = layer.kind == "attention" or (layer.format in runs and runs != {"bf16"})
+        if is_wanted and layer.op and (backend := engine.default_for(layer)):
+            role: Role = "contender" if layer.op in suites else "yardstick"
+            suite, impl = suites.get(layer.op, "w8a8-gemm"), backend.impls[layer.op]
+            yield Cell(
+                env=env, suite=suite, op=layer.op, case=layer.at(tokens), impl=impl, role=role
+            )
+
+
 def _require_a_choice(cells: dict[str, list[Cell]], share: ModelShard, *, is_named: bool) -> None:
     idle = [env for env, own in cells.items() if not own]
     if not idle:
@@ -242,7 +324,7 @@ def _require_a_choice(cells: dict[str, list[Cell]], share: ModelShard, *, is_nam
     is_known = all(layer.format in {*measured, "bf16"} for layer in share.layers)
     flags = "serve it with the default flags" if is_known else "the engines may not load it"
     raise UsageError(
-        f"{lack}; {flags}. Advice covers experts, and dense layers in "
+        f"{lack}; {flags}. Advice covers attention, experts, and dense layers in "
         "fp8-block. For vLLM alone, it also covers fp8-channel, int8-channel, int4, and fp8-tensor "
         "with static activation scales"
         + ". To compare its kernels, give the model to `narrowbench run --models`"

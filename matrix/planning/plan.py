@@ -103,7 +103,7 @@ def make_plan(
         list({cell.key: cell for cell in ordered}.values()),
         settings.tensors,
         settings.routings.files,
-        [impl for impl in slow_impls if matches(impl, selection.impls or ["*"])],
+        sorted({f"{x.suite} {x.impl}" for x in slow if matches(x.impl, selection.impls or ["*"])}),
     )
 
 

@@ -53,16 +53,22 @@ class RunSpec:
     models: list[PlannedModel] = field(default_factory=list)
     user_files: Files = field(default_factory=dict)
     question: AdviceRequest | None = None
+    verifies: bool = False  # Whether the question's servers are started again, once chosen.
     slow_left_out: list[str] = field(default_factory=list)
 
     @property
     def round_policy(self) -> RoundPolicy:
-        if self.question is None or not self.plan[-1].round == 1 < self.max_rounds:
-            return NoisyRounds(self.max_rounds)
-        # This needs pandas, which a plain run imports only while its workers start.
+        policy: RoundPolicy = NoisyRounds(self.max_rounds)
+        if self.question is None:
+            return policy
+        # These need pandas, which a plain run imports only while its workers start.
         from narrowbench.matrix.planning.advice_rounds import EliminationRounds
+        from narrowbench.matrix.planning.server_rounds import ServerRounds
 
-        return EliminationRounds()
+        if self.plan[-1].round == 1 < self.max_rounds:
+            policy = EliminationRounds()
+        has_servers = self.question.files and self.question.traffic
+        return ServerRounds(policy, self.verifies) if has_servers else policy
 
     @property
     def needs_one_gpu(self) -> bool:

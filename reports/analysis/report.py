@@ -6,6 +6,7 @@ from functools import cached_property
 
 import pandas as pd
 
+from narrowbench.harness.records.operations import servers
 from narrowbench.harness.records.results import PlannedModel
 from narrowbench.reports.analysis.collate import collate
 from narrowbench.reports.analysis.recommendations import Findings
@@ -25,7 +26,8 @@ class Report:
 
     @cached_property
     def sections(self) -> list[Section]:
-        return split_sections(self.frame)
+        # The advice shows the servers' rows. They are no kernels, and have no checked error.
+        return split_sections(self.frame[self.frame["suite"] != servers.SUITE])
 
     @cached_property
     def findings(self) -> list[Findings]:

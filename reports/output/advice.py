@@ -7,20 +7,27 @@ from dataclasses import asdict
 from narrowbench.harness.records.text import harmless
 from narrowbench.reports.analysis.advice.findings import Advice
 from narrowbench.reports.output import markdown
-from narrowbench.reports.tables.advice import Block, Typed, details, screen, title
+from narrowbench.reports.plots import Plot
+from narrowbench.reports.tables.advice import details, fastest_first, screen, title
+from narrowbench.reports.tables.advice_blocks import Block, Typed
 from narrowbench.reports.tables.table import Table
 
 
-def as_markdown(advice: Advice) -> str:
+def as_files(advice: Advice) -> dict[str, str]:
+    """Give the texts by their files' names, with the Markdown first."""
+    has_curve = any(len(engine.advised.served) > 1 for engine in advice.engines)
+    plot = Plot("What does each server give?", "advice.svg", "servers", (advice.engines,))
     blocks = [f"# {markdown.escape(f'Advice for {title(advice)}')}"]
-    for engine in advice.engines:
+    for engine in fastest_first(advice):
         blocks.append(f"## {markdown.escape(engine.env)}")
         for block in (*screen(advice, engine), *details(engine)):
             blocks += _block(block)
-    return "\n\n".join(blocks) + "\n"
+    blocks += [f"![{plot.title}]({plot.file})"] * has_curve
+    files = {"advice.md": "\n\n".join(blocks) + "\n", "advice.json": _as_json(advice)}
+    return files | ({plot.file: plot.svg} if has_curve else {})
 
 
-def as_json(advice: Advice) -> str:
+def _as_json(advice: Advice) -> str:
     fields = json.loads(json.dumps(asdict(advice), allow_nan=False), parse_float=_rounded)
     return json.dumps(fields, indent=1) + "\n"
 
@@ -38,8 +45,9 @@ def _block(block: Block) -> list[str]:
         case Table():
             return markdown.table_blocks([block])
         case Typed():
-            fence = "`" * max([2, *map(len, re.findall("`+", block.text))]) + "`"
-            return [f"{fence}sh\n{harmless(block.text)}\n{fence}"]
+            text = "\n".join(map(harmless, block.lines))
+            fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+            return [f"{fence}{block.language}\n{text}\n{fence}"]
         case list():
             return markdown.bullets(block)
     return [markdown.escape(block)]

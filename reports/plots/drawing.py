@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from narrowbench.reports.plots.axes import short
 from narrowbench.reports.plots.cache_formats import cache_formats
 from narrowbench.reports.plots.curves import curves
+from narrowbench.reports.plots.servers import servers
 from narrowbench.reports.plots.styles import INK
 from narrowbench.reports.plots.versions import across_versions
 from narrowbench.reports.plots.winners import winners
@@ -19,6 +20,7 @@ _KINDS: dict[str, Callable[..., None]] = {
     "winners": winners,
     "curves": curves,
     "formats": cache_formats,
+    "servers": servers,
     "versions": across_versions,
 }
 _SETTINGS: Any = {

@@ -147,13 +147,14 @@ def _take(stored: dict[Hashable, Stored], run: Run, cell: Cell) -> Measurement:
 
 
 def _extra_rounds(left: Iterable[Stored], runs: dict[str, Run]) -> list[Measurement]:
-    """Give the rows that no plan lists. They must be later rounds of its cells, within its cap."""
+    """Give the rows that no plan lists: later rounds of its cells, and the servers of advice."""
     if not (rows := {place: row for place, row in left if isinstance(row, Measurement)}):
         return []
     last = {(run.run, cell.key[:-1]): cell.round for run in runs.values() for cell in run.plan}
     for place, row in rows.items():
-        planned = last.get((row.run, row.key[:-1]), math.inf)
-        if not planned < row.round <= (runs[row.run].max_rounds or 0):
+        run, planned = runs[row.run], last.get((row.run, row.key[:-1]), math.inf)
+        is_server = row.is_server and run.question and run.question.files
+        if not (is_server or planned < row.round <= (run.max_rounds or 0)):
             raise ReportError(f"{place} is not in its run's plan")
     return sorted(rows.values(), key=lambda row: (row.round, row.run, row.key))
 
@@ -304,7 +305,7 @@ def _require_evidence(row: Measurement, samples: list[float], place: Place) -> N
         return
     if not samples or not (samples[0] > 0 and samples[-1] < math.inf):
         raise ReportError(f"{place}: an ok row needs samples_us, all above zero")
-    if None in (evidence := _evidence_of(row)):
+    if not row.is_server and None in (evidence := _evidence_of(row)):
         raise ReportError(f"{place}: an ok row needs {_EVIDENCE[evidence.index(None)]}")
 
 

@@ -1,49 +1,13 @@
 """The advice in words. `screen` is what a terminal shows, and `details` the rest."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import statistics
+from collections.abc import Iterator
 
-from narrowbench.reports.analysis.advice.findings import (
-    ADVISED,
-    Advice,
-    BackendFinding,
-    CommandLine,
-    EngineAdvice,
-    FlagFinding,
-    Step,
-)
-from narrowbench.reports.analysis.advice.memory import fills_the_gpu
-from narrowbench.reports.analysis.collate import caveat_text
-from narrowbench.reports.tables import caveats, figures
-from narrowbench.reports.tables.advice_verification import check_lines, check_tables
-from narrowbench.reports.tables.table import Table
-
-_LABELS = {
-    "same": "The default already runs",
-    "faster": "Also faster, but by less:",
-    "tie": "Tied:",
-    "mixed": "Faster for some steps and slower for others:",
-    "inconclusive": "Inconclusive:",
-    "slower": "Slower:",
-    "unsupported": "Refused here, or replaced by another kernel:",
-    "failed": "Failed:",
-    "unfinished": "Not settled:",
-}
-# Right kernels differ by a few percent of their error, from one shape to the next.
-_ERROR_CHANGE = 1.1
-# An interval is even in logarithms, so a wide one is too lopsided for a ±.
-_WIDEST_SPREAD = 0.25
-
-
-@dataclass(frozen=True)
-class Typed:
-    """A command line."""
-
-    text: str
-
-
-# A string is a paragraph, and a list is bullets.
-Block = str | list[str] | Table | Typed
+from narrowbench.reports.analysis.advice.findings import Advice, EngineAdvice
+from narrowbench.reports.analysis.advice.memory import pipeline_stages
+from narrowbench.reports.tables import advice_layers as layers
+from narrowbench.reports.tables import advice_servers as servers
+from narrowbench.reports.tables.advice_blocks import Block
 
 
 def title(advice: Advice) -> str:
@@ -52,253 +16,61 @@ def title(advice: Advice) -> str:
     return f"{advice.model}{shared}, on {advice.gpu or 'the CPU'}"
 
 
+def fastest_first(advice: Advice) -> list[EngineAdvice]:
+    return sorted(advice.engines, key=lambda engine: -_rate(engine))
+
+
+def _rate(engine: EngineAdvice) -> float:
+    rates = [item.tokens_per_second for item in engine.advised.served]
+    return statistics.geometric_mean(rates) if rates else 0
+
+
 def screen(advice: Advice, engine: EngineAdvice) -> list[Block]:
+    notes = [*_loading(advice), *servers.check_lines(engine), *layers.warnings(engine)]
+    if engine.advised.served:
+        answer = [*_against_the_others(advice, engine), *servers.answer(advice, engine)]
+        return [*answer, *layers.formats_table(engine), [*notes, *servers.limits(advice, engine)]]
     if not any(item.steps for flag in engine.flags for item in flag.backends):
-        return _without_times(engine)
-    blocks: list[Block] = [*_too_large(advice), _headline(engine), Typed(engine.command)]
-    if advice.needs_path:
-        blocks.append("Put the model's path in place of its name.")
-    if advice.needs_own_code:
-        blocks.append(
-            "--trust-remote-code lets the server run Python that comes with the model, with all "
-            "of your rights. The model does not load without it, so read that code first."
-        )
-    for launch in engine.launches[1:]:
-        if launch.purpose != ADVISED:
-            blocks += [
-                f"If {launch.purpose} matters most{_crossing(launch)}:",
-                Typed(launch.command),
-            ]
-    if engine.launches[0].steps:
-        blocks.append(_steps(engine))
-    notes = [*check_lines(engine)]
-    for flag in engine.flags:
-        notes += [*_wrong(flag), _summary(flag), *_accuracy(engine, flag), *_launching(flag)]
-        notes += _caveats(engine, flag)
-    notes += [*_untuned(engine), *_slow(engine)]
-    notes.append(f"The sums leave out: {'; '.join(engine.left_out)}.")
-    return [*blocks, notes, *check_tables(engine)]
+        return layers.without_times(engine)
+    return [
+        *_too_large(advice),
+        *layers.estimate(engine),
+        *layers.formats_table(engine),
+        [servers.why_none(engine), *notes, *layers.verdicts(engine)],
+        *servers.cut_engines_table(engine),
+    ]
 
 
 def details(engine: EngineAdvice) -> list[Block]:
-    blocks: list[Block] = []
-    for flag in engine.flags:
-        blocks += [_backends(flag)] if any(item.steps for item in flag.backends) else []
-        if faults := list(_faults(flag, flag.backends)):
-            blocks.append(faults)
-    return blocks
+    if not engine.advised.served:
+        return layers.details(engine)
+    verdicts: list[Block] = ["As lone layers:", layers.verdicts(engine)]
+    return [*servers.details(engine), *verdicts, *layers.details(engine)]
 
 
-def _without_times(engine: EngineAdvice) -> list[Block]:
-    """Say that there is no advice, and why.
+def _against_the_others(advice: Advice, engine: EngineAdvice) -> Iterator[str]:
+    first, *others = (item for item in fastest_first(advice) if _rate(item))
+    if others and engine is first:
+        lead = _rate(first) / _rate(others[0])
+        yield f"This engine gave {lead:.2f} times the tokens a second of {others[0].env}."
 
-    A command line would pass for advice to keep the default.
-    """
-    notes = []
-    for flag in engine.flags:
-        notes += [*_wrong(flag), _summary(flag), *_faults(flag, flag.backends[:1])]
-    return ["There is no advice, since no backend has a time.", [*notes, *_slow(engine)]]
+
+def _loading(advice: Advice) -> Iterator[str]:
+    if advice.needs_path:
+        yield "Put the model's path in place of its name."
+    if advice.needs_own_code:
+        yield (
+            "--trust-remote-code lets the server run Python that comes with the model, with all "
+            "of your rights. The model does not load without it, so read that code first."
+        )
 
 
 def _too_large(advice: Advice) -> Iterator[str]:
     weights, memory = advice.weight_bytes, advice.memory_bytes
-    if memory and fills_the_gpu(weights, memory):
+    if memory and pipeline_stages(weights, memory) > 1:
         yield (
             f"This model does not fit at TP {advice.tp_size}: the measured layers' weights alone "
             f"take {weights / 2**30:.1f} GiB of each GPU, which has {memory / 2**30:.1f}. With "
             "more GPUs in a pipeline, the layers and this advice stay the same, so add the "
             "engine's flag for pipeline parallelism. For a larger TP, ask again with --tp-sizes."
         )
-
-
-def _headline(engine: EngineAdvice) -> str:
-    advised = next((item for item in engine.launches if item.purpose == ADVISED), None)
-    if any(not check.holds for check in engine.checks if check.purpose == ADVISED):
-        return "The lone layers favour these flags, but the engine did not confirm them:"
-    if advised is None:
-        is_sound = all(flag.backends[0].verdict == "default" for flag in engine.flags)
-        is_settled = all(b.verdict != "unfinished" for flag in engine.flags for b in flag.backends)
-        return (
-            "Keep the default:"
-            if is_sound and is_settled
-            else "No backend can be advised over the default:"
-        )
-    if advised.mix_speedup is None:
-        return "Launch with:"
-    speedup = _speedup(advised.mix_speedup, advised.mix_speedup_interval)
-    return f"For your mix, these layers are {speedup} as fast with this{_crossing(advised)}:"
-
-
-def _crossing(launch: CommandLine) -> str:
-    counts = " and ".join(map(str, launch.crossings))
-    return f" (the lead changes near {counts} tokens)" if counts else ""
-
-
-def _steps(engine: EngineAdvice) -> Table:
-    default, *others = engine.launches
-    headers = ["Step", "Tokens", "Default, µs"]
-    rows = [[s.phase, str(s.tokens), _time(s)] for s in default.steps]
-    for launch in others:
-        headers += ["Advised, µs" if launch.purpose == ADVISED else f"For {launch.purpose}, µs"]
-        headers += ["Speedup"]
-        for row, step in zip(rows, launch.steps, strict=True):
-            row += [figures.figure(step.time_us), _speedup(step.speedup, step.speedup_interval)]
-    caption = (
-        "Times on the device; ± or a range gives the 95% interval. A server gains less, and "
-        "nothing in a step where the GPU waits for the host."
-    )
-    layers = " and ".join(flag.layers for flag in engine.flags if flag.backends[0].steps)
-    return Table(f"The {layers} of one step", headers, rows, range(1, len(headers)), caption)
-
-
-def _time(step: Step) -> str:
-    return figures.figure(step.time_us) + _spread(step.time_us, step.time_interval, figures.figure)
-
-
-def _speedup(value: float | None, ends: tuple[float, float] | None) -> str:
-    return figures.ratio(value) + _spread(value, ends, figures.ratio)
-
-
-def _spread(
-    value: float | None, ends: tuple[float, float] | None, shown: Callable[[float], str]
-) -> str:
-    if not (value and ends):
-        return ""
-    further = ends[1] / value - 1
-    if further > _WIDEST_SPREAD:
-        return f" ({shown(ends[0])} to {shown(ends[1])})"
-    return f" ±{further:.1%}"
-
-
-def _named(flag: FlagFinding, item: BackendFinding) -> str:
-    is_default = item is flag.backends[0]
-    return f"the default for the {flag.layers}" if is_default else f"{flag.flag} {item.value}"
-
-
-def _summary(flag: FlagFinding) -> str:
-    default, *rivals = flag.backends
-    if advised := next((item for item in rivals if item.verdict == "advised"), None):
-        choice = f"use {advised.value}"
-    elif default.fault:
-        choice = f"no advice, since the default has no time ({default.verdict})"
-    else:
-        choice = "keep the default"
-    groups = (
-        f" {label} {', '.join(values)}."
-        for verdict, label in _LABELS.items()
-        if (values := [item.value for item in rivals if item.verdict == verdict])
-    )
-    return f"{flag.flag}: {choice}.{''.join(groups)}"
-
-
-def _wrong(flag: FlagFinding) -> Iterator[str]:
-    for item in flag.backends:
-        if item.fault and item.verdict == "wrong":
-            fault = item.fault
-            place = f"({fault.layer}, at M = {fault.tokens})"
-            place = f"on the check's hard input {fault.probe}" if fault.probe else place
-            if fault.caveats:
-                known = caveat_text(fault.caveats)
-                yield f"{_named(flag, item)} has no time in this run from before caveats. {known}"
-            else:
-                line = f"Avoid {_named(flag, item)}: its output was wrong {place}."
-                yield f"{line} {fault.doubt}".strip()
-
-
-def _caveats(engine: EngineAdvice, flag: FlagFinding) -> Iterator[str]:
-    for item in _in_use(engine, flag):
-        name = _named(flag, item)
-        if item.caveats:
-            yield f"{caveats.MARK} {name} has a caveat. {caveat_text(item.caveats)}"
-        if item.needs_compat:
-            yield caveats.compat_line(name)
-        if item.lacked_kernel:
-            yield caveats.cubins_line(name, item.lacked_kernel)
-
-
-def _faults(flag: FlagFinding, items: list[BackendFinding]) -> Iterator[str]:
-    for item in items:
-        if item.fault and item.fault.reason:
-            place = f"{item.fault.layer}, at M = {item.fault.tokens}"
-            name = _named(flag, item)
-            yield f"{name[0].upper()}{name[1:]}, {item.verdict} ({place}): {item.fault.reason}"
-
-
-def _in_use(engine: EngineAdvice, flag: FlagFinding) -> list[BackendFinding]:
-    """Give the flag's backends that are used by a command line that is shown."""
-    shown = engine.launches[any(item.purpose == ADVISED for item in engine.launches) :]
-    values = {launch.choices.get(flag.flag, flag.backends[0].value) for launch in shown}
-    return [item for item in flag.backends if item.value in values]
-
-
-def _accuracy(engine: EngineAdvice, flag: FlagFinding) -> Iterator[str]:
-    default = flag.backends[0]
-    for item in _in_use(engine, flag):
-        # Formats cost differently only without a cast, and then far more than any kernel does.
-        if change := _error_change(flag, default.format_error, item.format_error):
-            yield f"{_named(flag, item)} {change}, since it leaves the activations in BF16."
-        elif change := _error_change(flag, default.kernel_error, item.kernel_error, item.rounding):
-            yield f"{_named(flag, item)} {change}."
-
-
-def _error_change(
-    flag: FlagFinding, before: float | None, after: float | None, why_larger: str | None = None
-) -> str | None:
-    if not (before and after) or max(after / before, before / after) <= _ERROR_CHANGE:
-        return None
-    cause = f", since {why_larger}" if why_larger and after > before else ""
-    return (
-        f"{'raises' if after > before else 'lowers'} the error of the {flag.layers} "
-        f"from {100 * before:.2g}% to {100 * after:.2g}%{cause}"
-    )
-
-
-def _launching(flag: FlagFinding) -> Iterator[str]:
-    for item in flag.backends:
-        if item.is_slow_to_launch:
-            yield (
-                f"{_named(flag, item)} leads on the device in some steps, but is slow to launch. "
-                "Only a real server can show whether it gains."
-            )
-
-
-def _untuned(engine: EngineAdvice) -> Iterator[str]:
-    for flag in engine.flags:
-        if any(item.is_untuned for item in _in_use(engine, flag)):
-            hint = f" To search for a better one: {engine.tune_command}" if flag.is_tunable else ""
-            yield f"The {flag.layers} run on a fallback tile, with no tuning file.{hint}"
-
-
-def _slow(engine: EngineAdvice) -> Iterator[str]:
-    for is_slow, why in ((True, "as slow to compile; --slow adds them"), (False, "by --impl")):
-        left_out = [
-            f"{flag.flag} {', '.join(values)}"
-            for flag in engine.flags
-            if (
-                values := [
-                    item.value
-                    for item in flag.backends
-                    if item.verdict == "left out" and item.needs_slow == is_slow
-                ]
-            )
-        ]
-        if left_out:
-            yield f"Not tried, {why}: {'; '.join(left_out)}."
-
-
-def _backends(flag: FlagFinding) -> Table:
-    timed = [item for item in flag.backends if item.steps]
-    headers = ["Value", "Verdict", "Rounds", "Kernel error"]
-    headers += [f"M = {step.tokens}" for step in timed[0].steps]
-    rows = [
-        [
-            item.value,
-            item.verdict,
-            str(item.rounds),
-            figures.error(item.kernel_error),
-            *(figures.figure(step.time_us) for step in item.steps),
-        ]
-        for item in timed
-    ]
-    caption = "µs in one step, on the device."
-    return Table(f"{flag.flag}: the {flag.layers}", headers, rows, range(2, len(headers)), caption)

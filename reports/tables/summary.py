@@ -7,7 +7,7 @@ import pandas as pd
 
 from narrowbench.harness.records.reasons import NOT_REACHED, OF_THE_HOST
 from narrowbench.harness.records.results import FAILURES
-from narrowbench.harness.records.text import SLOW_SUITE, counted, slow_line
+from narrowbench.harness.records.text import counted, slow_lines
 from narrowbench.reports.analysis import noise
 from narrowbench.reports.analysis.collate import UNRANKED, Row, records
 from narrowbench.reports.analysis.sections import SETTING
@@ -67,8 +67,8 @@ def not_measured(results: Results, frame: pd.DataFrame) -> list[str]:
         f"Not measured: {impl} is unsupported: {why}."
         for impl, why in sorted(reasons)[:_MOST_NAMED]
     ]
-    if (frame["suite"] == SLOW_SUITE).any():
-        found += slow_line(sorted({x for run in results.runs.values() for x in run.slow_left_out}))
+    slow = (entry for run in results.runs.values() for entry in run.slow_left_out)
+    found += slow_lines(slow, set(frame["suite"]))
     others = frame[outcomes.is_for_other_gpus(frame) & (frame["role"] != "ceiling")]
     if kernels := len(others[["op", "impl"]].drop_duplicates()):
         ops = figures.some(list(others["op"].unique()), _MOST_NAMED)

@@ -18,7 +18,7 @@ from narrowbench.harness.adapters.vllm import startup
 from narrowbench.harness.adapters.vllm.engine import ENGINE
 from narrowbench.harness.formats.layouts import round_up
 from narrowbench.harness.operations.attention_reference import MLA_HEAD, PAGE, AttentionInputs
-from narrowbench.harness.records.cells import UnmetNeedError
+from narrowbench.harness.records.cells import UnmetNeedError, UnsupportedError
 
 SLOW_IMPORTS = ("vllm.engine.arg_utils", "vllm.model_executor.layers.attention")
 _NAME = "model.layers.0.self_attn.attn"
@@ -45,6 +45,9 @@ def attention_layer(backend: BackendOptions, inputs: AttentionInputs) -> Prepare
             current_platform.update_block_size_for_backend(config)
             spec = _bind_cache(config, layer, inputs)
             builder = layer.attn_backend.get_builder_cls()(spec, [_NAME], config, inputs.q.device)
+    # Its decode would run, but no server gets that far.
+    if getattr(builder, "q_data_type_prefill", None) == torch.float8_e5m2:
+        raise UnsupportedError("vLLM plans a prefill for an E5M2 query, and then gives it E4M3")
     step = create_forward_context({}, config, slot_mapping={})
     buffers = _StepBuffers(inputs, spec.block_size, config.model_config.max_model_len)
     step.slot_mapping = {_NAME: buffers.slots}

@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 
 from narrowbench.harness.records.operations.description import Description
+from narrowbench.harness.records.operations.servers import SERVER_OPERATIONS
 
 
 @functools.cache
@@ -21,4 +22,4 @@ def describe(op: str) -> Description:
     Stored results may name an operation that this release lacks. They still get a report.
     """
     stand_in = Description(name=op, title=op, builder="", axes=("m", "n", "k"), rate="bytes")
-    return descriptions().get(op, stand_in)
+    return (descriptions() | SERVER_OPERATIONS).get(op, stand_in)

@@ -1,4 +1,4 @@
-"""Put what `advise` can print, and what `--verify` would start, to the engine's own parser."""
+"""Put what `advise` can print, and the servers that it would start, to the engine's own parser."""
 
 import contextlib
 import functools
@@ -12,9 +12,10 @@ from narrowbench.harness.adapters import HOPPER, engine
 from narrowbench.harness.fake_gpu.device import CudaMeansCpu, pretend_gpu
 from narrowbench.harness.fake_gpu.driver import ensure_driver
 from narrowbench.harness.fake_gpu.launches import Launches
-from narrowbench.harness.records.engine_steps import EngineJob
 from narrowbench.harness.records.job import Clause
+from narrowbench.harness.records.servers import ServerJob
 from narrowbench.harness.worker.contract.adapter_calls import clause_of, contract_hooks
+from narrowbench.harness.worker.serving.dummy_model import write_model
 
 
 def check_flags(
@@ -40,7 +41,8 @@ def check_flags(
         for name in variables:
             yield clause_of("variables", vendor, functools.partial(known, own, name))
         for name, fields in jobs.items():
-            yield clause_of("--verify", vendor, functools.partial(_configured, own, name, fields))
+            yield clause_of("servers", vendor, functools.partial(_accepted, own, name, fields))
+        yield clause_of("servers", vendor, functools.partial(_watched, own))
         for name, (fields, is_refused) in checkpoints.items():
             attempt = functools.partial(_agreed, own, name, fields, is_refused=is_refused)
             yield clause_of("checkpoints", vendor, attempt)
@@ -58,18 +60,27 @@ def known(own: engine.Engine, variable: str) -> list[str]:
     return [variable]
 
 
-def _configured(own: engine.Engine, name: str, fields: dict[str, Any]) -> list[str]:
-    job = EngineJob.of(fields)
+def _configured(own: engine.Engine, name: str, fields: dict[str, Any]) -> Any:
+    job, model = ServerJob(**fields), Path(name.rpartition("/")[2]).absolute()
+    write_model(job.files, model)
+    return own.configure([*own.dummy_server(model, 8000, "key"), *job.arguments])
+
+
+def _accepted(own: engine.Engine, name: str, fields: dict[str, Any]) -> list[str]:
     with _refusals(name):
-        own.configure(job, engine.write_model(job, Path(name.rpartition("/")[2])))
+        _configured(own, name, fields)
     return [name]
+
+
+def _watched(own: engine.Engine) -> list[str]:
+    own.watch_loading(lambda model, limits: None)
+    return ["the hook in its loader"]
 
 
 def _agreed(own: engine.Engine, name: str, fields: Any, *, is_refused: bool) -> list[str]:
     """Check that the engine's loader refuses a checkpoint just if `advise` does."""
-    job = EngineJob.of(fields)
     try:
-        if not own.is_quantised(own.configure(job, engine.write_model(job, Path(name)))):
+        if not own.is_quantised(_configured(own, name, fields)):
             raise ValueError("it is not quantised")
     except (ValueError, AssertionError, NotImplementedError, DeprecationWarning) as error:
         if not is_refused:

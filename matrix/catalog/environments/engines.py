@@ -30,6 +30,8 @@ class Feature(TomlTable):
 
 class EngineCatalog(TomlTable):
     operations: dict[str, dict[str, OperationName]]  # By a layer's kind, then by its format.
+    compared: list[str]
+    slow_to_compare: dict[str, list[str]]
     engines: dict[str, EngineSpec]  # By vendor.
     features: dict[str, Feature]
 

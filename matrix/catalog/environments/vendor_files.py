@@ -64,7 +64,8 @@ class BackendEntry(TomlTable):
     kernel: str | None = None  # A pattern for the kernel that it promises. By default, its value.
     needs: dict[str, Any] = {}  # The arguments of `Needs`.
     needs_for: dict[OperationName, dict[str, Any]] = {}  # More of them, in one operation.
-    only_for: dict[str, str] = {}  # As in `Implementation`.
+    # As in `Implementation`. `advise` does not try one that needs a field to be set.
+    only_for: dict[str, str] = {}
     # The operations in which `run` takes it only if --impl gives its whole name.
     on_request: list[OperationName] = []
     slow_for: list[Literal["run", "advise"]] = []  # The commands that take it only with --slow.
@@ -95,7 +96,8 @@ class FlagEntry(TomlTable):
     backends: list[BackendEntry]  # The first is the default.
 
     def as_flag(self) -> Flag:
-        default, *others = (entry.as_backend() for entry in self.backends if entry.is_advised)
+        advised = (x for x in self.backends if x.is_advised and not any(x.only_for.values()))
+        default, *others = (entry.as_backend() for entry in advised)
         return Flag(name=self.name, kind=self.kind, default=default, backends=others)
 
     def address(self, op: str, entry: BackendEntry) -> str:

@@ -175,10 +175,11 @@ class Matrix(TomlTable):
         return {
             adapter_key(cell.op, cell.impl): self.implementations[cell.op][cell.impl].adapter
             for cell in cells
+            if not cell.is_server
         }
 
     def is_users(self, cell: Cell) -> bool:
-        return self.implementations[cell.op][cell.impl].is_users
+        return not cell.is_server and self.implementations[cell.op][cell.impl].is_users
 
     def runnable(self, suites: dict[str, Suite], envs: list[Environment]) -> list[str]:
         """Name the suites that one of the environments has an implementation for."""

@@ -1,11 +1,13 @@
-"""Cut a model down to a few blocks and to one GPU's share, so that an engine can start on it."""
+"""Write the config of one GPU's share of a model, so that a server can start on it alone."""
 
 import copy
-import operator
-from dataclasses import dataclass, replace
+import json
+import math
+from dataclasses import replace
 from typing import Any
 
 from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.base.privacy import scrub
 from narrowbench.matrix.catalog.models.config import (
     Config,
     Fields,
@@ -14,10 +16,11 @@ from narrowbench.matrix.catalog.models.config import (
     spellings,
 )
 from narrowbench.matrix.catalog.models.layers import Checkpoint, Layer
+from narrowbench.matrix.catalog.models.quantisation import SIDE_FILES
+from narrowbench.reports.analysis.advice.memory import bits_of
 
-# A hybrid model needs more than the first to have a block of each kind.
-_BLOCKS = (4, 8, 12)
-_USUAL_VOCABULARY = 150_000
+_CONFIG = "config.json"
+_USUAL_VOCABULARY, _VOCABULARY_UNIT = 150_000, 64
 _DIVIDED_BY_TP = (
     *("num_attention_heads", "num_key_value_heads", "intermediate_size"),
     *("dense_intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"),
@@ -25,64 +28,62 @@ _DIVIDED_BY_TP = (
 )
 
 
-@dataclass(frozen=True)
-class CutModel:
-    config: dict[str, Any]
-    side_files: dict[str, Any]
-    blocks: int
-    counts: list[int]  # Of each layer of the whole model's share, in its order.
-    weight_bytes: int  # Roughly.
-
-
-def cut_down(checkpoint: Checkpoint, tp_size: int) -> CutModel:
-    """Cut a checkpoint down to a few blocks of one GPU's share.
+def share_of(checkpoint: Checkpoint, tp_size: int = 1, stages: int = 1) -> Checkpoint:
+    """Cut a checkpoint down to one GPU's share, in the first stage of a pipeline.
 
     The result is read again, and must have just the layers of the real share.
     """
-    share = checkpoint.on_one_gpu(tp_size)
-    wanted = list(map(_uncounted, share.layers))
-    for blocks in dict.fromkeys(min(blocks, share.blocks) for blocks in _BLOCKS):
-        config = copy.deepcopy(checkpoint.config)
-        chain = nested_configs(config, checkpoint.place)
-        decoder = decoder_config(chain, checkpoint.place)
-        _cut(decoder, chain[-1], share.blocks, blocks, tp_size)
-        try:
-            found = replace(checkpoint, config=config).on_one_gpu()
-        except UsageError:  # Its architecture has no field for what was cut.
-            continue
-        counts = {_uncounted(layer): layer.count for layer in found.layers}
-        if counts.keys() == set(wanted) and found.blocks == blocks:
-            size = _weight_bytes(found.layers, decoder)
-            return CutModel(
-                _loadable(config), checkpoint.side_files, blocks, [counts[x] for x in wanted], size
-            )
-    raise UsageError(
-        f"--verify cannot cut {checkpoint.name} down to a few blocks that have the same layers"
+    share, config = checkpoint.on_one_gpu(tp_size), copy.deepcopy(checkpoint.config)
+    chain, blocks = nested_configs(config, checkpoint.place), math.ceil(share.blocks / stages)
+    _cut(decoder_config(chain, checkpoint.place), chain[-1], share.blocks, blocks, tp_size)
+    cut = replace(checkpoint, config=config)
+    try:
+        found = cut.on_one_gpu()
+        if found.blocks == blocks and _kinds(found.layers) == _kinds(share.layers):
+            return cut
+    except UsageError:  # Its architecture has no field for what was cut.
+        pass
+    raise UsageError(f"no config of {checkpoint.name} has just the layers of one GPU's share")
+
+
+def files_of(checkpoint: Checkpoint) -> dict[str, str]:
+    """Give the texts that an engine loads a checkpoint from, with nothing private and no code."""
+    config = _public(checkpoint.config)
+    stated = config.get("quantization_config")
+    # A built-in FP8 config has only what we read.
+    if isinstance(stated, dict) and stated.get("quant_method") == "fp8":
+        stated.setdefault("activation_scheme", "dynamic")
+    files = {_CONFIG: config, **_public(checkpoint.side_files)}
+    return {name: json.dumps(fields) for name, fields in files.items()}
+
+
+def checkpoint_of(name: str, files: dict[str, str]) -> Checkpoint:
+    """Read such texts again. They may come from anyone's results."""
+    try:
+        side_files = {file: json.loads(files[file]) for file in SIDE_FILES if file in files}
+        return Checkpoint(name, name, json.loads(files.get(_CONFIG, "")), side_files)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"the stored config of {name} is not JSON: {error}") from error
+
+
+def weight_bytes(checkpoint: Checkpoint) -> int:
+    """Give the weights' bytes without their scales, with the embedding and the output head."""
+    decoder = decoder_config(nested_configs(checkpoint.config, checkpoint.place), checkpoint.place)
+    ends = 2 * decoder.size("vocab_size", _USUAL_VOCABULARY) * decoder.size("hidden_size")
+    bits = (
+        x.count * x.n * x.k * (3 * x.experts if x.experts else 1) * bits_of(x.format)
+        for x in checkpoint.on_one_gpu().layers
     )
+    return 2 * ends + sum(bits) // 8
 
 
-def _uncounted(layer: Layer) -> Layer:
-    return replace(layer, count=1)
-
-
-def _weight_bytes(layers: list[Layer], decoder: Config) -> int:
-    """Estimate the bytes of the weights, with the embedding and the output head.
-
-    Four-bit weights may be padded or repacked.
-    """
-    matrices = (x.count * x.n * x.k * (3 * x.experts if x.experts else 1) for x in layers)
-    widths = (2 if x.format in ("bf16", "fp16") else 1 for x in layers)
-    ends = 2 * 2 * decoder.size("vocab_size", _USUAL_VOCABULARY) * decoder.size("hidden_size")
-    return ends + sum(map(operator.mul, matrices, widths))
+def _kinds(layers: list[Layer]) -> set[Layer]:
+    return {replace(layer, count=1) for layer in layers}
 
 
 def _cut(decoder: Config, fields: Fields, every: int, blocks: int, tp_size: int) -> None:
     """Cut the decoder's fields, in place, to this many blocks and to one GPU's share."""
-    sizes = {"num_hidden_layers": blocks}
-    if decoder.count("first_k_dense_replace"):
-        sizes["first_k_dense_replace"] = 1
-    if decoder.count("num_nextn_predict_layers"):
-        sizes["num_nextn_predict_layers"] = 0
+    sizes = {"num_hidden_layers": blocks} if blocks < every else {}
     if tp_size > 1:
         if not decoder.count("kv_lora_rank"):  # Or fewer heads would be taken for wider ones.
             usual = decoder.size("hidden_size") // decoder.size("num_attention_heads")
@@ -91,6 +92,8 @@ def _cut(decoder: Config, fields: Fields, every: int, blocks: int, tp_size: int)
             if isinstance(size := decoder.get(key), int) and size > 0:
                 sizes[key] = max(1, size // tp_size)
         sizes.setdefault("num_key_value_heads", sizes["num_attention_heads"])
+        units = decoder.size("vocab_size", _USUAL_VOCABULARY) / tp_size / _VOCABULARY_UNIT
+        sizes["vocab_size"] = math.ceil(units) * _VOCABULARY_UNIT
     for key, value in fields.items():
         if isinstance(value, list) and len(value) == every:
             fields[key] = value[:blocks]
@@ -100,13 +103,11 @@ def _cut(decoder: Config, fields: Fields, every: int, blocks: int, tp_size: int)
         )
 
 
-def _loadable(config: dict[str, Any]) -> dict[str, Any]:
-    """Mend a config, in place, so that an engine can load it.
-
-    A model's own code is not there to run, and a built-in FP8 config has only what we read.
-    """
-    config.pop("auto_map", None)
-    stated = config.get("quantization_config")
-    if isinstance(stated, dict) and stated.get("quant_method") == "fp8":
-        stated.setdefault("activation_scheme", "dynamic")
-    return config
+def _public(value: Any) -> Any:
+    """Copy a config without its paths, and without the names of the model's own code."""
+    if isinstance(value, dict):
+        kept = (key for key in value if key != "auto_map" and not key.endswith("name_or_path"))
+        return {key: _public(value[key]) for key in kept}
+    if isinstance(value, list):
+        return list(map(_public, value))
+    return scrub(value) if isinstance(value, str) and "/" in value else value

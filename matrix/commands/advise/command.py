@@ -1,26 +1,24 @@
-"""`narrowbench advise`: measure, verify if asked, then say what to type."""
+"""`narrowbench advise`: what it says before and after the measuring."""
 
 import shutil
 import sys
 import textwrap
 from pathlib import Path
 
-from narrowbench.harness.records.text import counted, harmless
+from narrowbench.harness.records.text import harmless
 from narrowbench.matrix.base import terminal
-from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.models.lookup import Model
-from narrowbench.matrix.catalog.models.truncation import CutModel, cut_down
 from narrowbench.matrix.commands.advise.files import advice_of, open_evidence, write_advice
-from narrowbench.matrix.commands.advise.verify import verify
 from narrowbench.matrix.commands.run import exit_status, write_report
-from narrowbench.matrix.execution.execute import HOW_TO_RESUME, INTERRUPTED, RunOutcome
+from narrowbench.matrix.execution.execute import INTERRUPTED, RunOutcome
 from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.planning.run_spec import RunSpec
 from narrowbench.reports.analysis.advice.engines import ServerSettings
 from narrowbench.reports.analysis.advice.findings import Advice
 from narrowbench.reports.tables import summary
-from narrowbench.reports.tables.advice import Block, Typed, screen, title
+from narrowbench.reports.tables.advice import fastest_first, screen, title
+from narrowbench.reports.tables.advice_blocks import Block, Typed
 from narrowbench.reports.tables.table import Table, printable
 
 _WIDEST = 100
@@ -36,62 +34,38 @@ def forewarn(name: str, model: Model, spec: RunSpec, execution: ExecutionOptions
         terminal.say("The engines' kernels need a GPU, so --device cpu can give no advice.")
 
 
-def model_to_verify(model: Model, spec: RunSpec, *, is_on_cluster: bool) -> CutModel:
-    """Give the cut-down model for `--verify`, or refuse.
-
-    Call this before measuring, so that a refusal costs nothing.
-    """
-    question = spec.question
-    assert question is not None
-    if is_on_cluster:
-        raise UsageError("--verify contradicts --slurm; resume with it on a node that has the GPU")
-    if question.ep_size > 1:
-        raise UsageError("--verify contradicts --ep-sizes: one GPU alone would get every token")
-    return cut_down(model.checkpoint, question.tp_size)
-
-
-def preview(spec: RunSpec, model: CutModel | None) -> None:
+def preview(spec: RunSpec) -> None:
     """Add to a dry run the command lines that the advice will start from."""
     assert spec.question is not None
     for env in spec.envs:
         engine = load_engines().engines[env.vendor]
         default = engine.command(spec.question.model, spec.question, ServerSettings({}, []))
         terminal.say(f"The default for {env.name} is: {default}")
-    if model:
-        blocks = counted(model.blocks, "block")
-        terminal.say(f"--verify would then start the real engine, on {blocks} of dummy weights.")
+    if spec.question.files:
+        terminal.say(
+            "After the lone layers, it would start a few real servers on dummy weights, one at a "
+            "time, and load each on the loopback address."
+        )
 
 
-def conclude(
-    spec: RunSpec,
-    execution: ExecutionOptions,
-    outcome: RunOutcome,
-    model: Model,
-    cut: CutModel | None,
-) -> int:
-    """Verify if asked, then write and show the advice. Give the exit status."""
-    folder, interrupted = outcome.folder, outcome.interrupted
+def conclude(spec: RunSpec, outcome: RunOutcome, model: Model) -> int:
+    """Write and show the advice. Give the exit status."""
+    folder = outcome.folder
     report, evidence = write_report(folder, []), open_evidence(folder)
     assert evidence is not None
-    if cut and not interrupted:
-        try:
-            verify(spec, execution, evidence, cut, folder)
-        except KeyboardInterrupt:
-            terminal.say(f"Interrupted. {HOW_TO_RESUME.format(folder)}")
-            interrupted = True
     written = write_advice(folder)
     advice = advice_of(evidence, folder, str(_served(model.path)) if model.path else None)
     show(advice)
     for line in (*summary.warnings(report.results, report.frame), f"Advice: {written[0]}"):
         terminal.say(line)
-    if interrupted:
+    if outcome.interrupted:
         return INTERRUPTED
-    holds = all(check.holds for engine in advice.engines for check in engine.checks)
-    return exit_status(report.results.measurements) or int(not holds)
+    holds = all(x.checks and all(check.holds for check in x.checks) for x in advice.engines)
+    return exit_status(report.results.measurements) or int(spec.verifies and not holds)
 
 
 def show(advice: Advice) -> None:
-    for engine in advice.engines:
+    for engine in fastest_first(advice):
         _print([f"{engine.env}: {printable(title(advice))}"])
         for block in screen(advice, engine):
             if isinstance(block, Table):
@@ -110,7 +84,7 @@ def _lines(block: Block) -> list[str]:
     wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
     match block:
         case Typed():
-            return [f"    {harmless(block.text)}"]
+            return [f"    {harmless(line)}" for line in block.lines]
         case list():
             wrapper.initial_indent, wrapper.subsequent_indent = "- ", "  "
             return [wrapper.fill(printable(line)) for line in block]

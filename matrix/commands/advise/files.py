@@ -2,23 +2,19 @@
 
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
-
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.user_files import read_text
 from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.reports.analysis.advice.backend_results import AdviceResults
-from narrowbench.reports.analysis.advice.command_lines import advise
 from narrowbench.reports.analysis.advice.findings import Advice
-from narrowbench.reports.analysis.advice.verification import Verification, with_checks
-from narrowbench.reports.output.advice import as_json, as_markdown
+from narrowbench.reports.analysis.advice.served_lines import advise
+from narrowbench.reports.analysis.advice.stored_checks import with_stored_checks
+from narrowbench.reports.output.advice import as_files
 from narrowbench.reports.output.overwrite import replace_reports
 from narrowbench.reports.results.files import inert
 from narrowbench.reports.results.load import load_results
-from narrowbench.reports.results.writing import write_whole
 
 _VERIFICATION_FILE = "verification.json"
-_VERIFICATION = TypeAdapter(Verification)
 
 
 def open_evidence(folder: Path) -> AdviceResults | None:
@@ -31,8 +27,13 @@ def open_evidence(folder: Path) -> AdviceResults | None:
 
 
 def advice_of(evidence: AdviceResults, folder: Path, model_path: str | None = None) -> Advice:
-    advice, verification = advise(evidence, model_path), read_verification(evidence, folder)
-    return with_checks(advice, evidence, verification) if verification else advice
+    advice, file = advise(evidence, model_path), folder / _VERIFICATION_FILE
+    if not file.is_file():
+        return advice
+    try:
+        return with_stored_checks(advice, evidence.run.run, inert(read_text(file)))
+    except ValueError as error:
+        raise UsageError(f"{file} is damaged, or is another run's") from error
 
 
 def advice_files(folder: Path) -> dict[str, str]:
@@ -42,35 +43,9 @@ def advice_files(folder: Path) -> dict[str, str]:
     """
     if not (evidence := open_evidence(folder)):
         return {}
-    advice = advice_of(evidence, folder)
-    return {"advice.md": as_markdown(advice), "advice.json": as_json(advice)}
+    return as_files(advice_of(evidence, folder))
 
 
 def write_advice(folder: Path) -> list[Path]:
     replace_reports(folder, files := advice_files(folder))
     return [folder / name for name in files]
-
-
-def read_verification(evidence: AdviceResults, folder: Path) -> Verification | None:
-    file, question = folder / _VERIFICATION_FILE, evidence.question
-    if not file.is_file():
-        return None
-    try:
-        found = _VERIFICATION.validate_json(inert(read_text(file)))
-    except ValidationError as error:
-        raise UsageError(f"{file} is damaged: {error.errors()[0]['msg']}") from error
-    traced = [start.steps for start in found.starts if not start.failure]
-    is_its_own = (
-        (found.run, len(found.counts))
-        == (evidence.run.run, len(question.as_served(is_fused=False).layers))
-        and min(found.counts) > 0
-        and all([step.tokens for step in steps] == question.steps for steps in traced)
-        and all(min(step.wall_us, step.device_us) > 0 for steps in traced for step in steps)
-    )
-    if not is_its_own:
-        raise UsageError(f"{file} does not fit the run beside it")
-    return found
-
-
-def write_verification(verification: Verification, folder: Path) -> None:
-    write_whole(folder / _VERIFICATION_FILE, _VERIFICATION.dump_json(verification, indent=1))

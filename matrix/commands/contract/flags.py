@@ -3,15 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from narrowbench.harness.records.advice_request import phase_of
-from narrowbench.harness.records.engine_steps import EngineJob, WantedStep
 from narrowbench.harness.records.job import Clause
 from narrowbench.harness.records.jsonl import plain
+from narrowbench.harness.records.servers import ServerJob
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.environments.vendors import Environment
 from narrowbench.matrix.catalog.models import lookup
-from narrowbench.matrix.catalog.models.truncation import cut_down
+from narrowbench.matrix.catalog.models.truncation import files_of, share_of
 from narrowbench.matrix.execution.contract_check import Findings
 from narrowbench.matrix.execution.tasks import Answer, WorkerFailedError, run_task
 from narrowbench.matrix.runners import Runner
@@ -25,10 +24,6 @@ _MODELS = {
     "Qwen3-32B-FP8": 2,
     "Meta-Llama-3.1-8B-Instruct-FP8-dynamic": 1,
 }
-_STEPS = [
-    WantedStep(phase=phase_of(tokens), tokens=tokens, is_captured=True, kernels=[], main_kernels=[])
-    for tokens in (1, 16, 1024)
-]
 _HOPPER = "9.0"
 _TASK = "harness.worker.contract.flags:check_flags"
 
@@ -40,6 +35,9 @@ def command_lines(engine: EngineSpec) -> dict[str, list[str]]:
     """
     parts = [engine.sharing(tp_size=2, ep_size=2), ["--revision", "main", "--trust-remote-code"]]
     parts += [[flag.name, backend.value] for flag in engine.flags for backend in flag.backends]
+    parts += [[flag.name, flag.value] for flag in engine.lossy]
+    numbers = {engine.pp_flag: "2", engine.graph_flag: "4096", engine.step_flag: "16384"}
+    parts += [[flag, number] for flag, number in numbers.items() if flag]
     return {" ".join(part): [*engine.serve[1:], ".", *part] for part in parts}
 
 
@@ -74,20 +72,11 @@ def check_flags(env: Environment, runner: Runner, stage: Path, *, verbose: bool)
 def _example(vendor: str, engine: EngineSpec, name: str) -> tuple[Any, bool]:
     """Give a job for a checkpoint with this feature, and whether `advise` refuses it."""
     checkpoint = load_engines().features[name].checkpoint(name)
-    job = EngineJob(
-        vendor=vendor,
-        config=checkpoint.config,
-        side_files=checkpoint.side_files,
-        arguments=[],
-        loading=engine.quantization(checkpoint.side_file_method),
-        variables={},
-        steps=_STEPS,
-    )
+    loading = engine.quantization(checkpoint.side_file_method)
+    job = ServerJob(vendor=vendor, files=files_of(checkpoint), arguments=loading)
     return plain(job), bool(load_engines().refusal(engine, checkpoint))
 
 
-def _job(vendor: str, name: str, tp_size: int) -> EngineJob:
-    model = cut_down(lookup.find_one(name).checkpoint, tp_size)
-    return EngineJob(
-        vendor=vendor, config=model.config, side_files={}, arguments=[], variables={}, steps=_STEPS
-    )
+def _job(vendor: str, name: str, tp_size: int) -> ServerJob:
+    share = share_of(lookup.find_one(name).checkpoint, tp_size)
+    return ServerJob(vendor=vendor, files=files_of(share))

@@ -1,11 +1,11 @@
 """Sum each backend's rows over the layers that its flag covers."""
 
-import copy
 import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer
@@ -43,8 +43,6 @@ class BackendResult:
     backend: Backend
     fault: Fault | None = None
     device_us: Times = field(default_factory=dict)
-    # The host's time to launch the kernels, for the steps that may run outside a CUDA graph.
-    host_us: Times = field(default_factory=dict)
     # By the number of tokens, then in the order of the layers.
     rows: dict[int, list[Measurement]] = field(default_factory=dict)
 
@@ -91,12 +89,11 @@ class AdviceResults:
         self.question: AdviceRequest = run.question
         self.run = run
         self.engines = {e.name: engines[e.vendor] for e in run.environments if e.vendor in engines}
-        gpu = next((p.gpu for p in results.processes if p.run == run.run and p.gpu), None)
-        self.gpu = gpu
-        self.captured = {env: engine.captured_tokens(gpu) for env, engine in self.engines.items()}
+        self.gpu = next((p.gpu for p in results.processes if p.run == run.run and p.gpu), None)
+        self.server_rows = [x for x in results.measurements if x.run == run.run and x.is_server]
         self._rows: dict[Hashable, list[Measurement]] = defaultdict(list)
         for row in sorted(results.measurements, key=lambda row: row.round):
-            if row.run == run.run and row.role == "contender":
+            if row.run == run.run and row.role != "ceiling":
                 self._rows[row.env, row.op, row.impl, row.parts.label].append(row)
         # A report does not rank a time that no GPU could reach, and neither does the advice.
         self._unranked: dict[Hashable, str | None] = {
@@ -116,37 +113,51 @@ class AdviceResults:
         ]
         return self.question.as_served(is_fused=any(row.status != "unsupported" for row in rows))
 
-    def recounted(self, counts: list[int]) -> "AdviceResults":
-        """Give the results for a model that has the same layers, each this often."""
-        other = copy.copy(self)
-        other.question = self.question.recounted(counts)
-        return other
-
     def contests(self, env: str, last_round: int | None = None) -> list[FlagResults]:
         """Give the results of each flag in an environment, as they stood after `last_round`."""
         question = self.as_served(env)
+        trial = partial(self._trial, env, steps=question.steps, last_round=last_round)
         return [
             FlagResults(
                 env,
                 flag,
                 layers,
-                self._trial(env, flag.default, layers, last_round),
-                [self._trial(env, item, layers, last_round) for item in flag.rivals(question)],
+                trial(flag.default, layers),
+                [trial(item, layers) for item in flag.rivals(question)],
             )
             for flag in self.engines[env].flags
             if (layers := flag.covered(question))
         ]
+
+    def in_format(self, env: str, kinds: Iterable[str], format: str) -> list[BackendResult]:
+        """Give the default's result for each of these kinds of layer, had they this format.
+
+        There are none unless each layer that the model has of them was timed in it.
+        """
+        question, found = self.question, []
+        for kind in {layer.kind for layer in question.layers} & {*kinds}:
+            own = (x for x in (*question.layers, *question.alternatives) if x.op and not x.fusion)
+            layers = [x for x in own if (x.kind, x.format) == (kind, format)]
+            if not (backend := layers and self.engines[env].default_for(layers[0])):
+                return []
+            found.append(self._trial(env, backend, layers, question.sample_steps))
+        return [] if any(trial.fault for trial in found) else found
 
     def _key(self, env: str, backend: Backend, layer: AskedLayer, tokens: int) -> tuple[str, ...]:
         op = backend.op_for(layer)
         return env, op, backend.impls[op], parts_of(op, layer.at(tokens)).label
 
     def _trial(
-        self, env: str, backend: Backend, layers: list[AskedLayer], last_round: int | None
+        self,
+        env: str,
+        backend: Backend,
+        layers: list[AskedLayer],
+        steps: list[int],
+        last_round: int | None = None,
     ) -> BackendResult:
         found: dict[int, list[list[Measurement]]] = defaultdict(list)
         faults: list[Fault] = []
-        for tokens, layer in itertools.product(self.question.steps, layers):
+        for tokens, layer in itertools.product(steps, layers):
             key = self._key(env, backend, layer, tokens)
             rows = [row for row in self._rows[key] if row.round <= (last_round or row.round)]
             # An interrupted run keeps the rounds that it finished.
@@ -160,15 +171,12 @@ class AdviceResults:
             )
 
         device: Times = defaultdict(list)
-        host: Times = defaultdict(list)
         for tokens, by_layer in found.items():
             for one_round in zip(*by_layer, strict=False):
                 device_us = _total(layers, (statistics.median(r.samples_us) for r in one_round))
                 device[tokens].append(device_us)
-                if tokens > self.captured[env]:
-                    host[tokens].append(_total(layers, (row.host_us or 0 for row in one_round)))
         first = {tokens: [rows[0] for rows in by_layer] for tokens, by_layer in found.items()}
-        return BackendResult(backend, None, dict(device), dict(host), first)
+        return BackendResult(backend, None, dict(device), first)
 
 
 def _faults(rows: list[Measurement], unranked: str | None) -> Iterator[Fault]:

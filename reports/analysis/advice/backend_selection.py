@@ -76,17 +76,6 @@ class BackendSelector:
             found.append(Ratio(step.value, low, high))
         return found
 
-    def is_slow_to_launch(self, trial: BackendResult, goal: Goal) -> bool:
-        """Tell whether the GPU might wait for the host in a step, and lose a backend's lead."""
-        default = self.contest.default
-        return any(
-            statistics.median(trial.host_us[tokens])
-            > (1 + MARGIN)
-            * max(statistics.median(own[tokens]) for own in (default.device_us, default.host_us))
-            for mix in goal.mixes
-            for tokens in mix.keys() & default.host_us.keys() & trial.host_us.keys()
-        )
-
     def winners(self, goal: Goal) -> list[BackendResult]:
         """Give the backends that beat the default, the best first.
 
@@ -96,7 +85,7 @@ class BackendSelector:
         if fault and fault.kind != "wrong":
             return []
         ready = (trial for trial in self.runners if trial.rounds >= self._fewest_rounds)
-        found = [trial for trial in ready if fault or self._wins(trial, goal)]
+        found = [trial for trial in ready if fault or self._leads(trial, goal)]
         return sorted(found, key=lambda trial: statistics.median(_scores(trial, goal)))
 
     def choice(self, goal: Goal) -> BackendResult:
@@ -122,8 +111,7 @@ class BackendSelector:
         def may_win(goal: Goal) -> bool:
             new, old = trial.device_us, default.device_us
             ratios = [mixed(new, mix)[0] / mixed(old, mix)[0] for mix in goal.mixes]
-            is_near = min(ratios) <= 1 + MARGIN and max(ratios) <= _LOST_ON_DEVICE
-            return is_near and not self.is_slow_to_launch(trial, goal)
+            return min(ratios) <= 1 + MARGIN and max(ratios) <= _LOST_ON_DEVICE
 
         return any(map(may_win, self.goals))
 
@@ -138,10 +126,18 @@ class BackendSelector:
                 close += [t for t in self.runners if t not in winners and self._is_open(t, goal)]
         return list(dict.fromkeys(close))
 
-    def _wins(self, trial: BackendResult, goal: Goal) -> bool:
-        return self.leads_on_device(trial, goal) and not self.is_slow_to_launch(trial, goal)
+    def candidates(self) -> list[BackendResult]:
+        """Give the backends that are worth trying on a server: each goal's winner.
 
-    def leads_on_device(self, trial: BackendResult, goal: Goal) -> bool:
+        Where the default could not be checked alone, that is the fastest right one.
+        """
+        default = self.contest.default
+        if default.fault and default.fault.kind != "wrong":
+            scores = {x: statistics.median(_scores(x, self.goals[0])) for x in self.runners}
+            return sorted(scores, key=scores.__getitem__)[:1]
+        return [x for x in dict.fromkeys(map(self.choice, self.goals)) if x is not default]
+
+    def _leads(self, trial: BackendResult, goal: Goal) -> bool:
         ratios = self.ratios(trial, goal)
         return any(r.outcome is Outcome.FASTER for r in ratios) and not any(
             r.is_behind for r in ratios

@@ -1,6 +1,8 @@
-"""Put the choice for each flag together, into command lines and their times."""
+"""Put the choice for each flag together, into command lines and their lone layers' times."""
 
 import shlex
+from collections.abc import Iterator
+from dataclasses import replace
 
 from narrowbench.harness.records.advice_request import phase_of
 from narrowbench.harness.records.operations import describe
@@ -14,50 +16,30 @@ from narrowbench.reports.analysis.advice.backend_selection import (
     goals_of,
     mixed,
 )
-from narrowbench.reports.analysis.advice.engines import ServerSettings
+from narrowbench.reports.analysis.advice.engines import Choices
 from narrowbench.reports.analysis.advice.findings import (
     ADVISED,
     DEFAULT,
-    Advice,
     BackendFinding,
     CommandLine,
     EngineAdvice,
     FlagFinding,
+    FormatFinding,
     Step,
     Verdict,
 )
 from narrowbench.reports.analysis.advice.memory import weight_bytes
 from narrowbench.reports.analysis.comparison_rules import Outcome
 
-_NEVER_SUMMED = ["attention", "sampling"]
 _CASTS = "the casts of activations to 8 bits, most of which a server fuses into other kernels"
 
 
-def advise(evidence: AdviceResults, path: str | None = None) -> Advice:
-    """Make the advice for each engine. `path` is that of a model on this machine."""
-    question = evidence.question
-    return Advice(
-        model=question.model,
-        needs_path=question.is_local and path is None,
-        needs_own_code=question.needs_own_code,
-        tp_size=question.tp_size,
-        ep_size=question.ep_size,
-        gpu=evidence.run.gpu,
-        memory_bytes=evidence.gpu.memory_bytes if evidence.gpu else None,
-        weight_bytes=weight_bytes(question.as_served(is_fused=False)),
-        mix=question.tokens if question.is_mix else None,
-        engines=[
-            _Adviser(evidence, env, path or question.model).advice() for env in evidence.engines
-        ],
-    )
-
-
-class _Adviser:
-    """Makes the advice for one environment. A list of backends' results has one for each flag."""
+class LayerAdviser:
+    """Advises from the lone layers. A list of backends' results has one for each flag."""
 
     def __init__(self, evidence: AdviceResults, env: str, model: str) -> None:
         self._question, self._engine = evidence.as_served(env), evidence.engines[env]
-        self._env, self._model, self._captured = env, model, evidence.captured[env]
+        self._evidence, self._env, self._model = evidence, env, model
         self._selectors = [
             BackendSelector(contest, self._question) for contest in evidence.contests(env)
         ]
@@ -77,11 +59,44 @@ class _Adviser:
             env=self._env,
             command=command,
             tune_command=self._tune_command(),
-            captured_tokens=self._captured,
+            captured_tokens=None,
             launches=launches,
             flags=list(map(self._flag, self._selectors, advised)),
             left_out=self._left_out(),
+            formats=list(self._formats()),
         )
+
+    def launch(self, purpose: str, choices: Choices) -> CommandLine:
+        """Give the command line for these flags, which need not all choose kernels."""
+        launch = self._launch(purpose, self.trials(choices), self._defaults)
+        settings = self._engine.settings(choices)
+        command = self._engine.command(self._model, self._question, settings)
+        return replace(launch, command=command, settings=settings, choices=choices)
+
+    def trials(self, choices: Choices) -> list[BackendResult]:
+        contests = (selector.contest for selector in self._selectors)
+        return [
+            next((t for t in x.rivals if t.backend.value == choices.get(x.flag.name)), x.default)
+            for x in contests
+        ]
+
+    def _formats(self) -> Iterator[FormatFinding]:
+        weights = [x for x in (*self._question.layers, *self._question.alternatives) if x.op]
+        weights = [layer for layer in weights if layer.kind != "attention"]
+        if not any(layer in weights for layer in self._question.alternatives):
+            return
+        found = {
+            format: self._evidence.in_format(self._env, ("dense", "moe"), format)
+            for format in dict.fromkeys(["bf16", *(layer.format for layer in weights)])
+        }
+        for format, trials in found.items():
+            if trials and found["bf16"]:
+                yield FormatFinding(
+                    format=format,
+                    weight_bytes=weight_bytes([x for x in weights if x.format == format]),
+                    error=max(trial.format_error or 0 for trial in trials),
+                    steps=self._steps(trials, found["bf16"]),
+                )
 
     def _tune_command(self) -> str:
         sizes = {"--tp-sizes": self._question.tp_size, "--ep-sizes": self._question.ep_size}
@@ -112,7 +127,8 @@ class _Adviser:
     ) -> CommandLine:
         flags = [selector.contest.flag for selector in self._selectors]
         pairs = [(flag, trial.backend) for flag, trial in zip(flags, chosen, strict=True)]
-        settings = ServerSettings.of(pairs)
+        choices = {flag.name: item.value for flag, item in pairs if item is not flag.default}
+        settings = self._engine.settings(choices)
         # Where the default has no time, there is nothing to set these layers against.
         own, defaults = (
             [
@@ -137,7 +153,7 @@ class _Adviser:
             purpose=purpose,
             command=self._engine.command(self._model, self._question, settings),
             settings=settings,
-            choices={flag.name: item.value for flag, item in pairs if item is not flag.default},
+            choices=choices,
             steps=self._steps(own, defaults),
             crossings=crossings(
                 summed(new.device_us for new, _ in changed),
@@ -176,11 +192,6 @@ class _Adviser:
                 verdict=self._verdict(selector, trial, advised),
                 fault=trial.fault,
                 needs_slow=trial.backend.is_slow and not self._question.with_slow,
-                is_slow_to_launch=any(
-                    selector.is_slow_to_launch(trial, goal)
-                    and selector.leads_on_device(trial, goal)
-                    for goal in selector.goals
-                ),
                 rounds=trial.rounds,
                 kernel_error=trial.kernel_error,
                 format_error=trial.format_error,
@@ -214,8 +225,6 @@ class _Adviser:
             return "slower" if advised is not default else "unfinished"
         if trial in selector.winners(overall):
             return "faster"
-        if selector.leads_on_device(trial, overall):
-            return "inconclusive"
         ratios = selector.ratios(trial, overall)
         if not any(ratio.is_behind for ratio in ratios):
             is_tied = all(ratio.outcome is Outcome.TIED for ratio in ratios)
@@ -230,11 +239,12 @@ class _Adviser:
         counted = [layer for contest in usable for layer in contest.layers]
         by_format: dict[str, list[str]] = {}
         for layer in self._question.layers:
-            if layer not in counted:
+            if layer not in counted and layer.kind != "attention":
                 by_format.setdefault(layer.format, []).append(layer.name)
         layers = [
             f"the {form} layers ({', '.join(dict.fromkeys(names))})"
             for form, names in by_format.items()
         ]
         casts = [_CASTS] * any(describe(layer.op or "").has_unmeasured_cast for layer in counted)
-        return [*_NEVER_SUMMED, *self._question.left_out, *casts, *layers]
+        attention = ["attention"] * all(layer.kind != "attention" for layer in counted)
+        return [*attention, "sampling", *self._question.left_out, *casts, *layers]

@@ -1,11 +1,13 @@
 """What can be set in a serving engine. Its file in `matrix/vendors/` fills these in."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer
-from narrowbench.harness.records.results import Gpu
+
+# The value of each flag that a command line sets.
+Choices = dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,9 @@ class Backend:
         return has_format and self.op_for(layer) in self.impls
 
 
+_CUBLAS = Backend(value="auto", impls={"bf16-gemm": "torch/bf16"})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Flag:
     name: str
@@ -56,7 +61,7 @@ class Flag:
         There are none if it would also change a layer that cannot be checked.
         """
         own = [layer for layer in question.layers if layer.kind == self.kind]
-        reached = [layer for layer in own if self.kind == "moe" or layer.format != "bf16"]
+        reached = [layer for layer in own if self.kind != "dense" or layer.format != "bf16"]
         return reached if all(map(self.default.is_for, reached)) else []
 
     def rivals(self, question: AdviceRequest) -> list[Backend]:
@@ -69,17 +74,13 @@ class Flag:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Graphs:
-    """The largest step that an engine captures in a CUDA graph, on some GPUs."""
+class LossyFlag:
+    """A flag that has the engine keep some layers in a smaller format than the model's own."""
 
-    tokens: int
-    generation: int | None = None  # The first number of the compute capability.
-    memory_gib: int = 0  # At least.
-
-    def fits(self, gpu: Gpu | None) -> bool:
-        generation = gpu.capability.partition(".")[0] if gpu else None
-        has_room = ((gpu and gpu.memory_bytes) or 0) >= self.memory_gib << 30
-        return has_room and (self.generation is None or str(self.generation) == generation)
+    name: str
+    value: str
+    kinds: list[str]
+    format: str
 
 
 @dataclass(frozen=True)
@@ -89,14 +90,6 @@ class ServerSettings:
     variables: dict[str, str]
     arguments: list[str]
 
-    @classmethod
-    def of(cls, choices: Iterable[tuple[Flag, Backend]]) -> "ServerSettings":
-        chosen = [(flag, backend) for flag, backend in choices if backend is not flag.default]
-        return cls(
-            {name: value for _, backend in chosen for name, value in backend.variables.items()},
-            [word for flag, backend in chosen for word in (flag.name, backend.value)],
-        )
-
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSpec:
@@ -105,16 +98,33 @@ class EngineSpec:
     tp_flag: str
     ep_flag: str
     ep_takes_size: bool  # If not, all the GPUs of TP share the experts, or none do.
-    graphs: list[Graphs]
     flags: list[Flag]
+    # Each takes a number: of pipeline stages, of the largest prefill in a graph, and of any step.
+    pp_flag: str | None = None
+    graph_flag: str | None = None
+    step_flag: str | None = None
+    lossy: list[LossyFlag] = field(default_factory=list)
     # The model types whose shared expert it may run as one more expert.
     fuses_shared: list[str] = field(default_factory=list)
     refuses: list[str] = field(default_factory=list)  # Features of a checkpoint.
     # The value of --quantization, by a method that only a file beside the config states.
     side_file_methods: dict[str, str] = field(default_factory=dict)
 
-    def captured_tokens(self, gpu: Gpu | None) -> int:
-        return next((graphs.tokens for graphs in self.graphs if graphs.fits(gpu)), 0)
+    def default_for(self, layer: AskedLayer) -> Backend | None:
+        if layer.op == "bf16-gemm":
+            return _CUBLAS
+        defaults = (flag.default for flag in self.flags if flag.kind == layer.kind)
+        return next((backend for backend in defaults if backend.is_for(layer)), None)
+
+    def backend(self, flag: Flag, choices: Choices) -> Backend:
+        return next((x for x in flag.backends if x.value == choices.get(flag.name)), flag.default)
+
+    def settings(self, choices: Choices) -> ServerSettings:
+        backends = (self.backend(flag, choices) for flag in self.flags if flag.name in choices)
+        return ServerSettings(
+            {name: value for backend in backends for name, value in backend.variables.items()},
+            [word for pair in choices.items() for word in pair],
+        )
 
     def sharing(self, tp_size: int, ep_size: int) -> list[str]:
         tp = [self.tp_flag, str(tp_size)] * (tp_size > 1)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from narrowbench.harness.records.engine_steps import KernelSum
+from narrowbench.harness.records.advice_request import Traffic
+from narrowbench.harness.records.servers import ServerFacts
 from narrowbench.reports.analysis.advice.backend_results import Fault, FaultKind
 from narrowbench.reports.analysis.advice.engines import ServerSettings
 
@@ -11,7 +12,7 @@ Verdict = (
     Literal["default", "advised", "same", "faster", "mixed", "tie", "inconclusive", "slower"]
     | FaultKind
 )
-DEFAULT, ADVISED = "default", "advised"
+DEFAULT, ADVISED, LOSSY, TRIED = "default", "advised", "lossy", "tried"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,6 @@ class BackendFinding:
     verdict: Verdict
     fault: Fault | None
     needs_slow: bool  # The option, which was not given.
-    is_slow_to_launch: bool  # So that a lead on the device is not advised.
     rounds: int
     kernel_error: float | None
     format_error: float | None
@@ -55,10 +55,35 @@ class FlagFinding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Served:
+    """What a server gives so many users."""
+
+    users: int
+    tokens_per_second: float
+    first_token_ms: float
+    token_ms: float
+    is_measured: bool  # If not, it is scaled from one GPU's share of the model.
+    starts: int
+    # Of the tokens a second, over the default's.
+    speedup: float | None
+    speedup_interval: tuple[float, float] | None
+    search_tokens_per_second: float  # In the start by which it was chosen.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracedStep:
+    phase: str
+    tokens: int
+    wall_us: float
+    device_us: float
+    parts_us: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
 class CommandLine:
     """One way to start the engine."""
 
-    purpose: str  # DEFAULT, ADVISED, or the phase that it is best for.
+    purpose: str  # DEFAULT, ADVISED, LOSSY, TRIED, or the phase that its layers are best for.
     command: str
     settings: ServerSettings
     choices: dict[str, str]  # By flag, where it is not the default.
@@ -67,40 +92,28 @@ class CommandLine:
     crossings: list[int]
     mix_speedup: float | None = None
     mix_speedup_interval: tuple[float, float] | None = None
+    is_lossy: bool = False
+    added_errors: dict[str, float] = field(default_factory=dict)  # By the lossy flag.
+    # From a real server.
+    served: list[Served] = field(default_factory=list)
+    server: ServerFacts | None = None
+    traced: list[TracedStep] = field(default_factory=list)
+    failure: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepChange:
-    """A step of the real engine, beside the same step with the default flags."""
+class FormatFinding:
+    """A BF16 model's weights in one format, as lone layers under the engine's default."""
 
-    time_us: float
-    change_us: float | None
-    change_interval: tuple[float, float] | None
-    predicted_change_us: float | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class PredictionGap:
-    """The kernel that does most to put a step's prediction off, in the direction that it is off."""
-
-    kernel: str
-    predicted: KernelSum
-    traced: KernelSum
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckedStep:
-    tokens: int
-    # The time of the measured layers on the device.
-    predicted_us: float
-    traced_us: float
-    gap: PredictionGap | None  # None where the two are near.
-    device: StepChange
+    format: str
+    weight_bytes: int
+    error: float
+    steps: list[Step]  # Their speedups are over BF16.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
-    """What `--verify` found for one launch, on the cut-down model."""
+    """What `--verify` found for one launch."""
 
     purpose: str
     blocks: int
@@ -108,7 +121,7 @@ class Check:
     failure: str | None
     missing_kernels: list[str]
     is_slower: bool  # Than the default, beyond the noise, at what the launch is for.
-    steps: list[CheckedStep]
+    steps: list[TracedStep]
 
     @property
     def holds(self) -> bool:
@@ -120,11 +133,21 @@ class EngineAdvice:
     env: str
     command: str  # The advised one.
     tune_command: str
-    captured_tokens: int
+    captured_tokens: int | None  # By default, if a server said so.
     launches: list[CommandLine]  # The default first. Without an ADVISED one, it is the advice.
     flags: list[FlagFinding]
     left_out: list[str]
     checks: list[Check] = field(default_factory=list)
+    formats: list[FormatFinding] = field(default_factory=list)
+    pp_size: int = 1
+    is_finished: bool = True  # Whether every server that was to be tried has been.
+
+    def launch(self, purpose: str) -> CommandLine | None:
+        return next((item for item in self.launches if item.purpose == purpose), None)
+
+    @property
+    def advised(self) -> CommandLine:
+        return self.launch(ADVISED) or self.launches[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,4 +161,5 @@ class Advice:
     memory_bytes: int | None
     weight_bytes: int  # Of the measured layers, on one GPU.
     mix: list[int] | None
+    traffic: Traffic | None
     engines: list[EngineAdvice]

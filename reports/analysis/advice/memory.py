@@ -1,20 +1,26 @@
 """Whether a model fits the GPU. Measuring its layers one at a time does not show that."""
 
-from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer
+import math
 
-_BITS = {"bf16": 16, "mxfp4": 4, "nvfp4": 4, "int4": 4}  # The other formats are FP8.
+from narrowbench.harness.records.advice_request import AskedLayer
+
+_BITS = {"bf16": 16, "fp16": 16, "mxfp4": 4, "nvfp4": 4, "int4": 4}  # The other formats are FP8.
 # An engine leaves about a tenth of the memory alone, and its KV cache must fit in the rest.
-_MOST_OF_MEMORY = 0.9
+_MOST_OF_MEMORY = 0.85
 
 
-def weight_bytes(question: AdviceRequest) -> int:
-    """Give a lower bound on one GPU's weights: the measured layers alone, without their scales."""
-    layers = (layer for layer in question.layers if layer.op)
-    return sum(x.count * _elements(x) * _BITS.get(x.format, 8) for x in layers) // 8
+def weight_bytes(layers: list[AskedLayer]) -> int:
+    """Give the bytes of the measured layers' weights, without their scales."""
+    weighted = (layer for layer in layers if layer.op and layer.kind != "attention")
+    return sum(x.count * _elements(x) * bits_of(x.format) for x in weighted) // 8
 
 
-def fills_the_gpu(weights: int, memory: int) -> bool:
-    return weights > _MOST_OF_MEMORY * memory
+def bits_of(format: str) -> int:
+    return _BITS.get(format, 8)
+
+
+def pipeline_stages(weights: int, memory: int) -> int:
+    return max(1, math.ceil(weights / (_MOST_OF_MEMORY * memory)))
 
 
 def _elements(layer: AskedLayer) -> int:

@@ -7,9 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-
-from narrowbench.harness.adapters import engine as servers
-from narrowbench.harness.adapters.common.dummy_routing import spread_routing
 from narrowbench.harness.records.engine_steps import (
     EngineJob,
     KernelSum,
@@ -17,15 +14,18 @@ from narrowbench.harness.records.engine_steps import (
     WantedStep,
     sums_by_function,
 )
+from narrowbench.harness.worker.engine_steps import read_traces
+from narrowbench.reports.analysis.advice.verification import Start, Verification, wanted_steps
+
+from narrowbench.harness.adapters import engine as servers
+from narrowbench.harness.adapters.common.dummy_routing import spread_routing
 from narrowbench.harness.records.results import Activity
 from narrowbench.harness.worker.contract.flags import parsed
-from narrowbench.harness.worker.engine_steps import read_traces
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models import lookup
 from narrowbench.matrix.catalog.models.layers import Checkpoint
 from narrowbench.matrix.catalog.models.truncation import cut_down
 from narrowbench.matrix.commands.advise.files import advice_of, open_evidence, write_verification
-from narrowbench.reports.analysis.advice.verification import Start, Verification, wanted_steps
 from tests.matrix.advice.races import QWEN, Advised, plan, race, taking
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from narrowbench.harness.records.text import SLOW_SUITE
+from narrowbench.harness.records.text import slow_lines
 from narrowbench.matrix import cli
 from narrowbench.matrix.base.errors import SetupError, UsageError
 from narrowbench.matrix.catalog.environments.locks import Lock, read_lock, write_lock
@@ -184,7 +184,7 @@ def test_a_backend_that_compiles_for_minutes_runs_only_when_asked_for(selection,
     planned = make_plan(MATRIX, load_suites(), MATRIX.select(["vllm"]), chosen)
     assert ("vllm/flashinfer-cutlass" in {cell.impl for cell in planned.cells}) is is_planned
     assert planned.slow_left_out == (
-        [] if is_planned else ["vllm/flashinfer-cutlass", "vllm/humming"]
+        [] if is_planned else ["moe vllm/flashinfer-cutlass", "moe vllm/humming"]
     )
 
 
@@ -216,15 +216,15 @@ def test_attention_plans_only_the_backends_that_are_for_a_layer(capsys):
     assert "turboquant" not in cells
 
 
-def test_a_run_leaves_slow_backends_out_of_one_suite_alone():
-    """Results store only their names, so a report takes their suite from `SLOW_SUITE`."""
-    matrix, suites = load_matrix(), load_suites()
-    envs = matrix.select(["vllm", "sglang"])
-    plans = {
-        name: make_plan(matrix, suites, envs, Selection(suites=[name], quick=True))
-        for name in matrix.runnable(suites, envs)
-    }
-    assert [name for name, plan in plans.items() if plan.slow_left_out] == [SLOW_SUITE]
+def test_slow_backends_are_named_under_their_own_suite():
+    stored = ["attention sglang/trtllm-mha", "moe vllm/humming", "vllm/flashinfer-cutlass"]
+    opening = "as slow to compile, which --slow adds:"
+    assert slow_lines(stored, {"attention"}) == [
+        f"Left out of attention {opening} sglang/trtllm-mha."
+    ]
+    assert slow_lines(stored, {"moe", "fp8-gemm"}) == [
+        f"Left out of moe {opening} vllm/flashinfer-cutlass, vllm/humming."
+    ]
 
 
 def test_a_shape_that_does_not_fit_the_named_suite_is_told_which_axes_are_wrong():

@@ -1,0 +1,1 @@
+"""Measure a real server, on dummy weights."""

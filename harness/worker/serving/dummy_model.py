@@ -1,0 +1,51 @@
+"""Write a model that has no weights: its config, and a tokenizer that is made up."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+# What a family's checkpoints state and the engines read, but transformers has no default for.
+_UNSTATED = {
+    "deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+}
+_END = "<|endoftext|>"
+
+
+def write_model(files: dict[str, str], folder: Path) -> int:
+    """Write it into a new folder, and give the size of its vocabulary."""
+    from transformers import AutoConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    config = json.loads(files["config.json"])
+    if "architectures" not in config:  # A built-in model has its sizes alone.
+        config = AutoConfig.for_model(**config).to_dict() | {
+            "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]],
+            "dtype": "bfloat16",
+            **_UNSTATED.get(config["model_type"], {}),
+        }
+    size: int = (config.get("text_config") or config).get("vocab_size") or (
+        AutoConfig.for_model(**config).get_text_config().vocab_size
+    )
+    made = {
+        "config.json": config,
+        "tokenizer.json": _tokenizer(size),
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END},
+    }
+    folder.mkdir()
+    for name, text in (files | {name: json.dumps(x) for name, x in made.items()}).items():
+        (folder / Path(name).name).write_text(text, encoding="utf-8")
+    return size
+
+
+def _tokenizer(size: int) -> dict[str, Any]:
+    """Give each token a word, so that the server turns its output into text as it usually does."""
+    letters = map(chr, range(ord("!"), ord("~") + 1))
+    words = [_END, *letters, "Ġ", *(f"Ġw{number}" for number in range(size))][:size]
+    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": bytewise,
+        "decoder": bytewise,
+        "model": {"type": "BPE", "vocab": {word: i for i, word in enumerate(words)}, "merges": []},
+    }

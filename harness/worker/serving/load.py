@@ -1,0 +1,89 @@
+"""Load a server with users who each send a new request as soon as the last is answered."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from narrowbench.harness.records.servers import Latency
+from narrowbench.harness.worker.serving.client import Client
+
+# Lengths vary by this much either way, or the users would keep in step.
+SPREAD = 0.2
+# A window takes at least this long. It goes on for a prompt from each user, but not past the most.
+LEAST_WINDOW_S, MOST_WINDOW_S = 3.0, 15.0
+_FEWEST_PROMPTS, _MOST_WINDOWS, _STEADY = 4, 6, 1.05
+_UNSTEADY = f"its rate was still changing after {_MOST_WINDOWS} windows"
+# Their multiples spread evenly over 0 to 1, so that even a few requests have the mean lengths.
+_STRIDES = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
+
+
+@dataclass(frozen=True)
+class Served:
+    token_us: list[float]  # The wall time for each generated token, in each window that counts.
+    latency: Latency
+    notes: list[str]
+
+
+async def serve(client: Client, users: int, prompt_tokens: int, output_tokens: int) -> Served:
+    """Measure in windows, until two in a row agree. An engine compiles during the first ones."""
+    lengths = _lengths(prompt_tokens, output_tokens)
+
+    async def user(place: int) -> None:
+        # Each starts part of the way through its output, as if the server had long been busy.
+        prompt, output = next(lengths)
+        done = min(output * place // users, output - 1)
+        await client.complete(prompt + done, output - done)
+        while True:
+            await client.complete(*next(lengths))
+
+    async with client.running(map(user, range(users))):
+        await client.until_all_have_begun()
+        starts, times = list[float](), list[float]()
+        while len(times) < _MOST_WINDOWS and not _agree(times):
+            starts.append(time.perf_counter())
+            times.append(await _window(client, max(users, _FEWEST_PROMPTS)))
+        latency = _latency(client, starts[-2])
+    return Served(times[-2:], latency, [] if _agree(times) else [_UNSTEADY])
+
+
+def _lengths(prompt_tokens: int, output_tokens: int) -> Iterator[tuple[int, int]]:
+    for number in count():
+        prompt, output = (1 + SPREAD * (2 * ((0.5 + number * x) % 1) - 1) for x in _STRIDES)
+        yield max(1, round(prompt * prompt_tokens)), max(2, round(output * output_tokens))
+
+
+def _agree(times: list[float]) -> bool:
+    return len(times) > 1 and max(times[-2:]) <= _STEADY * min(times[-2:])
+
+
+async def _window(client: Client, prompts: int) -> float:
+    """Give the µs for each token.
+
+    It ends as a request is sent, so that few users' window holds whole requests.
+    """
+    start, tokens, sent = time.perf_counter(), client.tokens, len(client.requests)
+    while True:
+        before = len(client.requests)
+        await client.pause()
+        seconds, after = time.perf_counter() - start, len(client.requests)
+        is_full = seconds >= LEAST_WINDOW_S and after > before and after - sent >= prompts
+        if (is_full or seconds >= MOST_WINDOW_S) and client.tokens > tokens:
+            return round(seconds * 1e6 / (client.tokens - tokens), 3)
+
+
+def _latency(client: Client, since: float) -> Latency:
+    """Give the medians of the requests since a moment, or of all if they were too long for that."""
+    begun = [x for x in client.requests if x.tokens]
+    going = [x for x in begun if x.tokens > x.first_tokens] or begun
+    firsts = [x for x in begun if x.sent >= since] or begun
+    longest = max(x.tokens for x in going)
+    # A request that has only just begun has met few of the others' prompts.
+    rests = [x for x in going if x.first >= since and 2 * x.tokens >= longest] or going
+    each = ((x.last - x.first) / max(1, x.tokens - x.first_tokens) for x in rests)
+    return Latency(
+        first_token_ms=round(1e3 * statistics.median(x.first - x.sent for x in firsts), 3),
+        token_ms=round(1e3 * statistics.median(each), 3),
+    )

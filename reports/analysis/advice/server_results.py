@@ -1,0 +1,80 @@
+"""The rows of one server. Their `impl` names its flags, as in vllm/moe-backend=triton."""
+
+import statistics
+from dataclasses import dataclass
+
+from narrowbench.harness.records.advice_request import Traffic
+from narrowbench.harness.records.cells import Cell
+from narrowbench.harness.records.operations.servers import SERVING, STEP, SUITE
+from narrowbench.harness.records.results import Measurement
+from narrowbench.harness.records.servers import ServerFacts
+from narrowbench.reports.analysis.advice.engines import Choices
+
+# The search has the first start of a server. The later ones are those of --verify.
+SEARCH_ROUND = 1
+
+
+def launch_name(vendor: str, choices: Choices) -> str:
+    flags = "+".join(f"{flag.removeprefix('--')}={value}" for flag, value in choices.items())
+    return f"{vendor}/{flags or 'default'}"
+
+
+def choices_of(impl: str) -> Choices:
+    pairs = (pair.partition("=") for pair in impl.partition("/")[2].split("+"))
+    return {f"--{flag}": value for flag, _, value in pairs if value}
+
+
+def server_cells(traffic: Traffic, env: str, impl: str, round: int) -> list[Cell]:
+    """Give what one start measures. Traces come last, since the first slows the host for good."""
+    lengths = {"prompt_tokens": traffic.prompt_tokens, "output_tokens": traffic.output_tokens}
+    cases: list[tuple[str, dict[str, int | str]]] = [
+        (SERVING, {"users": users, **lengths}) for users in traffic.users
+    ]
+    if round == SEARCH_ROUND:
+        decodes = traffic.decodes
+        cases += [(STEP, {"m": 1, "q": tokens, "context": tokens}) for tokens in traffic.prefills]
+        cases += [(STEP, {"m": decodes[len(decodes) // 2], "q": 1, "context": traffic.context})]
+    return [Cell(env=env, suite=SUITE, op=op, case=x, impl=impl, round=round) for op, x in cases]
+
+
+@dataclass(frozen=True, eq=False)
+class ServerResult:
+    choices: Choices
+    impl: str
+    rows: list[Measurement]
+
+    @property
+    def failure(self) -> str | None:
+        """Say why some load got no time, if so. Single steps only explain the result."""
+        loads = (row for row in self.rows if row.op == SERVING)
+        failed = (x for x in loads if not (x.status == "ok" and x.latency and x.server))
+        return next((row.reason or "it gave no times" for row in failed), None)
+
+    @property
+    def search(self) -> "ServerResult":
+        """Give the result as the search saw it."""
+        rows = [row for row in self.rows if row.round == SEARCH_ROUND]
+        return ServerResult(self.choices, self.impl, rows)
+
+    @property
+    def verifying_starts(self) -> int:
+        return len({row.round for row in self.rows} - {SEARCH_ROUND})
+
+    def loads(self, users: int) -> list[Measurement]:
+        """Give a row from each start. The search's counts only alone, since it picked the lucky."""
+        rows = [x for x in self.rows if x.op == SERVING and x.case.get("users") == users]
+        timed = [row for row in rows if row.status == "ok" and row.latency and row.server]
+        return [row for row in timed if row.round > SEARCH_ROUND] or timed
+
+    def token_us(self, users: int) -> list[float]:
+        return [statistics.median(row.samples_us) for row in self.loads(users)]
+
+    @property
+    def facts(self) -> ServerFacts | None:
+        """Give those of the last start, which had the least to compile."""
+        rows = sorted(self.rows, key=lambda row: -row.round)
+        return next((row.server for row in rows if row.server), None)
+
+    @property
+    def steps(self) -> list[Measurement]:
+        return [row for row in self.rows if row.op == STEP and row.status == "ok" and row.kernels]

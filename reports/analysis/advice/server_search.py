@@ -1,0 +1,166 @@
+"""Which flags to try on a real server, and which to keep.
+
+It tries one change at a time, on top of the best so far. Each choice follows from the stored rows
+alone, so planning, a resumed run and a later report all take the same path.
+"""
+
+import math
+import statistics
+from collections.abc import Iterator
+
+from narrowbench.harness.records.advice_request import phase_of
+from narrowbench.harness.records.cells import Cell
+from narrowbench.reports.analysis.advice.backend_results import AdviceResults, BackendResult
+from narrowbench.reports.analysis.advice.backend_selection import MARGIN, BackendSelector
+from narrowbench.reports.analysis.advice.engines import Choices, LossyFlag
+from narrowbench.reports.analysis.advice.memory import pipeline_stages
+from narrowbench.reports.analysis.advice.server_results import (
+    SEARCH_ROUND,
+    ServerResult,
+    launch_name,
+    server_cells,
+)
+from narrowbench.reports.analysis.advice.step_parts import device_us, tokens_of
+
+# Where the host sets the pace, two starts of one server differ by this much.
+_NOISE = 0.05
+# A step that lasts this many times as long as its kernels waits for the host.
+_HOST_BOUND = 1.1
+_GRAPH_GRID, _LARGEST_STEP = 512, 32768
+
+
+class ServerSearch:
+    def __init__(self, evidence: AdviceResults, env: str) -> None:
+        self._evidence, self._env, self._engine = evidence, env, evidence.engines[env]
+        self._question = evidence.as_served(env)
+        assert self._question.traffic is not None
+        self._traffic = self._question.traffic
+        self._vendor = next(x.vendor for x in evidence.run.environments if x.name == env)
+        self._selectors = [BackendSelector(x, self._question) for x in evidence.contests(env)]
+        self.tried: list[ServerResult] = []  # The default first.
+        self.lacking: list[Cell] = []  # Of the server that is to start next.
+        self.best: ServerResult | None = None
+        self.lossy: ServerResult | None = None  # If it is faster still.
+        self._search()
+
+    @property
+    def stages(self) -> int:
+        """Give the pipeline stages that the model needs, to fit."""
+        gpu, has_flag = self._evidence.gpu, self._engine.pp_flag is not None
+        memory = gpu.memory_bytes if gpu and has_flag else None
+        return pipeline_stages(self._question.weight_bytes, memory) if memory else 1
+
+    def to_verify(self) -> list[Cell]:
+        """Give the next start of --verify. Servers take turns, so a drift falls on all alike."""
+        shown = [x for x in dict.fromkeys([*self.tried[:1], self.best, self.lossy]) if x]
+        for round in range(SEARCH_ROUND + 1, SEARCH_ROUND + 1 + self._question.rounds):
+            for result in (x for x in shown if not x.failure):
+                if lacking := self._lacking(result, round):
+                    return lacking
+        return []
+
+    def lossy_flags(self) -> dict[str, tuple[LossyFlag, list[BackendResult]]]:
+        """Give those that the model can take, by name, with the lone layers that checked each."""
+        return {
+            flag.name: (flag, checked)
+            for flag in self._engine.lossy
+            if any(layer.kind in flag.kinds for layer in self._question.alternatives)
+            if (checked := self._evidence.in_format(self._env, flag.kinds, flag.format))
+        }
+
+    def _search(self) -> None:
+        fitting = {self._engine.pp_flag or "": str(self.stages)} if self.stages > 1 else {}
+        if not (default := self._try(fitting)) or default.search.failure:
+            return
+        # A default that is wrong gives way, whatever that costs.
+        wrong = (x for x in self._selectors if (f := x.contest.default.fault) and f.kind == "wrong")
+        mended = {x.contest.flag.name: t.backend.value for x in wrong for t in x.candidates()[:1]}
+        self.best = self._try(fitting | mended) if mended else default
+        if not self.best or self.best.search.failure:
+            self.best = None
+            return
+        for change in self._changes(default):
+            if self._goes_together(choices := self.best.choices | change):
+                if not (trial := self._try(choices)):
+                    return
+                self.best = trial if self._beats(trial, self.best) else self.best
+        lossy = [flag for flag, _ in self.lossy_flags().values()]
+        # In another format, only the default's kernels were checked.
+        reset = {x.name for x in self._engine.flags if any(x.kind in own.kinds for own in lossy)}
+        kept = {name: value for name, value in self.best.choices.items() if name not in reset}
+        if lossy and (trial := self._try(kept | {flag.name: flag.value for flag in lossy})):
+            self.lossy = trial if self._beats(trial, self.best) else None
+
+    def _try(self, choices: Choices) -> ServerResult | None:
+        """Give a server's result, or note that it is still to be measured."""
+        impl = launch_name(self._vendor, choices)
+        if known := next((x for x in self.tried if x.impl == impl), None):
+            return known
+        rows = [x for x in self._evidence.server_rows if (x.env, x.impl) == (self._env, impl)]
+        result = ServerResult(choices, impl, rows)
+        self.lacking = self._lacking(result, SEARCH_ROUND)
+        self.tried += [] if self.lacking else [result]
+        return None if self.lacking else result
+
+    def _lacking(self, result: ServerResult, round: int) -> list[Cell]:
+        stored = {row.key for row in result.rows}
+        cells = server_cells(self._traffic, self._env, result.impl, round)
+        return [cell for cell in cells if cell.key not in stored]
+
+    def _beats(self, new: ServerResult, old: ServerResult) -> bool:
+        if new.search.failure:
+            return False
+        ratios = [
+            new.search.token_us(n)[0] / old.search.token_us(n)[0] for n in self._traffic.users
+        ]
+        return statistics.geometric_mean(ratios) < 1 / (1 + MARGIN) and max(ratios) <= 1 + _NOISE
+
+    def _goes_together(self, choices: Choices) -> bool:
+        backends = {flag.name: self._engine.backend(flag, choices) for flag in self._engine.flags}
+        values = {name: backend.value for name, backend in backends.items()}
+        return all(backend.goes_with(values) for backend in backends.values())
+
+    def _changes(self, default: ServerResult) -> Iterator[Choices]:
+        """Give what is worth a start. Graphs are first: in a wait, no kernel gains."""
+        facts, engine = default.search.facts, self._engine
+        assert facts is not None
+        if engine.graph_flag and (tokens := _graph_tokens(default)) > facts.captured_tokens:
+            yield {engine.graph_flag: str(min(tokens, facts.step_tokens))}
+        for selector in self._selectors:
+            for trial in selector.candidates():
+                if self._may_show(selector.contest.default, trial, default):
+                    yield {selector.contest.flag.name: trial.backend.value}
+        if engine.step_flag and facts.step_tokens < min(self._traffic.prompt_tokens, _LARGEST_STEP):
+            yield {engine.step_flag: str(2 * facts.step_tokens)}
+
+    def _may_show(self, old: BackendResult, new: BackendResult, default: ServerResult) -> bool:
+        """Tell whether a backend saves more in some step than a server's noise would hide."""
+        if old.fault or not default.steps:
+            return True
+
+        def whole_us(tokens: int) -> float:
+            if phase_of(tokens) == "decode":
+                users = min(self._traffic.users, key=lambda users: abs(users - tokens))
+                return default.search.token_us(users)[0] * users
+            step = max(default.steps, key=tokens_of)
+            return device_us(step) * tokens / tokens_of(step)
+
+        return any(
+            (statistics.median(times) - statistics.median(new.device_us[tokens])) / self.stages
+            > MARGIN * whole_us(tokens)
+            for tokens, times in old.device_us.items()
+        )
+
+
+def _graph_tokens(default: ServerResult) -> int:
+    """Give the size of step up to which the GPU waits for the host, or 0 if it never does.
+
+    The host's time for a step hardly depends on its tokens, and the GPU's grows with them.
+    """
+    prefills = [row for row in default.steps if row.case.get("q") != 1]
+    waits = [x.host_us for x in prefills if x.host_us and x.host_us > _HOST_BOUND * device_us(x)]
+    if not waits:
+        return 0
+    largest = max(prefills, key=tokens_of)
+    even = max(waits) * tokens_of(largest) / device_us(largest)
+    return min(tokens_of(largest), _GRAPH_GRID * math.ceil(even / _GRAPH_GRID))

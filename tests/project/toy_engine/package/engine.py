@@ -1,0 +1,91 @@
+"""A server that gives each request a token every 10 ms, or every 5 with `--experts once`."""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+from aiohttp import web
+
+from narrowbench.harness.adapters import engine
+from narrowbench.harness.records.servers import Limits
+
+LONGEST_PROMPT, PROMPT_S = 2000, 0.02
+watchers = []
+
+
+def hold_the_model(loaded):
+    if os.environ.get("TOY_TROUBLE") == "too large":
+        raise MemoryError("the weights do not fit")
+    limits = Limits(captured_tokens=64, step_tokens=2048, cache_tokens=10**6, cache_bytes=1 << 30)
+    for on_load in watchers:
+        on_load(torch.nn.Linear(1, 1), lambda: limits)
+    loaded.set()
+    while True:
+        time.sleep(1)
+
+
+def application(options):
+    async def models(request):
+        return web.json_response({"data": [{"id": "toy"}]})
+
+    async def complete(request):
+        body = await request.json()
+        if request.headers["Authorization"] != f"Bearer {options.key}":
+            raise web.HTTPUnauthorized
+        if len(body["prompt"]) > LONGEST_PROMPT:
+            raise web.HTTPBadRequest(text="the prompt is too long")
+        await (reply := web.StreamResponse()).prepare(request)
+        first, step_s = time.monotonic() + PROMPT_S, 0.005 if options.experts == "once" else 0.01
+        for count in range(body["max_tokens"]):
+            await asyncio.sleep(first + count * step_s - time.monotonic())
+            usage = json.dumps({"usage": {"completion_tokens": count + 1}})
+            await reply.write(f"data: {usage}\n\n".encode())
+        return reply
+
+    app = web.Application()
+    app.add_routes([web.get(path, models) for path in ("/health", "/v1/models")])
+    app.add_routes([web.post("/v1/completions", complete)])
+    return app
+
+
+class Toy(engine.Engine):
+    def parse(self, arguments):
+        parser = argparse.ArgumentParser()
+        for name in ("command", "model", "--port", "--key", "--experts", "--graphs"):
+            parser.add_argument(name)
+        return parser.parse_args(arguments)
+
+    configure = parse
+
+    def reads_variable(self, name):
+        return False
+
+    def is_quantised(self, configured):
+        return False
+
+    def dummy_server(self, model, port, key):
+        return ["serve", str(model), "--port", str(port), "--key", key]
+
+    def main(self):
+        options, context = self.parse(sys.argv[1:]), multiprocessing.get_context("spawn")
+        holder = context.Process(target=hold_the_model, args=[loaded := context.Event()])
+        holder.start()
+        while not loaded.wait(0.1):
+            if not holder.is_alive():
+                raise RuntimeError("see above")
+        if file := os.environ.get("TOY_PIDS"):
+            Path(file).write_text(f"{os.getpid()} {holder.pid}\n")
+        place = {"host": engine.LOOPBACK, "port": int(options.port)}
+        web.run_app(application(options), **place, handler_cancellation=True)
+
+    def watch_loading(self, on_load):
+        watchers.append(on_load)
+
+
+ENGINE = Toy()

@@ -305,31 +305,24 @@ def _alternative_cells(env: str, engine: EngineSpec, question: AdviceRequest) ->
 
 
 def _require_a_choice(cells: dict[str, list[Cell]], share: ModelShard, *, is_named: bool) -> None:
-    idle = [env for env, own in cells.items() if not own]
+    """Refuse a model for which no flag can be measured. An engine that was not named is emptied."""
+    measured = {name for suite in load_suites().values() for name in suite.weight_formats}
+    formats = dict.fromkeys(layer.format for layer in share.layers)
+    is_known = formats.keys() <= {*measured, "bf16"}
+    # Attention alone says nothing of a format that the engines may not even load.
+    idle = [env for env, own in cells.items() if all(x.op == "attention" for x in own)]
+    idle = [env for env in idle if not (cells[env] and is_known)]
     if not idle:
         return
-    kinds = dict.fromkeys(
-        layer.format + " with dynamic activation scales" * layer.dynamic_scales
-        for layer in share.layers
-    )
     lack = (
         f"there is no advice in {' or '.join(idle)} for {share.name}, "
-        f"whose layers are in {', '.join(kinds)}"
+        f"whose layers are in {', '.join(formats)}"
     )
-    if not is_named and len(idle) < len(cells):
-        terminal.warn(lack)
-        return
-    measured = {name for suite in load_suites().values() for name in suite.weight_formats}
-    can_run = all(layer.format in measured for layer in share.layers)
-    is_known = all(layer.format in {*measured, "bf16"} for layer in share.layers)
-    flags = "serve it with the default flags" if is_known else "the engines may not load it"
-    raise UsageError(
-        f"{lack}; {flags}. Advice covers attention, experts, and dense layers in "
-        "fp8-block. For vLLM alone, it also covers fp8-channel, int8-channel, int4, and fp8-tensor "
-        "with static activation scales"
-        + ". To compare its kernels, give the model to `narrowbench run --models`"
-        * can_run
-    )
+    if is_named or len(idle) == len(cells):
+        flags = "serve it with the default flags" if is_known else "the engines may not load it"
+        raise UsageError(f"{lack}; {flags}")
+    terminal.warn(lack)
+    cells.update({env: [] for env in idle})
 
 
 def _require_planned(

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -38,9 +40,55 @@ def test_it_is_run(root, tmp_path):
     assert rows == [("toy/default", "ok"), ("toy/once", "ok")]
 
 
-def test_it_is_advised(root, tmp_path):
+@pytest.fixture
+def advise(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MODEL))
-    options = ["--m=8", *ON_CPU, "--out", tmp_path / "out"]
-    result = narrowbench("advise", tmp_path, "toy", *options, root=root)
+    traffic = ["--users=4", "--prompt-tokens=100", "--output-tokens=32"]
+    return ["advise", tmp_path, "toy", "--m=8", *traffic, *ON_CPU, "--out", tmp_path / "out"]
+
+
+def test_it_is_advised_on_its_own_server(root, advise, tmp_path):
+    result = narrowbench(*advise, "--rounds=2", "--max-rounds=2", root=root)
     assert result.returncode == 0, result.stderr
     assert f"toy serve {tmp_path} --experts once" in result.stdout
+    (engine,) = json.loads((tmp_path / "out/advice.json").read_text())["engines"]
+    default, advised = (launch["served"][0] for launch in engine["launches"])
+    # A request takes 20 ms for its first token, and 10 or 5 for each of the other 31.
+    assert default["tokens_per_second"] == pytest.approx(4 * 32 / 0.33, rel=0.15)
+    assert (default["token_ms"], advised["token_ms"]) == pytest.approx((10, 5), rel=0.15)
+    assert advised["first_token_ms"] >= 20
+    rows = [row for row in contenders(tmp_path / "out") if row["case"].get("q") == 2048]
+    assert ["the prompt is too long" in row["reason"] for row in rows] == [True, True]
+
+
+def test_a_server_that_cannot_start_is_named_with_its_first_cause(root, advise, monkeypatch):
+    monkeypatch.setenv("TOY_TROUBLE", "too large")
+    result = narrowbench(*advise, "--rounds=2", "--max-rounds=2", "--verify", root=root)
+    assert result.returncode == 1
+    assert "the server stopped: MemoryError: the weights do not fit" in result.stdout
+
+
+def test_no_server_outlives_a_command_that_is_killed(root, advise, tmp_path, monkeypatch):
+    def wait_until(condition):
+        deadline = time.monotonic() + 300
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+    def is_running(pid):
+        return subprocess.run(["ps", "-o", "stat=", pid], capture_output=True).stdout[:1] in (
+            b"R",
+            b"S",
+            b"D",
+        )
+
+    monkeypatch.setenv("TOY_PIDS", str(file := tmp_path / "pids"))
+    arguments = [*advise, "--rounds=2", "--max-rounds=2"]
+    with subprocess.Popen([sys.executable, root / "narrowbench", *arguments]) as command:
+        try:
+            wait_until(lambda: file.exists() and file.read_text().endswith("\n"))
+            pids = file.read_text().split()
+            assert list(map(is_running, pids)) == [True, True]
+        finally:
+            command.kill()
+    wait_until(lambda: not any(map(is_running, pids)))

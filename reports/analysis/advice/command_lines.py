@@ -52,7 +52,8 @@ class LayerAdviser:
         if advised != self._defaults:
             launches.append(self._launch(ADVISED, advised, self._defaults))
         command = launches[-1].command
-        for goal in phases:
+        # In a prefill the GPU may wait for the host, so only a server can show a gain there.
+        for goal in (goal for goal in phases if goal.name == "decode"):
             if (chosen := self._choices(goal)) != advised:
                 launches.append(self._launch(goal.name, chosen, advised))
         return EngineAdvice(

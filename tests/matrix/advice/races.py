@@ -8,7 +8,6 @@ from narrowbench.harness.records.results import METHODS, Activity, Gpu, Measurem
 from narrowbench.matrix.base.source import Harness
 from narrowbench.matrix.commands.advise.files import advice_files
 from narrowbench.matrix.planning.advice import Effort, plan_advice
-from narrowbench.matrix.planning.advice_rounds import next_stage
 from narrowbench.matrix.planning.selection import Selection
 
 QWEN = "Qwen/Qwen3-30B-A3B-FP8"
@@ -17,8 +16,10 @@ H100 = Gpu(name="Test GPU", capability="9.0", card="0", memory_bytes=79 << 30)
 STEADY = (1, 1.002, 0.998, 1.001, 0.999, 1)
 
 
-def plan(model=QWEN, envs=("vllm",), *, with_slow=False, **selection):
-    effort = Effort(rounds=3, with_slow=with_slow)
+def plan(model=QWEN, envs=("vllm",), *, with_slow=False, servers=None, **selection):
+    """`servers` has further fields of the effort. Without it, only lone layers are measured."""
+    fields = {"with_servers": False} if servers is None else servers
+    effort = Effort(rounds=3, with_slow=with_slow, **fields)
     chosen = Selection(models=[str(model)], **selection)
     return plan_advice(list(envs), chosen, METHODS["cuda"], effort, None)
 
@@ -51,7 +52,8 @@ def row_of(cell, run, outcomes):
     return replace(Measurement.pending(cell, run.method, run.run), **fields | outcome(cell))
 
 
-def race(folder, outcomes, order=None, *, gpu=H100, most_rows=None, harness=None):
+def race(folder, outcomes, order=None, *, gpu=H100, most_rows=None, harness=None, server=None):
+    """`server` gives the fields of a server's row, from its cell."""
     order = order or plan()
     run = order.describe(gpu.name, harness or Harness("0" * 64, {}))
     folder.mkdir(exist_ok=True)
@@ -74,10 +76,16 @@ def race(folder, outcomes, order=None, *, gpu=H100, most_rows=None, harness=None
     ]
     cells = order.plan
     while cells:
-        records += [row_of(cell, run, outcomes) for cell in cells]
+        records += [
+            replace(Measurement.pending(x, run.method, run.run), process="worker", **server(x))
+            if x.is_server
+            else row_of(x, run, outcomes)
+            for x in cells
+        ]
         lines = [jsonl.encode(record) + "\n" for record in records[:most_rows]]
         (folder / "rows.jsonl").write_text("".join(lines))
-        cells = next_stage(folder) if len(lines) == len(records) else []
+        is_whole = len(lines) == len(records)
+        cells = order.round_policy.next_cells(order.plan, {}, folder) if is_whole else []
     return Advised(folder)
 
 

@@ -27,16 +27,16 @@ def test_a_clear_winner_for_each_flag_goes_into_one_command_line(tmp_path):
     assert found.command == f"{SERVE} --moe-backend marlin --linear-backend cutlass"
     assert f"```sh\n{found.command}\n```" in found.text
 
-    # 48 blocks, each with the experts and two dense layers.
-    assert [step["time_us"] for step in found.launch("default")["steps"]] == [48 * 300] * 5
+    # 48 blocks, each with the experts, two dense layers and attention.
+    assert [step["time_us"] for step in found.launch("default")["steps"]] == [48 * 400] * 5
     for step in found.launch("advised")["steps"]:
-        assert (step["time_us"], step["speedup"]) == (48 * 180, pytest.approx(300 / 180))
+        assert (step["time_us"], step["speedup"]) == (48 * 280, pytest.approx(400 / 280))
         low, high = step["speedup_interval"]
-        assert 1.6 < low < 300 / 180 < high < 1.7
+        assert 1.4 < low < 400 / 280 < high < 1.45
     phases = [step["phase"] for step in found.launch("advised")["steps"]]
     assert phases == ["decode"] * 3 + ["prefill"] * 2
-    assert "The sums leave out: attention; sampling; the embedding" in found.text
-    assert "--slow adds them: --moe-backend flashinfer_cutlass, humming." in found.text
+    assert "The sums leave out: sampling; the embedding" in found.text
+    assert "--slow adds them: --moe-backend flashinfer_cutlass, humming; --attention" in found.text
 
 
 def test_sglang_gets_its_own_words_and_the_variable_that_was_measured(tmp_path):
@@ -99,7 +99,7 @@ def test_two_winners_that_are_close_both_get_more_rounds(tmp_path):
 
 def test_a_flag_that_selects_the_defaults_own_kernels_is_no_advice(tmp_path):
     kernels = [Activity(name="moe of vllm/default", start_us=0, end_us=1)]
-    found = race(tmp_path, {"vllm/triton": taking(90, kernels=kernels)}, QUICK)
+    found = race(tmp_path, {("moe", "vllm/triton"): taking(90, kernels=kernels)}, QUICK)
     assert (found.command, found.backends("rounds")["triton"]) == (SERVE, 1)
     assert "The default already runs triton." in found.text
 
@@ -162,12 +162,12 @@ def test_the_lead_changes_on_the_side_of_a_near_tie_that_the_tie_shows(middle, c
 
 
 def test_where_decode_and_prefill_disagree_the_default_stays_and_the_crossing_is_given(tmp_path):
-    times = {1: 160, 16: 150, 128: 125, 1024: 80, 4096: 75}
+    times = {1: 60, 16: 70, 128: 80, 1024: 125, 4096: 150}
     found = race(tmp_path, {"vllm/deepgemm": taking(times, kernel_error=0.065)})
-    prefill = found.launch("prefill")
-    assert (found.command, prefill["command"]) == (SERVE, f"{SERVE} --moe-backend deep_gemm")
-    assert prefill["crossings"] == [360]  # Halfway from 128 to 1024, in logarithms.
-    assert "If prefill matters most (the lead changes near 360 tokens):" in found.text
+    decode = found.launch("decode")
+    assert (found.command, decode["command"]) == (SERVE, f"{SERVE} --moe-backend deep_gemm")
+    assert decode["crossings"] == [360]  # Halfway from 128 to 1024, in logarithms.
+    assert "If decode matters most (the lead changes near 360 tokens):" in found.text
     assert (
         "--moe-backend deep_gemm raises the error of the expert layers from 4% to 6.5%, since it "
         "requantises the weights to power-of-two scales."
@@ -185,19 +185,8 @@ def test_a_mix_trades_one_step_for_another(tmp_path, decodes, flags):
     found = race(tmp_path, outcomes, plan(ms=[512, *[8] * decodes]))
     assert found.command == SERVE + flags
     if flags:
-        assert found.launch("advised")["mix_speedup"] == pytest.approx(1500 / 1250)
-        assert "For your mix, these layers are 1.20x ±" in found.text
-
-
-@pytest.mark.parametrize(("capability", "is_advised"), [("9.0", False), ("10.0", True)])
-def test_slow_launching_withholds_advice_only_outside_a_cuda_graph(
-    tmp_path, capability, is_advised
-):
-    gpu = replace(H100, capability=capability)
-    found = race(tmp_path, {"vllm/marlin": taking(80, host_us=125)}, QUICK, gpu=gpu)
-    assert found.backends("verdict")["marlin"] == ("advised" if is_advised else "inconclusive")
-    assert [step["time_us"] / 48 for step in found.backends("steps")["marlin"]] == [80, 80]
-    assert found.backends("is_slow_to_launch")["marlin"] != is_advised
+        assert found.launch("advised")["mix_speedup"] == pytest.approx(1700 / 1450)
+        assert "For your mix, these layers are 1.17x ±" in found.text
 
 
 def test_no_speedup_rests_on_launch_cost(tmp_path):
@@ -215,7 +204,7 @@ def test_cheap_launching_does_not_make_up_for_a_slower_kernel(tmp_path):
 def test_a_wide_interval_is_given_by_its_ends(tmp_path):
     found = race(tmp_path, {"vllm/default": taking(100, (1, 2, 0.5, 1, 1, 1))}, plan(ms=[1]))
     low, high = found.launch("default")["steps"][0]["time_interval"]
-    assert f"| 14400 ({low:.0f} to {high:.0f}) |" in found.text
+    assert f"| 19200 ({low:.0f} to {high:.0f}) |" in found.text
 
 
 def test_a_report_does_not_take_the_rounds_of_a_race_for_noise_or_for_a_lack(tmp_path):
@@ -240,7 +229,7 @@ def test_the_h100s_own_rows_leave_deepgemm_to_a_real_server(tmp_path):
     found = race(tmp_path, outcomes, plan(quick=True, impls=["vllm/triton", "vllm/deepgemm"]))
     assert [launch["command"] for launch in found.engine["launches"]] == [SERVE]
     assert found.backends("verdict")["deep_gemm"] == "mixed"
-    assert "deep_gemm leads on the device in some steps, but is slow to launch." in found.text
+    assert "so this is an estimate, and a server may gain nothing." in found.text
     assert "Not tried, by --impl: --moe-backend cutlass, marlin" in found.text
 
 
@@ -254,10 +243,10 @@ def test_only_a_fallback_tile_that_would_run_points_to_tune(tmp_path, winner):
 def test_an_interrupted_race_advises_nothing_early_and_knows_what_it_lacks(tmp_path):
     outcomes = {"vllm/marlin": taking(50)}
     whole = load_results([race(tmp_path / "whole", outcomes, QUICK).folder]).measurements
-    found = race(tmp_path / "cut", outcomes, QUICK, most_rows=1 + len(whole) - 8)
+    found = race(tmp_path / "cut", outcomes, QUICK, most_rows=1 + len(whole) - 10)
     assert (found.command, found.backends("verdict")["marlin"]) == (SERVE, "unfinished")
     assert "Keep the default" not in found.text
-    assert {cell.key for cell in next_stage(found.folder)} == {row.key for row in whole[-8:]}
+    assert {cell.key for cell in next_stage(found.folder)} == {row.key for row in whole[-10:]}
 
 
 def test_a_race_that_stopped_in_its_first_round_has_no_times(tmp_path):
@@ -295,7 +284,7 @@ def test_a_backend_that_another_flag_rules_out_gives_way_to_the_next(tmp_path, m
     flag = load_engines().engines["vllm"].flags[0]
     deepgemm = next(backend for backend in flag.backends if backend.value == "deep_gemm")
     monkeypatch.setitem(deepgemm.only_with, "--linear-backend", ["cutlass"])
-    experts = {"vllm/deepgemm": taking(50), "vllm/triton": taking(70)}
+    experts = {"vllm/deepgemm": taking(50), ("moe", "vllm/triton"): taking(70)}
     assert race(tmp_path / "alone", experts).command.endswith("--moe-backend triton")
     both = race(tmp_path / "both", experts | {"vllm/linear-cutlass": taking(50)})
     assert both.command.endswith("--moe-backend deep_gemm --linear-backend cutlass")

@@ -14,6 +14,7 @@ from tests.matrix.advice.races import QWEN, plan, race
 from tests.support import ON_STUB, STUB, contenders, narrowbench, strict_json
 
 OPTIONS = ["vllm", "--m", "4", "--impl=vllm/marlin", "--rounds=2", "--max-rounds=2", *ON_STUB]
+OPTIONS.append("--layers-only")
 
 
 @pytest.fixture(scope="module")
@@ -70,14 +71,13 @@ def test_a_dry_run_lists_the_backends_and_needs_no_gpu(tmp_path, private_cache):
     assert [*tmp_path.iterdir(), *private_cache.iterdir()] == []
 
 
-def test_a_dry_run_of_a_finished_race_has_only_the_verifying_left(tmp_path):
+def test_a_dry_run_of_a_finished_race_has_nothing_left(tmp_path):
     """Its losers have one round, and are owed no more."""
     race(tmp_path, {}, harness=identify_harness())
-    again = ["--verify", "--resume", "--dry-run", "--out", tmp_path]
+    again = ["--layers-only", "--resume", "--dry-run", "--out", tmp_path]
     said = narrowbench("advise", QWEN, "vllm", *again).stderr
     assert "Dry run: 0 measurements of 0 cells" in said
     assert "round" not in said.replace(str(tmp_path), "")
-    assert "--verify would then start the real engine, on 4 blocks" in said
 
 
 def test_a_part_of_a_name_and_a_cpu_are_warned_of_before_anything_is_installed(tmp_path):
@@ -90,11 +90,10 @@ def test_a_part_of_a_name_and_a_cpu_are_warned_of_before_anything_is_installed(t
 
 
 @pytest.mark.slow
-def test_a_run_with_no_times_gives_no_command_line_and_says_that_it_did_not_verify(tmp_path):
+def test_a_run_with_no_times_gives_no_command_line(tmp_path):
     here = ["--device=cpu", "--python", sys.executable, "--out", tmp_path]
-    result = narrowbench("advise", "gpt-oss-20b", "vllm", "--quick", "--verify", *here)
+    result = narrowbench("advise", "gpt-oss-20b", "vllm", "--quick", "--layers-only", *here)
     assert result.returncode == 1
-    assert "vllm-0.36.0: not verified, since its default has no time" in result.stderr
     for text in (result.stdout, (tmp_path / "advice.md").read_text()):
         assert "There is no advice, since no backend has a time." in text
         assert "this is a CPU run" in text
@@ -135,18 +134,17 @@ def test_reproduce_gives_the_advice_of_its_own_times(finished, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_engine_that_cannot_start_fails_verify_and_keeps_the_advice(finished, tmp_path):
+def test_a_server_that_cannot_start_keeps_the_advice_and_fails_only_verify(finished, tmp_path):
     """The stub's Python has no torch."""
-    out = shutil.copytree(finished[0] / "out", tmp_path / "out")
-    result = narrowbench("advise", finished[0], *OPTIONS, "--verify", "--resume", "--out", out)
-    assert result.returncode == 1
-    assert "Not verified: the engine failed with the default flags" in result.stdout
-    assert "No module named 'torch'" in (out / "advice.md").read_text()
-    assert "Traceback" in (out / "logs/vllm-0.36.0.verify.log").read_text()
+    command = ["advise", finished[0], *OPTIONS[:-1], "--out", tmp_path]
+    result = narrowbench(*command)
+    assert (result.returncode, "Keep the default:" in result.stdout) == (0, True)
+    assert "The server failed: ModuleNotFoundError: No module named 'torch'" in result.stdout
+    assert narrowbench(*command, "--verify", "--resume").returncode == 1
 
 
-@pytest.mark.parametrize("option", [["--slurm"], ["--tp-sizes=2", "--ep-sizes=2"]])
+@pytest.mark.parametrize("option", [["--layers-only"], ["--tp-sizes=2", "--ep-sizes=2"]])
 def test_what_verify_cannot_do_is_refused_before_anything_is_measured(tmp_path, option):
     result = narrowbench("advise", QWEN, "--verify", *option, *ON_STUB, "--out", tmp_path / "out")
-    assert (result.returncode, "--verify contradicts" in result.stderr) == (2, True)
+    assert (result.returncode, "--verify needs a server" in result.stderr) == (2, True)
     assert not (tmp_path / "out").exists()

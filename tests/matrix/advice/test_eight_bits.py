@@ -39,10 +39,9 @@ def llama(folder, stated):
 )
 def test_each_format_gets_the_backends_that_have_a_kernel_for_it(tmp_path, stated, form, rivals):
     order = plan(llama(tmp_path, stated), [], with_slow=True)
-    cells = [cell for cell in order.plan if cell.role == "contender"]
+    cells = [cell for cell in order.plan if cell.role == "contender" and cell.op != "attention"]
     assert {(cell.op, cell.impl) for cell in cells} == {DEFAULT, CUTLASS, HUMMING, *rivals}
     assert {cell.case["format"] for cell in cells} == {form}
-    assert [env.vendor for env in order.envs] == ["vllm"]
 
 
 @pytest.mark.parametrize(
@@ -52,9 +51,9 @@ def test_each_format_gets_the_backends_that_have_a_kernel_for_it(tmp_path, state
         {"quant_method": "fp8", "activation_scheme": "dynamic"},
     ],
 )
-def test_dynamic_scales_beside_one_weight_scale_run_other_kernels_and_are_refused(tmp_path, stated):
-    with pytest.raises(UsageError, match="are in fp8-tensor with dynamic activation scales;"):
-        plan(llama(tmp_path, stated))
+def test_dynamic_scales_beside_one_weight_scale_run_other_kernels_so_have_no_flag(tmp_path, stated):
+    cells = plan(llama(tmp_path, stated)).plan
+    assert {cell.op for cell in cells if cell.role == "contender"} == {"attention"}
 
 
 def test_a_backend_that_keeps_bf16_activations_says_what_that_does_to_the_error(tmp_path):
@@ -65,8 +64,9 @@ def test_a_backend_that_keeps_bf16_activations_says_what_that_does_to_the_error(
     found = race(tmp_path, outcomes, plan(PER_CHANNEL, quick=True))
     assert found.command == f"vllm serve {PER_CHANNEL}"
     assert found.launch("decode")["command"] == f"{found.command} --linear-backend marlin"
-    # 32 blocks of four layers.
-    assert [step["time_us"] for step in found.launch("decode")["steps"]] == [128 * 80, 128 * 200]
+    # 32 blocks of four layers, and attention.
+    times = [step["time_us"] for step in found.launch("decode")["steps"]]
+    assert times == [128 * 80 + 3200, 128 * 200 + 3200]
     assert (
         "--linear-backend marlin lowers the error of the dense layers from 3.7% to 2.6%, "
         "since it leaves the activations in BF16."
@@ -93,13 +93,6 @@ def test_a_wrong_probe_is_named_and_a_doubt_about_our_adapter_is_kept(tmp_path):
     )
 
 
-def test_run_is_suggested_only_where_a_suite_has_the_format(tmp_path):
-    with pytest.raises(UsageError, match=r"no advice in sglang-.*`narrowbench run --models`$"):
-        plan(PER_CHANNEL, ["sglang"])
-    with pytest.raises(UsageError, match=r"are in int8-tensor; .*static activation scales$"):
+def test_a_format_that_no_suite_has_gets_no_advice_from_attention_alone(tmp_path):
+    with pytest.raises(UsageError, match=r"are in int8-tensor; the engines may not load it$"):
         plan(llama(tmp_path, compressed(INT8, "tensor", dynamic=True)))
-
-
-def test_an_engine_that_was_not_named_and_has_no_flag_is_dropped_aloud(capsys):
-    plan(PER_CHANNEL, [])
-    assert "there is no advice in sglang-0.5.23 for RedHatAI/" in capsys.readouterr().err

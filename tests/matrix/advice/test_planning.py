@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from narrowbench.harness.records.advice_request import Traffic
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.environments.vendors import load_matrix
@@ -19,7 +20,7 @@ MATRIX, ENGINES = load_matrix(), load_engines().engines
 
 
 def impls(cells):
-    return {cell.impl for cell in cells if cell.role == "contender"}
+    return {cell.impl for cell in cells if cell.role == "contender" and cell.op != "attention"}
 
 
 def test_only_what_a_flag_can_select_is_planned_and_slow_backends_wait_to_be_asked_for():
@@ -27,6 +28,16 @@ def test_only_what_a_flag_can_select_is_planned_and_slow_backends_wait_to_be_ask
     slow = {"sglang/marlin", "sglang/humming", "sglang/flashinfer-mxfp4"}
     assert impls(plan("gpt-oss-20b", ["sglang"]).plan) == usual
     assert impls(plan("gpt-oss-20b", ["sglang"], with_slow=True).plan) == usual | slow
+
+
+def test_attention_is_measured_at_the_traffics_own_steps():
+    traffic = Traffic(prompt_tokens=3000, output_tokens=200, users=[8, 600])
+    cells = plan("Llama-3.3", servers={"traffic": traffic, "with_servers": False}).plan
+    cases = [cell.case for cell in cells if cell.impl == "vllm/default"]
+    steps = [(case["m"], case["q"], case["context"]) for case in cases]
+    assert steps == [(8, 1, 3100), (169, 1, 3100), (1, 4096, 4096), (1, 8192, 8192)]
+    rivals = {cell.impl for cell in cells if cell.role == "contender"}
+    assert rivals == {"vllm/default", "vllm/flash-attn", "vllm/triton"}
 
 
 def test_with_no_environment_both_engines_get_the_models_own_cases():
@@ -48,7 +59,7 @@ def test_a_flag_is_not_tried_if_it_would_also_change_a_layer_that_cannot_be_chec
         stated = {"quant_method": "compressed-tensors", "config_groups": groups}
         config = load_models().configs[QWEN] | {"quantization_config": stated}
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return {cell.op for cell in plan(tmp_path).plan if cell.role == "contender"}
+        return {cell.op for cell in plan(tmp_path).plan if cell.role == "contender"} - {"attention"}
 
     assert ops({}) == {"moe", "fp8-linear"}
     assert ops({"strategy": "channel", "block_structure": None}) == {
@@ -64,7 +75,6 @@ def test_a_flag_is_not_tried_if_it_would_also_change_a_layer_that_cannot_be_chec
     [
         ({"envs": ["torch"]}, "no advice for torch-2.16.0, only for vllm 0.35 or later"),
         ({"envs": ["vllm-0.26.0"]}, "no advice for vllm-0.26.0"),
-        ({"model": "Llama-3.3"}, "whose layers are in bf16; serve it with the default flags"),
         ({"tp_sizes": [1, 2]}, "one size of each"),
         ({"ep_sizes": [2]}, "add --tp-sizes 2"),
         ({"tp_sizes": [4], "ep_sizes": [2]}, "among all 4 GPUs of TP, or not at all"),

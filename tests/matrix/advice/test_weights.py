@@ -20,10 +20,10 @@ QWEN_DENSE, QWEN_EXPERT = (5120 + 4096) * 2048, 3 * 768 * 2048
     ],
 )
 def test_the_weights_are_one_gpus_share(model, sharing, expected):
-    assert weight_bytes(plan(model, **sharing).question) == expected
+    assert weight_bytes(plan(model, **sharing).question.layers) == expected
 
 
-@pytest.mark.parametrize(("gib", "fits"), [(24, False), (30, False), (32, True), (None, True)])
+@pytest.mark.parametrize(("gib", "fits"), [(24, False), (30, False), (34, True), (None, True)])
 def test_a_model_that_leaves_no_room_is_flagged_above_its_command_line(tmp_path, gib, fits):
     gpu = replace(H100, memory_bytes=gib and gib << 30)
     found = race(tmp_path, {}, plan(quick=True), gpu=gpu)

@@ -1,0 +1,134 @@
+"""The model that a server loads in place of the real one."""
+
+import argparse
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import requests
+import torch
+
+from narrowbench.harness.adapters.common.dummy_routing import spread_routing
+from narrowbench.harness.adapters.vllm.engine import ENGINE
+from narrowbench.harness.worker.contract.flags import parsed
+from narrowbench.harness.worker.serving.dummy_model import write_model
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.catalog.models.layers import Checkpoint
+from narrowbench.matrix.catalog.models.truncation import files_of, share_of, weight_bytes
+from tests.matrix.advice.races import QWEN
+
+
+def test_a_share_has_one_gpus_layers_in_one_pipeline_stage():
+    checkpoint = lookup.find_one("DeepSeek-V3").checkpoint
+    cut = share_of(checkpoint, 8, stages=2)
+    counts = {layer.name: layer.count for layer in cut.on_one_gpu().layers}
+    assert (counts["q_b"], counts["gate and up"], counts["experts"]) == (31, 3, 28)
+    sizes = [cut.config[key] for key in ("num_attention_heads", "moe_intermediate_size")]
+    assert (sizes, cut.config["vocab_size"]) == ([16, 256], 16192)
+    assert checkpoint.config["num_hidden_layers"] == 61
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("Llama-3.1-8B-Instruct", 8.03e9), ("Qwen3-30B-A3B", 30.5e9)]
+)
+def test_a_bf16_model_weighs_two_bytes_for_each_of_its_published_parameters(name, parameters):
+    size = weight_bytes(lookup.find_one(name).checkpoint)
+    assert size == pytest.approx(2 * parameters, rel=0.002)
+
+
+def test_a_stored_config_has_no_path_and_names_no_code():
+    config = lookup.load_models().configs[QWEN] | {"auto_map": {"AutoConfig": "own.Code"}}
+    config |= {"_name_or_path": "private", "notes": {"data": [f"{Path.home()}/secret/set.json"]}}
+    text = files_of(Checkpoint("mine", "mine", config))["config.json"]
+    assert not any(word in text for word in ("own.Code", "private", "secret"))
+    assert json.loads(text)["num_experts"] == 128
+
+
+def test_vllm_is_given_no_server_to_ask_for_kernels():
+    with pytest.raises(requests.exceptions.InvalidSchema):
+        requests.Session().get_adapter(ENGINE.variables["FLASHINFER_CUBINS_REPOSITORY"])
+
+
+def test_a_cut_keeps_the_size_of_a_head_and_shortens_the_lists():
+    sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_attention_heads": 32}
+    blocks = {"num_hidden_layers": 6, "layer_types": ["full_attention"] * 6}
+    text = {"model_type": "llama", "num_key_value_heads": 2, **sizes, **blocks}
+    config = {"model_type": "llava", "text_config": text}
+    text = share_of(Checkpoint("mine", "mine", config), 4, stages=2).config["text_config"]
+    assert (text["head_dim"], text["num_key_value_heads"], len(text["layer_types"])) == (128, 1, 3)
+
+
+def test_a_model_whose_first_blocks_lack_a_layer_is_not_cut():
+    config = lookup.load_models().configs[QWEN] | {"mlp_only_layers": [40]}
+    with pytest.raises(UsageError, match="no config of mine has just the layers"):
+        share_of(Checkpoint("mine", "mine", config), stages=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tp_size"), [(QWEN, 2), ("DeepSeek-V3", 8), ("gpt-oss-20b", 1)])
+def test_a_built_in_models_cut_is_a_whole_config_with_the_same_layers(tmp_path, name, tp_size):
+    from transformers import AutoTokenizer
+
+    checkpoint, folder = lookup.find_one(name).checkpoint, tmp_path / "model"
+    size = write_model(files_of(share_of(checkpoint, tp_size)), folder)
+    assert json.loads((folder / "config.json").read_text())["architectures"][0].endswith("CausalLM")
+    assert lookup.read_layers(str(folder)).layers == checkpoint.on_one_gpu(tp_size).layers
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    assert (len(tokenizer), len(tokenizer.decode([200, size - 1]).split())) == (size, 2)
+
+
+@pytest.mark.slow
+def test_a_router_on_dummy_weights_is_made_to_use_its_experts_evenly():
+    from transformers import AutoConfig, AutoModel
+
+    sizes = {"hidden_size": 128, "intermediate_size": 32, "head_dim": 16, "vocab_size": 4096}
+    counts = {"num_hidden_layers": 2, "num_local_experts": 16, "num_experts_per_tok": 2}
+    torch.manual_seed(0)
+    model = AutoModel.from_config(AutoConfig.for_model("gpt_oss", **sizes, **counts))
+    for parameter in model.parameters():
+        parameter.data.uniform_(-1e-3, 1e-3)
+    loads = []
+    model.layers[1].mlp.router.register_forward_hook(
+        lambda router, inputs, outputs: loads.append(outputs[-1].flatten().bincount(minlength=16))
+    )
+    tokens = torch.randperm(4096)[None, :512]
+    model(tokens)
+    spread_routing(model)
+    model(tokens)
+    assert loads[0].count_nonzero() <= 3
+    assert 32 < loads[1].min() <= loads[1].max() < 128
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm_weight", [1e-3, 1])
+def test_a_sigmoid_router_uses_its_experts_evenly_whatever_the_engine_puts_in_its_norms(
+    norm_weight,
+):
+    from transformers import AutoConfig, AutoModel
+
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 8, "vocab_size": 1024}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "q_lora_rank": 8}
+    counts = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 128}
+    torch.manual_seed(0)
+    model = AutoModel.from_config(AutoConfig.for_model("deepseek_v3", **sizes, **heads, **counts))
+    for name, parameter in model.named_parameters():
+        parameter.data.uniform_(-1e-3, 1e-3)
+        if "norm" in name:
+            parameter.data.fill_(norm_weight)
+    chosen = []
+    model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, given: chosen.append(given[1]))
+    spread_routing(model)
+    model(torch.randperm(1024)[None])
+    loads = chosen[0].flatten().bincount(minlength=128)
+    assert 32 < loads.min() <= loads.max() < 100  # 64 each, on average.
+
+
+def test_a_parsers_refusal_is_an_error_that_names_the_flag():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--backend", choices=["a"])
+    engine = SimpleNamespace(parse=parser.parse_args)
+    assert parsed(engine, "--backend a", ["--backend", "a"]) == ["--backend a"]
+    with pytest.raises(ValueError, match=r"--backend b: .*invalid choice"):
+        parsed(engine, "--backend b", ["--backend", "b"])

@@ -1,0 +1,232 @@
+"""From servers' stored rows to command lines."""
+
+from dataclasses import replace
+
+import pytest
+
+from narrowbench.harness.records.advice_request import Traffic
+from narrowbench.harness.records.results import Activity
+from narrowbench.harness.records.servers import Latency, ServerFacts
+from narrowbench.matrix.commands.report import open_report
+from narrowbench.matrix.planning.server_rounds import server_job
+from narrowbench.reports.analysis.advice.server_results import choices_of
+from narrowbench.reports.results.load import load_results
+from tests.matrix.advice.races import H100, QWEN, STEADY, plan, race, taking
+
+SERVE = f"vllm serve {QWEN}"
+GRAPHS, MARLIN, CACHE = "--max-cudagraph-capture-size", "--moe-backend", "--kv-cache-dtype"
+FACTS = ServerFacts(
+    captured_tokens=512, step_tokens=8192, cache_tokens=400_000, cache_bytes=40 << 30, start_s=50
+)
+LAYERS = ("attention of vllm/default", "moe of vllm/default", "fp8-linear of vllm/default")
+
+
+def order(model=QWEN, users=(32,), *, verifies=False, prompt_tokens=1000, **options):
+    traffic = Traffic(prompt_tokens=prompt_tokens, users=list(users))
+    return plan(model, servers={"traffic": traffic, "verifies": verifies}, **options)
+
+
+def server(gains, host_us=72_000, kernels=LAYERS):
+    """The default gives 1000 tokens a second, and a flag multiplies that by its gain.
+
+    A gain may be a function of the cell, and None is a server that fails. On the device, a step
+    takes 15 µs for each token.
+    """
+
+    def fields(cell):
+        rate, choices = 1000 * STEADY[cell.round], choices_of(cell.impl)
+        for flag in choices:
+            gain = gains.get(flag, 1)
+            if (gain := gain(cell) if callable(gain) else gain) is None:
+                return {"status": "error", "reason": "the server stopped: it broke"}
+            rate *= gain
+        facts = replace(FACTS, captured_tokens=int(choices.get(GRAPHS, 512)))
+        if GRAPHS in choices:
+            facts = replace(facts, cache_tokens=390_000, cache_bytes=39 << 30, start_s=120)
+        if cell.op == "serving":
+            latency = Latency(first_token_ms=2e5 / rate, token_ms=3e4 / rate)
+            return {"status": "ok", "server": facts, "samples_us": [1e6 / rate], "latency": latency}
+        each = 15 * cell.case["m"] * cell.case["q"] / len(kernels)
+        laid = [
+            Activity(name=x, start_us=i * each, end_us=(i + 1) * each)
+            for i, x in enumerate(kernels)
+        ]
+        wall = max(laid[-1].end_us, host_us * (cell.case["q"] > facts.captured_tokens))
+        return {
+            "status": "ok",
+            "server": facts,
+            "samples_us": [wall],
+            "host_us": wall,
+            "kernels": laid,
+        }
+
+    return fields
+
+
+def tried(found):
+    rows = load_results([found.folder]).measurements
+    return list(dict.fromkeys((row.round, row.impl) for row in rows if row.is_server))
+
+
+def test_where_the_gpu_waits_for_the_host_graphs_are_advised_with_their_cost(tmp_path):
+    found = race(tmp_path, {}, order(), server=server({GRAPHS: 1.9}))
+    assert found.command == f"{SERVE} {GRAPHS} 4096"
+    (served,) = found.launch("advised")["served"]
+    assert (served["users"], served["is_measured"]) == (32, True)
+    assert served["speedup"] == pytest.approx(1.9)
+    assert "| 32 | 1904 (1002) | 1.90x | 105 (200) | 15.8 (29.9) |" in found.text
+    assert "39.0 GiB and holds 390,000 tokens, against 40.0 GiB and 400,000." in found.text
+    assert "started in 120 s, against 50" in found.text
+    assert "gain less on a host with a faster CPU" in found.text
+    assert found.engine["captured_tokens"] == 512
+    # 15.4 of the 72 ms are on the device, in three equal parts.
+    assert f"AAAAEEEDDDD{'.' * 39}  prefill of 1024 tokens, 72.0 ms" in found.text
+
+
+@pytest.mark.parametrize(("host_us", "size"), [(20_000, "1536"), (0, None)])
+def test_graphs_are_tried_only_as_far_as_the_host_is_slower_than_the_gpu(tmp_path, host_us, size):
+    found = race(tmp_path, {}, order(), server=server({GRAPHS: 1.2}, host_us))
+    assert found.command == SERVE + f" {GRAPHS} {size}" * bool(size)
+    assert any("cudagraph" in impl for _, impl in tried(found)) == bool(size)
+
+
+@pytest.mark.parametrize(
+    ("gain", "is_advised"), [(1.1, True), (1.02, False), (0.9, False), (None, False)]
+)
+def test_a_backend_that_wins_alone_is_advised_only_if_the_server_gains(tmp_path, gain, is_advised):
+    found = race(tmp_path, {"vllm/marlin": taking(50)}, order(), server=server({MARLIN: gain}, 0))
+    assert (1, "vllm/moe-backend=marlin") in tried(found)
+    assert found.command == SERVE + " --moe-backend marlin" * is_advised
+    assert ("--moe-backend marlin: the server stopped: it broke" in found.text) == (gain is None)
+
+
+def test_a_backend_that_saves_too_little_of_a_step_gets_no_server(tmp_path):
+    fast = {"vllm/default": taking(1), "vllm/marlin": taking(0.5)}
+    found = race(tmp_path, fast, order(), server=server({MARLIN: 2}, 0))
+    assert (found.command, found.backends("verdict")["marlin"]) == (SERVE, "advised")
+    assert not any("marlin" in impl for _, impl in tried(found))
+
+
+def test_a_flag_that_slows_one_number_of_users_is_not_advised(tmp_path):
+    gains = {GRAPHS: lambda cell: 0.9 if cell.case.get("users") == 1 else 2}
+    found = race(tmp_path, {}, order(users=(1, 32)), server=server(gains))
+    assert found.command == SERVE
+    assert "![What does each server give?](advice.svg)" in found.text
+
+
+def test_a_wrong_backend_gets_no_server_and_a_wrong_default_gives_way(tmp_path):
+    wrong = taking(10, status="wrong", reason="a wrong sum", samples_us=[])
+    outcomes = {("moe", "vllm/default"): wrong, "vllm/cutlass": wrong, "vllm/marlin": taking(150)}
+    found = race(tmp_path, outcomes, order(), server=server({MARLIN: 0.8}, 0))
+    assert found.command == f"{SERVE} --moe-backend marlin"
+    assert not any("cutlass" in impl for _, impl in tried(found))
+
+
+def test_a_default_that_cannot_be_checked_alone_does_not_stop_the_advice(tmp_path):
+    absent = taking(10, status="unsupported", reason="no cubins", samples_us=[])
+    outcomes = {("moe", "vllm/default"): absent, "vllm/marlin": taking(150)}
+    found = race(tmp_path, outcomes, order(), server=server({MARLIN: 1.2, GRAPHS: 1.5}))
+    assert found.command == f"{SERVE} {GRAPHS} 4096 --moe-backend marlin"
+
+
+def test_the_lossy_line_is_second_and_has_its_error(tmp_path):
+    def attention(cell):
+        errors = {"format_error": 0.03} if cell.case["kv_format"] == "fp8" else {}
+        return taking(100, **errors)(cell)
+
+    outcomes = {("attention", "vllm/default"): attention, "vllm/flash-attn": taking(10)}
+    gains = {CACHE: 1.5, "--attention-backend": 1.2}
+    found = race(tmp_path, outcomes, order(), server=server(gains, 0))
+    assert found.command == f"{SERVE} --attention-backend FLASH_ATTN"
+    # That backend was not checked with this cache.
+    assert found.launch("lossy")["command"] == f"{SERVE} {CACHE} fp8"
+    assert [launch["is_lossy"] for launch in found.engine["launches"]] == [False, False, True]
+    assert "--kv-cache-dtype adds 5%, on Gaussian inputs. Task accuracy is not" in found.text
+
+
+def test_a_cache_format_whose_kernel_is_wrong_is_not_tried(tmp_path):
+    def attention(cell):
+        is_fp8 = cell.case["kv_format"] == "fp8"
+        return {"status": "wrong", "reason": "bad"} if is_fp8 else taking(100)(cell)
+
+    outcomes = {("attention", "vllm/default"): attention}
+    found = race(tmp_path, outcomes, order(), server=server({CACHE: 2}, 0))
+    assert tried(found) == [(1, "vllm/default")]
+
+
+def test_a_bf16_model_gets_a_table_of_formats_and_a_line_that_quantises(tmp_path):
+    outcomes = {
+        "torch/bf16": taking(100),
+        ("w8a8-gemm", "vllm/default"): taking(50, format_error=0.03),
+        ("int4-gemm", "vllm/default"): taking({32: 40, 1024: 125}, format_error=0.12),
+    }
+    model = "meta-llama/Llama-3.1-8B-Instruct"
+    found = race(tmp_path, outcomes, order(model), server=server({"--quantization": 1.4}, 0))
+    assert found.command == f"vllm serve {model}"
+    assert found.launch("lossy")["command"] == f"{found.command} --quantization fp8 {CACHE} fp8"
+    assert "| bf16 | 13.0 | 0 | 1.00x | 1.00x |" in found.text
+    assert "| fp8-channel | 6.50 | 3.00 | 2.00x | 2.00x |" in found.text
+    assert "| int4 | 3.25 | 12.0 | 2.50x | 0.80x |" in found.text
+
+
+def test_a_prompt_that_is_longer_than_a_step_gets_a_larger_step_tried(tmp_path):
+    gains = {"--max-num-batched-tokens": 1.1}
+    found = race(tmp_path, {}, order(prompt_tokens=30_000), server=server(gains, 0))
+    assert found.command == f"{SERVE} --max-num-batched-tokens 16384"
+
+
+def test_a_model_that_does_not_fit_gets_pipeline_stages_and_is_an_estimate(tmp_path):
+    small = replace(H100, memory_bytes=24 << 30)
+    found = race(tmp_path, {}, order(), gpu=small, server=server({}, 0))
+    assert found.command == f"{SERVE} --pipeline-parallel-size 2"
+    (served,) = found.launch("default")["served"]
+    assert (served["tokens_per_second"], served["is_measured"]) == (pytest.approx(501), False)
+    assert "An estimate from one GPU's share" in found.text
+
+    results = load_results([found.folder])
+    job = server_job(*results.runs.values(), next(x for x in results.measurements if x.is_server))
+    assert (job.arguments, '"num_hidden_layers": 24' in job.files["config.json"]) == ([], True)
+
+
+def test_verify_starts_the_shown_servers_in_turn_and_leaves_the_searchs_start_out(tmp_path):
+    gains = {GRAPHS: lambda cell: 2 if cell.round == 1 else 1.5}
+    found = race(tmp_path, {}, order(verifies=True), server=server(gains))
+    names = ["vllm/default", "vllm/max-cudagraph-capture-size=4096"]
+    assert [x for x in tried(found) if x[0] > 1] == [(n, x) for n in (2, 3, 4) for x in names]
+    (served,) = found.launch("advised")["served"]
+    assert (served["starts"], served["speedup"]) == (3, pytest.approx(1.5))
+    assert served["speedup_interval"] == pytest.approx([1.5, 1.5], rel=0.01)
+    assert served["search_tokens_per_second"] == pytest.approx(2004)
+    assert "Not verified" not in found.text
+
+
+def test_flags_that_verify_finds_slower_are_withdrawn(tmp_path):
+    gains = {GRAPHS: lambda cell: 1.1 if cell.round == 1 else 0.9}
+    found = race(tmp_path, {}, order(verifies=True), server=server(gains))
+    assert found.command == SERVE
+    assert "the advised flags were slower than the default, and are withdrawn" in found.text
+
+
+def test_verify_names_a_checked_kernel_that_the_server_did_not_run(tmp_path):
+    other = server({}, 0, kernels=[*LAYERS[::2], "another expert kernel"])
+    found = race(tmp_path, {}, order(verifies=True), server=other)
+    assert "the engine's trace lacks moe of vllm/default." in found.text
+
+
+def test_a_default_that_does_not_start_leaves_the_lone_layers_advice_as_an_estimate(tmp_path):
+    def broken(cell):
+        return {"status": "error", "reason": "the server stopped: MemoryError: too large"}
+
+    found = race(tmp_path, {"vllm/marlin": taking(50)}, order(verifies=True), server=broken)
+    assert (found.command, tried(found)) == (f"{SERVE} --moe-backend marlin", [(1, "vllm/default")])
+    assert "so this is an estimate, and a server may gain nothing. The server failed:" in found.text
+
+
+def test_a_servers_rows_are_exported_but_never_ranked_as_kernels(tmp_path):
+    report = open_report([race(tmp_path, {}, order(), server=server({GRAPHS: 2})).folder], [])
+    assert "serving" in set(report.frame["op"])
+    assert {section.first["suite"] for section in report.sections} == {
+        "moe",
+        "fp8-gemm",
+        "attention",
+    }

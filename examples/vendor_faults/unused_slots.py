@@ -2,13 +2,14 @@
 
 python unused_slots.py, on Hopper. It needs only vLLM.
 The kernel gives those slots a weight of zero, and zero times NaN is NaN.
+That takes DeepSeek-V3's 128 heads and vLLM's default page. With 16 heads, or pages of 16, it is right.
 """
 
 import importlib
 
 import torch
 
-PAGE, LENGTH, HEADS, LATENT, ROTARY = 64, 40, 16, 512, 64
+PAGE, LENGTH, HEADS, LATENT, ROTARY = 64, 40, 128, 512, 64
 attention = importlib.import_module("vllm.vllm_flash_attn").flash_attn_varlen_func
 torch.set_default_device("cuda")
 q = torch.randn(1, HEADS, LATENT + ROTARY, dtype=torch.bfloat16)

@@ -32,6 +32,7 @@ _MOST_NEW = 40
 # Of the cached tokens: none, a page's first, its middle, and its last.
 _HISTORIES = (2 * PAGE - 1, PAGE, PAGE + 37, 0)
 _PICKED_LOGIT = 24  # At least. The other tokens' logits are a few units.
+_CLEAR_LEAD = 0.35  # Of that logit, over every other token that is in sight.
 _LONG_CONTEXT = 1 << 16
 # The cache's elements that lie before the far pages. A CPU has no 32-bit offsets to try.
 FAR_ELEMENTS = {"cuda": 1 << 31}
@@ -134,7 +135,12 @@ class AttentionProbes:
         rows, own = arange(len(keys))[:, None, None], arange(heads) // (heads // keys.shape[2])
         q = keys[rows, picked, own]
         if hidden is not None:
-            q = q + 2 * keys[rows, hidden.clamp_min(0), own] * (hidden >= 0)[..., None]
+            lured = q + 2 * keys[rows, hidden.clamp_min(0), own] * (hidden >= 0)[..., None]
+            if KV_FORMATS[self.timed.layer.kv_format].total_limit:
+                # The reference has exact keys here, so a near tie may rightly fall either way.
+                is_clear = _lead(lured, keys[:, :, own], picked, hidden) >= _CLEAR_LEAD
+                lured = lured.where(is_clear[..., None], q)
+            q = lured
         logit = self.timed.head_dim * self.timed.softmax_scale
         return q.flatten(0, 1).flatten(1) * 2.0 ** math.ceil(math.log2(_PICKED_LOGIT / logit))
 
@@ -227,6 +233,14 @@ class AttentionProbes:
             draw=lambda generator: q,
             judge_of=lambda values: judge,
         )
+
+
+def _lead(q: Tensor, keys: Tensor, picked: Tensor, hidden: Tensor) -> Tensor:
+    """Give each picked token's lead over all but the hidden one, as a share of a full match."""
+    scores = torch.einsum("snhd,sthd->snht", q.float(), keys.float()) / q.shape[3]
+    own = scores.gather(3, picked[..., None])[..., 0]
+    left_out = torch.stack([picked, hidden.where(hidden >= 0, picked)], 3)
+    return own - scores.scatter(3, left_out, -math.inf).amax(3)
 
 
 def _last_token(places: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:

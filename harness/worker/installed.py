@@ -9,7 +9,9 @@ from importlib import metadata
 
 def _distributions() -> dict[str, metadata.Distribution]:
     found: dict[str, metadata.Distribution] = {}
-    for distribution in metadata.distributions():
+    # Importing setuptools puts its own copies of some packages on the path.
+    folders = [folder for folder in sys.path if not folder.endswith("_vendor")]
+    for distribution in metadata.distributions(path=folders):
         if name := distribution.metadata["Name"]:
             # The first on the path is the one that an import gets.
             found.setdefault(re.sub(r"[-_.]+", "-", name).lower(), distribution)

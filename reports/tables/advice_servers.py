@@ -29,7 +29,7 @@ def answer(advice: Advice, engine: EngineAdvice) -> list[Block]:
     heading = "Keep the default:" if advised is default else "Launch with:"
     blocks: list[Block] = [heading, Typed([advised.command]), _served(advice, advised, default)]
     if advised is not default:
-        blocks.append(_cost(advised, default))
+        blocks.append(_cost(advised, default) or "The default server failed, so no gain is given.")
     if lossy := engine.launch(LOSSY):
         errors = (f"{flag} adds {100 * x:.2g}%" for flag, x in lossy.added_errors.items())
         blocks += [
@@ -142,7 +142,7 @@ def check_lines(engine: EngineAdvice) -> Iterator[str]:
 
 
 def details(engine: EngineAdvice) -> list[Block]:
-    users = [item.users for item in engine.launches[0].served]
+    users = [item.users for item in engine.advised.served]
     headers = ["Flags", *(counted(count, "user") for count in users), "Graphs to", "Step limit"]
     headers += ["Cache, tokens", "Start, s"]
     rows = []

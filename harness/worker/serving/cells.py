@@ -36,9 +36,10 @@ _SHARE_OF_TIMEOUT = 0.95
 async def measure_cells(job: Job, folder: Path, emit: Callable[[Event], None]) -> None:
     """Give each cell a row. Once the server has failed, the remaining ones get the same cause."""
     assert job.server is not None
-    server = _Server(job.server, folder / "server")
     failure: tuple[Status, Reason] | None = None
     digest = hashlib.sha256(json.dumps(job.server.files).encode()).hexdigest()[:16]
+    # vLLM finds what it has compiled for a model by the model's path.
+    server = _Server(job.server, Path(job.jit_cache, "models", digest), folder / "server")
     for cell in job.cells:
         start, row = time.perf_counter(), Measurement.pending(cell, job.method, job.run)
         row = replace(row, input_digest=digest, op_revision=describe(cell.op).revision)
@@ -58,8 +59,8 @@ async def measure_cells(job: Job, folder: Path, emit: Callable[[Event], None]) -
 
 
 class _Server:
-    def __init__(self, job: ServerJob, folder: Path) -> None:
-        self._job, self._folder = job, folder
+    def __init__(self, job: ServerJob, model: Path, folder: Path) -> None:
+        self._job, self._model, self._folder = job, model, folder
         self._process: ServerProcess | None = None
         self._client: Client | None = None
         self._facts: ServerFacts | None = None
@@ -72,7 +73,7 @@ class _Server:
             raise UnsupportedError(Reason.of("engine-refuses", message=str(refusal))) from refusal
 
     async def _start(self) -> ServerFacts:
-        engine, model = load_engine(self._job.vendor), self._folder.absolute() / "model"
+        engine, model = load_engine(self._job.vendor), self._model
         self._folder.mkdir()
         vocabulary = write_model(self._job.files, model)
         port, key = free_port(LOOPBACK), new_key()

@@ -1,6 +1,7 @@
 """Write a model that has no weights: its config, and a tokenizer that is made up."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ _END = "<|endoftext|>"
 
 
 def write_model(files: dict[str, str], folder: Path) -> int:
-    """Write it into a new folder, and give the size of its vocabulary."""
+    """Write it into a folder that other commands may share, and give its vocabulary's size."""
     from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -31,9 +32,11 @@ def write_model(files: dict[str, str], folder: Path) -> int:
         "tokenizer.json": _tokenizer(size),
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END},
     }
-    folder.mkdir()
+    folder.mkdir(parents=True, exist_ok=True)
     for name, text in (files | {name: json.dumps(x) for name, x in made.items()}).items():
-        (folder / Path(name).name).write_text(text, encoding="utf-8")
+        draft = folder / f".{os.urandom(8).hex()}"
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(folder / name)
     return size
 
 

@@ -129,13 +129,17 @@ class BackendSelector:
     def candidates(self) -> list[BackendResult]:
         """Give the backends that are worth trying on a server: each goal's winner.
 
-        Where the default could not be checked alone, that is the fastest right one.
+        Where the default has no time, that is the fastest right one.
         """
         default = self.contest.default
-        if default.fault and default.fault.kind != "wrong":
-            scores = {x: statistics.median(_scores(x, self.goals[0])) for x in self.runners}
-            return sorted(scores, key=scores.__getitem__)[:1]
+        if default.fault:
+            return list(filter(None, [self.fastest()]))
         return [x for x in dict.fromkeys(map(self.choice, self.goals)) if x is not default]
+
+    def fastest(self) -> BackendResult | None:
+        """Give the fastest right backend that has a name, whether or not it beats the default."""
+        right = (trial for trial in self.contest.rivals if not trial.fault)
+        return min(right, key=lambda x: statistics.median(_scores(x, self.goals[0])), default=None)
 
     def _leads(self, trial: BackendResult, goal: Goal) -> bool:
         ratios = self.ratios(trial, goal)

@@ -104,6 +104,8 @@ class EngineSpec:
     graph_flag: str | None = None
     step_flag: str | None = None
     lossy: list[LossyFlag] = field(default_factory=list)
+    # Flags that get a server started, by the words with which it refuses to start without them.
+    remedies: dict[str, Choices] = field(default_factory=dict)
     # The model types whose shared expert it may run as one more expert.
     fuses_shared: list[str] = field(default_factory=list)
     refuses: list[str] = field(default_factory=list)  # Features of a checkpoint.

@@ -103,9 +103,9 @@ class _ServerAdviser:
 
     def _speedup(self, result: ServerResult, users: int) -> noise.Estimate | None:
         default = self._search.tried[0]
-        if result is default:
+        if result is default or not default.search.loads(users):
             return None
-        # Like is set against like: one that was only tried has the search's start alone.
+        # One that was only tried has the search's start alone, so it is set against that start.
         old = (default if result.verifying_starts else default.search).token_us(users)
         return noise.ratio_of(old, result.token_us(users))
 

@@ -70,16 +70,15 @@ class ServerSearch:
 
     def _search(self) -> None:
         fitting = {self._engine.pp_flag or "": str(self.stages)} if self.stages > 1 else {}
-        if not (default := self._try(fitting)) or default.search.failure:
+        if not (default := self._try(fitting)):
             return
-        # A default that is wrong gives way, whatever that costs.
-        wrong = (x for x in self._selectors if (f := x.contest.default.fault) and f.kind == "wrong")
-        mended = {x.contest.flag.name: t.backend.value for x in wrong for t in x.candidates()[:1]}
-        self.best = self._try(fitting | mended) if mended else default
-        if not self.best or self.best.search.failure:
-            self.best = None
+        failure = default.search.failure or ""
+        remedy = next((x for words, x in self._engine.remedies.items() if words in failure), {})
+        first = self._try(fitting | remedy | self._replacements(has_failed=bool(failure)))
+        if not first or first.search.failure:
             return
-        for change in self._changes(default):
+        self.best = first
+        for change in self._changes(first):
             if self._goes_together(choices := self.best.choices | change):
                 if not (trial := self._try(choices)):
                     return
@@ -90,6 +89,20 @@ class ServerSearch:
         kept = {name: value for name, value in self.best.choices.items() if name not in reset}
         if lossy and (trial := self._try(kept | {flag.name: flag.value for flag in lossy})):
             self.lossy = trial if self._beats(trial, self.best) else None
+
+    def _replacements(self, *, has_failed: bool) -> Choices:
+        """Give the fastest right backend for each default that must go, whatever that costs.
+
+        It must if it is wrong, or if its server has failed and it could not run alone either.
+        """
+        found = {}
+        for selector in self._selectors:
+            default = selector.contest.default
+            is_absent = default.fault or any(row.lacked_kernel for row in default.every_row)
+            is_wrong = default.fault and default.fault.kind == "wrong"
+            if (is_wrong or (has_failed and is_absent)) and (trial := selector.fastest()):
+                found[selector.contest.flag.name] = trial.backend.value
+        return found
 
     def _try(self, choices: Choices) -> ServerResult | None:
         """Give a server's result, or note that it is still to be measured."""

@@ -13,6 +13,7 @@ from narrowbench.harness.judges import WrongResultError
 from narrowbench.harness.judges.attention import AttentionJudge
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.operations import OPERATIONS, attention_probes
+from narrowbench.harness.operations.attention_reference import Batch
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import METHODS, Measurement
 from tests.harness.checking.subjects import assert_wrong
@@ -220,6 +221,19 @@ def test_offsets_that_overflow_are_caught(bench, monkeypatch):
     assert measure(bench, kernel(), **WINDOW).status == "ok"
     row = measure(bench, kernel("offsets overflow"), **WINDOW)
     assert (row.status, row.probe) == ("wrong", "far-pages")
+
+
+def test_a_format_that_rounds_signs_is_not_given_near_ties():
+    """A 3-bit cache moves a key by about a fifth."""
+    case = DECODE | {"m": 1, "q": 40, "heads": 16, "kv_format": "turboquant_3bit_nc"}
+    problem = OPERATIONS["attention"].build(case | {"inputs": "gaussian"}, torch.device("cpu"))
+    generator = torch.Generator().manual_seed(0)
+    trial = problem.probes[0].make(generator)
+    inputs, keys = trial.inputs, trial.inputs.sequences.keys
+    keys += (0.2 * torch.randn(keys.shape, generator=generator)).bfloat16()
+    batch = Batch(tuple(range(len(keys))), tuple(inputs.lengths.tolist()))
+    errors = trial.judge(inputs.answer(inputs.q, batch).bfloat16().view(len(inputs.q), -1))
+    assert errors.row < 0.3
 
 
 @pytest.mark.parametrize("fields", [WINDOW, SINKS, LATENT], ids=_named)

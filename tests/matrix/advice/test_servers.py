@@ -129,6 +129,32 @@ def test_a_default_that_cannot_be_checked_alone_does_not_stop_the_advice(tmp_pat
     assert found.command == f"{SERVE} {GRAPHS} 4096 --moe-backend marlin"
 
 
+def test_a_default_that_lacks_its_cubins_gives_way_to_a_backend_that_starts(tmp_path):
+    def offline(cell):
+        if MARLIN in choices_of(cell.impl):
+            return server({}, 0)(cell)
+        return {"status": "error", "reason": "the server stopped: Artifact not found locally"}
+
+    lacking = taking(100, lacked_kernel="FlashInferCuteDSL")
+    outcomes = {("moe", "vllm/default"): lacking, "vllm/marlin": taking(150)}
+    found = race(tmp_path, outcomes, order(verifies=True), server=offline)
+    assert found.command == f"{SERVE} --moe-backend marlin"
+    (served,) = found.launch("advised")["served"]
+    assert (served["starts"], served["speedup"]) == (3, None)
+    assert "The default server failed, so no gain is given." in found.text
+
+
+def test_a_cache_too_small_for_the_longest_sequence_gets_a_line_that_starts(tmp_path):
+    def cramped(cell):
+        if "--max-model-len" in choices_of(cell.impl):
+            return server({GRAPHS: 1.5})(cell)
+        refusal = "To serve at least one request with the model's max seq len (40960), (3.75 GiB"
+        return {"status": "error", "reason": f"the server stopped: ValueError: {refusal}"}
+
+    found = race(tmp_path, {}, order(), server=cramped)
+    assert found.command == f"{SERVE} --max-model-len auto {GRAPHS} 4096"
+
+
 def test_the_lossy_line_is_second_and_has_its_error(tmp_path):
     def attention(cell):
         errors = {"format_error": 0.03} if cell.case["kv_format"] == "fp8" else {}

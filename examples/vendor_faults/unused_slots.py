@@ -2,7 +2,7 @@
 
 python unused_slots.py, on Hopper. It needs only vLLM.
 The kernel gives those slots a weight of zero, and zero times NaN is NaN.
-That takes DeepSeek-V3's 128 heads and vLLM's default page. With 16 heads, or pages of 16, it is right.
+These are DeepSeek-V3's heads and vLLM's default page. With 16 heads, or pages of 16, it is right.
 """
 
 import importlib

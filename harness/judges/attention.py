@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowbench.harness.judges import require_form
-from narrowbench.harness.judges.accuracy import Errors
+from narrowbench.harness.judges.accuracy import NO_ERRORS, Errors, worst
 from narrowbench.harness.judges.dense import DenseJudge
 from narrowbench.harness.records.kv_formats import KV_FORMATS
 
@@ -26,6 +26,8 @@ class AttentionJudge:
     reference: Tensor  # A row for each head of each new token.
     heads: int
     limit: float  # On the whole. One of many heads or elements strays further.
+    # What rounding the query to the cache's type does here, as a right kernel may.
+    of_rounding: Errors = NO_ERRORS
 
     @property
     def output_sizes(self) -> list[int]:
@@ -38,6 +40,7 @@ class AttentionJudge:
 
     def __call__(self, output: Tensor) -> Errors:
         self.check_form(output)
-        limits = Errors(self.limit, 3 * self.limit, 15 * self.limit)
+        usual = Errors(self.limit, 3 * self.limit, 15 * self.limit)
+        limits = worst([usual, self.of_rounding.times(1.5)])
         by_head = DenseJudge(self.reference, torch.bfloat16, limits, heads=self.heads)
         return by_head(output.reshape_as(self.reference))

@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 
 from narrowbench.harness.base.inputs import gaussian, hashed_vector, with_outliers
 from narrowbench.harness.formats.elements import E4M3
+from narrowbench.harness.formats.kv_cache import as_cached
 from narrowbench.harness.formats.layouts import round_up
 from narrowbench.harness.judges.accuracy import errors
 from narrowbench.harness.judges.attention import SIXTEEN_BIT_LIMIT, AttentionJudge, limit_of
@@ -44,13 +45,19 @@ def attention(case: Case, device: torch.device) -> Problem:
     if not inputs.is_decode:
         limit += 1.5 * (loss or 0)  # A prefill may read its own tokens before they are quantised.
 
-    def judge_of(q: Tensor, step: Batch = batch) -> AttentionJudge:
-        return AttentionJudge(inputs.answer(q, step), layer.heads, limit)
+    def judge_of(q: Tensor, step: Batch = batch, exact: Tensor | None = None) -> AttentionJudge:
+        judge = AttentionJudge(
+            inputs.answer(q, step) if exact is None else exact, layer.heads, limit
+        )
+        if case["inputs"] == "gaussian" or layer.kv_format not in ("fp8", "fp8_e5m2"):
+            return judge
+        # A real model has a few heads so sharp that this moves them far more than the rest.
+        rounded = inputs.answer(as_cached(q, layer.kv_format), step)
+        return replace(judge, of_rounding=errors(rounded, judge.reference))
 
     def renew(generator: Generator) -> InputChange:
-        return next_step(
-            inputs, normal_like(inputs.q, generator), _other_batch(batch, inputs, generator), limit
-        )
+        q, step = normal_like(inputs.q, generator), _other_batch(batch, inputs, generator)
+        return next_step(inputs, q, step, judge_of(q, step))
 
     token_bytes = form.token_bytes(inputs.kv_heads, inputs.head_dim, is_latent=bool(layer.latent))
     read, pairs = _tokens_seen(batch, inputs.new_tokens, layer.window)
@@ -59,7 +66,7 @@ def attention(case: Case, device: torch.device) -> Problem:
     return Problem(
         inputs=inputs,
         operands=inputs.operands,
-        judge=AttentionJudge(reference, layer.heads, limit),
+        judge=judge_of(inputs.q, batch, reference),
         live_operand=inputs.q,
         draw=partial(normal_like, inputs.q),
         judge_of=judge_of,

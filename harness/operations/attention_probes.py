@@ -42,10 +42,9 @@ _IN_FP8 = "rounds the query or the probabilities to FP8"
 _Aim = Callable[[Tensor, Generator], tuple[Tensor, Tensor | None]]
 
 
-def next_step(inputs: AttentionInputs, q: Tensor, batch: Batch, limit: float) -> InputChange:
+def next_step(inputs: AttentionInputs, q: Tensor, batch: Batch, judge: Judge) -> InputChange:
     """Give another step over the same cache."""
     step = AttentionInputs.of(q, batch, inputs.sequences, inputs.layer)
-    judge = AttentionJudge(inputs.answer(q, batch), inputs.layer.heads, limit)
     return InputChange(q, judge, list(zip(inputs.step_operands, step.step_operands, strict=True)))
 
 
@@ -160,7 +159,8 @@ class AttentionProbes:
         def renew(generator: Generator) -> InputChange:
             batch = self._batch(sequences, steps=2)
             q = self._queries(sequences, batch, lambda places, _: (places - back, None), generator)
-            return next_step(problem.inputs, q, batch, self._limit)
+            judge = AttentionJudge(problem.inputs.answer(q, batch), self._layer.heads, self._limit)
+            return next_step(problem.inputs, q, batch, judge)
 
         return replace(problem, renew=renew)
 

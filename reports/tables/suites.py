@@ -177,7 +177,14 @@ class SuiteTables:
     def _usual_fields(self) -> list[_Field]:
         every = [pair for grid in self.grids for pair in self._fields(grid)]
         names = Counter(name for name, _ in every)
-        return [pair for pair, count in Counter(every).items() if count > _USUAL * names[pair[0]]]
+        # A row without such a feature does not say so, and would seem to have the usual value.
+        choices = (pair for grid in self.grids for pair in grid.section.operation.fields.items())
+        features = {name for name, values in choices if values[0] in _OFF}
+        return [
+            (name, value)
+            for (name, value), count in Counter(every).items()
+            if count > _USUAL * names[name] and (name not in features or count == len(self.grids))
+        ]
 
     def _fields(self, grid: _Grid) -> list[_Field]:
         """Give its fields, with the default of an optional one that another grid names."""

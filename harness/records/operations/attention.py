@@ -71,7 +71,8 @@ DESCRIPTIONS = [
         name="attention",
         title="Attention of new tokens, which are first written to a paged KV cache",
         axes_note="Each of M sequences has that context, of which Q tokens are new.",
-        error_note="A right kernel that rounds the query to an FP8 cache's type is about 4% off.",
+        error_note="A right kernel that rounds the query to an FP8 cache's type is about 4% off. "
+        "Where only its kernel can decode a format, that kernel's figure includes quantising.",
         fields={"kv_format": tuple(KV_FORMATS), "kv_scales": ("unit", "calibrated"), **_LAYER},
         optional={"kv_scales": {"kv_format": "fp8"}, **_OPTIONAL},
         arguments=(

@@ -7,6 +7,7 @@ import pytest
 from narrowbench.matrix.catalog.models import lookup
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.analysis.cache_formats import format_costs
+from narrowbench.reports.output.render import render
 from narrowbench.reports.plots import leading_plot, plots_of
 from tests.support.stored import markdown_of, row, tables, write
 
@@ -49,6 +50,19 @@ def test_the_other_layers_are_added_where_all_were_measured(tmp_path):
     found = tables(markdown_of(write(tmp_path, rows, models=[replace(model, weights=[weight])])))
     ((line,),) = found["openai/gpt-oss-20b, TP 1: attention on Test GPU"]
     assert line["kv_format=bf16 in env-1"] == "1.44 (lib/b); all layers 2.64°"
+
+
+def test_the_summary_never_takes_a_window_or_sinks_for_the_usual(tmp_path):
+    plain = attention("lib/a", 70)
+    plain = replace(plain, case={k: v for k, v in plain.case.items() if k != "sinks"})
+    text = render(open_report([write(tmp_path, [*ROWS, plain])], []), "summary")
+    rows = tables(text)["attention: time in µs"][0]
+    times = {(line["Variant"], line["lib/a"].rstrip("★")) for line in rows}
+    assert {
+        ("kv_format=bf16", "70.0"),
+        ("kv_format=bf16 sinks=yes", "100"),
+        ("kv_format=bf16 sinks=yes window=128", "30.0"),
+    } <= times
 
 
 def test_planning_is_shown_apart(tmp_path):

@@ -34,7 +34,7 @@ class Caveat:
     bound: Bound | None  # None for memory that is misread, where any answer may come.
     limit: str  # Follows the kernel's name in a sentence.
     script: str
-    is_reachable: bool  # By a server.
+    is_reachable: bool  # By a server that has not gone wrong already.
     reach: str  # Why, or how much it matters.
 
     @property
@@ -220,7 +220,7 @@ CAVEATS = (
         bound=None,
         limit="gives NaN if a page holds NaN after the sequence's last token",
         script="unused_slots.py",
-        is_reachable=True,
+        is_reachable=False,
         reach="A server starts from zeros, so that needs an earlier request that had NaN itself",
     ),
 )

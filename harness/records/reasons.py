@@ -62,6 +62,7 @@ _FAULTS = {
 }
 _ERRORS = {
     "not-reached": "no result: the run stopped before this cell",
+    "server-failed": "the server stopped: {message}",
     "worker-died": "the worker ended with {ending}{last_output}",
     "timeout": "no result within {seconds} s; --timeout sets the limit",
     "rounds-differ": "its rounds differ in inputs or method",

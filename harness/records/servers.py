@@ -18,7 +18,6 @@ class Limits:
     captured_tokens: int  # Of the largest step with a prompt that it replays from a CUDA graph.
     step_tokens: int  # The most in one step.
     cache_tokens: int
-    cache_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -100,7 +100,7 @@ def advise(
         dry_run=dry_run,
     )
     found = find_one(model)
-    command.forewarn(model, found, spec, execution)
+    command.forewarn(model, found, spec, execution, is_dry=dry_run)
     if dry_run:
         from narrowbench.matrix.commands.dry_run import preview
 

@@ -26,7 +26,7 @@ from narrowbench.reports.results.run_sets import SET_FILE
 
 PUBLISHED = paths.ROOT / "reports/published"
 # With the source and the locks, this keeps a checkout under 15 MB.
-MOST_BYTES = 9_000_000
+MOST_BYTES = 8_700_000
 _SHARED_LOCKS = "shared-locks"
 
 

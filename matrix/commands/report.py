@@ -10,6 +10,7 @@ from narrowbench.harness.records.results import PlannedModel
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models import lookup
+from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.commands.advise.files import advice_files
 from narrowbench.reports.analysis.attention_sums import attention_sums
 from narrowbench.reports.analysis.baselines import require_baselines
@@ -51,7 +52,10 @@ def open_report(
 def _built_in_models(results: Results) -> list[PlannedModel]:
     sizes = {size for row in results.measurements for size in row.case.values()}
     experts = [row.case for row in results.measurements if row.op == "moe"]
+    suites = {row.suite for row in results.measurements}
+    named = [name for key, suite in load_suites().items() if key in suites for name in suite.models]
     return [
+        *lookup.planned(named, [], []),
         *lookup.built_in_among(sizes, _USUAL_TP_SIZES),
         *lookup.built_in_with_experts(experts, _USUAL_TP_SIZES),
     ]

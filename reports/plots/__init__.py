@@ -77,6 +77,8 @@ def _plots(section: Section, index: int, baselines: list[str]) -> Iterator[Plot]
     if sum(bool(item.lead) for row in winners.values() for item in row.values()) >= _FEWEST_POINTS:
         axis = section.operation.axes[0].upper()
         yield plot("Which kernel is fastest?", _WINNERS, _WINNERS, winners, axis)
+    if section.has_kv_cache:  # Its steps differ in their contexts too, so they lie on no curve.
+        return
     if default := points.default_of(section, baselines):
         speeds = points.speeds(section, default)
         if speeds.curves[1:] and speeds.points >= _FEWEST_POINTS:

@@ -74,9 +74,8 @@ def _cost(launch: CommandLine, default: CommandLine) -> str:
     if not (new and old):
         return ""
     return (
-        f"With these flags the KV cache has {new.cache_bytes / 2**30:.1f} GiB and holds "
-        f"{new.cache_tokens:,} tokens, against {old.cache_bytes / 2**30:.1f} GiB and "
-        f"{old.cache_tokens:,}. The server started in {new.start_s:.0f} s, against "
+        f"With these flags, the memory that is left holds a KV cache of {new.cache_tokens:,} tokens, "
+        f"against {old.cache_tokens:,}. The server started in {new.start_s:.0f} s, against "
         f"{old.start_s:.0f}, without reading weights."
     )
 

@@ -1,7 +1,10 @@
 """The published runs: real results, which every release must still read and render."""
 
 import csv
+import itertools
+import math
 import re
+import statistics
 from collections import Counter, defaultdict
 
 import jsonschema
@@ -10,12 +13,14 @@ import torch
 
 from narrowbench.harness.base.inputs import digest
 from narrowbench.harness.operations import OPERATIONS
+from narrowbench.harness.records.kv_formats import KV_FORMATS
 from narrowbench.matrix.catalog.environments.evidence import proofs_in, read_evidence
 from narrowbench.matrix.catalog.environments.locks import read_lock
 from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.commands.advise.files import advice_of, open_evidence
 from narrowbench.matrix.commands.publish import publications, published_files
 from narrowbench.matrix.commands.report import open_report
+from narrowbench.reports.analysis.attention_sums import attention_sums
 from narrowbench.reports.compare import compare
 from narrowbench.reports.compare.sides import open_side
 from narrowbench.reports.compare.verdicts import WORSE
@@ -225,22 +230,65 @@ def test_the_manual_quotes_the_published_gemms():
     assert all(line.items() <= published[line["Shape"]].items() for line in quoted)
 
 
-@pytest.mark.parametrize(("page", "lines"), [("docs/flags.md", 7), ("README.md", 0)])
-def test_the_manual_quotes_the_published_advice(page, lines):
-    parts = (ROOT / page).read_text().split("\n## ")
+def test_the_readme_quotes_the_published_advice():
+    parts = (ROOT / "README.md").read_text().split("\n## ")
     (part,) = (part for part in parts if "/advice.md)" in part)
     (link,) = re.findall(r"\(([^(]*/advice.md)\)", part)
-    published = ((ROOT / page).parent / link).read_text()
-    quoted = re.findall(r"^(?:vllm serve|\|) .*", part, re.MULTILINE)
-    assert len(quoted) == lines
-    assert set(quoted) <= set(published.splitlines())
     figures = re.findall(r"from \S+% to \S+%|\d\.\d\dx|--moe-backend \w+", part)
     assert len(figures) >= 3
-    assert all(figure in published for figure in figures)
+    assert all(figure in (ROOT / link).read_text() for figure in figures)
+
+
+def cache_rows(run):
+    rows = csv.DictReader(render(open_report([PUBLISHED / "h200" / run], []), "csv").splitlines())
+    return [row for row in rows if (row["op"], row["status"]) == ("attention", "ok")]
+
+
+@pytest.mark.slow
+def test_the_manual_quotes_each_cache_formats_time_and_error():
+    def error(rows):
+        each = [math.hypot(float(x["format_error"] or 0), float(x["kernel_error"])) for x in rows]
+        return f"{100 * statistics.mean(each):.2g}" if each else "-"
+
+    gaussian, real = cache_rows("cache-formats"), cache_rows("real-attention")
+    (quoted,) = tables((ROOT / "docs/published.md").read_text(), plain=False)["KV cache formats"]
+    assert len(quoted) == 12
+    for name, engine, size, *figures in (list(line.values()) for line in quoted):
+        decode, prefill, last = (
+            [
+                row
+                for row in rows
+                if row["vendor"] == engine.lower() and row["case"].startswith(step)
+                if row["case"].endswith(f"kv_format={name.strip('`')}")
+            ]
+            for rows, step in (
+                (gaussian, "m=16,q=1,context=8192,"),
+                (gaussian, "m=1,q=8192,"),
+                (real, "m=1,q=1,"),
+            )
+        )
+        times = [f"{float(row['time_us']):.0f}" for row in (*decode, *prefill)]
+        assert figures == [*times, error(decode), error(last)], name
+        assert int(size) == KV_FORMATS[name.strip("`")].token_bytes(8, 128)
+
+
+@pytest.mark.slow
+def test_attention_is_published_for_four_models_and_only_a_known_fault_is_wrong():
+    report = open_report([PUBLISHED / "h200/attention"], [])
+    assert len([model for model in report.models if any(attention_sums(model, report.sections))]) == 4
+    rows = report.results.measurements
+    failed = [row for row in rows if row.status not in ("ok", "unsupported")]
+    assert {(row.impl, row.cause.is_known_fault) for row in failed} == {("sglang/triton", True)}
+    assert Counter(row.round for row in rows) == dict.fromkeys((1, 2, 3), len(rows) // 3)
+
+
+def test_awq_and_gptq_have_checked_rows_in_both_engines():
+    rows = records(PUBLISHED / "h200/int4-schemes", "measurement", status="ok", role="contender")
+    found = {(row["impl"].partition("/")[0], row["op"], row["case"]["scheme"]) for row in rows}
+    assert found == {*itertools.product(("vllm", "sglang"), ("int4-gemm", "moe"), ("awq", "gptq"))}
 
 
 ADVISED = {
-    "qwen3-30b-a3b-fp8/sglang": {"prefill": {"--moe-runner-backend": "cutlass"}},
     "gpt-oss-20b/vllm": {"advised": {"--moe-backend": "humming"}},
 }
 
@@ -249,23 +297,20 @@ ADVISED = {
 @pytest.mark.parametrize(
     "model", ["qwen3-30b-a3b-fp8", "deepseek-v3-tp8", "gpt-oss-20b", "qwen3-32b-fp8"]
 )
-@pytest.mark.parametrize("gpu", GPUS)
-def test_the_real_engine_confirmed_the_published_advice_to_within_13_percent(gpu, model, engine):
+def test_an_earlier_releases_verification_still_opens(model, engine):
     run = f"{model}/{engine}"
-    folder = PUBLISHED / gpu / "advice" / run
+    folder = PUBLISHED / "h100/advice" / run
     (advice,) = advice_of(open_evidence(folder), folder).engines
     assert {x.purpose: x.choices for x in advice.launches[1:]} == ADVISED.get(run, {})
-    verified = 0 if (gpu, model) == ("h200", "deepseek-v3-tp8") else len(advice.launches)
-    assert [check.holds for check in advice.checks] == [True] * verified
-    for step in (step for check in advice.checks for step in check.steps):
-        if (run, step.tokens) == ("deepseek-v3-tp8/sglang", 1):  # docs/published.md explains it.
-            assert step.predicted_us / step.traced_us == pytest.approx(1.22, abs=0.01)
-            assert "14 times, not 24" in (folder / "advice.md").read_text()
-        else:
-            assert step.predicted_us == pytest.approx(step.traced_us, rel=0.13)
+    starts = strict_json((folder / "verification.json").read_text())["starts"]
+    assert sum(check.starts for check in advice.checks) == len(starts)
+    assert all(check.holds for check in advice.checks)
+    default = [start["steps"][0] for start in starts if not start["settings"]["arguments"]]
+    first = advice.checks[0].steps[0]
+    assert first.device_us == statistics.median(step["device_us"] for step in default)
 
 
-def test_llama_with_one_scale_gains_from_torch_in_decode_and_the_real_engine_agrees():
+def test_llama_with_one_scale_gains_from_torch_in_decode():
     folder = PUBLISHED / "h200/advice/llama-3.1-8b-fp8-static/vllm"
     (advice,) = advice_of(open_evidence(folder), folder).engines
     assert [(x.purpose, x.choices) for x in advice.launches[1:]] == [
@@ -273,8 +318,6 @@ def test_llama_with_one_scale_gains_from_torch_in_decode_and_the_real_engine_agr
     ]
     assert advice.launches[1].steps[2].speedup == pytest.approx(1.12, abs=0.005)
     assert [check.holds for check in advice.checks] == [True, True]
-    for step in (step for check in advice.checks for step in check.steps):
-        assert step.predicted_us == pytest.approx(step.traced_us, rel=0.08)
 
 
 def test_llama_with_a_scale_for_each_row_keeps_the_default_and_avoids_humming():

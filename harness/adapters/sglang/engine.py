@@ -72,7 +72,6 @@ def _limits(runner: Any) -> Limits:
         captured_tokens=getattr(runner.prefill_cuda_graph_runner, "max_num_tokens", 0),
         step_tokens=schedule.chunked_prefill_size if is_chunked else schedule.max_prefill_tokens,
         cache_tokens=runner.max_total_num_tokens,
-        cache_bytes=round(runner.token_to_kv_pool.mem_usage * 2**30),
     )
 
 

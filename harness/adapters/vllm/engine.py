@@ -70,7 +70,6 @@ def _limits(worker: Any) -> Limits:
         captured_tokens=config.compilation_config.max_cudagraph_capture_size or 0,
         step_tokens=config.scheduler_config.max_num_batched_tokens,
         cache_tokens=config.cache_config.kv_cache_size_tokens,
-        cache_bytes=int(worker.available_kv_cache_memory_bytes),
     )
 
 

@@ -22,13 +22,12 @@ from narrowbench.harness.worker.serving import load, steps
 from narrowbench.harness.worker.serving.client import Client, RefusedError
 from narrowbench.harness.worker.serving.dummy_model import write_model
 from narrowbench.harness.worker.serving.process import (
-    ServerEndedError,
     ServerProcess,
     free_port,
     new_key,
 )
 
-_POLL_S, _DYING_S = 0.2, 5.0
+_POLL_S = 0.2
 # Of the host's patience. After it, the host would start the same server again for the next cell.
 _SHARE_OF_TIMEOUT = 0.95
 
@@ -52,7 +51,7 @@ async def measure_cells(job: Job, folder: Path, emit: Callable[[Event], None]) -
             failure = "timeout", Reason.of("timeout", seconds=job.timeout_s)
         except Exception as error:
             traceback.print_exc()
-            failure = "error", Reason.of("error", message=server.cause_of(error))
+            failure = "error", server.cause_of(error)
         row = row.ended(*failure) if failure else row
         emit(Finished(row=replace(row, wall_s=round(time.perf_counter() - start, 4))))
     await server.close()
@@ -104,14 +103,12 @@ class _Server:
             step = await steps.decode(self._client, self._process, sequences, context)
         return replace(row, samples_us=step.wall_us, kernels=step.kernels, host_us=step.span_us)
 
-    def cause_of(self, error: Exception) -> str:
-        """Give the server's own words if it has died, since the client sees only a broken reply."""
-        try:
-            if self._process:
-                self._process.require_running(_DYING_S)
-        except ServerEndedError as ending:
-            return f"the server stopped: {ending}"
-        return error_text(error)
+    def cause_of(self, error: Exception) -> Reason:
+        """Give the server's own words if it has failed, since the client sees only a bad reply."""
+        words = self._process and self._process.first_error()
+        if words or isinstance(error, ChildProcessError):
+            return Reason.of("server-failed", message=words or str(error))
+        return Reason.of("error", message=error_text(error))
 
     async def close(self) -> None:
         if self._client:

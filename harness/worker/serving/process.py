@@ -19,11 +19,7 @@ LAUNCH, HOLDER, QUESTION, ANSWER = "launch.json", "holder", "question", "answer.
 ASKING = signal.SIGUSR2
 _MAIN = "narrowbench.harness.worker.serving.inside"
 _CAUSE = re.compile(r"\b\w*(Error|Exception): .*|\berror: .*")
-_POLL_S = 0.01
-
-
-class ServerEndedError(Exception):
-    """The server has stopped, and the message is the first cause that it printed."""
+_POLL_S, _DYING_S = 0.01, 5.0
 
 
 def free_port(address: str) -> int:
@@ -62,17 +58,17 @@ class ServerProcess:
                 self._output.append(line)
                 print(line, end="", flush=True)
 
-    def require_running(self, wait_s: float = 0) -> None:
-        """Raise if it has ended, or does within this time."""
-        try:
-            status = self._process.wait(wait_s)
-        except subprocess.TimeoutExpired:
-            return
-        self._reader.join(1)
-        # An engine's other processes then report only that the first one has failed.
+    def require_running(self) -> None:
+        if (status := self._process.poll()) is not None:
+            raise ChildProcessError(f"it ended with status {status}")
+
+    def first_error(self) -> str | None:
+        """Give the first error that it printed. Its other processes then only repeat that one."""
+        self._reader.join(_DYING_S)
         text = "".join(self._output)
+        is_broken = "Traceback" in text or self._process.poll() is not None
         cause = _CAUSE.search(text, max(0, text.find("Traceback")))
-        raise ServerEndedError(cause[0].strip() if cause else f"it ended with status {status}")
+        return cause[0].strip() if cause and is_broken else None
 
     async def ask(self, question: str) -> Any:
         """Ask the process that holds the GPU."""

@@ -24,12 +24,14 @@ from narrowbench.reports.tables.table import Table, printable
 _WIDEST = 100
 
 
-def forewarn(name: str, model: Model, spec: RunSpec, execution: ExecutionOptions) -> None:
+def forewarn(name: str, model: Model, spec: RunSpec, execution: ExecutionOptions, *, is_dry: bool) -> None:
     """Warn of what would otherwise show only after minutes of installing and measuring."""
     assert spec.question is not None
     whole = spec.question.model
     if not model.path and name.lower() not in (whole.lower(), whole.lower().rpartition("/")[2]):
         terminal.say(f"Taking {name} to mean {whole}. For another model, give its whole name.")
+    if spec.question.files and not is_dry:
+        terminal.say("After the lone layers, a few servers start. Each takes two or three minutes.")
     if spec.device == "cpu" and not execution.pythons:
         terminal.say("The engines' kernels need a GPU, so --device cpu can give no advice.")
 

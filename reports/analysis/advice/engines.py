@@ -103,6 +103,7 @@ class EngineSpec:
     pp_flag: str | None = None
     graph_flag: str | None = None
     step_flag: str | None = None
+    with_graphs: Choices = field(default_factory=dict)  # What larger graphs need beside them.
     lossy: list[LossyFlag] = field(default_factory=list)
     # Flags that get a server started, by the words with which it refuses to start without them.
     remedies: dict[str, Choices] = field(default_factory=dict)

@@ -45,10 +45,13 @@ class ServerResult:
 
     @property
     def failure(self) -> str | None:
-        """Say why some load got no time, if so. Single steps only explain the result."""
-        loads = (row for row in self.rows if row.op == SERVING)
-        failed = (x for x in loads if not (x.status == "ok" and x.latency and x.server))
-        return next((row.reason or "it gave no times" for row in failed), None)
+        """Say why some load got no time, or why the server broke in a single step, if so."""
+        for row in self.rows:
+            is_timed = row.status == "ok" and row.latency and row.server
+            has_broken = row.cause and row.cause.code == "server-failed"
+            if has_broken or (row.op == SERVING and not is_timed):
+                return row.reason or "it gave no times"
+        return None
 
     @property
     def search(self) -> "ServerResult":

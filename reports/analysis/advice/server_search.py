@@ -138,7 +138,7 @@ class ServerSearch:
         facts, engine = default.search.facts, self._engine
         assert facts is not None
         if engine.graph_flag and (tokens := _graph_tokens(default)) > facts.captured_tokens:
-            yield {engine.graph_flag: str(min(tokens, facts.step_tokens))}
+            yield {engine.graph_flag: str(min(tokens, facts.step_tokens))} | engine.with_graphs
         for selector in self._selectors:
             for trial in selector.candidates():
                 if self._may_show(selector.contest.default, trial, default):

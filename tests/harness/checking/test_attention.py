@@ -10,6 +10,7 @@ from narrowbench.harness.adapters import Needs, Prepared
 from narrowbench.harness.adapters.common.paged_cache import filled_caches, write_slots
 from narrowbench.harness.adapters.torch.attention import emulated
 from narrowbench.harness.judges import WrongResultError
+from narrowbench.harness.judges.accuracy import Errors
 from narrowbench.harness.judges.attention import AttentionJudge
 from narrowbench.harness.measuring.measure import Measurer
 from narrowbench.harness.operations import OPERATIONS, attention_probes
@@ -146,6 +147,19 @@ def test_a_kernel_may_round_its_query_to_the_caches_fp8_and_is_noted(bench):
     row = measure(bench, kernel(rounding=torch.float8_e4m3fn), **FP8)
     assert (row.status, row.reason) == ("ok", None)
     assert "rounds the query or the probabilities to FP8" in row.notes
+
+
+def test_one_sharp_head_may_move_as_far_as_rounding_its_query_moves_it():
+    reference = torch.ones(400, 8)
+    output = reference.clone()
+    output[7] = 1.6
+    with pytest.raises(WrongResultError, match="worst row"):
+        AttentionJudge(reference, heads=1, limit=0.08)(output.bfloat16())
+    lenient = AttentionJudge(reference, 1, 0.08, of_rounding=Errors(0.03, 0.6, 0.6))
+    assert lenient(output.bfloat16()).row == pytest.approx(0.6, abs=0.01)
+    output[7] = 2
+    with pytest.raises(WrongResultError, match="worst row"):
+        lenient(output.bfloat16())
 
 
 def test_it_may_not_with_a_bf16_cache(bench):

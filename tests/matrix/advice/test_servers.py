@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from narrowbench.harness.records.advice_request import Traffic
+from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import Activity
 from narrowbench.harness.records.servers import Latency, ServerFacts
 from narrowbench.matrix.commands.report import open_report
@@ -15,8 +16,9 @@ from tests.matrix.advice.races import H100, QWEN, STEADY, plan, race, taking
 
 SERVE = f"vllm serve {QWEN}"
 GRAPHS, MARLIN, CACHE = "--max-cudagraph-capture-size", "--moe-backend", "--kv-cache-dtype"
+SPARE = "--gpu-memory-utilization 0.9"
 FACTS = ServerFacts(
-    captured_tokens=512, step_tokens=8192, cache_tokens=400_000, cache_bytes=40 << 30, start_s=50
+    captured_tokens=512, step_tokens=8192, cache_tokens=400_000, start_s=50
 )
 LAYERS = ("attention of vllm/default", "moe of vllm/default", "fp8-linear of vllm/default")
 
@@ -42,7 +44,7 @@ def server(gains, host_us=72_000, kernels=LAYERS):
             rate *= gain
         facts = replace(FACTS, captured_tokens=int(choices.get(GRAPHS, 512)))
         if GRAPHS in choices:
-            facts = replace(facts, cache_tokens=390_000, cache_bytes=39 << 30, start_s=120)
+            facts = replace(facts, cache_tokens=390_000, start_s=120)
         if cell.op == "serving":
             latency = Latency(first_token_ms=2e5 / rate, token_ms=3e4 / rate)
             return {"status": "ok", "server": facts, "samples_us": [1e6 / rate], "latency": latency}
@@ -70,12 +72,12 @@ def tried(found):
 
 def test_where_the_gpu_waits_for_the_host_graphs_are_advised_with_their_cost(tmp_path):
     found = race(tmp_path, {}, order(), server=server({GRAPHS: 1.9}))
-    assert found.command == f"{SERVE} {GRAPHS} 4096"
+    assert found.command == f"{SERVE} {GRAPHS} 4096 {SPARE}"
     (served,) = found.launch("advised")["served"]
     assert (served["users"], served["is_measured"]) == (32, True)
     assert served["speedup"] == pytest.approx(1.9)
     assert "| 32 | 1904 (1002) | 1.90x | 105 (200) | 15.8 (29.9) |" in found.text
-    assert "39.0 GiB and holds 390,000 tokens, against 40.0 GiB and 400,000." in found.text
+    assert "a KV cache of 390,000 tokens, against 400,000." in found.text
     assert "started in 120 s, against 50" in found.text
     assert "gain less on a host with a faster CPU" in found.text
     assert found.engine["captured_tokens"] == 512
@@ -86,7 +88,7 @@ def test_where_the_gpu_waits_for_the_host_graphs_are_advised_with_their_cost(tmp
 @pytest.mark.parametrize(("host_us", "size"), [(20_000, "1536"), (0, None)])
 def test_graphs_are_tried_only_as_far_as_the_host_is_slower_than_the_gpu(tmp_path, host_us, size):
     found = race(tmp_path, {}, order(), server=server({GRAPHS: 1.2}, host_us))
-    assert found.command == SERVE + f" {GRAPHS} {size}" * bool(size)
+    assert found.command == SERVE + f" {GRAPHS} {size} {SPARE}" * bool(size)
     assert any("cudagraph" in impl for _, impl in tried(found)) == bool(size)
 
 
@@ -98,6 +100,18 @@ def test_a_backend_that_wins_alone_is_advised_only_if_the_server_gains(tmp_path,
     assert (1, "vllm/moe-backend=marlin") in tried(found)
     assert found.command == SERVE + " --moe-backend marlin" * is_advised
     assert ("--moe-backend marlin: the server stopped: it broke" in found.text) == (gain is None)
+
+
+def test_flags_under_which_the_server_breaks_in_a_large_step_are_not_advised(tmp_path):
+    def fragile(cell):
+        if GRAPHS in choices_of(cell.impl) and cell.case.get("q") == 4096:
+            cause = Reason.of("server-failed", message="CUDA out of memory")
+            return {"status": "error", "cause": cause, "reason": str(cause)}
+        return server({GRAPHS: 2})(cell)
+
+    found = race(tmp_path, {}, order(), server=fragile)
+    assert found.command == SERVE
+    assert f"{SPARE}: the server stopped: CUDA out of memory" in found.text
 
 
 def test_a_backend_that_saves_too_little_of_a_step_gets_no_server(tmp_path):
@@ -126,7 +140,7 @@ def test_a_default_that_cannot_be_checked_alone_does_not_stop_the_advice(tmp_pat
     absent = taking(10, status="unsupported", reason="no cubins", samples_us=[])
     outcomes = {("moe", "vllm/default"): absent, "vllm/marlin": taking(150)}
     found = race(tmp_path, outcomes, order(), server=server({MARLIN: 1.2, GRAPHS: 1.5}))
-    assert found.command == f"{SERVE} {GRAPHS} 4096 --moe-backend marlin"
+    assert found.command == f"{SERVE} {GRAPHS} 4096 {SPARE} --moe-backend marlin"
 
 
 def test_a_default_that_lacks_its_cubins_gives_way_to_a_backend_that_starts(tmp_path):
@@ -152,7 +166,7 @@ def test_a_cache_too_small_for_the_longest_sequence_gets_a_line_that_starts(tmp_
         return {"status": "error", "reason": f"the server stopped: ValueError: {refusal}"}
 
     found = race(tmp_path, {}, order(), server=cramped)
-    assert found.command == f"{SERVE} --max-model-len auto {GRAPHS} 4096"
+    assert found.command == f"{SERVE} --max-model-len auto {GRAPHS} 4096 {SPARE}"
 
 
 def test_the_lossy_line_is_second_and_has_its_error(tmp_path):
@@ -217,7 +231,7 @@ def test_a_model_that_does_not_fit_gets_pipeline_stages_and_is_an_estimate(tmp_p
 def test_verify_starts_the_shown_servers_in_turn_and_leaves_the_searchs_start_out(tmp_path):
     gains = {GRAPHS: lambda cell: 2 if cell.round == 1 else 1.5}
     found = race(tmp_path, {}, order(verifies=True), server=server(gains))
-    names = ["vllm/default", "vllm/max-cudagraph-capture-size=4096"]
+    names = ["vllm/default", "vllm/max-cudagraph-capture-size=4096+gpu-memory-utilization=0.9"]
     assert [x for x in tried(found) if x[0] > 1] == [(n, x) for n in (2, 3, 4) for x in names]
     (served,) = found.launch("advised")["served"]
     assert (served["starts"], served["speedup"]) == (3, pytest.approx(1.5))

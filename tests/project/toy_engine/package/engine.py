@@ -22,7 +22,7 @@ watchers = []
 def hold_the_model(loaded):
     if os.environ.get("TOY_TROUBLE") == "too large":
         raise MemoryError("the weights do not fit")
-    limits = Limits(captured_tokens=64, step_tokens=2048, cache_tokens=10**6, cache_bytes=1 << 30)
+    limits = Limits(captured_tokens=64, step_tokens=2048, cache_tokens=10**6)
     for on_load in watchers:
         on_load(torch.nn.Linear(1, 1), lambda: limits)
     loaded.set()

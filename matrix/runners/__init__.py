@@ -45,6 +45,12 @@ class Launch:
     prefix: Sequence[str] = ()  # A profiler's command. Only a local runner can use one.
     downloads: Mapping[str, Path] = field(default_factory=dict)  # Folders, by their variables.
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """Give the variables that a worker has under every runner."""
+        # Where cores are busy, threads that spin as they wait make a CPU run many times slower.
+        return {"PYTHONUNBUFFERED": "1"} | ({} if self.gpu else {"OMP_WAIT_POLICY": "PASSIVE"})
+
 
 @dataclass(frozen=True)
 class Installation:

@@ -19,12 +19,12 @@ _VARIABLES = {
     "HOME": JIT_CACHE,
     "TORCHINDUCTOR_CACHE_DIR": f"{JIT_CACHE}/inductor",
     "PYTHONDONTWRITEBYTECODE": "1",
-    "PYTHONUNBUFFERED": "1",
 }
 
 
 def variables(launch: Launch) -> dict[str, str]:
-    return _VARIABLES | {name: _target(name, path) for name, path in launch.downloads.items()}
+    folders = {name: _target(name, path) for name, path in launch.downloads.items()}
+    return _VARIABLES | launch.variables | folders
 
 
 def _target(variable: str, folder: Path) -> str:

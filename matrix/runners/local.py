@@ -51,7 +51,7 @@ class ExistingRunner:
 
     def start(self, launch: Launch) -> ChildWorker:
         visible = {"CUDA_VISIBLE_DEVICES": launch.gpu.uuid if launch.gpu else ""}
-        variables = self._variables() | visible | {"PYTHONUNBUFFERED": "1"}
+        variables = self._variables() | visible | launch.variables
         variables |= {name: str(folder) for name, folder in launch.downloads.items()}
         command: list[str | Path] = [*launch.prefix, self.python, launch.stage, launch.exchange]
         return ChildWorker(command, launch, variables)

@@ -1,3 +1,4 @@
+import time
 from dataclasses import replace
 
 from narrowbench.harness.adapters.torch.experts import emulated
@@ -7,6 +8,7 @@ def expert_layer(backend, inputs):
     layer = emulated.prepare(inputs)
 
     def run():
-        return [layer.run() for _ in range(20 if backend.is_default else 1)][-1]
+        time.sleep(0.02 if backend.is_default else 0)
+        return layer.run()
 
     return replace(layer, run=run, library="toy 1.0")

@@ -205,6 +205,12 @@ def _with_servers(
     question: AdviceRequest, checkpoint: Checkpoint, share: ModelShard, effort: Effort
 ) -> AdviceRequest:
     """Add what a server would load, and the formats that a lossy command line may have."""
+    tokens = effort.traffic.prompt_tokens + effort.traffic.output_tokens
+    if effort.with_servers and tokens > (checkpoint.most_tokens or tokens):
+        raise UsageError(
+            f"--prompt-tokens and --output-tokens make {tokens} tokens, "
+            f"but {checkpoint.name} takes at most {checkpoint.most_tokens}"
+        )
     try:
         if not effort.with_servers:
             raise UsageError("--layers-only starts none")

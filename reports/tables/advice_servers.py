@@ -74,9 +74,9 @@ def _cost(launch: CommandLine, default: CommandLine) -> str:
     if not (new and old):
         return ""
     return (
-        f"With these flags, the memory that is left holds a KV cache of {new.cache_tokens:,} tokens, "
-        f"against {old.cache_tokens:,}. The server started in {new.start_s:.0f} s, against "
-        f"{old.start_s:.0f}, without reading weights."
+        f"With these flags, the memory that is left holds a KV cache of {new.cache_tokens:,} "
+        f"tokens, against {old.cache_tokens:,}. The server started in {new.start_s:.0f} s, "
+        f"against {old.start_s:.0f}, without reading weights."
     )
 
 

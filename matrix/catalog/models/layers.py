@@ -184,6 +184,19 @@ class Checkpoint:
         return fields_of(self._chain, self.side_files, self._decoder)
 
     @property
+    def most_tokens(self) -> int | None:
+        """Give a length of sequence beyond which no engine serves it, if the config states one."""
+        config = self._decoder
+        if not config.get("max_position_embeddings"):
+            return None
+        stated = config.size("max_position_embeddings")
+        rope = config.table("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+        factor = rope.get("factor")
+        trained = rope.count("original_max_position_embeddings") or stated
+        is_extended = isinstance(factor, int | float) and 1 < factor < MAX_DIMENSION
+        return max(stated, int(trained * factor)) if is_extended else stated
+
+    @property
     def side_file_method(self) -> str | None:
         """Give the quantisation method, if a server would not look for the file that states it."""
         is_unread = any(SIDE_FILES[name] for name in self.side_files)

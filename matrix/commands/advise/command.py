@@ -24,7 +24,9 @@ from narrowbench.reports.tables.table import Table, printable
 _WIDEST = 100
 
 
-def forewarn(name: str, model: Model, spec: RunSpec, execution: ExecutionOptions, *, is_dry: bool) -> None:
+def forewarn(
+    name: str, model: Model, spec: RunSpec, execution: ExecutionOptions, *, is_dry: bool
+) -> None:
     """Warn of what would otherwise show only after minutes of installing and measuring."""
     assert spec.question is not None
     whole = spec.question.model
@@ -43,11 +45,14 @@ def preview(spec: RunSpec) -> None:
         engine = load_engines().engines[env.vendor]
         default = engine.command(spec.question.model, spec.question, ServerSettings({}, []))
         terminal.say(f"The default for {env.name} is: {default}")
-    if spec.question.files:
+    if spec.question.files and (traffic := spec.question.traffic):
         terminal.say(
-            "After the lone layers, it would start a few real servers on dummy weights, one at a "
-            "time, and load each on the loopback address."
+            "After the lone layers, it would start a few real servers on dummy weights, for two or "
+            "three minutes each: the default, then one for each promising flag. On the loopback "
+            f"address, {', '.join(map(str, traffic.users))} users would send each "
+            f"{traffic.prompt_tokens} tokens and ask for {traffic.output_tokens}."
         )
+        terminal.say("Cells in other formats than the model's own are for the lossy command line.")
 
 
 def conclude(spec: RunSpec, outcome: RunOutcome, model: Model) -> int:

@@ -129,12 +129,16 @@ class BackendSelector:
     def candidates(self) -> list[BackendResult]:
         """Give the backends that are worth trying on a server: each goal's winner.
 
-        Where the default has no time, that is the fastest right one.
+        Without one it is the fastest that noise alone kept from winning. Where the default has no
+        time, it is the fastest right one.
         """
         default = self.contest.default
         if default.fault:
             return list(filter(None, [self.fastest()]))
-        return [x for x in dict.fromkeys(map(self.choice, self.goals)) if x is not default]
+        won = [x for x in dict.fromkeys(map(self.choice, self.goals)) if x is not default]
+        overall = self.goals[0]
+        undecided = [trial for trial in self.runners if self._is_open(trial, overall)]
+        return won or sorted(undecided, key=lambda x: statistics.median(_scores(x, overall)))[:1]
 
     def fastest(self) -> BackendResult | None:
         """Give the fastest right backend that has a name, whether or not it beats the default."""

@@ -8,6 +8,8 @@ from narrowbench.harness.records.advice_request import Traffic
 from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import Activity
 from narrowbench.harness.records.servers import Latency, ServerFacts
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.models.layers import Checkpoint
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.matrix.planning.server_rounds import server_job
 from narrowbench.reports.analysis.advice.server_results import choices_of
@@ -17,9 +19,7 @@ from tests.matrix.advice.races import H100, QWEN, STEADY, plan, race, taking
 SERVE = f"vllm serve {QWEN}"
 GRAPHS, MARLIN, CACHE = "--max-cudagraph-capture-size", "--moe-backend", "--kv-cache-dtype"
 SPARE = "--gpu-memory-utilization 0.9"
-FACTS = ServerFacts(
-    captured_tokens=512, step_tokens=8192, cache_tokens=400_000, start_s=50
-)
+FACTS = ServerFacts(captured_tokens=512, step_tokens=8192, cache_tokens=400_000, start_s=50)
 LAYERS = ("attention of vllm/default", "moe of vllm/default", "fp8-linear of vllm/default")
 
 
@@ -119,6 +119,33 @@ def test_a_backend_that_saves_too_little_of_a_step_gets_no_server(tmp_path):
     found = race(tmp_path, fast, order(), server=server({MARLIN: 2}, 0))
     assert (found.command, found.backends("verdict")["marlin"]) == (SERVE, "advised")
     assert not any("marlin" in impl for _, impl in tried(found))
+
+
+def test_a_backend_that_only_noise_keeps_from_winning_gets_a_server(tmp_path):
+    noisy = {"vllm/marlin": taking(50, rounds=(1, 0.1, 1.9, 0.1, 1.9, 1))}
+    found = race(tmp_path, noisy, order(), server=server({MARLIN: 1.2}, 0))
+    assert found.backends("verdict")["marlin"] == "inconclusive"
+    assert found.command == f"{SERVE} --moe-backend marlin"
+
+
+def test_traffic_that_is_longer_than_the_models_context_is_refused():
+    with pytest.raises(UsageError, match=r"make 131128 tokens, .* at most 131072"):
+        order("Llama-3.1-8B", prompt_tokens=131_000)
+    assert order("Llama-3.1-8B", prompt_tokens=130_000).question.files
+
+
+@pytest.mark.parametrize(
+    ("fields", "most"),
+    [
+        ({"rope_scaling": None}, 40960),
+        ({"rope_scaling": {"factor": 4.0, "original_max_position_embeddings": 32768}}, 131072),
+        ({"rope_parameters": {"factor": 2}}, 81920),
+        ({"max_position_embeddings": None}, None),
+    ],
+)
+def test_a_scaled_rope_lengthens_the_context(fields, most):
+    config = {"model_type": "qwen3", "hidden_size": 256, "max_position_embeddings": 40960}
+    assert Checkpoint("a", "a", config | fields).most_tokens == most
 
 
 def test_a_flag_that_slows_one_number_of_users_is_not_advised(tmp_path):

@@ -18,6 +18,7 @@ Place = int | str  # A size along the first axis, or a mode.
 
 # With more sizes than this, those between two powers of two are judged together.
 _MOST_RANGES = 16
+SHORT_CONTEXT = 2048
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Ranking:
 
 def place_of(line: Line) -> Place:
     row = next(iter(line.values()))
+    if context := row["sizes"].get("context"):
+        # Attention's phase and context decide more than its number of sequences.
+        length = "short" if context <= SHORT_CONTEXT else "long"
+        return "prefill" if row["sizes"].get("q") != 1 else f"{length} decode"
     place: Place = row["mode"] or next(iter(row["sizes"].values()), row["line"])
     return place
 

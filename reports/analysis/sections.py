@@ -75,6 +75,10 @@ class Section:
         return "kv_format" in self.operation.fields
 
     @property
+    def is_unquantised(self) -> bool:
+        return bool({("format", "bf16"), ("kv_format", "bf16")} & set(self.first["fields"]))
+
+    @property
     def is_main(self) -> bool:
         return bool(self.first["op"] == self.first["suite"])
 

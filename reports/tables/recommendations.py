@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from narrowbench.reports.analysis.findings import SHORT_CONTEXT
 from narrowbench.reports.analysis.recommendations import SLOW, Findings, Pick, SpeedGap
 from narrowbench.reports.analysis.sections import Section
 from narrowbench.reports.tables import caveats, figures
@@ -33,6 +34,8 @@ def use(findings: list[Findings], most_rows: int) -> Table:
     if any(row[4] != "-" for row in rows):
         caption += " At stake is what the worst choice adds to a call, as a mean over the shapes."
     caption += about_yardsticks(ordered)
+    if any(own.section.has_kv_cache for own in ordered):
+        caption += f" A long decode has more than {SHORT_CONTEXT} tokens of context."
     if any("experts" in own.section.operation.axes for own in ordered):
         caption += (
             " These are times on the device, over every model that ran. For one model's flags, "
@@ -48,7 +51,7 @@ def pick_cells(pick: Pick, section: Section) -> list[str]:
     standing = pick.standing
     names = [marked(name, section) for name in standing.leaders]
     named = " = ".join(names[:_MOST_TIED]) + " = …" * (len(names) > _MOST_TIED)
-    if standing.beats_yardstick is False and section.yardstick:
+    if standing.beats_yardstick is False and section.yardstick and not section.is_unquantised:
         named = f"{section.yardstick.name}, or to save memory {names[0]}"
     elif not any(name in line for line in standing.lines for name in _others(pick, section)):
         named += " (no rival)"

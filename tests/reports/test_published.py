@@ -275,7 +275,9 @@ def test_the_manual_quotes_each_cache_formats_time_and_error():
 @pytest.mark.slow
 def test_attention_is_published_for_four_models_and_only_a_known_fault_is_wrong():
     report = open_report([PUBLISHED / "h200/attention"], [])
-    assert len([model for model in report.models if any(attention_sums(model, report.sections))]) == 4
+    assert (
+        len([model for model in report.models if any(attention_sums(model, report.sections))]) == 4
+    )
     rows = report.results.measurements
     failed = [row for row in rows if row.status not in ("ok", "unsupported")]
     assert {(row.impl, row.cause.is_known_fault) for row in failed} == {("sglang/triton", True)}

@@ -65,6 +65,20 @@ def test_the_summary_never_takes_a_window_or_sinks_for_the_usual(tmp_path):
     } <= times
 
 
+def test_a_kernel_is_recommended_by_phase_and_context(tmp_path):
+    rows = []
+    for context, q, times in [(1024, 1, (10, 20)), (8192, 1, (90, 30)), (8192, 8192, (700, 900))]:
+        for impl, time_us in zip(("vllm/default", "vllm/triton"), times, strict=True):
+            rows.append(attention(impl, time_us, context=context, q=q))
+            yardstick = {"op": "bf16-attention", "role": "yardstick"}
+            rows += [replace(rows[-1], **yardstick)] * (impl == "vllm/default")
+    use = tables(markdown_of(write(tmp_path, rows)))["Use"][0]
+    assert {line["Cases"]: line["Use"] for line in use} == {
+        "short decode, prefill": "vllm/default",
+        "long decode": "vllm/triton",
+    }
+
+
 def test_planning_is_shown_apart(tmp_path):
     folder = write(tmp_path, ROWS)
     ((line, *_),) = tables(markdown_of(folder))["Planning (µs)"]

@@ -21,6 +21,10 @@ from tests.support import ON_CPU, ROOT, contenders, copy_checkout, narrowbench, 
 from tests.support.engines import BASE
 
 ONLY_FOR_HOPPER = {
+    ("attention", "sglang/fa3"),
+    ("attention", "sglang/flashmla"),
+    ("attention", "vllm/flash-attn-mla"),
+    ("attention", "vllm/flashmla"),
     ("fp8-gemm", "flashinfer/blockscale"),
     ("fp8-gemm", "torch/cublas"),
     ("grouped-gemm", "torch/cutlass"),

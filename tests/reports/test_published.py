@@ -252,7 +252,7 @@ def test_the_manual_quotes_each_cache_formats_time_and_error():
 
     gaussian, real = cache_rows("cache-formats"), cache_rows("real-attention")
     (quoted,) = tables((ROOT / "docs/published.md").read_text(), plain=False)["KV cache formats"]
-    assert len(quoted) == 12
+    assert len(quoted) == 13
     for name, engine, size, *figures in (list(line.values()) for line in quoted):
         decode, prefill, last = (
             [

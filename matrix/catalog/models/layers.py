@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.size_limits import MAX_DIMENSION
-from narrowbench.matrix.catalog.models import architectures
+from narrowbench.matrix.catalog.models import architectures, context_length
 from narrowbench.matrix.catalog.models.architectures import Architecture
 from narrowbench.matrix.catalog.models.attention_layers import AttentionLayer, attention_layers
 from narrowbench.matrix.catalog.models.blocks import block, count_blocks
@@ -185,16 +185,7 @@ class Checkpoint:
 
     @property
     def most_tokens(self) -> int | None:
-        """Give a length of sequence beyond which no engine serves it, if the config states one."""
-        config = self._decoder
-        if not config.get("max_position_embeddings"):
-            return None
-        stated = config.size("max_position_embeddings")
-        rope = config.table("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-        factor = rope.get("factor")
-        trained = rope.count("original_max_position_embeddings") or stated
-        is_extended = isinstance(factor, int | float) and 1 < factor < MAX_DIMENSION
-        return max(stated, int(trained * factor)) if is_extended else stated
+        return context_length.most_tokens(self._decoder)
 
     @property
     def side_file_method(self) -> str | None:

@@ -101,6 +101,10 @@ class AdviceRequest:
         return replace(self, layers=[layer for layer in self.layers if layer.fusion != unused])
 
     @property
+    def has_servers(self) -> bool:
+        return bool(self.files and self.traffic)
+
+    @property
     def sample_steps(self) -> list[int]:
         """Give a usual decode and a usual prefill among its steps, as far as it has them."""
         decodes = [tokens for tokens in self.steps if phase_of(tokens) == "decode"]

@@ -284,8 +284,12 @@ def _asked(layer: Layer, settings: Settings, op: str | None = None) -> AskedLaye
     return replace(asked, op=op, case=sizes | (operation.normalised(fields) or {}))
 
 
+def _suites_by_op() -> dict[str, str]:
+    return {op: name for name, suite in load_suites().items() for op in suite.ops}
+
+
 def _cells(env: str, engine: EngineSpec, question: AdviceRequest) -> Iterator[Cell]:
-    suites = {op: name for name, suite in load_suites().items() for op in suite.ops}
+    suites = _suites_by_op()
     question = question if engine.fuses_shared else question.as_served(is_fused=False)
     for flag in engine.flags:
         rivals = [b for b in flag.rivals(question) if question.with_slow or not b.is_slow]
@@ -297,7 +301,7 @@ def _cells(env: str, engine: EngineSpec, question: AdviceRequest) -> Iterator[Ce
 
 
 def _alternative_cells(env: str, engine: EngineSpec, question: AdviceRequest) -> Iterator[Cell]:
-    suites = {op: name for name, suite in load_suites().items() for op in suite.ops}
+    suites = _suites_by_op()
     runs = {layer.format for layer in question.alternatives if layer.kind != "attention"}
     runs -= {layer.format for layer in question.alternatives if not engine.default_for(layer)}
     for layer, tokens in itertools.product(question.alternatives, question.sample_steps):

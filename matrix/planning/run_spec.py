@@ -67,8 +67,7 @@ class RunSpec:
 
         if self.plan[-1].round == 1 < self.max_rounds:
             policy = EliminationRounds()
-        has_servers = self.question.files and self.question.traffic
-        return ServerRounds(policy, self.verifies) if has_servers else policy
+        return ServerRounds(policy, self.verifies) if self.question.has_servers else policy
 
     @property
     def needs_one_gpu(self) -> bool:

@@ -7,7 +7,12 @@ from dataclasses import replace
 from narrowbench.harness.records.advice_request import phase_of
 from narrowbench.harness.records.operations import describe
 from narrowbench.reports.analysis import noise
-from narrowbench.reports.analysis.advice.backend_results import AdviceResults, BackendResult, summed
+from narrowbench.reports.analysis.advice.backend_results import (
+    AdviceResults,
+    BackendResult,
+    FlagResults,
+    summed,
+)
 from narrowbench.reports.analysis.advice.backend_selection import (
     MARGIN,
     BackendSelector,
@@ -69,17 +74,18 @@ class LayerAdviser:
 
     def launch(self, purpose: str, choices: Choices) -> CommandLine:
         """Give the command line for these flags, which need not all choose kernels."""
-        launch = self._launch(purpose, self.trials(choices), self._defaults)
+        trials = [trial for _, trial in self.selected(choices)]
+        launch = self._launch(purpose, trials, self._defaults)
         settings = self._engine.settings(choices)
         command = self._engine.command(self._model, self._question, settings)
         return replace(launch, command=command, settings=settings, choices=choices)
 
-    def trials(self, choices: Choices) -> list[BackendResult]:
-        contests = (selector.contest for selector in self._selectors)
-        return [
-            next((t for t in x.rivals if t.backend.value == choices.get(x.flag.name)), x.default)
-            for x in contests
-        ]
+    def selected(self, choices: Choices) -> Iterator[tuple[FlagResults, BackendResult]]:
+        """Give each flag's results, with those of the backend that these flags select."""
+        for contest in (selector.contest for selector in self._selectors):
+            value = choices.get(contest.flag.name)
+            named = (trial for trial in contest.rivals if trial.backend.value == value)
+            yield contest, next(named, contest.default)
 
     def _formats(self) -> Iterator[FormatFinding]:
         weights = [x for x in (*self._question.layers, *self._question.alternatives) if x.op]

@@ -33,8 +33,8 @@ def advise(evidence: AdviceResults, path: str | None = None) -> Advice:
     question, engines = evidence.question, []
     for env in evidence.engines:
         layers = LayerAdviser(evidence, env, path or question.model)
-        has_servers = question.files and question.traffic
-        engines.append((_ServerAdviser(evidence, env, layers) if has_servers else layers).advice())
+        adviser = _ServerAdviser(evidence, env, layers) if question.has_servers else layers
+        engines.append(adviser.advice())
     return Advice(
         model=question.model,
         needs_path=question.is_local and path is None,
@@ -126,12 +126,9 @@ class _ServerAdviser:
         )
 
     def _traced(self, result: ServerResult, row: Measurement) -> TracedStep:
-        contests = zip(
-            self._evidence.contests(self._env), self._layers.trials(result.choices), strict=True
-        )
         kinds = {
             kernel.name: contest.flag.kind
-            for contest, trial in contests
+            for contest, trial in self._layers.selected(result.choices)
             for lone in trial.every_row
             for kernel in lone.kernels
         }
@@ -160,8 +157,8 @@ class _ServerAdviser:
 
     def _missing_kernels(self, result: ServerResult) -> list[str]:
         """Name each lone layer's longest kernel that the server's step of that size did not run."""
-        contests, missing = self._evidence.contests(self._env), set[str]()
-        for contest, trial in zip(contests, self._layers.trials(result.choices), strict=True):
+        missing = set[str]()
+        for contest, trial in self._layers.selected(result.choices):
             for step in result.steps:
                 lone = zip(
                     contest.layers, trial.rows.get(step_parts.tokens_of(step), ()), strict=False

@@ -37,6 +37,10 @@ def server_cells(traffic: Traffic, env: str, impl: str, round: int) -> list[Cell
     return [Cell(env=env, suite=SUITE, op=op, case=x, impl=impl, round=round) for op, x in cases]
 
 
+def _is_timed_load(row: Measurement) -> bool:
+    return bool(row.status == "ok" and row.latency and row.server)
+
+
 @dataclass(frozen=True, eq=False)
 class ServerResult:
     choices: Choices
@@ -47,9 +51,8 @@ class ServerResult:
     def failure(self) -> str | None:
         """Say why some load got no time, or why the server broke in a single step, if so."""
         for row in self.rows:
-            is_timed = row.status == "ok" and row.latency and row.server
             has_broken = row.cause and row.cause.code == "server-failed"
-            if has_broken or (row.op == SERVING and not is_timed):
+            if has_broken or (row.op == SERVING and not _is_timed_load(row)):
                 return row.reason or "it gave no times"
         return None
 
@@ -66,7 +69,7 @@ class ServerResult:
     def loads(self, users: int) -> list[Measurement]:
         """Give a row from each start. The search's counts only alone, since it picked the lucky."""
         rows = [x for x in self.rows if x.op == SERVING and x.case.get("users") == users]
-        timed = [row for row in rows if row.status == "ok" and row.latency and row.server]
+        timed = [row for row in rows if _is_timed_load(row)]
         return [row for row in timed if row.round > SEARCH_ROUND] or timed
 
     def token_us(self, users: int) -> list[float]:

@@ -1,5 +1,6 @@
 """The interface of a serving engine. Each has a subclass, as `ENGINE` in its `engine.py`."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from narrowbench.harness.records.servers import Limits
 
 LOOPBACK = "127.0.0.1"
 OFFLINE = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+OFFLINE["TIKTOKEN_ENCODINGS_BASE"] = os.devnull  # Or gpt-oss's chat vocabulary is downloaded.
 
 # Gets the loaded model, and a function that reads the engine's limits once it is serving.
 OnLoad = Callable[[torch.nn.Module, Callable[[], Limits]], None]

@@ -110,6 +110,11 @@ class Run:
     question: AdviceRequest | None = None  # Of a run that `advise` made.
     slow_left_out: list[str] = field(default_factory=list)  # What --slow adds, as "suite impl".
 
+    @property
+    def has_advice(self) -> bool:
+        """Tell whether `advise` made it. A plan of only servers has a question for their model."""
+        return self.question is not None and not all(cell.is_server for cell in self.plan)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:

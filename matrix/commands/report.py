@@ -107,7 +107,7 @@ def report(
     for warning in opened.results.warnings:
         terminal.warn(warning)
     results = opened.results
-    asked_in = {results.folders[run.run] for run in results.runs.values() if run.question}
+    asked_in = {results.folders[run.run] for run in results.runs.values() if run.has_advice}
     advised = [*dict.fromkeys(own for top in folders for own in members(top) if own in asked_in)]
     if out is None:
         found = map(advice_files, advised if formats == ["md"] else [])

@@ -143,7 +143,8 @@ class Supervisor:
     def uncompiled(self, cells: Iterable[Cell]) -> list[Cell]:
         """Give the built-in cells whose kernels the JIT cache may lack."""
         run, cache = self._run, self._installation.jit_cache(self._gpu)
-        own = (c for c in cells if c.role != "ceiling" and not self._context.matrix.is_users(c))
+        kernels = (cell for cell in cells if cell.role != "ceiling" and not cell.is_server)
+        own = (cell for cell in kernels if not self._context.matrix.is_users(cell))
         marks = {mark_path(cache, run.harness_digest, run.lift_gates, cell): cell for cell in own}
         return [] if self._failure else [cell for mark, cell in marks.items() if not mark.exists()]
 

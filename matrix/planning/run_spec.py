@@ -59,7 +59,7 @@ class RunSpec:
     @property
     def round_policy(self) -> RoundPolicy:
         policy: RoundPolicy = NoisyRounds(self.max_rounds)
-        if self.question is None:
+        if self.question is None or self.plan[0].is_server:
             return policy
         # These need pandas, which a plain run imports only while its workers start.
         from narrowbench.matrix.planning.advice_rounds import EliminationRounds

@@ -38,7 +38,8 @@ async def measure_cells(job: Job, folder: Path, emit: Callable[[Event], None]) -
     failure: tuple[Status, Reason] | None = None
     digest = hashlib.sha256(json.dumps(job.server.files).encode()).hexdigest()[:16]
     # vLLM finds what it has compiled for a model by the model's path.
-    server = _Server(job.server, Path(job.jit_cache, "models", digest), folder / "server")
+    model = Path(job.jit_cache, "models", f"{digest}-{job.harness_digest[:8]}")
+    server = _Server(job.server, model, folder / "server")
     for cell in job.cells:
         start, row = time.perf_counter(), Measurement.pending(cell, job.method, job.run)
         row = replace(row, input_digest=digest, op_revision=describe(cell.op).revision)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import random
 import re
 import time
@@ -41,6 +42,7 @@ class Client:
         # No two prompts are alike, so the server's prefix cache never helps.
         self._vocabulary, self._random, self._model = range(vocabulary), random.Random(0), ""
         self._tasks: list[asyncio.Task[None]] = []
+        self.most_tokens = math.inf  # Of a prompt and its output.
         self.requests: list[Request] = []
         self.tokens, self.last_arrival = 0, 0.0
 
@@ -52,7 +54,8 @@ class Client:
             async with self._session.get("/health", raise_for_status=True):
                 pass
             async with self._session.get("/v1/models", raise_for_status=True) as reply:
-                self._model = (await reply.json())["data"][0]["id"]
+                model = (await reply.json())["data"][0]
+            self._model, self.most_tokens = model["id"], model.get("max_model_len") or math.inf
             return True
         return False
 

@@ -9,11 +9,17 @@ from typing import Any
 _UNSTATED = {
     "deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
 }
-_END = "<|endoftext|>"
+_END, _TOKENIZER = "<|endoftext|>", "tokenizer.json"
 
 
 def write_model(files: dict[str, str], folder: Path) -> int:
     """Write it into a folder that other commands may share, and give its vocabulary's size."""
+    if not (folder / _TOKENIZER).exists():  # Importing transformers takes seconds.
+        _write(files, folder)
+    return len(json.loads((folder / _TOKENIZER).read_bytes())["model"]["vocab"])
+
+
+def _write(files: dict[str, str], folder: Path) -> None:
     from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -29,15 +35,14 @@ def write_model(files: dict[str, str], folder: Path) -> int:
     )
     made = {
         "config.json": config,
-        "tokenizer.json": _tokenizer(size),
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END},
+        _TOKENIZER: _tokenizer(size),  # Last, since it shows that the folder is whole.
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in (files | {name: json.dumps(x) for name, x in made.items()}).items():
         draft = folder / f".{os.urandom(8).hex()}"
         draft.write_text(text, encoding="utf-8")
         draft.replace(folder / name)
-    return size
 
 
 def _tokenizer(size: int) -> dict[str, Any]:

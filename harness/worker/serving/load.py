@@ -12,6 +12,7 @@ from narrowbench.harness.worker.serving.client import Client
 
 # Lengths vary by this much either way, or the users would keep in step.
 SPREAD = 0.2
+_KEPT_TOKENS = 8  # For rounding, and for those at the context's end that SGLang does not use.
 # A window takes at least this long. It goes on for a prompt from each user, but not past the most.
 LEAST_WINDOW_S, MOST_WINDOW_S = 3.0, 15.0
 _FEWEST_PROMPTS, _MOST_WINDOWS, _STEADY = 4, 6, 1.05
@@ -29,7 +30,7 @@ class Served:
 
 async def serve(client: Client, users: int, prompt_tokens: int, output_tokens: int) -> Served:
     """Measure in windows, until two in a row agree. An engine compiles during the first ones."""
-    lengths = _lengths(prompt_tokens, output_tokens)
+    lengths = varied_lengths(prompt_tokens, output_tokens, client.most_tokens)
 
     async def user(place: int) -> None:
         # Each starts part of the way through its output, as if the server had long been busy.
@@ -49,9 +50,13 @@ async def serve(client: Client, users: int, prompt_tokens: int, output_tokens: i
     return Served(times[-2:], latency, [] if _agree(times) else [_UNSTEADY])
 
 
-def _lengths(prompt_tokens: int, output_tokens: int) -> Iterator[tuple[int, int]]:
+def varied_lengths(
+    prompt_tokens: int, output_tokens: int, most: float
+) -> Iterator[tuple[int, int]]:
+    """Give each request's lengths. They vary less if a long one would exceed `most` tokens."""
+    spread = max(0, min(SPREAD, (most - _KEPT_TOKENS) / (prompt_tokens + output_tokens) - 1))
     for number in count():
-        prompt, output = (1 + SPREAD * (2 * ((0.5 + number * x) % 1) - 1) for x in _STRIDES)
+        prompt, output = (1 + spread * (2 * ((0.5 + number * x) % 1) - 1) for x in _STRIDES)
         yield max(1, round(prompt * prompt_tokens)), max(2, round(output * output_tokens))
 
 

@@ -13,6 +13,8 @@ _WARM_UPS, _SAMPLES = 2, 5
 _STEPS_IN_A_SAMPLE, _TRACED_STEPS = 12, 24
 # Of each sequence, beside one for each prompt that is read after its own.
 DECODED_TOKENS = 512
+# A sequence has gained about this many tokens by the middle of the timed and traced steps.
+_GROWTH = _STEPS_IN_A_SAMPLE * _SAMPLES
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ async def decode(client: Client, server: ServerProcess, sequences: int, context:
             await client.pause()
         return round((client.last_arrival - start) * 1e6 * sequences / (client.tokens - tokens), 1)
 
-    requests = (client.complete(context, DECODED_TOKENS + sequences) for _ in range(sequences))
+    prompt = max(1, context - _GROWTH)
+    requests = (client.complete(prompt, DECODED_TOKENS + sequences) for _ in range(sequences))
     async with client.running(requests):
         await client.until_all_have_begun()
         walls = [await step_us(_STEPS_IN_A_SAMPLE) for _ in range(1 + _SAMPLES)][1:]

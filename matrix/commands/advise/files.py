@@ -22,7 +22,9 @@ def open_evidence(folder: Path) -> AdviceResults | None:
     results = load_results([folder])
     run, *others = results.runs.values()
     return (
-        AdviceResults(results, run, load_engines().engines) if run.question and not others else None
+        AdviceResults(results, run, load_engines().engines)
+        if run.has_advice and not others
+        else None
     )
 
 

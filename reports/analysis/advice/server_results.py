@@ -24,16 +24,21 @@ def choices_of(impl: str) -> Choices:
     return {f"--{flag}": value for flag, _, value in pairs if value}
 
 
-def server_cells(traffic: Traffic, env: str, impl: str, round: int) -> list[Cell]:
+def traced_steps(traffic: Traffic) -> list[tuple[int, int, int]]:
+    """Give the steps that direct the search, as sequences, new tokens and context."""
+    prefills = [(1, tokens, tokens) for tokens in traffic.prefills]
+    return [*prefills, (traffic.decodes[len(traffic.decodes) // 2], 1, traffic.context)]
+
+
+def server_cells(
+    traffic: Traffic, steps: list[tuple[int, int, int]], env: str, impl: str, round: int
+) -> list[Cell]:
     """Give what one start measures. Traces come last, since the first slows the host for good."""
     lengths = {"prompt_tokens": traffic.prompt_tokens, "output_tokens": traffic.output_tokens}
     cases: list[tuple[str, dict[str, int | str]]] = [
         (SERVING, {"users": users, **lengths}) for users in traffic.users
     ]
-    if round == SEARCH_ROUND:
-        decodes = traffic.decodes
-        cases += [(STEP, {"m": 1, "q": tokens, "context": tokens}) for tokens in traffic.prefills]
-        cases += [(STEP, {"m": decodes[len(decodes) // 2], "q": 1, "context": traffic.context})]
+    cases += [(STEP, {"m": m, "q": new, "context": context}) for m, new, context in steps]
     return [Cell(env=env, suite=SUITE, op=op, case=x, impl=impl, round=round) for op, x in cases]
 
 

@@ -19,6 +19,7 @@ from narrowbench.reports.analysis.advice.server_results import (
     ServerResult,
     launch_name,
     server_cells,
+    traced_steps,
 )
 from narrowbench.reports.analysis.advice.step_parts import device_us, tokens_of
 
@@ -26,7 +27,7 @@ from narrowbench.reports.analysis.advice.step_parts import device_us, tokens_of
 _NOISE = 0.05
 # A step that lasts this many times as long as its kernels waits for the host.
 _HOST_BOUND = 1.1
-_GRAPH_GRID, _LARGEST_STEP = 512, 32768
+_LARGEST_STEP = 32768
 
 
 class ServerSearch:
@@ -117,7 +118,8 @@ class ServerSearch:
 
     def _lacking(self, result: ServerResult, round: int) -> list[Cell]:
         stored = {row.key for row in result.rows}
-        cells = server_cells(self._traffic, self._env, result.impl, round)
+        steps = traced_steps(self._traffic) if round == SEARCH_ROUND else []
+        cells = server_cells(self._traffic, steps, self._env, result.impl, round)
         return [cell for cell in cells if cell.key not in stored]
 
     def _beats(self, new: ServerResult, old: ServerResult) -> bool:
@@ -168,7 +170,8 @@ class ServerSearch:
 def _graph_tokens(default: ServerResult) -> int:
     """Give the size of step up to which the GPU waits for the host, or 0 if it never does.
 
-    The host's time for a step hardly depends on its tokens, and the GPU's grows with them.
+    The host's time for a step hardly depends on its tokens, and the GPU's grows with them. The
+    size is a power of two, so that the host's noise seldom changes it.
     """
     prefills = [row for row in default.steps if row.case.get("q") != 1]
     waits = [x.host_us for x in prefills if x.host_us and x.host_us > _HOST_BOUND * device_us(x)]
@@ -176,4 +179,4 @@ def _graph_tokens(default: ServerResult) -> int:
         return 0
     largest = max(prefills, key=tokens_of)
     even = max(waits) * tokens_of(largest) / device_us(largest)
-    return min(tokens_of(largest), _GRAPH_GRID * math.ceil(even / _GRAPH_GRID))
+    return min(tokens_of(largest), 2 ** math.ceil(math.log2(even)))

@@ -1,5 +1,8 @@
 """From servers' stored rows to command lines."""
 
+import itertools
+import math
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -8,6 +11,7 @@ from narrowbench.harness.records.advice_request import Traffic
 from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import Activity
 from narrowbench.harness.records.servers import Latency, ServerFacts
+from narrowbench.harness.worker.serving.load import varied_lengths
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models.layers import Checkpoint
 from narrowbench.matrix.commands.report import open_report
@@ -17,7 +21,8 @@ from narrowbench.reports.results.load import load_results
 from tests.matrix.advice.races import H100, QWEN, STEADY, plan, race, taking
 
 SERVE = f"vllm serve {QWEN}"
-GRAPHS, MARLIN, CACHE = "--max-cudagraph-capture-size", "--moe-backend", "--kv-cache-dtype"
+GRAPHS = "--compilation-config.max_prefill_cudagraph_capture_tokens"
+MARLIN, CACHE = "--moe-backend", "--kv-cache-dtype"
 SPARE = "--gpu-memory-utilization 0.9"
 FACTS = ServerFacts(captured_tokens=512, step_tokens=8192, cache_tokens=400_000, start_s=50)
 LAYERS = ("attention of vllm/default", "moe of vllm/default", "fp8-linear of vllm/default")
@@ -85,7 +90,7 @@ def test_where_the_gpu_waits_for_the_host_graphs_are_advised_with_their_cost(tmp
     assert f"AAAAEEEDDDD{'.' * 39}  prefill of 1024 tokens, 72.0 ms" in found.text
 
 
-@pytest.mark.parametrize(("host_us", "size"), [(20_000, "1536"), (0, None)])
+@pytest.mark.parametrize(("host_us", "size"), [(20_000, "2048"), (0, None)])
 def test_graphs_are_tried_only_as_far_as_the_host_is_slower_than_the_gpu(tmp_path, host_us, size):
     found = race(tmp_path, {}, order(), server=server({GRAPHS: 1.2}, host_us))
     assert found.command == SERVE + f" {GRAPHS} {size} {SPARE}" * bool(size)
@@ -132,6 +137,13 @@ def test_traffic_that_is_longer_than_the_models_context_is_refused():
     with pytest.raises(UsageError, match=r"make 131128 tokens, .* at most 131072"):
         order("Llama-3.1-8B", prompt_tokens=131_000)
     assert order("Llama-3.1-8B", prompt_tokens=130_000).question.files
+
+
+@pytest.mark.parametrize(("most", "longest"), [(math.inf, 4800), (4096, 4088), (4000, 4000)])
+def test_the_load_varies_its_lengths_only_within_the_servers_context(most, longest):
+    totals = list(map(sum, itertools.islice(varied_lengths(3500, 500, most), 2000)))
+    assert longest * 0.99 < max(totals) <= min(most, longest + 1)
+    assert statistics.mean(totals) == pytest.approx(4000, rel=0.002)
 
 
 @pytest.mark.parametrize(
@@ -258,8 +270,8 @@ def test_a_model_that_does_not_fit_gets_pipeline_stages_and_is_an_estimate(tmp_p
 def test_verify_starts_the_shown_servers_in_turn_and_leaves_the_searchs_start_out(tmp_path):
     gains = {GRAPHS: lambda cell: 2 if cell.round == 1 else 1.5}
     found = race(tmp_path, {}, order(verifies=True), server=server(gains))
-    names = ["vllm/default", "vllm/max-cudagraph-capture-size=4096+gpu-memory-utilization=0.9"]
-    assert [x for x in tried(found) if x[0] > 1] == [(n, x) for n in (2, 3, 4) for x in names]
+    names = ["vllm/default", f"vllm/{GRAPHS[2:]}=4096+gpu-memory-utilization=0.9"]
+    assert {x for x in tried(found) if x[0] > 1} == {(n, x) for n in (2, 3, 4) for x in names}
     (served,) = found.launch("advised")["served"]
     assert (served["starts"], served["speedup"]) == (3, pytest.approx(1.5))
     assert served["speedup_interval"] == pytest.approx([1.5, 1.5], rel=0.01)

@@ -87,7 +87,7 @@ def collate(session: nox.Session) -> None:
 
 @nox.session(venv_backend="none", default=False)
 def publish(session: nox.Session) -> None:
-    """For contributors: pack reports/published, and remake its reports and the evidence."""
+    """For contributors: pack reports/published, and remake its reports, evidence and fits."""
     from narrowbench.matrix.commands import publish as command
 
     try:

@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from narrowbench import __version__
-from narrowbench.matrix.cli import advise, environments, layers, results, run, tune
+from narrowbench.matrix.cli import advise, environments, estimate, layers, results, run, tune
 from narrowbench.matrix.cli.list_options import ListOptionsCommand
 from narrowbench.matrix.cli.pipes import PipeSafeGroup
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.command(cls=ListOptionsCommand)(run.run)
 app.command(cls=ListOptionsCommand)(advise.advise)
+app.command(cls=ListOptionsCommand)(estimate.estimate)
 app.command(cls=ListOptionsCommand)(results.report)
 app.command()(results.compare)
 app.command()(results.reproduce)

@@ -16,14 +16,12 @@ from narrowbench.matrix.cli.option_groups import (
     group,
     selection_options,
     slurm_options,
+    traffic_options,
     with_groups,
 )
 from narrowbench.matrix.cli.options import MOST_ROUNDS, Texts
 from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.planning.selection import Selection
-
-# Each user holds a connection, and a process may have 1024 files open.
-_MOST_TOKENS, _MOST_USERS = 1 << 20, 1000
 
 
 @with_groups
@@ -42,16 +40,7 @@ def advise(
         ],
         device=Annotated[Device, Option(help="The engines' kernels need cuda.")],
     ),
-    prompt_tokens: Annotated[
-        int, Option(metavar="N", min=1, max=_MOST_TOKENS, help="Of a usual request.")
-    ] = Traffic.prompt_tokens,
-    output_tokens: Annotated[
-        int, Option(metavar="N", min=2, max=_MOST_TOKENS, help="Of its answer.")
-    ] = Traffic.output_tokens,
-    users: Annotated[
-        options.Sizes,
-        Option(metavar="N...", min=1, max=_MOST_USERS, help="Requests at once. Default: 1 16 128."),
-    ] = None,
+    traffic: Traffic = group(traffic_options),
     verify: Annotated[
         bool, Option("--verify", help="Measure the advised servers again, for an interval.")
     ] = False,
@@ -82,12 +71,11 @@ def advise(
     from narrowbench.matrix.planning.advice import Effort, plan_advice
     from narrowbench.matrix.planning.timing_methods import choose_method
 
-    counts = sorted(set(users or Traffic().users))
     effort = Effort(
         rounds=rounds,
         max_rounds=max_rounds,
         with_slow=selection.with_slow,
-        traffic=Traffic(prompt_tokens=prompt_tokens, output_tokens=output_tokens, users=counts),
+        traffic=traffic,
         with_servers=not layers_only,
         verifies=verify,
     )
@@ -112,5 +100,6 @@ def advise(
 
         outcome = execute_on_cluster(spec, execution, cluster)
     else:
-        outcome = execute(spec, execution)
+        with command.pointing_to_estimate(model):
+            outcome = execute(spec, execution)
     raise typer.Exit(command.conclude(spec, outcome, found))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from narrowbench.harness.records.advice_request import Traffic
 from narrowbench.matrix.cli import options
 from narrowbench.matrix.cli.errors import plain_errors
 from narrowbench.matrix.execution.options import ExecutionOptions
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from narrowbench.matrix.execution.slurm import Cluster
 
 _Parameters = list[inspect.Parameter]
+# Each user holds a connection, and a process may have 1024 files open.
+_MOST_TOKENS, _MOST_USERS = 1 << 20, 1000
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,22 @@ def selection_options(
         with_slow=slow,
         trusts_resumed=trust,
     )
+
+
+def traffic_options(
+    prompt_tokens: Annotated[
+        int, Option(metavar="N", min=1, max=_MOST_TOKENS, help="Of a usual request.")
+    ] = Traffic.prompt_tokens,
+    output_tokens: Annotated[
+        int, Option(metavar="N", min=2, max=_MOST_TOKENS, help="Of its answer.")
+    ] = Traffic.output_tokens,
+    users: Annotated[
+        options.Sizes,
+        Option(metavar="N...", min=1, max=_MOST_USERS, help="Requests at once. Default: 1 16 128."),
+    ] = None,
+) -> Traffic:
+    counts = sorted(set(users or Traffic().users))
+    return Traffic(prompt_tokens=prompt_tokens, output_tokens=output_tokens, users=counts)
 
 
 def execution_options(

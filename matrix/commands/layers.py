@@ -31,6 +31,13 @@ def show_layers(
         terminal.show_tables([table for table in tables if table.rows])
 
 
+def say_which_model(name: str, model: lookup.Model) -> None:
+    """Say which built-in model a part of a name was taken for."""
+    whole = model.checkpoint.name
+    if not model.path and name.lower() not in (whole.lower(), whole.lower().rpartition("/")[2]):
+        terminal.say(f"Taking {name} to mean {whole}. For another model, give its whole name.")
+
+
 def _entry(layer: Layer) -> dict[str, object]:
     return {name: value for name, value in asdict(layer).items() if value}
 

@@ -1,4 +1,4 @@
-"""`nox -s publish`: pack the published results, and derive their reports and the evidence."""
+"""`nox -s publish`: pack the published results, and derive all that is made from them."""
 
 import lzma
 import os
@@ -16,6 +16,8 @@ from narrowbench.matrix.catalog.environments.evidence import (
 from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.commands.advise.files import advice_files
+from narrowbench.matrix.commands.estimate import calibrations
+from narrowbench.matrix.commands.estimate.fitting import as_text, calibrations_of
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.reports.output.formats import PAGES
 from narrowbench.reports.output.render import rendered_files
@@ -105,6 +107,7 @@ def publish() -> None:
         known = read_evidence(env)
         ran, wrong = proven.get(known.lock_digest, {}), refuted.get(known.lock_digest, {})
         write_evidence(env, replace(known, run_on_hardware=ran, wrong_on_hardware=wrong))
+    calibrations.FILE.write_text(as_text(calibrations_of(results, [])), encoding="utf-8")
     if (size := published_bytes()) > MOST_BYTES:
         raise NarrowbenchError(
             f"the published results take {size / 1e6:.1f} MB, and the limit is "

@@ -12,6 +12,7 @@ from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models import lookup
 from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.commands.advise.files import advice_files
+from narrowbench.matrix.commands.estimate.page import page_parts
 from narrowbench.reports.analysis.attention_sums import attention_sums
 from narrowbench.reports.analysis.baselines import require_baselines
 from narrowbench.reports.analysis.model_parts import lacking
@@ -109,15 +110,16 @@ def report(
     results = opened.results
     asked_in = {results.folders[run.run] for run in results.runs.values() if run.has_advice}
     advised = [*dict.fromkeys(own for top in folders for own in members(top) if own in asked_in)]
+    estimates = page_parts(opened) if "html" in formats else []
     if out is None:
         found = map(advice_files, advised if formats == ["md"] else [])
         if texts := [files["advice.md"] for files in found if files]:
             opening = "\n".join([*texts, _AFTER_ADVICE, "\n"])
             sys.stdout.buffer.write(opening.encode(errors="replace"))
-        sys.stdout.buffer.write(render(opened, formats[0]).encode(errors="replace"))
+        sys.stdout.buffer.write(render(opened, formats[0], estimates).encode(errors="replace"))
         return
     advice = advice_files(advised[0]) if advised and len(results.runs) == 1 else {}
-    for path in write_reports(opened, formats, out := out.expanduser(), advice):
+    for path in write_reports(opened, formats, out := out.expanduser(), advice, estimates):
         terminal.say(f"Report: {path}")
     for name in advice:
         terminal.say(f"Advice: {out / name}")

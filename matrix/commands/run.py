@@ -5,6 +5,7 @@ from pathlib import Path
 from narrowbench.harness.records.reasons import NOT_REACHED
 from narrowbench.harness.records.results import FAILURES, Measurement
 from narrowbench.matrix.base import terminal
+from narrowbench.matrix.commands.estimate.page import page_parts
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.matrix.execution.execute import INTERRUPTED, RunOutcome
 from narrowbench.reports.analysis.report import Report
@@ -44,7 +45,8 @@ def show_summary(report: Report) -> None:
 
 def write_report(folder: Path, baselines: list[str]) -> Report:
     report = open_report([folder], baselines)
-    write_reports(report, ["md", "summary", "html", "csv", "json"], folder)
+    formats = ["md", "summary", "html", "csv", "json"]
+    write_reports(report, formats, folder, html_parts=page_parts(report))
     return report
 
 

@@ -20,7 +20,9 @@ from narrowbench.matrix.catalog.environments.unlocked import as_locked_so_far, l
 from narrowbench.matrix.catalog.environments.user_matrix import open_matrix
 from narrowbench.matrix.catalog.environments.vendors import Environment
 from narrowbench.matrix.catalog.models import lookup, truncation
+from narrowbench.matrix.catalog.models.context_length import require_within_context
 from narrowbench.matrix.catalog.models.layers import SHARED_EXPERT, Checkpoint, Layer, ModelShard
+from narrowbench.matrix.catalog.models.whole_model import whole_model
 from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.planning.model_layers import layer_shape
 from narrowbench.matrix.planning.plan import ceilings_for, matches, require_matches
@@ -205,12 +207,8 @@ def _with_servers(
     question: AdviceRequest, checkpoint: Checkpoint, share: ModelShard, effort: Effort
 ) -> AdviceRequest:
     """Add what a server would load, and the formats that a lossy command line may have."""
-    tokens = effort.traffic.prompt_tokens + effort.traffic.output_tokens
-    if effort.with_servers and tokens > (checkpoint.most_tokens or tokens):
-        raise UsageError(
-            f"--prompt-tokens and --output-tokens make {tokens} tokens, "
-            f"but {checkpoint.name} takes at most {checkpoint.most_tokens}"
-        )
+    if effort.with_servers:
+        require_within_context(checkpoint.name, checkpoint.most_tokens, effort.traffic)
     try:
         if not effort.with_servers:
             raise UsageError("--layers-only starts none")
@@ -227,7 +225,7 @@ def _with_servers(
         return question
     alternatives = _attention(share, effort.traffic, "fp8")
     alternatives += [] if share.is_quantised else _requantised(share, effort)
-    files, size = truncation.files_of(served), truncation.weight_bytes(served)
+    files, size = truncation.files_of(served), whole_model(served, served.on_one_gpu()).weight_bytes
     return replace(question, alternatives=alternatives, files=files, weight_bytes=size)
 
 

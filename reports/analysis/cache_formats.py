@@ -1,6 +1,5 @@
 """What each KV cache format costs in time and in error, on one shape."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from narrowbench.harness.records.kv_formats import KV_FORMATS
 from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.analysis.sections import Section
+from narrowbench.reports.analysis.total_error import total_error
 
 _OF_FORMAT = ("kv_format", "kv_scales")
 
@@ -62,6 +62,5 @@ def _point(section: Section, name: str, row: Row) -> FormatPoint:
         sizes["kv_heads"], sizes["head_dim"], is_latent="latent" in fields
     )
     label = ", ".join(fields[field] for field in _OF_FORMAT if field in fields)
-    # The two errors are independent.
-    error = math.hypot(row["format_error"] or 0, row["kernel_error"] or 0)
+    error = total_error(row["format_error"], row["kernel_error"])
     return FormatPoint(label, size, name, row["impl"], row["time_us"], error)

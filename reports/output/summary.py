@@ -1,9 +1,11 @@
 """The summary: the answer first, and short enough to paste into a pull request."""
 
+from narrowbench.harness.records.operations.servers import SUITE
 from narrowbench.reports.analysis.comparison_rules import competes
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.output.document import Block, DocumentPart, with_content
 from narrowbench.reports.tables import caveats, figures, summary
+from narrowbench.reports.tables.servers import server_tables
 from narrowbench.reports.tables.suites import FASTEST, suite_tables
 from narrowbench.reports.tables.table import Table
 
@@ -41,7 +43,8 @@ def summary_parts(report: Report) -> list[DocumentPart]:
     faults = summary.faults(frame)
     if (more := len(faults) - MOST_FAULTS) > 0:
         faults[MOST_FAULTS:] = [f"The full report has {more} more."]
-    notes = [*summary.about_rounds(results, frame), *summary.cautions(frame)]
+    kernels = frame[frame["suite"] != SUITE]  # Servers are never ranked against each other.
+    notes = [*summary.about_rounds(results, frame), *summary.cautions(kernels)]
     if not all(map(competes, frame["impl"].unique())):
         notes.append("Emulations and narrowbench's own kernels show only where no library's ran.")
     return with_content(
@@ -51,6 +54,7 @@ def summary_parts(report: Report) -> list[DocumentPart]:
                 DocumentPart(own.title, [own.answer(), table, own.accuracy()])
                 for own, table in zip(suites, times, strict=True)
             ),
+            DocumentPart("Real servers", [*server_tables(results)]),
             DocumentPart("Faults and caveats", [[*faults, *summary.caveat_lines(frame)]]),
             DocumentPart(
                 "How it was measured",

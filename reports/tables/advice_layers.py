@@ -62,7 +62,7 @@ def formats_table(engine: EngineAdvice) -> list[Table]:
         [
             item.format,
             figures.figure(item.weight_bytes / 2**30),
-            figures.figure(100 * item.error),
+            figures.figure(item.error and 100 * item.error),
             *(figures.ratio(step.speedup or 1) for step in item.steps),
         ]
         for item in engine.formats

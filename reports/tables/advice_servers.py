@@ -112,6 +112,13 @@ def limits(advice: Advice, engine: EngineAdvice) -> Iterator[str]:
         captured = engine.advised.server.captured_tokens
         if captured > default.server.captured_tokens:
             yield "Graphs save the host's time, so they gain less on a host with a faster CPU."
+    shown = filter(None, map(engine.launch, (DEFAULT, ADVISED, LOSSY)))
+    if unsteady := [x.purpose for x in shown if not all(item.is_steady for item in x.served)]:
+        yield (
+            f"With the {' and the '.join(unsteady)} flags, the rate never settled, so it may be "
+            "too low, and a gain over it too high. An engine stalls while it compiles a kernel; "
+            "the next start compiles less."
+        )
     if failed := [x for x in engine.launches if x.failure]:
         yield f"The server failed with: {'; '.join(map(_flags, failed))}. advice.md says why."
     if not engine.checks:

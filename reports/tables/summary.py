@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 import pandas as pd
 
+from narrowbench.harness.records.operations.servers import SUITE
 from narrowbench.harness.records.reasons import NOT_REACHED, OF_THE_HOST
 from narrowbench.harness.records.results import FAILURES
 from narrowbench.harness.records.text import counted, slow_lines
@@ -96,6 +97,8 @@ def setting(results: Results, frame: pd.DataFrame) -> list[str]:
         gpus = (item.gpu for item in results.processes if item.gpu and item.gpu.name == gpu)
         drivers = dict.fromkeys(f", driver {item.driver}" for item in gpus if item.driver)
         method = provenance.method(str(timer), str(cache), str(power), set(own["rounds"]))
+        if set(own["suite"]) == {SUITE}:  # No lone kernel was timed.
+            method = "whole servers, under their own load."
         found.append(f"{gpu}{''.join(drivers)}: {method}")
     found += (provenance.versions(process, results) for process in results.processes)
     return list(dict.fromkeys([*found, *map(provenance.made_by, results.runs.values())]))

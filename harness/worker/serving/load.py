@@ -15,7 +15,9 @@ SPREAD = 0.2
 _KEPT_TOKENS = 8  # For rounding, and for those at the context's end that SGLang does not use.
 # A window takes at least this long. It goes on for a prompt from each user, but not past the most.
 LEAST_WINDOW_S, MOST_WINDOW_S = 3.0, 15.0
-_FEWEST_PROMPTS, _MOST_WINDOWS, _STEADY = 4, 6, 1.05
+_FEWEST_PROMPTS, _MOST_WINDOWS = 4, 12
+# Of a window's time: over its neighbour's, and over the shortest so far.
+_STEADY, _STALLED = 1.05, 1.25
 _UNSTEADY = f"its rate was still changing after {_MOST_WINDOWS} windows"
 # Their multiples spread evenly over 0 to 1, so that even a few requests have the mean lengths.
 _STRIDES = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
@@ -29,7 +31,7 @@ class Served:
 
 
 async def serve(client: Client, users: int, prompt_tokens: int, output_tokens: int) -> Served:
-    """Measure in windows, until two in a row agree. An engine compiles during the first ones."""
+    """Measure in windows, until the rate is steady. An engine stalls to compile in some."""
     lengths = varied_lengths(prompt_tokens, output_tokens, client.most_tokens)
 
     async def user(place: int) -> None:
@@ -43,11 +45,19 @@ async def serve(client: Client, users: int, prompt_tokens: int, output_tokens: i
     async with client.running(map(user, range(users))):
         await client.until_all_have_begun()
         starts, times = list[float](), list[float]()
-        while len(times) < _MOST_WINDOWS and not _agree(times):
+        while not (kept := counted_windows(times)):
             starts.append(time.perf_counter())
             times.append(await _window(client, max(users, _FEWEST_PROMPTS)))
-        latency = _latency(client, starts[-2])
-    return Served(times[-2:], latency, [] if _agree(times) else [_UNSTEADY])
+        latency = _latency(client, starts[-len(kept)])
+    return Served(kept, latency, [_UNSTEADY] * (len(kept) > 2))
+
+
+def counted_windows(times: list[float]) -> list[float]:
+    """Give the last two if they are steady, and at the limit the later half. Else give none."""
+    last = times[-2:]
+    if len(last) > 1 and max(last) <= min(_STEADY * min(last), _STALLED * min(times)):
+        return last
+    return times[_MOST_WINDOWS // 2 :] if len(times) >= _MOST_WINDOWS else []
 
 
 def varied_lengths(
@@ -58,10 +68,6 @@ def varied_lengths(
     for number in count():
         prompt, output = (1 + spread * (2 * ((0.5 + number * x) % 1) - 1) for x in _STRIDES)
         yield max(1, round(prompt * prompt_tokens)), max(2, round(output * output_tokens))
-
-
-def _agree(times: list[float]) -> bool:
-    return len(times) > 1 and max(times[-2:]) <= _STEADY * min(times[-2:])
 
 
 async def _window(client: Client, prompts: int) -> float:

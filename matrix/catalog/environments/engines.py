@@ -5,6 +5,7 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from narrowbench.harness.records.results import PlannedEnvironment
 from narrowbench.matrix.base import paths
 from narrowbench.matrix.base.user_files import read_text
 from narrowbench.matrix.catalog.environments.vendors import Environment, built_in_vendors
@@ -50,7 +51,7 @@ class EngineCatalog(TomlTable):
         found = (name for name in features_of(checkpoint) if name in engine.refuses)
         return next((self.features[name].text for name in found), None)
 
-    def engine_of(self, env: Environment) -> EngineSpec | None:
+    def engine_of(self, env: Environment | PlannedEnvironment) -> EngineSpec | None:
         """Give an environment's engine.
 
         None for a library that is no engine, and for a release that is too old.

@@ -104,7 +104,7 @@ def proofs_in(results: "Results", status: Status) -> dict[str, Proofs]:
     found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for row in results.measurements:
         process = processes.get(row.process or "")
-        if row.status == status and process and process.gpu:
+        if row.status == status and process and process.gpu and not row.is_server:
             found[process.lock_digest][adapter_key(row.op, row.impl)].add(process.gpu.capability)
     return {
         digest: {key: sorted(capabilities, key=float) for key, capabilities in proofs.items()}

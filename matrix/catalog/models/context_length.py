@@ -1,5 +1,7 @@
 """How long a sequence a model takes."""
 
+from narrowbench.harness.records.advice_request import Traffic
+from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models.config import Config
 
 _LARGEST_FACTOR = 1 << 20
@@ -15,3 +17,12 @@ def most_tokens(config: Config) -> int | None:
     trained = rope.count("original_max_position_embeddings") or stated
     is_extended = isinstance(factor, int | float) and 1 < factor < _LARGEST_FACTOR
     return max(stated, int(trained * factor)) if is_extended else stated
+
+
+def require_within_context(model: str, most: int | None, traffic: Traffic) -> None:
+    tokens = traffic.prompt_tokens + traffic.output_tokens
+    if most and tokens > most:
+        raise UsageError(
+            f"--prompt-tokens and --output-tokens make {tokens} tokens, "
+            f"but {model} takes at most {most}"
+        )

@@ -54,6 +54,11 @@ def experts(config: Config, split: Split) -> Iterator[Part]:
         yield from _pair(config, "shared expert ", f"{parent}.shared_experts", shared)
 
 
+def has_gate(activation: str) -> bool:
+    """Tell whether experts have a gate, by the name that `experts` gives their activation."""
+    return not (activation.startswith("ungated ") or activation in _USUALLY_UNGATED)
+
+
 def _adjusted(config: Config, width: int) -> int:
     """Give the real width of LFM2's MLP. Its config states that of an MLP with no gate."""
     if config.get("block_ffn_dim_multiplier") != 1:

@@ -21,6 +21,15 @@ def recurrent(config: Config, split: Split) -> Iterator[Part]:
         yield "the linear attention or Mamba layers"
 
 
+def state_elements(config: Config, layer: str, width: int) -> int:
+    """Give the size of one sequence's state, if this is the output layer of a recurrent block."""
+    if layer not in ("linear attention output", "mamba output"):
+        return 0
+    keys = ("linear_key_head_dim", "linear_head_dim", "ssm_state_size", "head_dim")
+    sizes = (config.table("linear_attn_config").count("head_dim"), *map(config.count, keys))
+    return width * next(filter(None, sizes), 0)
+
+
 def _lightning(config: Config, split: Split) -> Iterator[Part]:
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     width = split.share(heads, _HEADS) * config.size("head_dim", hidden // heads)

@@ -17,10 +17,10 @@ from narrowbench.matrix.catalog.models.config import (
 )
 from narrowbench.matrix.catalog.models.layers import Checkpoint, Layer
 from narrowbench.matrix.catalog.models.quantisation import SIDE_FILES
-from narrowbench.reports.analysis.advice.memory import bits_of
+from narrowbench.matrix.catalog.models.whole_model import USUAL_VOCABULARY
 
 _CONFIG = "config.json"
-_USUAL_VOCABULARY, _VOCABULARY_UNIT = 150_000, 64
+_VOCABULARY_UNIT = 64
 _DIVIDED_BY_TP = (
     *("num_attention_heads", "num_key_value_heads", "intermediate_size"),
     *("dense_intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"),
@@ -66,17 +66,6 @@ def checkpoint_of(name: str, files: dict[str, str]) -> Checkpoint:
         raise UsageError(f"the stored config of {name} is not JSON: {error}") from error
 
 
-def weight_bytes(checkpoint: Checkpoint) -> int:
-    """Give the weights' bytes without their scales, with the embedding and the output head."""
-    decoder = decoder_config(nested_configs(checkpoint.config, checkpoint.place), checkpoint.place)
-    ends = 2 * decoder.size("vocab_size", _USUAL_VOCABULARY) * decoder.size("hidden_size")
-    bits = (
-        x.count * x.n * x.k * (3 * x.experts if x.experts else 1) * bits_of(x.format)
-        for x in checkpoint.on_one_gpu().layers
-    )
-    return 2 * ends + sum(bits) // 8
-
-
 def _kinds(layers: list[Layer]) -> set[Layer]:
     return {replace(layer, count=1) for layer in layers}
 
@@ -92,7 +81,7 @@ def _cut(decoder: Config, fields: Fields, every: int, blocks: int, tp_size: int)
             if isinstance(size := decoder.get(key), int) and size > 0:
                 sizes[key] = max(1, size // tp_size)
         sizes.setdefault("num_key_value_heads", sizes["num_attention_heads"])
-        units = decoder.size("vocab_size", _USUAL_VOCABULARY) / tp_size / _VOCABULARY_UNIT
+        units = decoder.size("vocab_size", USUAL_VOCABULARY) / tp_size / _VOCABULARY_UNIT
         sizes["vocab_size"] = math.ceil(units) * _VOCABULARY_UNIT
     for key, value in fields.items():
         if isinstance(value, list) and len(value) == every:

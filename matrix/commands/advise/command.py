@@ -1,15 +1,20 @@
 """`narrowbench advise`: what it says before and after the measuring."""
 
+import shlex
 import shutil
 import sys
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from narrowbench.harness.records.text import harmless
 from narrowbench.matrix.base import terminal
+from narrowbench.matrix.base.errors import NoGpuError
 from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.models.lookup import Model
 from narrowbench.matrix.commands.advise.files import advice_of, open_evidence, write_advice
+from narrowbench.matrix.commands.layers import say_which_model
 from narrowbench.matrix.commands.run import exit_status, write_report
 from narrowbench.matrix.execution.execute import INTERRUPTED, RunOutcome
 from narrowbench.matrix.execution.options import ExecutionOptions
@@ -29,13 +34,23 @@ def forewarn(
 ) -> None:
     """Warn of what would otherwise show only after minutes of installing and measuring."""
     assert spec.question is not None
-    whole = spec.question.model
-    if not model.path and name.lower() not in (whole.lower(), whole.lower().rpartition("/")[2]):
-        terminal.say(f"Taking {name} to mean {whole}. For another model, give its whole name.")
+    say_which_model(name, model)
     if spec.question.files and not is_dry:
         terminal.say("After the lone layers, a few servers start. Each takes two or three minutes.")
     if spec.device == "cpu" and not execution.pythons:
         terminal.say("The engines' kernels need a GPU, so --device cpu can give no advice.")
+
+
+@contextmanager
+def pointing_to_estimate(model: str) -> Iterator[None]:
+    """Tell someone who has no GPU what answers without one."""
+    try:
+        yield
+    except NoGpuError as error:
+        raise NoGpuError(
+            f"advise measures on a GPU, but {error.__cause__ or error}. For an answer without "
+            f"one, and any published advice: narrowbench estimate {shlex.quote(model)} --on h200"
+        ) from error
 
 
 def preview(spec: RunSpec) -> None:

@@ -98,10 +98,12 @@ class LayerAdviser:
         }
         for format, trials in found.items():
             if trials and found["bf16"]:
+                rows = [row for trial in trials for row in trial.every_row if format != "bf16"]
+                errors = [row.format_error for row in rows]
                 yield FormatFinding(
                     format=format,
                     weight_bytes=weight_bytes([x for x in weights if x.format == format]),
-                    error=max(trial.format_error or 0 for trial in trials),
+                    error=None if None in errors else max(filter(None, errors), default=0),
                     steps=self._steps(trials, found["bf16"]),
                 )
 

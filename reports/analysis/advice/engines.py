@@ -107,6 +107,10 @@ class EngineSpec:
     lossy: list[LossyFlag] = field(default_factory=list)
     # Flags that get a server started, by the words with which it refuses to start without them.
     remedies: dict[str, Choices] = field(default_factory=dict)
+    # For `estimate`. By operation: what a server runs, where no flag's default has been measured.
+    stand_ins: dict[str, list[str]] = field(default_factory=dict)
+    mixes_phases: bool = True  # Whether a step may both read prompts and decode.
+    window_share: float | None = None  # Of the cache's tokens, if window layers get a fixed one.
     # The model types whose shared expert it may run as one more expert.
     fuses_shared: list[str] = field(default_factory=list)
     refuses: list[str] = field(default_factory=list)  # Features of a checkpoint.

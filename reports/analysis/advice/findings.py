@@ -64,6 +64,7 @@ class Served:
     token_ms: float
     is_measured: bool  # If not, it is scaled from one GPU's share of the model.
     starts: int
+    is_steady: bool  # Whether its rate settled in every start.
     # Of the tokens a second, over the default's.
     speedup: float | None
     speedup_interval: tuple[float, float] | None
@@ -107,7 +108,7 @@ class FormatFinding:
 
     format: str
     weight_bytes: int
-    error: float
+    error: float | None  # None if its layers were checked on inputs that the format holds exactly.
     steps: list[Step]  # Their speedups are over BF16.
 
 

@@ -12,7 +12,7 @@ _MOST_OF_MEMORY = 0.85
 def weight_bytes(layers: list[AskedLayer]) -> int:
     """Give the bytes of the measured layers' weights, without their scales."""
     weighted = (layer for layer in layers if layer.op and layer.kind != "attention")
-    return sum(x.count * _elements(x) * bits_of(x.format) for x in weighted) // 8
+    return sum(x.count * elements(x) * bits_of(x.format) for x in weighted) // 8
 
 
 def bits_of(format: str) -> int:
@@ -23,7 +23,7 @@ def pipeline_stages(weights: int, memory: int) -> int:
     return max(1, math.ceil(weights / (_MOST_OF_MEMORY * memory)))
 
 
-def _elements(layer: AskedLayer) -> int:
+def elements(layer: AskedLayer) -> int:
     """Count a layer's weights. An expert has three matrices: gate, up and down."""
     matrices = 3 * int(layer.case["experts"]) if layer.kind == "moe" else 1
     return matrices * int(layer.case["n"]) * int(layer.case["k"])

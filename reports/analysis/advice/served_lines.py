@@ -26,6 +26,7 @@ from narrowbench.reports.analysis.advice.memory import weight_bytes
 from narrowbench.reports.analysis.advice.server_results import ServerResult
 from narrowbench.reports.analysis.advice.server_search import ServerSearch
 from narrowbench.reports.analysis.comparison_rules import Outcome, outcome
+from narrowbench.reports.analysis.total_error import total_error
 
 
 def advise(evidence: AdviceResults, path: str | None = None) -> Advice:
@@ -85,7 +86,7 @@ class _ServerAdviser:
 
     def _launch(self, result: ServerResult, purpose: str) -> CommandLine:
         errors = {
-            name: max(math.hypot(x.format_error or 0, x.kernel_error or 0) for x in checked)
+            name: max(total_error(x.format_error, x.kernel_error) for x in checked)
             for name, (_, checked) in self._search.lossy_flags().items()
             if name in result.choices
         }
@@ -120,6 +121,7 @@ class _ServerAdviser:
             token_ms=statistics.median(x.token_ms for x in latencies) * stages,
             is_measured=self._evidence.question.tp_size == stages == 1,
             starts=len(times),
+            is_steady=not any(row.notes for row in result.loads(users)),
             speedup=speedup.value if speedup else None,
             speedup_interval=speedup.interval() if speedup else None,
             search_tokens_per_second=1e6 / (result.search.token_us(users) or times)[0] / stages,

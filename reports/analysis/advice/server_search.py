@@ -21,12 +21,10 @@ from narrowbench.reports.analysis.advice.server_results import (
     server_cells,
     traced_steps,
 )
-from narrowbench.reports.analysis.advice.step_parts import device_us, tokens_of
+from narrowbench.reports.analysis.advice.step_parts import device_us, tokens_of, waits_for_host
 
 # Where the host sets the pace, two starts of one server differ by this much.
 _NOISE = 0.05
-# A step that lasts this many times as long as its kernels waits for the host.
-_HOST_BOUND = 1.1
 _LARGEST_STEP = 32768
 
 
@@ -174,7 +172,7 @@ def _graph_tokens(default: ServerResult) -> int:
     size is a power of two, so that the host's noise seldom changes it.
     """
     prefills = [row for row in default.steps if row.case.get("q") != 1]
-    waits = [x.host_us for x in prefills if x.host_us and x.host_us > _HOST_BOUND * device_us(x)]
+    waits = [row.host_us or 0 for row in prefills if waits_for_host(row)]
     if not waits:
         return 0
     largest = max(prefills, key=tokens_of)

@@ -8,12 +8,14 @@ from narrowbench.harness.records.results import Activity, Measurement
 
 OTHER, WAITING = "other kernels", "waiting for the host"
 PARTS = {"attention": "attention", "moe": "experts", "dense": "dense layers"}
+# A step that lasts this many times as long as its kernels waits for the host.
+_HOST_BOUND = 1.1
 # For kernels that no lone layer launched: those of other tilings, and of layers that have no flag.
 _LIKELY = {
     "attention": re.compile(
         r"flash(?!infer)|attn|attention|fmha|mla|PagedKV|_cache", re.IGNORECASE
     ),
-    "moe": re.compile(r"moe|expert|grouped", re.IGNORECASE),
+    "moe": re.compile(r"moe|expert|grouped|matmul_ogs", re.IGNORECASE),
     "dense": re.compile(r"gemm|nvjet|matmul|marlin|machete", re.IGNORECASE),
 }
 
@@ -24,6 +26,10 @@ def tokens_of(step: Measurement) -> int:
 
 def device_us(step: Measurement) -> float:
     return max(sum(kernel.end_us - kernel.start_us for kernel in step.kernels), 1)
+
+
+def waits_for_host(step: Measurement) -> bool:
+    return (step.host_us or 0) > _HOST_BOUND * device_us(step)
 
 
 def parts_of(step: Measurement, kinds: Mapping[str, str]) -> dict[str, float]:

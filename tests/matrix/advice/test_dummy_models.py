@@ -16,7 +16,7 @@ from narrowbench.harness.worker.serving.dummy_model import write_model
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models import lookup
 from narrowbench.matrix.catalog.models.layers import Checkpoint
-from narrowbench.matrix.catalog.models.truncation import files_of, share_of, weight_bytes
+from narrowbench.matrix.catalog.models.truncation import files_of, share_of
 from tests.matrix.advice.races import QWEN
 
 
@@ -28,14 +28,6 @@ def test_a_share_has_one_gpus_layers_in_one_pipeline_stage():
     sizes = [cut.config[key] for key in ("num_attention_heads", "moe_intermediate_size")]
     assert (sizes, cut.config["vocab_size"]) == ([16, 256], 16192)
     assert checkpoint.config["num_hidden_layers"] == 61
-
-
-@pytest.mark.parametrize(
-    ("name", "parameters"), [("Llama-3.1-8B-Instruct", 8.03e9), ("Qwen3-30B-A3B", 30.5e9)]
-)
-def test_a_bf16_model_weighs_two_bytes_for_each_of_its_published_parameters(name, parameters):
-    size = weight_bytes(lookup.find_one(name).checkpoint)
-    assert size == pytest.approx(2 * parameters, rel=0.002)
 
 
 def test_a_stored_config_has_no_path_and_names_no_code():

@@ -11,7 +11,7 @@ from narrowbench.harness.records.advice_request import Traffic
 from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import Activity
 from narrowbench.harness.records.servers import Latency, ServerFacts
-from narrowbench.harness.worker.serving.load import varied_lengths
+from narrowbench.harness.worker.serving.load import counted_windows, varied_lengths
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.models.layers import Checkpoint
 from narrowbench.matrix.commands.report import open_report
@@ -158,6 +158,40 @@ def test_the_load_varies_its_lengths_only_within_the_servers_context(most, longe
 def test_a_scaled_rope_lengthens_the_context(fields, most):
     config = {"model_type": "qwen3", "hidden_size": 256, "max_position_embeddings": 40960}
     assert Checkpoint("a", "a", config | fields).most_tokens == most
+
+
+@pytest.mark.parametrize(
+    ("times", "kept"),
+    [
+        ([900], []),
+        ([1900, 880, 900], [880, 900]),
+        ([880, 1900, 1940], []),  # Two stalls in a row.
+        ([880, 1900] * 5, []),
+        ([1900, 880] * 6, [1900, 880] * 3),
+    ],
+)
+def test_a_load_ends_with_two_steady_windows_that_are_no_stalls(times, kept):
+    assert counted_windows(times) == kept
+
+
+def test_a_gain_over_a_default_that_never_settled_is_marked(tmp_path):
+    def stalling(cell):
+        is_stalled = cell.op == "serving" and not choices_of(cell.impl)
+        return server({GRAPHS: 2})(cell) | {"notes": ["still changing"] * is_stalled}
+
+    found = race(tmp_path, {}, order(), server=stalling)
+    assert [found.launch(x)["served"][0]["is_steady"] for x in ("default", "advised")] == [
+        False,
+        True,
+    ]
+    assert "With the default flags, the rate never settled" in found.text
+
+
+def test_a_format_whose_error_was_not_measured_is_not_called_exact(tmp_path):
+    outcomes = {("fp8-linear", "vllm/default"): taking(50, format_error=None)}
+    spec = order("meta-llama/Llama-3.1-8B-Instruct", with_slow=True)
+    found = race(tmp_path, outcomes, spec, server=server({}, 0))
+    assert "| fp8-block | 6.50 | - |" in found.text
 
 
 def test_a_flag_that_slows_one_number_of_users_is_not_advised(tmp_path):

@@ -1,0 +1,1 @@
+"""`narrowbench estimate`."""

@@ -1,0 +1,105 @@
+"""Estimate a checkpoint on a GPU, and show that."""
+
+import functools
+import json
+from dataclasses import asdict
+
+from narrowbench.harness.records.advice_request import Traffic
+from narrowbench.matrix.base import terminal
+from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.environments.engines import load_engines
+from narrowbench.matrix.catalog.models.context_length import require_within_context
+from narrowbench.matrix.catalog.models.layers import Checkpoint
+from narrowbench.matrix.catalog.models.parts import SplitError
+from narrowbench.matrix.catalog.models.whole_model import unsized, whole_model
+from narrowbench.reports.analysis.estimate.calibration import Calibration
+from narrowbench.reports.analysis.estimate.findings import Estimator, ModelEstimate
+from narrowbench.reports.analysis.estimate.model import WholeModel
+from narrowbench.reports.results.names import is_in
+from narrowbench.reports.tables import estimate as tables
+from narrowbench.reports.tables.table import Table
+
+
+def estimate(
+    checkpoint: Checkpoint,
+    gpu: Calibration,
+    names: list[str],
+    traffic: Traffic,
+    tp_sizes: list[int],
+    *,
+    with_formats: bool = True,
+) -> tuple[ModelEstimate, list[str]]:
+    """Estimate it under the named engines, or all. Say too why any of those is left out."""
+
+    @functools.cache
+    def share(tp_size: int) -> WholeModel | None:
+        try:
+            found = checkpoint.on_one_gpu(tp_size)
+            if found.unservable:  # This command has no --ep-sizes to suggest.
+                raise SplitError(f"{found.name}: {found.unservable.partition('; --ep-sizes')[0]}")
+        except SplitError:
+            if tp_size in (tp_sizes or [1]):
+                raise
+            return None
+        model = whole_model(checkpoint, found)
+        if parts := unsized(model):
+            raise UsageError(f"no estimate for {model.name}: it would leave out {'; '.join(parts)}")
+        return model
+
+    for tp_size in tp_sizes or [1]:
+        share(tp_size)
+    require_within_context(checkpoint.name, checkpoint.most_tokens, traffic)
+    estimator = Estimator(share, gpu, load_engines().engines, traffic, sorted(set(tp_sizes)))
+    obstacles = {env: _obstacle(estimator, checkpoint, env) for env in _envs(gpu, names)}
+    reasons = [f"{env} {why}" for env, why in obstacles.items() if why]
+    if reasons and (names or all(obstacles.values())):
+        raise UsageError(f"no estimate for {checkpoint.name}: {'; '.join(reasons)}")
+    found = ModelEstimate(
+        model=checkpoint.name,
+        gpu=gpu.gpu,
+        traffic=traffic,
+        has_given_sizes=bool(tp_sizes),
+        engines=[
+            estimator.engine(env, with_formats=with_formats)
+            for env, why in obstacles.items()
+            if not why
+        ],
+    )
+    return found, reasons
+
+
+def _envs(gpu: Calibration, names: list[str]) -> list[str]:
+    for name in names:
+        if not any(is_in(name, env) for env in gpu.engines):
+            raise UsageError(
+                f"{name} has not been measured on the {gpu.gpu}, only {' and '.join(gpu.engines)}"
+            )
+    if not gpu.engines:
+        raise UsageError(f"no engine has been measured on the {gpu.gpu}")
+    named = [env for name in names for env in gpu.engines if is_in(name, env)]
+    return list(dict.fromkeys(named or gpu.engines))
+
+
+def _obstacle(estimator: Estimator, checkpoint: Checkpoint, env: str) -> str | None:
+    engine = estimator.engines[estimator.gpu.engines[env].vendor]
+    if feature := load_engines().refusal(engine, checkpoint):
+        return f"does not load {feature}"
+    if kernels := estimator.lacking(env):
+        return f"has no times on the {estimator.gpu.gpu} for these layers: {', '.join(kernels)}"
+    return None
+
+
+def show(found: ModelEstimate, reasons: list[str], form: str) -> None:
+    for reason in reasons:
+        terminal.warn(f"{reason}, so that engine is left out")
+    if form == "json":
+        entries = [asdict(entry) for engine in found.engines for entry in engine.entries]
+        print(json.dumps(entries, indent=2))
+        for line in ("These are estimates.", *tables.accuracy(found), *tables.limits(found)):
+            terminal.say(line)
+        return
+    for block in tables.screen(found):
+        if isinstance(block, Table):
+            terminal.show_tables([block])
+        else:
+            terminal.show_text(block)

@@ -1,0 +1,142 @@
+"""`narrowbench estimate`, as a user runs it."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from narrowbench.matrix.commands.estimate.calibrations import CALIBRATING_RUN
+from tests.matrix.catalog.models.configs import LLAMA
+from tests.support import ROOT, narrowbench
+
+LLAMA_70B = "RedHatAI/Llama-3.3-70B-Instruct-FP8-dynamic"
+
+
+def entries(*arguments, **wanted):
+    result = narrowbench("estimate", *arguments, "--format=json")
+    assert result.returncode == 0, result.stderr
+    return [x for x in json.loads(result.stdout) if wanted.items() <= x.items()]
+
+
+def saved(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_a_llama_70b_in_fp8_needs_two_h100s_at_32k_tokens():
+    options = "vllm", "--on=H100", "--prompt-tokens=32000", "--users=1"
+    one, two = entries(LLAMA_70B, *options, is_default=True)
+    assert [(x["tp_size"], x["fits"], x["smallest_tp_size"]) for x in (one, two)] == [
+        (1, False, 2),
+        (2, True, 2),
+    ]
+    # 80 blocks keep a key and a value for each of 8 heads of 128, in two bytes.
+    assert (one["cache_bytes"], two["cache_bytes"]) == (32128 * 327_680, 32128 * 163_840)
+    assert one["weight_bytes"] == pytest.approx(72.67e9, rel=0.001)  # Its files' size.
+    text = narrowbench("estimate", LLAMA_70B, *options).stdout
+    assert "An estimate, not a measurement" in text
+    assert "It needs 2 GPUs for 1 user." in text
+    assert "Left out: communication between GPUs" in text
+    assert "has been measured on the NVIDIA H100 80GB HBM3, so the error here may be" in text
+
+
+def test_each_format_has_its_size_and_its_error():
+    found = entries("Qwen3-8B", "--on=h200", "--users=1", env="vllm-0.36.0")
+    by_format = {(x["format"], x["kv_format"]): x for x in found}
+    plain, small = by_format["bf16", "bf16"], by_format["fp8-block", "fp8"]
+    assert [x for x in found if x["is_default"]] == [plain]
+    assert plain["weight_bytes"] == pytest.approx(2 * 8.19e9, rel=0.001)
+    assert small["weight_bytes"] == plain["weight_bytes"] - 36 * 4096 * (10240 + 3 * 12288)
+    assert 2 * small["cache_bytes"] == plain["cache_bytes"]
+    assert small["decode_us"] < plain["decode_us"]
+    assert (small["weight_error"], small["cache_error"]) == pytest.approx((0.037, 0.053), abs=0.002)
+
+
+def test_a_format_that_the_sizes_or_the_attention_rule_out_is_not_offered():
+    found = entries("gpt-oss-20b", "vllm", "--on=h200", "--users=1")
+    # Its width of 2880 is no multiple of 128, and its attention has sinks.
+    assert not {x["format"] for x in found} & {"fp8-block", "int4"}
+    assert {x["kv_format"] for x in found} == {"bf16", "fp8"}
+
+
+def test_a_tp_size_that_cuts_a_block_is_skipped_unless_it_is_asked_for():
+    traffic = "--prompt-tokens=30000", "--users=64"
+    found = entries("Qwen3-30B-A3B-FP8", "vllm", "--on=h100", *traffic, is_default=True)
+    assert [(x["tp_size"], x["smallest_tp_size"]) for x in found] == [(1, None)]
+    result = narrowbench("estimate", "Qwen3-30B-A3B-FP8", "--on=h100", "--tp-sizes=4")
+    assert result.returncode == 2
+    assert result.stderr.endswith("cuts its fp8-block blocks of 128\n")
+
+
+def test_published_advice_is_shown_only_for_its_own_gpu_and_where_it_fits():
+    line = "vllm serve openai/gpt-oss-20b --moe-backend humming"
+    assert line in narrowbench("estimate", "gpt-oss-20b", "--on=h100").stdout
+    assert line not in narrowbench("estimate", "gpt-oss-20b", "--on=h200").stdout
+    too_large = narrowbench("estimate", "DeepSeek-V3", "--on=h100", "--tp-sizes=8").stdout
+    assert "does not fit" in too_large
+    assert "vllm serve" not in too_large
+
+
+def test_a_size_far_from_those_measured_is_named(tmp_path):
+    text = narrowbench("estimate", saved(tmp_path, LLAMA), "--on=h200", "--users=1").stdout
+    assert "Far outside what was measured, so the error may be larger: bf16 dense with n" in text
+    assert "Far outside" not in narrowbench("estimate", "Qwen3-8B", "--on=h200").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("Qwen3-8B --on a100", "run vllm sglang --dry-run --on a100"),
+        ("Qwen3-8B --on mi300x", "Only NVIDIA's are supported"),
+        ("Qwen3-8B torch --on h200", "only vllm-0.36.0 and sglang-0.5.23"),
+        ("Qwen3-8B --on h200 --prompt-tokens 50000", "takes at most 40960"),
+        ("Qwen3-8B --on h200 --tp-sizes 3", "3 does not divide"),
+    ],
+)
+def test_what_cannot_be_estimated_is_refused_with_the_reason(arguments, words):
+    result = narrowbench("estimate", *arguments.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert words in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"layer_types": ["chunked_attention"] * 4}, "would leave out some attention"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "int8-w8a16 dense"),
+    ],
+)
+def test_a_model_whose_time_is_unknown_gets_no_estimate(tmp_path, fields, words):
+    config = LLAMA | {"model_type": "qwen3", **fields}
+    result = narrowbench("estimate", saved(tmp_path, config), "--on=h200")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert words in result.stderr
+
+
+def test_advise_without_a_gpu_points_here():
+    result = narrowbench("advise", "Qwen3-8B", "--python", sys.executable, "vllm", "--gpu=99")
+    if "names none of" in result.stderr:
+        pytest.skip("this machine has a GPU")
+    assert result.returncode == 1
+    assert result.stderr.endswith("narrowbench estimate Qwen3-8B --on h200\n")
+
+
+def test_it_imports_no_slow_library():
+    code = (
+        "import sys; from narrowbench.matrix import cli\n"
+        "assert cli.main(['estimate', 'gpt-oss-120b', '--on', 'h200']) == 0\n"
+        "print(sorted({'torch', 'pandas', 'numpy', 'scipy', 'requests'} & sys.modules.keys()))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert output.splitlines()[-1] == "[]"
+
+
+def test_the_run_for_a_new_gpu_is_in_the_manual_and_plans_an_a100s_kernels():
+    assert CALIBRATING_RUN in (ROOT / "docs/models.md").read_text()
+    result = narrowbench(*shlex.split(CALIBRATING_RUN)[1:], "--dry-run", "--on=a100")
+    rows = [line.split() for line in result.stdout.splitlines()]
+    assert ["fp8-linear", "vllm/default"] in rows
+    assert ["int4-gemm", "vllm/marlin"] in rows
+    assert ["attention", "bf16", "vllm/default"] in rows

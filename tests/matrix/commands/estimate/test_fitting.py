@@ -1,0 +1,145 @@
+"""The fits behind the estimates, and their error on real servers."""
+
+import json
+import shutil
+from dataclasses import asdict, replace
+
+import pytest
+
+from narrowbench.harness.records.results import Gpu, Process
+from narrowbench.matrix.commands.estimate.calibrations import find_calibration, published
+from narrowbench.matrix.commands.estimate.fitting import calibrations_of
+from narrowbench.reports.analysis.estimate.calibration import Ceilings, KernelFit
+from narrowbench.reports.analysis.estimate.kernel_fits import TimedCell, fit_kernel
+from narrowbench.reports.analysis.estimate.work import work_of
+from narrowbench.reports.results.files import run_folders
+from narrowbench.reports.results.load import load_results
+from tests.support import ROOT, narrowbench
+from tests.support.stored import row, write
+
+PUBLISHED = ROOT / "reports/published"
+TRUTH = KernelFit(fixed_us=5, memory_share=0.8, math_share=0.6, idle_rows=30, overlap=3)
+SHAPES = [{"m": m, "n": n, "k": 4096} for m in (1, 16, 64, 256, 1024, 4096) for n in (1024, 16384)]
+
+
+def true_us(case):
+    return TRUTH.time_us(work_of("bf16 dense", case), 1000, 100)
+
+
+def test_a_fit_finds_the_costs_behind_its_cells_although_one_is_far_off():
+    ceilings = Ceilings(gb_s=1000, bf16_tflops=100, fp8_tflops=200)
+    cells = [TimedCell(case, true_us(case), 20, None, ceilings) for case in SHAPES]
+    cells[5] = replace(cells[5], time_us=2 * cells[5].time_us)
+    fit = fit_kernel("bf16 dense", cells)
+    for case in ({"m": 3, "n": 8192, "k": 8192}, {"m": 8192, "n": 5120, "k": 2048}):
+        estimated = fit.time_us(work_of("bf16 dense", case), 1000, 100)
+        assert estimated == pytest.approx(true_us(case), rel=0.04)
+    assert fit.sizes == {"n": (1024, 16384), "k": (4096, 4096)}
+
+
+def folder_of(tmp_path, capability):
+    """Write a run on a GPU of 1000 GB/s and 100 TFLOPS, which has timed only cuBLAS."""
+    gpu = Gpu(name="New GPU", capability=capability, card="1", memory_bytes=40 << 30)
+    process = Process(
+        run="run",
+        process="p",
+        env="vllm-0.36.0",
+        runner="venv",
+        image_id=None,
+        lock_digest="1",
+        gpu=gpu,
+        python="3.12",
+        cuda=None,
+        nvcc=None,
+        packages={},
+        lock_differences=[],
+    )
+
+    def timed(op, impl, case, time_us, **fields):
+        return row(impl, time_us, op=op, case=case, env=process.env, process="p", **fields)
+
+    large = {"m": 8192, "n": 8192, "k": 8192}
+    rows = [
+        timed("copy", "torch/copy", {"m": 1, "k": 1}, 1000, role="ceiling", bytes_moved=10**9),
+        timed("bf16-gemm", "torch/bf16", large, 10_000, role="ceiling", flops=10**12),
+        *(timed("bf16-gemm", "torch/bf16", x, true_us(x), role="yardstick") for x in SHAPES),
+    ]
+    return write(tmp_path / "mine", rows, [process], gpu=gpu.name)
+
+
+def test_a_folder_gives_its_gpus_memory_and_rates_and_borrows_from_its_own_kind(tmp_path):
+    folder = folder_of(tmp_path, "9.0")
+    gpu = find_calibration(str(folder))
+    assert (gpu.memory_bytes, gpu.ceilings.gb_s, gpu.ceilings.bf16_tflops) == (40 << 30, 1000, 100)
+    kernels = gpu.engines["vllm-0.36.0"].kernels
+    assert kernels["bf16 dense"].memory_share == pytest.approx(0.8, rel=0.05)
+    assert kernels["bf16 dense"].borrowed_from is None
+    assert kernels["bf16 decode attention"].borrowed_from == "NVIDIA H200"
+    result = narrowbench("estimate", "Qwen3-8B", "--on=mine", "--format=json", cwd=tmp_path)
+    # A decode reads 15.1 GB of weights at 800 GB/s, and then has its fixed costs.
+    assert 18_900 < json.loads(result.stdout)[0]["decode_us"] < 24_000
+    assert "Measured only on the NVIDIA H200, and scaled" in result.stderr
+
+
+def test_another_kind_of_gpu_borrows_no_kernel(tmp_path):
+    result = narrowbench("estimate", "Qwen3-8B", "--on", folder_of(tmp_path, "8.0"))
+    assert result.returncode == 2
+    assert "has no times on the New GPU for these layers: bf16 decode attention" in result.stderr
+
+
+def test_a_folder_from_a_cpu_or_from_two_gpus_is_refused(tmp_path):
+    cpu = narrowbench("estimate", "Qwen3-8B", "--on", ROOT / "tests/project/first_release/results")
+    assert (cpu.returncode, "no lone kernels that were timed on a GPU" in cpu.stderr) == (2, True)
+    shutil.copytree(PUBLISHED / "h200/rht", tmp_path / "rht")
+    folder_of(tmp_path, "9.0")
+    both = narrowbench("estimate", "Qwen3-8B", "--on", tmp_path)
+    assert (both.returncode, "the NVIDIA H200 and the New GPU" in both.stderr) == (2, True)
+
+
+def flattened(value, path=()):
+    if isinstance(value, dict | list | tuple):
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        return {k: v for key, own in pairs for k, v in flattened(own, (*path, key)).items()}
+    return {path: value}
+
+
+@pytest.mark.slow
+def test_the_shipped_calibrations_are_those_of_the_published_runs():
+    fitted = calibrations_of(load_results(run_folders(PUBLISHED)), [])
+    made, shipped = (flattened(list(map(asdict, own))) for own in (fitted, published()))
+    # The file has four digits, and a fit ends within a tolerance.
+    close = {
+        key: pytest.approx(value, rel=0.01) if isinstance(value, float | int) else value
+        for key, value in shipped.items()
+    }
+    assert made == close, "run nox -s publish"
+
+
+def test_the_manual_gives_the_measured_error():
+    vllm, sglang = (fit.accuracy for fit in find_calibration("h200").engines.values())
+
+    def cell(miss):
+        return f"{100 * miss.mean:.2g}% ({100 * miss.worst:.2g}%)"
+
+    page = (ROOT / "docs/published.md").read_text()
+    assert f"| vLLM | {cell(vllm.decode)} | {cell(vllm.prefill)} | " in page
+    assert f"| SGLang | {cell(sglang.decode)} | {cell(sglang.prefill)} | - | - |" in page
+    assert f"| {vllm.tokens_per_second.mean:.1%}, for Llama alone | " in page
+    assert f"| {vllm.cache_tokens.mean:.1%} ({vllm.cache_tokens.worst:.1%}) |" in page
+    mean, worst = vllm.prefill.mean, vllm.prefill.worst
+    assert f"by {mean:.0%} on average, and {worst:.0%} at worst" in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_reports_page_has_estimates_and_the_published_command_lines():
+    page = narrowbench("report", PUBLISHED / "h100", "--suite=moe", "--format=html").stdout
+    section = page.partition("<h2>Estimates and command lines</h2>")[2].partition("<h2>")[0]
+    assert "<td>openai/gpt-oss-20b<td>vllm-0.36.0<td class=n>32<td class=n>1" in section
+    assert "Estimates, not measurements" in section
+    assert "vllm serve openai/gpt-oss-20b --moe-backend humming" in section
+
+
+def test_a_report_of_servers_has_their_figures_and_a_range_for_a_rate_that_never_settled():
+    text = (PUBLISHED / "h200/servers/report.md").read_text()
+    assert "| sglang/default | 1 | 32 | 1000 | 128 | 2108 | 50.3 | 14.9 | 1053530 |" in text
+    assert "| vllm/default | 1 | 32 | 1000 | 128 | 515 to 1142 |" in text

@@ -139,7 +139,7 @@ CAVEATS = (
     ),
     Caveat(
         name="humming-bf16-sums",
-        ops=("int4-gemm", "w8a16-gemm"),
+        ops=("int4-gemm", "w8a16-gemm", "fp8-linear"),
         impls=("vllm/humming", "vllm/linear-humming"),
         kernel="humming",
         library="vllm",
@@ -168,7 +168,7 @@ CAVEATS = (
     Caveat(
         name="sglang-marlin-tiny-sums",
         ops=("nvfp4-w4a16-gemm",),
-        impls=("sglang/marlin",),
+        impls=("sglang/marlin", "sglang/linear-marlin"),
         library="sglang",
         releases=("0.5.23",),
         probes=("wide-scales", "mixed-blocks", "every-code-of-a"),
@@ -182,7 +182,7 @@ CAVEATS = (
         Caveat(
             name=f"{library}-marlin-tiny-scales",
             ops=("nvfp4-w4a16-gemm",),
-            impls=(f"{library}/marlin",),
+            impls=(f"{library}/marlin", f"{library}/linear-marlin"),
             library=library,
             releases=(release,),
             since=since,

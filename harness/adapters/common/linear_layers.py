@@ -59,4 +59,6 @@ def fp8_layer(inputs: Fp8LinearInputs) -> Any:
     layer.weight_scale_inv = torch.nn.Parameter(inputs.b.scales.clone(), requires_grad=False)
     layer.weight_block_size, layer.orig_dtype = list(inputs.b.block), inputs.a.dtype
     layer.output_size_per_partition, layer.input_size_per_partition = layer.weight.shape
+    layer.output_partition_sizes, layer.has_bias = [len(layer.weight)], False
+    layer.params_dtype = inputs.a.dtype
     return layer

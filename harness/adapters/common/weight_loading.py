@@ -8,6 +8,7 @@ from torch import Tensor
 
 from narrowbench.harness.adapters.common import int4_layouts
 from narrowbench.harness.formats.elements import E2M1, E4M3
+from narrowbench.harness.formats.nvfp4 import Nvfp4Tensor
 from narrowbench.harness.formats.weights import Weights
 from narrowbench.harness.operations.expert_reference import Experts
 from narrowbench.harness.records.cells import UnmetNeedError
@@ -15,6 +16,12 @@ from narrowbench.harness.records.cells import UnmetNeedError
 # Of a GPTQ checkpoint with no reordering. An engine may have no parameter for it.
 _UNREAD = ("g_idx",)
 _LARGEST_GROUP = 128  # A checkpoint states a larger one only as one scale for each row.
+NVFP4_CONFIG: dict[str, Any] = {
+    "quant_method": "modelopt_fp4",
+    "quant_algo": "NVFP4",
+    "group_size": 16,
+    "ignore": [],
+}
 
 
 def quantization_config(weights: Weights) -> dict[str, Any] | None:
@@ -41,12 +48,7 @@ def quantization_config(weights: Weights) -> dict[str, Any] | None:
         "int8-channel": _compressed("int-quantized", int8 | by_row, int8 | by_token),
         "int4": _compressed("pack-quantized", int4, None),
         "mxfp4": {"quant_method": "mxfp4"},
-        "nvfp4": {
-            "quant_method": "modelopt_fp4",
-            "quant_algo": "NVFP4",
-            "group_size": 16,
-            "ignore": [],
-        },
+        "nvfp4": NVFP4_CONFIG,
     }
     return configs.get(form.name)
 
@@ -153,3 +155,12 @@ def load_int4(layer: Any, weights: Weights) -> None:
             getattr(layer, name).data.copy_(tensor)
     if hasattr(layer, "weight_shape"):
         layer.weight_shape.data.copy_(torch.tensor([len(weights.data), 2 * weights.data.shape[1]]))
+
+
+def load_nvfp4(layer: Any, weights: Nvfp4Tensor, input_global_scale: Tensor | None) -> None:
+    """Load a dense layer. A checkpoint's global scales decode, and ours encode."""
+    layer.weight.data.copy_(weights.data)
+    layer.weight_scale.data.copy_(weights.scales)
+    layer.weight_scale_2.data.copy_(1 / weights.global_scale)
+    if input_global_scale is not None:
+        layer.input_scale.data.copy_(1 / input_global_scale)

@@ -40,7 +40,7 @@ _WITHOUT_CUBINS = {"nvfp4": "flashinfer_cutlass", "mxfp4": "triton_kernel"}
 def _needs_cubins(backend: str) -> bool:
     if backend == "flashinfer_mxfp4":  # Other GPUs get its CUTLASS kernels.
         return torch.cuda.get_device_capability()[0] == BLACKWELL[0]
-    return backend in ("flashinfer_trtllm", "flashinfer_cutedsl")
+    return backend.startswith(("flashinfer_trtllm", "flashinfer_cutedsl"))
 
 
 def expert_layer(backend: BackendOptions, inputs: MoeInputs) -> Prepared:
@@ -71,8 +71,8 @@ def expert_layer(backend: BackendOptions, inputs: MoeInputs) -> Prepared:
             lacked, chosen = chosen, _WITHOUT_CUBINS.get(experts.format, "auto")
         else:
             flashinfer.provide_cubins()
-    if experts.activation == "gelu" and chosen == "flashinfer_trtllm":
-        raise UnmetNeedError("needs SiLU under flashinfer_trtllm")
+    if experts.activation == "gelu" and chosen.startswith("flashinfer_trtllm"):
+        raise UnmetNeedError(f"needs SiLU under {chosen}")
     if chosen.startswith("flashinfer"):
         expert_module.select_module(experts.format)
     with startup.started(inputs.x, ep_size=inputs.ep_size, moe_runner_backend=chosen):

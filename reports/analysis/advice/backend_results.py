@@ -10,7 +10,7 @@ from typing import Literal
 
 from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer
 from narrowbench.harness.records.cases import parts_of
-from narrowbench.harness.records.reasons import NOT_REACHED
+from narrowbench.harness.records.reasons import NOT_REACHED, OTHER_GPU
 from narrowbench.harness.records.results import Measurement, Run
 from narrowbench.reports.analysis.advice.engines import Backend, EngineSpec, Flag
 from narrowbench.reports.analysis.collate import collate, records
@@ -45,6 +45,7 @@ class BackendResult:
     device_us: Times = field(default_factory=dict)
     # By the number of tokens, then in the order of the layers.
     rows: dict[int, list[Measurement]] = field(default_factory=dict)
+    needs_other_gpu: bool = False
 
     @property
     def rounds(self) -> int:
@@ -80,6 +81,12 @@ class FlagResults:
     default: BackendResult
     rivals: list[BackendResult]
 
+    @property
+    def is_for_other_gpus(self) -> bool:
+        results = (self.default, *self.rivals)
+        tried = [one for one in results if not (one.fault and one.fault.kind == "left out")]
+        return bool(tried) and all(one.needs_other_gpu for one in tried)
+
 
 class AdviceResults:
     """The rows of one run that `advise` made."""
@@ -114,10 +121,13 @@ class AdviceResults:
         return self.question.as_served(is_fused=any(row.status != "unsupported" for row in rows))
 
     def contests(self, env: str, last_round: int | None = None) -> list[FlagResults]:
-        """Give the results of each flag in an environment, as they stood after `last_round`."""
+        """Give the results of each flag in an environment, as they stood after `last_round`.
+
+        A flag that is only for other GPUs is left out, unless all are.
+        """
         question = self.as_served(env)
         trial = partial(self._trial, env, steps=question.steps, last_round=last_round)
-        return [
+        found = [
             FlagResults(
                 env,
                 flag,
@@ -128,6 +138,7 @@ class AdviceResults:
             for flag in self.engines[env].flags
             if (layers := flag.covered(question))
         ]
+        return [contest for contest in found if not contest.is_for_other_gpus] or found
 
     def in_format(self, env: str, kinds: Iterable[str], format: str) -> list[BackendResult]:
         """Give the default's result for each of these kinds of layer, had they this format.
@@ -166,9 +177,12 @@ class AdviceResults:
             for fault in _faults(rows, self._unranked.get(key)):
                 faults.append(replace(fault, layer=layer.name, tokens=tokens))
         if faults:
-            return BackendResult(
-                backend, min(faults, key=lambda fault: _WORST_FIRST.index(fault.kind))
-            )
+            worst = min(faults, key=lambda fault: _WORST_FIRST.index(fault.kind))
+            causes = [
+                row.cause for by_layer in found.values() for row in itertools.chain(*by_layer)
+            ]
+            other_gpu = any(cause and cause.code in OTHER_GPU for cause in causes)
+            return BackendResult(backend, worst, needs_other_gpu=other_gpu)
 
         device: Times = defaultdict(list)
         for tokens, by_layer in found.items():

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import Activity
 from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.models.lookup import load_models
@@ -36,7 +37,25 @@ def test_a_clear_winner_for_each_flag_goes_into_one_command_line(tmp_path):
     phases = [step["phase"] for step in found.launch("advised")["steps"]]
     assert phases == ["decode"] * 3 + ["prefill"] * 2
     assert "The sums leave out: sampling; the embedding" in found.text
-    assert "--slow adds them: --moe-backend flashinfer_cutlass, humming; --attention" in found.text
+    slow = "--moe-backend flashinfer_cutlass, humming; --linear-backend humming; --attention"
+    assert f"--slow adds them: {slow}" in found.text
+
+
+def test_sglangs_nvfp4_layers_have_a_flag_only_on_blackwell(tmp_path):
+    stated = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+    config = load_models().configs["Qwen/Qwen3-8B"] | {"quantization_config": stated}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    order = plan(tmp_path, ["sglang"], quick=True)
+    blackwell = race(tmp_path / "new", {"sglang/linear-flashinfer-cudnn": taking(50)}, order)
+    assert blackwell.command.endswith(" --fp4-gemm-backend flashinfer_cudnn")
+
+    cause = Reason.of("other-gpu", needed="10.0 or later", found="9.0")
+    refused = {"status": "unsupported", "cause": cause, "reason": str(cause)}
+    outcomes = {(x.op, x.impl): lambda _: refused for x in order.plan if "nvfp4" in x.op}
+    hopper = race(tmp_path / "old", outcomes, order)
+    assert "Keep the default:" in hopper.text
+    assert "--fp4-gemm-backend" not in hopper.text
+    assert "the nvfp4 layers (qkv" in hopper.text
 
 
 def test_sglang_gets_its_own_words_and_the_variable_that_was_measured(tmp_path):
@@ -75,6 +94,8 @@ def test_rounds_go_where_the_decision_is(tmp_path, outcome, verdict, rounds):
         "deep_gemm": 1,
         "cutlass": 1,
         "triton": 1,
+        "marlin": 1,
+        "humming": 0,
     }
     assert found.command == SERVE + " --moe-backend marlin" * (verdict == "advised")
     assert ("Keep the default:" in found.text) == (verdict != "advised")

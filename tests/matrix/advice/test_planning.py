@@ -66,6 +66,7 @@ def test_a_flag_is_not_tried_if_it_would_also_change_a_layer_that_cannot_be_chec
         "moe",
         "fp8-linear",
         "w8a8-gemm",
+        "w8a16-gemm",
     }
     assert ops({"block_structure": [64, 64]}) == {"moe"}
 

@@ -28,10 +28,10 @@ def estimate(
     """Estimate a model's memory and speed on a GPU that you do not have."""
     from narrowbench.matrix.catalog.models.lookup import find_one
     from narrowbench.matrix.commands.estimate import command
-    from narrowbench.matrix.commands.estimate.calibrations import find_calibration
     from narrowbench.matrix.commands.layers import say_which_model
 
-    gpu, found = find_calibration(on), find_one(model)
+    found = find_one(model)
     say_which_model(model, found)
+    gpu = command.gpu_for(on, found.checkpoint, traffic)
     estimated = command.estimate(found.checkpoint, gpu, envs or [], traffic, tp_sizes or [])
     command.show(*estimated, form)

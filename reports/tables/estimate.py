@@ -1,85 +1,73 @@
 """Estimates in words and tables. This imports no pandas, so that they come in under a second."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis.estimate.calibration import Miss, StoredAdvice
 from narrowbench.reports.analysis.estimate.findings import (
-    TP_SIZES,
+    USUAL_CACHES,
+    EngineEstimate,
     Estimate,
     ModelEstimate,
+    by_formats,
+    by_users,
     chosen,
 )
+from narrowbench.reports.tables.estimate_answer import answer, gib, joined
 from narrowbench.reports.tables.table import Table
 
 _NOTABLE_WAIT, _WAITS = 1.1, "*"
+# No server with a shorter decode step has been measured.
+_SHORT_STEP_US = 2000
+_WEIGHTS_CAPTION = (
+    "Each needs a checkpoint in that format: FP8-dynamic is fp8-channel, W8A8 is int8-channel, and "
+    "AWQ and GPTQ are int4. The error is one layer's, against unquantised weights, so widening a "
+    "quantised checkpoint gains nothing. It is for Gaussian inputs, without the outliers that cost "
+    "INT8 most. Task accuracy is not measured."
+)
 _TIMES = ["Decode step, ms", "Prefill, ms", "Tokens a second"]
 
 
 def screen(estimate: ModelEstimate) -> list[str | list[str] | Table]:
-    traffic = estimate.traffic
-    heading = (
-        f"An estimate, not a measurement: {estimate.model} on the {estimate.gpu}, with "
-        f"{traffic.prompt_tokens} tokens in and {traffic.output_tokens} out."
-    )
     tables = [_servers(estimate), *_formats(estimate)]
     return [
-        " ".join([heading, *_gpus_needed(estimate)]),
+        *answer(estimate),
         *tables,
         *published([item for engine in estimate.engines for item in engine.advice]),
         [*wait_note(tables), *accuracy(estimate), *limits(estimate)],
     ]
 
 
-def _gpus_needed(estimate: ModelEstimate) -> Iterator[str]:
-    envs = defaultdict(list)
-    for engine in estimate.engines:
-        envs[_needs([x for x in engine.entries if x.is_default])].append(engine.env)
-    for text, names in envs.items():
-        yield f"It {text}." if len(envs) == 1 else f"In {_joined(names)}, it {text}."
-
-
-def _needs(entries: list[Estimate]) -> str:
-    most = {entry.smallest_tp_size: entry.users for entry in entries if entry.smallest_tp_size}
-    sizes = [f"{counted(size, 'GPU')} for {counted(users, 'user')}" for size, users in most.items()]
-    parts = [f"needs {_joined(sizes)}"] * bool(sizes)
-    if too_many := [entry.users for entry in entries if not entry.smallest_tp_size]:
-        users = counted(too_many[0], "user")
-        parts.append(f"fits at no TP up to {TP_SIZES[-1]} for {users}")
-    return ", but ".join(parts)
-
-
-def _by_users(entries: Iterable[Estimate]) -> dict[int, list[Estimate]]:
-    found = defaultdict(list)
-    for entry in entries:
-        found[entry.users].append(entry)
-    return found
-
-
 def _servers(estimate: ModelEstimate) -> Table:
-    headers = ["Engine", "Users", "GPUs", "Weights, GiB", "Cache, GiB", "Room for, tokens", *_TIMES]
-    rows = [
-        [
-            engine.env,
-            *map(str, (x.users, x.tp_size)),
-            *map(_gib, (x.weight_bytes, x.cache_bytes)),
-            f"{x.cache_tokens:,}",
-            *_times(x),
-        ]
+    headers = ["Engine", "Users", "GPUs", "Weights, GiB", "Cache, GiB", "Room for, users", *_TIMES]
+    shown = [
+        x
         for engine in estimate.engines
-        for own in _by_users(x for x in engine.entries if x.is_default).values()
+        for own in by_users(x for x in engine.entries if x.is_default).values()
         for x in (own if estimate.has_given_sizes else [chosen(own)])
     ]
+    rows = [
+        [x.env, str(x.users), *_memory(x, is_asked=estimate.has_given_sizes), *_times(x)]
+        for x in shown
+    ]
     firsts = [engine.entries[0] for engine in estimate.engines]
-    kept = _joined([f"{x.env} keeps {_gib(x.reserve_bytes)}" for x in firsts])
+    kept = joined([f"{x.env} keeps {gib(x.reserve_bytes)}" for x in firsts])
     caption = (
-        f"GPUs is the tensor-parallel (TP) size. Each has {_gib(firsts[0].memory_bytes)} GiB, of "
+        f"GPUs is the tensor-parallel (TP) size. Each has {gib(firsts[0].memory_bytes)} GiB, of "
         f"which {kept} for itself. Cache is what these users need on each. A decode step gives "
         "every user one token, and a prefill reads one prompt; both are the GPU's time."
     )
+    if any(x.ep_size > 1 for x in shown):
+        caption += " EP marks expert parallelism, which that TP size needs to keep experts whole."
     title = f"As it is ({firsts[0].format}), with each engine's default flags"
     return Table(title, headers, rows, range(1, len(headers)), caption, keys=2)
+
+
+def _memory(entry: Estimate, *, is_asked: bool) -> list[str]:
+    if not (entry.fits or is_asked):
+        return ["-"] * 4
+    sizes = map(gib, (entry.weight_bytes, entry.cache_bytes))
+    return [f"{entry.tp_size}{' (EP)' * (entry.ep_size > 1)}", *sizes, f"{entry.cache_users:,}"]
 
 
 def _times(entry: Estimate) -> list[str]:
@@ -90,34 +78,37 @@ def _times(entry: Estimate) -> list[str]:
 
 def _formats(estimate: ModelEstimate) -> list[Table]:
     engine, *others = estimate.engines
-    default, by_format = engine.entries[0], defaultdict(list)
-    for entry in engine.entries:
-        by_format[entry.format, entry.kv_format].append(entry)
-    usual = _by_users(by_format[default.format, default.kv_format])
-    rates = [f"Tokens a second, {counted(users, 'user')}" for users in usual]
+    default, found = engine.entries[0], by_formats(engine.entries)
+    usual = found[default.format, default.kv_format]
+    rates = [f"Tokens a second, {counted(entry.users, 'user')}" for entry in usual]
 
     def row(name: str, size: str, error: float | None, own: list[Estimate]) -> list[str]:
-        entries = list(map(chosen, _by_users(own).values()))
-        cells = (_against(entry, chosen(usual[entry.users])) for entry in entries)
         percent = "-" if error is None else f"{100 * error:.1f}"
-        return [name + " (as it is)" * own[0].is_default, size, percent, *cells]
+        return [name + " (as it is)" * own[0].is_default, size, percent, *map(_against, own, usual)]
 
     weights = [
-        row(format, _gib(own[0].weight_bytes * own[0].tp_size), own[0].weight_error, own)
-        for (format, cache), own in by_format.items()
-        if cache == default.kv_format
+        row(x.format, gib(_first(engine, x).weight_bytes * default.tp_size), x.weight_error, own)
+        for own in found.values()
+        if (x := own[0]).kv_format == default.kv_format
     ]
+    every = {cache: own for (format, cache), own in found.items() if format == default.format}
+    plain = [every[cache] for cache in USUAL_CACHES if cache in every]
     caches = [
-        row(cache, f"{own[0].cache_bytes / default.cache_bytes:.2f}x", own[0].cache_error, own)
-        for (format, cache), own in by_format.items()
-        if format == default.format
+        row(
+            x.kv_format,
+            f"{_first(engine, x).cache_bytes / default.cache_bytes:.2f}x",
+            x.cache_error,
+            own,
+        )
+        for own in every.values()
+        if (x := own[0]).kv_format in USUAL_CACHES or any(map(_is_best, own, *plain))
     ]
-    captions = {
-        "Weights": "Each needs a checkpoint in that format. The error is that of one layer's "
-        "output, on Gaussian inputs; task accuracy is not measured.",
-        "KV cache": "The engine's --kv-cache-dtype chooses it; SGLang calls fp8 fp8_e4m3."
-        + " For another engine's formats, name it." * bool(others),
-    }
+    cache_caption = "The engine's --kv-cache-dtype chooses it; SGLang calls fp8 fp8_e4m3."
+    if hidden := len(every) - len(caches):
+        rest = counted(hidden, "other format is", "other formats are")
+        cache_caption += f" {rest} no faster, on no fewer GPUs; --format json has all."
+    cache_caption += " For another engine's formats, name it." * bool(others)
+    captions = {"Weights": _WEIGHTS_CAPTION, "KV cache": cache_caption}
     return [
         Table(
             f"{name} in other formats, in {engine.env}",
@@ -130,6 +121,18 @@ def _formats(estimate: ModelEstimate) -> list[Table]:
         for name, size, rows in (("Weights", "GiB", weights), ("KV cache", "Size", caches))
         if len(rows) > 1
     ]
+
+
+def _first(engine: EngineEstimate, entry: Estimate) -> Estimate:
+    """Give the first entry in the same formats. All such have one TP size, so they compare."""
+    formats = entry.format, entry.kv_format
+    return next(x for x in engine.entries if (x.format, x.kv_format) == formats)
+
+
+def _is_best(entry: Estimate, *rivals: Estimate) -> bool:
+    """Tell whether it fits on fewer GPUs than these, or is faster on as many."""
+    own, *others = ((x.fits, -x.tp_size, x.tokens_per_second) for x in (entry, *rivals))
+    return entry.fits and own > max(others)
 
 
 def _against(entry: Estimate, default: Estimate) -> str:
@@ -165,20 +168,20 @@ def accuracy(estimate: ModelEstimate) -> Iterator[str]:
             "decode steps": found.decode,
             "prefills": found.prefill,
             "tokens a second": found.tokens_per_second,
-            "the cache's room": found.cache_tokens,
+            "room in the cache": found.cache_tokens,
         }
         models = counted(len(found.models), "model")
         unchecked = [name for name, miss in misses.items() if not miss]
         yield (
-            f"{engine.env}: on real servers of {models} on the {found.gpu}, each left out of the "
-            "fit in turn, the estimate missed "
-            f"{_joined([f'{name} by {_miss(x)}' for name, x in misses.items() if x])}."
-            + f" It has not been checked so for {_joined(unchecked)}."
+            f"{engine.env}: for {models} left out of the fit, on the {found.gpu}, the estimate "
+            "missed a real server's "
+            f"{joined([f'{name} by {_miss(x)}' for name, x in misses.items() if x])}."
+            + f" It has not been checked so for {joined(unchecked)}."
             * bool(unchecked)
         )
     if others := [x for x in estimate.engines if x.server_gpu != estimate.gpu]:
         yield (
-            f"No server of {_joined([x.env for x in others])} has been measured on the "
+            f"No server of {joined([x.env for x in others])} has been measured on the "
             f"{estimate.gpu}, so the error here may be larger. An engine's own time and memory "
             f"are taken from the {others[0].server_gpu}."
         )
@@ -194,8 +197,8 @@ def limits(estimate: ModelEstimate) -> Iterator[str]:
     engines = estimate.engines
     if borrowed := {kernel: gpu for x in engines for kernel, gpu in x.borrowed.items()}:
         yield (
-            f"Measured only on the {_joined(sorted({*borrowed.values()}))}, and scaled to this "
-            f"GPU's memory and arithmetic: {_joined(sorted(borrowed))}."
+            f"Measured only on the {joined(sorted({*borrowed.values()}))}, and scaled to this "
+            f"GPU's memory and arithmetic: {joined(sorted(borrowed))}."
         )
     for (kernel, axis), (size, least, most) in {
         k: v for x in engines for k, v in x.far.items()
@@ -210,6 +213,8 @@ def limits(estimate: ModelEstimate) -> Iterator[str]:
             f"{engine.env}: the cache has no room for the model's longest sequence, of "
             f"{engine.lacks_longest:,} tokens, so give the server a shorter limit."
         )
+    if any(x.is_default and x.decode_us < _SHORT_STEP_US for own in engines for x in own.entries):
+        yield "Steps this short may wait for the engine's scheduler, so the rate may be far lower."
     left_out = [*dict.fromkeys(part for engine in engines for part in engine.left_out)]
     yield f"Left out: {'; '.join([*left_out, 'prefix caching', 'speculative decoding'])}."
 
@@ -230,7 +235,7 @@ def overview(estimates: list[ModelEstimate]) -> Table:
         [estimate.model, x.env, str(x.users), str(x.tp_size) if x.fits else "-", *_times(x)]
         for estimate in estimates
         for engine in estimate.engines
-        for x in map(chosen, _by_users(x for x in engine.entries if x.is_default).values())
+        for x in map(chosen, by_users(x for x in engine.entries if x.is_default).values())
     ]
     traffic = estimates[0].traffic
     caption = (
@@ -240,14 +245,6 @@ def overview(estimates: list[ModelEstimate]) -> Table:
     )
     title = f"Whole servers on the {estimates[0].gpu}"
     return Table(title, headers, rows, range(2, len(headers)), caption)
-
-
-def _joined(texts: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
-
-
-def _gib(size: float) -> str:
-    return f"{size / 2**30:.1f}"
 
 
 def _ms(time_us: float) -> str:

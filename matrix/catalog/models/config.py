@@ -127,7 +127,9 @@ class Config:
         return UsageError(f"{self.place}: {cause}")
 
     def guess(self, cause: str) -> UsageError:
-        return self.error(f"{cause}, so its layers would be a guess; list them with --shapes")
+        return self.error(
+            f"{cause}, so its layers would be a guess; `run` takes them with --shapes"
+        )
 
 
 def nested_configs(whole: Any, place: str) -> list[Fields]:

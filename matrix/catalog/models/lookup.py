@@ -5,6 +5,7 @@ import difflib
 import functools
 import itertools
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -114,6 +115,9 @@ def find_one(text: str) -> Model:
         raise UsageError(f"the model {text!r} could be any of {', '.join(found)}")
     if text.startswith(("./", "../", "/", "~")):
         raise UsageError(f"the model {text!r} does not exist; give a config.json or its folder")
+    words = set(re.findall("[a-z0-9.]+", wanted))
+    if words and (alike := [x for x in known.configs if words <= set(re.split("[-/]", x.lower()))]):
+        raise UsageError(f"the model {text!r} is not known; did you mean {' or '.join(alike)}?")
     short = {name.split("/")[1].lower(): name for name in known.configs}
     if close := difflib.get_close_matches(wanted, short, n=1, cutoff=0.8):
         raise UsageError(f"the model {text!r} is not known; did you mean {short[close[0]]}?")

@@ -32,6 +32,7 @@ def whole_model(checkpoint: Checkpoint, share: ModelShard) -> WholeModel:
     return WholeModel(
         name=share.name,
         tp_size=share.tp_size,
+        ep_size=share.ep_size,
         blocks=share.blocks,
         hidden=hidden,
         layers=list(map(_weighted, share.layers)),
@@ -45,7 +46,11 @@ def whole_model(checkpoint: Checkpoint, share: ModelShard) -> WholeModel:
             )
             for layer in share.attention
         ],
-        routers=[_bf16("router", x.experts, hidden, x.count) for x in share.layers if x.experts],
+        routers=[
+            _bf16("router", x.experts * share.ep_size, hidden, x.count)
+            for x in share.layers
+            if x.experts
+        ],
         head=_bf16("output head", words, hidden, 1),
         other_bytes=2 * (vision + (0 if is_tied else words * hidden)),
         state_bytes=4 * states,  # In FP32.
@@ -68,10 +73,9 @@ def _kv_format(quantisation: Config) -> str:
 def _weighted(layer: Layer) -> AskedLayer:
     case: dict[str, int | str] = {"n": layer.served_n, "k": layer.k}
     if layer.experts and layer.top_k:
-        case |= {"experts": layer.experts, "top_k": layer.top_k}
-    if layer.activation and not has_gate(
-        layer.activation
-    ):  # Its two matrices count as three narrower ones.
+        case |= {"experts": layer.experts, "top_k": layer.top_k, "ep_size": layer.ep_size or 1}
+    # Two matrices count as three narrower ones.
+    if layer.activation and not has_gate(layer.activation):
         case["n"] = 2 * layer.served_n // 3
     if layer.group_size:
         case["group_size"] = layer.group_size

@@ -12,12 +12,30 @@ from narrowbench.matrix.catalog.models.context_length import require_within_cont
 from narrowbench.matrix.catalog.models.layers import Checkpoint
 from narrowbench.matrix.catalog.models.parts import SplitError
 from narrowbench.matrix.catalog.models.whole_model import unsized, whole_model
+from narrowbench.matrix.commands.estimate.calibrations import (
+    UnmeasuredGpuError,
+    find_calibration,
+    published,
+)
 from narrowbench.reports.analysis.estimate.calibration import Calibration
 from narrowbench.reports.analysis.estimate.findings import Estimator, ModelEstimate
 from narrowbench.reports.analysis.estimate.model import WholeModel
 from narrowbench.reports.results.names import is_in
 from narrowbench.reports.tables import estimate as tables
+from narrowbench.reports.tables.estimate_answer import memory_needed
 from narrowbench.reports.tables.table import Table
+
+
+def gpu_for(text: str, checkpoint: Checkpoint, traffic: Traffic) -> Calibration:
+    """Find what --on names. For a GPU with no times, the error gives the memory that is needed."""
+    try:
+        return find_calibration(text)
+    except UnmeasuredGpuError as error:
+        try:
+            found, _ = estimate(checkpoint, published()[0], [], traffic, [1], with_formats=False)
+        except UsageError:  # It would be about a GPU that the user did not name.
+            raise error from None
+        raise UsageError(f"{error}\n{memory_needed(found)}") from None
 
 
 def estimate(
@@ -31,23 +49,10 @@ def estimate(
 ) -> tuple[ModelEstimate, list[str]]:
     """Estimate it under the named engines, or all. Say too why any of those is left out."""
 
-    @functools.cache
-    def share(tp_size: int) -> WholeModel | None:
-        try:
-            found = checkpoint.on_one_gpu(tp_size)
-            if found.unservable:  # This command has no --ep-sizes to suggest.
-                raise SplitError(f"{found.name}: {found.unservable.partition('; --ep-sizes')[0]}")
-        except SplitError:
-            if tp_size in (tp_sizes or [1]):
-                raise
-            return None
-        model = whole_model(checkpoint, found)
-        if parts := unsized(model):
-            raise UsageError(f"no estimate for {model.name}: it would leave out {'; '.join(parts)}")
-        return model
-
+    share = functools.cache(functools.partial(_share, checkpoint))
     for tp_size in tp_sizes or [1]:
-        share(tp_size)
+        if not share(tp_size, 1) and not share(tp_size, tp_size):
+            raise UsageError(_why_unservable(checkpoint, tp_size))
     require_within_context(checkpoint.name, checkpoint.most_tokens, traffic)
     estimator = Estimator(share, gpu, load_engines().engines, traffic, sorted(set(tp_sizes)))
     obstacles = {env: _obstacle(estimator, checkpoint, env) for env in _envs(gpu, names)}
@@ -68,11 +73,31 @@ def estimate(
     return found, reasons
 
 
+def _share(checkpoint: Checkpoint, tp_size: int, ep_size: int) -> WholeModel | None:
+    try:
+        found = checkpoint.on_one_gpu(tp_size, ep_size)
+    except SplitError:
+        return None
+    if found.unservable:
+        return None
+    model = whole_model(checkpoint, found)
+    if parts := unsized(model):
+        raise UsageError(f"no estimate for {model.name}: it would leave out {'; '.join(parts)}")
+    return model
+
+
+def _why_unservable(checkpoint: Checkpoint, tp_size: int) -> str:
+    """Give the reason, without the --ep-sizes that would not help. A SplitError gives its own."""
+    reason = checkpoint.on_one_gpu(tp_size).unservable or ""
+    return f"{checkpoint.name}: {reason.partition('; --ep-sizes')[0]}"
+
+
 def _envs(gpu: Calibration, names: list[str]) -> list[str]:
     for name in names:
         if not any(is_in(name, env) for env in gpu.engines):
             raise UsageError(
-                f"{name} has not been measured on the {gpu.gpu}, only {' and '.join(gpu.engines)}"
+                f"{name!r} is not an engine that was measured on the {gpu.gpu}; those are "
+                f"{' and '.join(gpu.engines)}"
             )
     if not gpu.engines:
         raise UsageError(f"no engine has been measured on the {gpu.gpu}")

@@ -1,6 +1,7 @@
 """Estimate a model under each engine, in each format, for each number of users."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from narrowbench.harness.records.advice_request import Traffic
@@ -13,7 +14,7 @@ from narrowbench.reports.analysis.estimate.work import DENSE, EXPERTS, kernel_na
 
 TP_SIZES = (1, 2, 4, 8, 16)
 _FAR = 4  # Times the largest measured size, or the least.
-_USUAL_CACHES = ("bf16", "fp8")
+USUAL_CACHES = ("bf16", "fp8")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class Estimate:
 
     env: str
     tp_size: int
+    ep_size: int  # Above 1 only where TP would cut through the experts' scales.
     format: str
     kv_format: str
     is_default: bool
@@ -33,6 +35,7 @@ class Estimate:
     reserve_bytes: int
     memory_bytes: int
     cache_tokens: int  # That the engine would have room for.
+    cache_users: int  # The same, in users with this traffic.
     decode_us: float
     prefill_us: float
     tokens_per_second: float
@@ -69,9 +72,25 @@ def chosen(entries: list[Estimate]) -> Estimate:
     return next((entry for entry in entries if entry.fits), entries[0])
 
 
+def by_users(entries: Iterable[Estimate]) -> dict[int, list[Estimate]]:
+    found = defaultdict(list)
+    for entry in entries:
+        found[entry.users].append(entry)
+    return found
+
+
+def by_formats(entries: list[Estimate]) -> dict[tuple[str, str], list[Estimate]]:
+    """Give, by the weights' and the cache's format, the chosen entry for each number of users."""
+    found = defaultdict(list)
+    for entry in entries:
+        found[entry.format, entry.kv_format].append(entry)
+    return {pair: list(map(chosen, by_users(own).values())) for pair, own in found.items()}
+
+
 @dataclass(frozen=True)
 class Estimator:
-    share: Callable[[int], WholeModel | None]  # By TP size. None if no engine could serve it so.
+    # By TP size and EP size. None if no engine could serve it so.
+    share: Callable[[int, int], WholeModel | None]
     gpu: Calibration
     engines: Mapping[str, EngineSpec]  # By vendor.
     traffic: Traffic
@@ -85,18 +104,21 @@ class Estimator:
         own = self._whole.format, self._whole.kv_format
         formats = dict.fromkeys([own, *(self._formats(env) if with_formats else ())])
         entries = [x for pair in formats for x in self._entries(env, *pair, is_default=pair == own)]
-        by_users = (
-            [x for x in entries if x.is_default and x.users == n] for n in self.traffic.users
-        )
-        shown = [x for own in by_users for x in (own if self.tp_sizes else [chosen(own)])]
-        servers = [(x, self._server(env, m)) for x in shown if (m := self.share(x.tp_size))]
+        defaults = by_users(x for x in entries if x.is_default).values()
+        shown = [x for own in defaults for x in (own if self.tp_sizes else [chosen(own)])]
+        shown = [x for x in shown if x.fits] or shown
+        servers = [
+            (x, self._server(env, m)) for x in shown if (m := self.share(x.tp_size, x.ep_size))
+        ]
         return self._with_limits(env, entries, servers)
 
     @property
     def _whole(self) -> WholeModel:
-        model = self.share(self.tp_sizes[0] if self.tp_sizes else 1)
-        assert model is not None
-        return model
+        return next(self._shares(self.tp_sizes[0] if self.tp_sizes else 1))
+
+    def _shares(self, tp_size: int) -> Iterator[WholeModel]:
+        """Give the ways to share it among so many GPUs: with experts cut, and then kept whole."""
+        return filter(None, (self.share(tp_size, size) for size in dict.fromkeys([1, tp_size])))
 
     def _server(self, env: str, model: WholeModel) -> EstimatedServer:
         fit = self.gpu.engines[env]
@@ -106,7 +128,7 @@ class Estimator:
         model = self._whole
         kinds = (name.partition(" ") for name in self.gpu.engines[env].kernels)
         weights = [format for format, _, kind in kinds if kind in (DENSE, EXPERTS)]
-        caches = _USUAL_CACHES if model.attention else [model.kv_format]
+        caches = USUAL_CACHES if model.attention else [model.kv_format]
         yield from ((format, cache) for cache in caches for format in [model.format, *weights])
         # The other cache formats were measured only on plain attention.
         fields = {name for layer in model.attention for name in layer.case}
@@ -117,8 +139,8 @@ class Estimator:
         self, env: str, format: str, cache: str, *, is_default: bool
     ) -> Iterator[Estimate]:
         def server_at(tp_size: int) -> EstimatedServer | None:
-            share = self.share(tp_size)
-            model = share and share.in_formats(format, cache)
+            models = (share.in_formats(format, cache) for share in self._shares(tp_size))
+            model = next(filter(None, models), None)
             server = self._server(env, model) if model else None
             return server if server and not server.lacking() else None
 
@@ -152,6 +174,7 @@ class Estimator:
         return Estimate(
             env=env,
             tp_size=model.tp_size,
+            ep_size=model.ep_size,
             format=model.format,
             kv_format=model.kv_format,
             is_default=False,
@@ -163,6 +186,7 @@ class Estimator:
             reserve_bytes=server.reserve_bytes,
             memory_bytes=self.gpu.memory_bytes,
             cache_tokens=server.cache_tokens,
+            cache_users=max(0, server.free_bytes // max(1, self._cache_bytes(server, 1))),
             decode_us=round(server.decode_us(users, traffic.context), 1),
             prefill_us=round(server.prefill_us(traffic.prompt_tokens), 1),
             tokens_per_second=float(f"{rate:.4g}"),
@@ -178,7 +202,7 @@ class Estimator:
         fit, most = self.gpu.engines[env], self._whole.most_tokens
         calls = [call for x, server in shown for call in self._block_calls(server, x.users)]
         is_short = any(x.fits and x.cache_tokens < (most or 0) for x, _ in shown)
-        sizes = {entry.tp_size for entry, _ in shown}
+        sizes = {entry.tp_size for entry, _ in shown if entry.ep_size == 1}
         return EngineEstimate(
             env=env,
             entries=entries,

@@ -14,6 +14,7 @@ _GROUPS = {"fp8-block": 128, "int4": 128, "mxfp4": 32, "nvfp4": 16}
 class WholeModel:
     name: str
     tp_size: int
+    ep_size: int
     blocks: int
     hidden: int
     layers: list[AskedLayer]  # The dense and expert ones, which a checkpoint may quantise.

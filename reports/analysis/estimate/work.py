@@ -55,7 +55,8 @@ def _dense(format: str, case: Mapping[str, Any]) -> Work:
 
 
 def _experts(format: str, case: Mapping[str, Any]) -> Work:
-    m, n, k, experts, top_k = (case[axis] for axis in ("m", "n", "k", "experts", "top_k"))
+    m, n, k, experts = (case[axis] for axis in ("m", "n", "k", "experts"))
+    top_k = case["top_k"] / case.get("ep_size", 1)  # A token's other experts are on other GPUs.
     used, weights = experts * (1 - (1 - top_k / experts) ** m), 3 * n * k
     return Work(
         used * weights * bytes_of_a_weight(format, case) + m * top_k * (6 * n + 4 * k),

@@ -46,6 +46,7 @@ def test_a_gpu_that_was_not_checked_is_promised_nothing(kernels_on):
     ("text", "name"),
     [
         ("rtx4090", "RTX 4090"),
+        ("4090", "RTX 4090"),
         ("NVIDIA GeForce RTX 5090", "RTX 5090"),
         ("NVIDIA A100-SXM4-80GB", "A100"),
         ("NVIDIA H100 80GB HBM3", "H100"),
@@ -58,7 +59,7 @@ def test_a_gpu_is_found_by_its_usual_names(text, name):
 
 @pytest.mark.parametrize("text", ["mi300x", "a1000", "rtx", ""])
 def test_any_other_name_is_refused(text):
-    with pytest.raises(UsageError, match="Only NVIDIA's are supported: A100"):
+    with pytest.raises(UsageError, match="Only NVIDIA's are supported, from Ampere on: A100"):
         find_gpu_model(text)
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from narrowbench.matrix.commands.estimate.calibrations import CALIBRATING_RUN
+from narrowbench.matrix.commands.estimate.calibrations import CALIBRATING_RUN, find_calibration
 from tests.matrix.catalog.models.configs import LLAMA
 from tests.support import ROOT, narrowbench
 
@@ -37,7 +37,9 @@ def test_a_llama_70b_in_fp8_needs_two_h100s_at_32k_tokens():
     assert one["weight_bytes"] == pytest.approx(72.67e9, rel=0.001)  # Its files' size.
     text = narrowbench("estimate", LLAMA_70B, *options).stdout
     assert "An estimate, not a measurement" in text
-    assert "It needs 2 GPUs for 1 user." in text
+    assert "It needs 2 GPUs for 1 user. On several GPUs it will be slower than this" in text
+    assert "With an FP8 cache in vllm-0.36.0, it needs 1 GPU for 1 user." in text
+    assert two["cache_users"] == two["cache_tokens"] // 32128 == 8
     assert "Left out: communication between GPUs" in text
     assert "has been measured on the NVIDIA H100 80GB HBM3, so the error here may be" in text
 
@@ -61,13 +63,41 @@ def test_a_format_that_the_sizes_or_the_attention_rule_out_is_not_offered():
     assert {x["kv_format"] for x in found} == {"bf16", "fp8"}
 
 
-def test_a_tp_size_that_cuts_a_block_is_skipped_unless_it_is_asked_for():
-    traffic = "--prompt-tokens=30000", "--users=64"
-    found = entries("Qwen3-30B-A3B-FP8", "vllm", "--on=h100", *traffic, is_default=True)
+def test_the_answer_says_what_quantising_gains_and_hides_the_caches_that_gain_nothing():
+    options = "Qwen3-8B", "vllm", "--on=h100", "--users=1"
+    plain, small = (entries(*options, format=x, kv_format="bf16") for x in ("bf16", "fp8-channel"))
+    gain = small[0]["tokens_per_second"] / plain[0]["tokens_per_second"]
+    text = narrowbench("estimate", *options).stdout
+    assert f"Quantised to fp8-channel, in vllm-0.36.0 it gives {gain:.1f} times the" in text
+    assert "8 other formats are no faster" in text
+    assert "turboquant" not in text
+
+
+def test_experts_stay_whole_where_tp_would_cut_their_blocks():
+    options = "Qwen3-235B-A22B-FP8", "vllm", "--on=h100", "--prompt-tokens=32000", "--users=16"
+    whole, share = entries(*options, is_default=True)
+    assert (share["tp_size"], share["ep_size"], share["fits"]) == (8, 8, True)
+    assert share["weight_bytes"] == pytest.approx(whole["weight_bytes"] / 8, rel=0.005)
+    assert 6 < whole["prefill_us"] / share["prefill_us"] < 8  # Each GPU runs all the norms.
+    (wide,) = entries(*options, "--tp-sizes=16", format="bf16", kv_format="bf16")
+    assert wide["fits"]
+
+
+def test_a_tp_size_that_cuts_a_dense_layers_blocks_is_skipped_unless_it_is_asked_for(tmp_path):
+    blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    sizes = {"hidden_size": 8192, "num_attention_heads": 8, "intermediate_size": 128 * 3001}
+    model = saved(
+        tmp_path, LLAMA | sizes | {"num_hidden_layers": 12, "quantization_config": blocks}
+    )
+    found = entries(model, "vllm", "--on=h100", "--users=1", is_default=True)
     assert [(x["tp_size"], x["smallest_tp_size"]) for x in found] == [(1, None)]
-    result = narrowbench("estimate", "Qwen3-30B-A3B-FP8", "--on=h100", "--tp-sizes=4")
-    assert result.returncode == 2
-    assert result.stderr.endswith("cuts its fp8-block blocks of 128\n")
+    result = narrowbench("estimate", model, "--on=h100", "--tp-sizes=2")
+    assert (result.returncode, "cuts its fp8-block blocks of 128" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["h100-sxm", "NVIDIA H100 80GB HBM3", "H200 SXM5 141GB"])
+def test_a_published_card_is_found_by_its_longer_names(name):
+    assert find_calibration(name).gpu.split()[1] in name.upper()
 
 
 def test_published_advice_is_shown_only_for_its_own_gpu_and_where_it_fits():
@@ -89,8 +119,12 @@ def test_a_size_far_from_those_measured_is_named(tmp_path):
     ("arguments", "words"),
     [
         ("Qwen3-8B --on a100", "run vllm sglang --dry-run --on a100"),
+        ("Qwen3-8B --on 4090 --users 16", "take 15.3 GiB, and the cache for this traffic 2.5 for"),
+        ("Qwen3-8B --on h100-pcie", "no times for the H100 PCIE"),
+        ("Qwen3-8B --on h200-nvl", "no times for the H200 NVL"),
+        ("llama-70b-fp8 --on h200", f"did you mean {LLAMA_70B}?"),
         ("Qwen3-8B --on mi300x", "Only NVIDIA's are supported"),
-        ("Qwen3-8B torch --on h200", "only vllm-0.36.0 and sglang-0.5.23"),
+        ("Qwen3-8B torch --on h200", "those are vllm-0.36.0 and sglang-0.5.23"),
         ("Qwen3-8B --on h200 --prompt-tokens 50000", "takes at most 40960"),
         ("Qwen3-8B --on h200 --tp-sizes 3", "3 does not divide"),
     ],

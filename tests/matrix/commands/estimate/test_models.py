@@ -76,6 +76,12 @@ def test_window_layers_keep_as_many_tokens_as_their_engine_gives_them(env, kept)
     assert entry.cache_bytes == round(12 * 2048 * (1128 + kept))
 
 
+def test_under_expert_parallelism_the_gpus_share_the_work_of_the_experts():
+    case = {"m": 5, "n": 768, "k": 2048, "experts": 128, "top_k": 8}
+    share = work_of("bf16 moe", case | {"experts": 16, "ep_size": 8})
+    assert [8 * part for part in share] == pytest.approx(list(work_of("bf16 moe", case)))
+
+
 def test_a_prefills_work_counts_the_scores_that_the_window_and_the_mask_allow():
     case = {"m": 1, "q": 5, "context": 9, "heads": 1, "kv_heads": 1, "head_dim": 64, "window": 7}
     one = work_of("bf16 prefill attention", case | {"q": 2, "context": 2}).flops / 3

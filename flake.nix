@@ -9,7 +9,7 @@
       in {
         # nox installs narrowbench's own dependencies, and the locks supply CUDA. mkShell has g++.
         default = pkgs.mkShell {
-          packages = [ (pkgs.python312.withPackages (python: [ python.nox ])) pkgs.git ];
+          packages = [ (pkgs.python312.withPackages (python: [ python.nox ])) pkgs.git pkgs.ninja ];
 
           # Nix's loader does not search the host's folders. Wheels get their libraries from Nix,
           # and the driver's are linked one by one, so that the host's libc stays out.

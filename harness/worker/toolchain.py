@@ -44,7 +44,9 @@ def configure(jit_cache: Path) -> None:
     # Poisoning relies on the default allocator.
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         os.environ.pop(name, None)
-    _prepend_to_path(Path(sysconfig.get_path("scripts")))  # For ninja.
+    # Nix's shell has its own ninja. The wheel's would get a libstdc++ too new for the host's glibc.
+    if not ("IN_NIX_SHELL" in os.environ and shutil.which("ninja")):
+        _prepend_to_path(Path(sysconfig.get_path("scripts")))
     if "CUDA_HOME" not in os.environ and (wheels := _wheel_toolkit()):
         os.environ["CUDA_HOME"] = str(link_toolkit(wheels, jit_cache / "cuda", _driver_library()))
         # nvcc looks for its runtime beside its real self, where the wheels have no lib64.

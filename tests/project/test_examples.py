@@ -34,7 +34,7 @@ NIXPKGS = """{
     legacyPackages.x86_64-linux = {
       mkShell = shell: shell;
       python312.withPackages = choose: choose { nox = "nox"; };
-      stdenv.cc.cc.lib = "/cc"; zlib = "/zlib"; numactl = "/numa"; git = "git";
+      stdenv.cc.cc.lib = "/cc"; zlib = "/zlib"; numactl = "/numa"; git = "git"; ninja = "ninja";
     };
   };
 }"""
@@ -125,7 +125,7 @@ def test_the_flake_evaluates_and_its_shell_links_only_the_drivers_libraries(tmp_
     nix += ["--override-input", "nixpkgs", f"path:{tmp_path}/nixpkgs", "--no-write-lock-file"]
     target = f"path:{tmp_path}/ours#devShells.x86_64-linux.default"
     shell = json.loads(subprocess.check_output([*nix, target]))
-    assert shell["packages"] == [["nox"], "git"]
+    assert shell["packages"] == [["nox"], "git", "ninja"]
 
     known = [
         ("libcuda.so.1", "libc6,x86-64", "/lib64"),

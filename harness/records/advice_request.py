@@ -5,6 +5,7 @@ from typing import Literal
 
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.operations import describe
+from narrowbench.harness.records.tiles import TunedTiles
 
 # A server decodes at most about this many sequences in one step. A larger step is prefill.
 MOST_DECODED = 256
@@ -85,6 +86,7 @@ class AdviceRequest:
     # What a server would load, as in `ServerJob`. Without any, only lone layers are measured.
     files: dict[str, str] = field(default_factory=dict)
     weight_bytes: int = 0  # Of one GPU's share, with the embedding and the output head.
+    tiles: TunedTiles | None = None  # To try on a server.
 
     def __post_init__(self) -> None:
         counts = [*self.tokens, *(layer.count for layer in self.layers), self.rounds]

@@ -9,6 +9,7 @@ class ServerJob:
     files: dict[str, str]  # The texts of config.json, and of a quantisation file beside it.
     arguments: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
+    tile_files: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,15 +6,19 @@ So a tile is confined to a span of counts by a key at each end, with the neighbo
 
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 # An engine is asked about each count up to this one. Its last answer stands for all larger ones.
 MOST_TOKENS = 1 << 15
 FORMATS = ("bf16", "fp8-block", "fp8-channel", "fp8-tensor")  # Those that the kernel is tuned for.
+RECORD_FILE = "tuning.json"  # Beside the tile files, it says how they were found.
 _NAMES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 _TRITONS_DEFAULTS = {"num_warps": 4, "num_stages": 3}
+_FILE_PATH = re.compile(r"(\w+/)*\w[^/\0]*\.json")
 
 Entry = dict[str, Any]  # A tile as a file holds it. An engine's own may have further settings.
 
@@ -87,6 +91,31 @@ class Schedule:
             self.down_path: {tokens: c.down for tokens, c in choices.items() if c.down},
         }
         return {path: json.dumps(keys, indent=4) + "\n" for path, keys in tables.items() if keys}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TunedTiles:
+    """The files that `tune` wrote, and what they are for."""
+
+    env: str
+    gpu: str | None
+    variable: str
+    files: dict[str, str]  # Their texts, by their paths within the folder.
+
+    def __post_init__(self) -> None:
+        # They may come from anyone's results, and a worker writes them out.
+        if not (self.variable.isidentifier() and all(map(is_tile_path, self.files))):
+            raise ValueError("tiles need a variable's name, and JSON files within their folder")
+
+
+def is_tile_path(path: str) -> bool:
+    return bool(_FILE_PATH.fullmatch(path))
+
+
+def write_tile_files(files: dict[str, str], folder: Path) -> None:
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
 
 
 def spans_of(choose: Callable[[int], TileChoice]) -> list[Span]:

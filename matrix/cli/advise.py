@@ -1,6 +1,7 @@
 """`narrowbench advise`."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -44,6 +45,9 @@ def advise(
     verify: Annotated[
         bool, Option("--verify", help="Measure the advised servers again, for an interval.")
     ] = False,
+    tiles: Annotated[
+        Path | None, Option(metavar="DIR", help="Try the tiles that tune wrote there on a server.")
+    ] = None,
     layers_only: Annotated[
         bool, Option("--layers-only", help="Start no server. The advice is then an estimate.")
     ] = False,
@@ -78,6 +82,7 @@ def advise(
         traffic=traffic,
         with_servers=not layers_only,
         verifies=verify,
+        tiles=tiles,
     )
     spec = plan_advice(
         envs or [],
@@ -102,4 +107,4 @@ def advise(
     else:
         with command.pointing_to_estimate(model):
             outcome = execute(spec, execution)
-    raise typer.Exit(command.conclude(spec, outcome, found))
+    raise typer.Exit(command.conclude(spec, outcome, found, tiles))

@@ -9,6 +9,7 @@ from pathlib import Path
 from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.results import Measurement, Run
+from narrowbench.harness.records.tiles import TunedTiles
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.reports.results.files import RUN_FILE, forms, matching, open_bytes, plain_name
 from narrowbench.reports.results.load import load_results
@@ -20,7 +21,7 @@ def reopen(folder: Path, wanted: Run, own_files: str) -> tuple[Run, dict[Hashabl
     results = load_results([folder])
     if len(results.runs) > 1:
         raise UsageError(f"cannot resume {folder}: it holds {len(results.runs)} runs")
-    (stored,) = (_with_rounds_of(wanted, run) for run in results.runs.values())
+    (stored,) = (_extended_to(wanted, run) for run in results.runs.values())
     if differences := list(_differences(stored, wanted)):
         raise UsageError(
             f"cannot resume {folder}: {'; '.join(differences)}. Repeat the first command with "
@@ -33,16 +34,20 @@ def reopen(folder: Path, wanted: Run, own_files: str) -> tuple[Run, dict[Hashabl
     return stored, {row.key: time_of(row) for row in tried}
 
 
-def add_rounds(folder: Path, wanted: Run) -> None:
-    """Lengthen the stored plan, if the command differs from it only in having more rounds."""
+def extend(folder: Path, wanted: Run) -> None:
+    """Extend the stored run, if the command only adds rounds to it, or tiles to try."""
     stored, *others = load_results([folder]).runs.values()
-    if not others and (longer := _with_rounds_of(wanted, stored)) is not stored:
+    if not others and (longer := _extended_to(wanted, stored)) is not stored:
         write_whole(folder / RUN_FILE, f"{jsonl.encode(longer)}\n".encode())
         for packed in forms(RUN_FILE)[1:]:
             (folder / packed).unlink(missing_ok=True)
 
 
-def _with_rounds_of(wanted: Run, stored: Run) -> Run:
+def _extended_to(wanted: Run, stored: Run) -> Run:
+    asked = wanted.question
+    if asked and asked.tiles and stored.question == replace(asked, tiles=None):
+        with_tiles = replace(stored, question=asked)
+        return stored if any(_differences(with_tiles, wanted)) else with_tiles
     longer = replace(stored, plan=wanted.plan, max_rounds=wanted.max_rounds)
     rounds = stored.plan[-1].round
     only_adds = stored.plan == [cell for cell in wanted.plan if cell.round <= rounds] != wanted.plan
@@ -93,6 +98,8 @@ def _differences(stored: Run, wanted: Run) -> Iterator[str]:
         yield f"its plan differs ({_first_difference(stored.plan, wanted.plan)})"
     elif (cap := stored.max_rounds or stored.plan[-1].round) != wanted.max_rounds:
         yield f"it has --max-rounds {cap}"
+    elif (tiles := _tiles_of(stored)) and tiles != _tiles_of(wanted):
+        yield "it has other --tiles"
     elif stored.question != wanted.question:
         yield "it was asked about another model, or with other options"
     locks = {env.name: env.lock_digest for env in wanted.environments}
@@ -108,6 +115,10 @@ def _differences(stored: Run, wanted: Run) -> Iterator[str]:
         yield f"your own files differ ({', '.join(sorted(changed))})"
     if stored.harness_digest != wanted.harness_digest:
         yield f"another harness measured it (commit {stored.narrowbench_commit or 'unknown'})"
+
+
+def _tiles_of(run: Run) -> TunedTiles | None:
+    return run.question.tiles if run.question else None
 
 
 def _first_difference(stored: list[Cell], wanted: list[Cell]) -> str:

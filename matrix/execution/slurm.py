@@ -151,7 +151,7 @@ def _unfinished_shares(spec: RunSpec, folder: Path, count: int) -> list[int]:
     times: Times = {}
     if run_file(folder).exists():
         wanted = spec.describe(None, source.identify_harness())
-        store.add_rounds(folder, wanted)
+        store.extend(folder, wanted)
         with store.writing_to(folder):
             _, times = resuming.reopen(folder, wanted, "*.jsonl")
     shares = enumerate(split(spec.plan, count))

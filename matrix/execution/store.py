@@ -112,7 +112,7 @@ def open_store(
     if not (is_new or resume):
         raise UsageError(f"another command has just started in {folder}; choose a new folder")
     if not is_new and job is None:
-        add_rounds(folder, run)
+        extend(folder, run)
     suffix = "" if job is None else f".job{job + 1}"
     with writing_to(folder, shared=job is not None):
         times: dict[Hashable, float | None] = {}
@@ -138,11 +138,11 @@ def _require_writable(folder: Path, spec: RunSpec, *, is_first: bool) -> None:
     require_replaceable(folder, [*reports, *(f"{PAGES}/{name}.md" for name in pages)])
 
 
-def add_rounds(folder: Path, run: Run) -> None:
-    """Store any further rounds of `run`. That replaces the locked file, so it has its own lock."""
-    if run.plan[-1].round > 1:
+def extend(folder: Path, run: Run) -> None:
+    """Store what `run` adds. That replaces the locked file, so it has its own lock."""
+    if run.plan[-1].round > 1 or (run.question and run.question.tiles):
         with writing_to(folder):
-            resuming.add_rounds(folder, run)
+            resuming.extend(folder, run)
 
 
 @contextmanager

@@ -30,6 +30,7 @@ from narrowbench.matrix.planning.rounds import require_within_limit
 from narrowbench.matrix.planning.run_spec import RunSpec
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.planning.settings import Settings, parse_settings
+from narrowbench.matrix.planning.tuned_tiles import read_tiles
 from narrowbench.reports.analysis.advice.engines import EngineSpec
 
 _QUICK_STEPS = [1, 4096]
@@ -49,6 +50,7 @@ class Effort:
     traffic: Traffic = field(default_factory=Traffic)
     with_servers: bool = True
     verifies: bool = False
+    tiles: Path | None = None  # A folder from `tune`.
 
 
 def plan_advice(
@@ -80,6 +82,8 @@ def plan_advice(
     if not settings.values and any(model_type in own.fuses_shared for own in engines.values()):
         question = _with_fusion(question, share, settings)
     question = _with_servers(question, model.checkpoint, share, effort)
+    if effort.tiles:
+        question = replace(question, tiles=read_tiles(effort.tiles, question, list(engines)))
     cap = effort.max_rounds or effort.rounds + _EXTRA_ROUNDS
     if cap < effort.rounds:
         raise UsageError(f"--max-rounds {cap} is less than --rounds {effort.rounds}")
@@ -218,8 +222,9 @@ def _with_servers(
             raise UsageError("the model needs its own code, which narrowbench does not run")
         served = truncation.share_of(checkpoint, question.tp_size)
     except UsageError as obstacle:
-        if effort.verifies:
-            raise UsageError(f"--verify needs a server, but {obstacle}") from None
+        if effort.verifies or effort.tiles:
+            option = "--verify" if effort.verifies else "--tiles"
+            raise UsageError(f"{option} needs a server, but {obstacle}") from None
         if effort.with_servers:
             terminal.warn(f"only lone layers are measured, and no server: {obstacle}")
         return question

@@ -10,6 +10,7 @@ from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.models import truncation
 from narrowbench.matrix.planning.rounds import RoundPolicy, Times
 from narrowbench.reports.analysis.advice.backend_results import AdviceResults
+from narrowbench.reports.analysis.advice.engines import TILES
 from narrowbench.reports.analysis.advice.server_results import choices_of
 from narrowbench.reports.analysis.advice.server_search import ServerSearch
 from narrowbench.reports.results.load import load_results
@@ -60,4 +61,5 @@ def server_job(run: Run, cell: Cell) -> ServerJob:
         files=truncation.files_of(share),
         arguments=[*engine.quantization(question.side_file_method), *settings.arguments],
         variables=settings.variables,
+        tile_files=question.tiles.files if question.tiles and TILES in choices else {},
     )

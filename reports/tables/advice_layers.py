@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from narrowbench.reports.analysis.advice.engines import TILES
 from narrowbench.reports.analysis.advice.findings import (
     ADVISED,
     LOSSY,
@@ -225,9 +226,12 @@ def _error_change(
 
 
 def _untuned(engine: EngineAdvice) -> Iterator[str]:
+    has_tiles = any(TILES in launch.choices for launch in engine.launches)
     for flag in engine.flags:
-        if any(item.is_untuned for item in _in_use(engine, flag)):
+        if any(x.is_untuned for x in _in_use(engine, flag)) and not (flag.is_tunable and has_tiles):
             hint = f" To search for a better one: {engine.tune_command}" if flag.is_tunable else ""
+            if hint and engine.advised.served:
+                hint += " --out tiles. Then add --tiles tiles --resume here, to try it on a server."
             yield f"The {flag.layers} run on a fallback tile, with no tuning file.{hint}"
 
 

@@ -5,10 +5,12 @@ import textwrap
 from collections.abc import Iterator
 
 from narrowbench.harness.records.text import counted
+from narrowbench.reports.analysis.advice.engines import TILES
 from narrowbench.reports.analysis.advice.findings import (
     ADVISED,
     DEFAULT,
     LOSSY,
+    TILES_STAND_IN,
     Advice,
     CommandLine,
     EngineAdvice,
@@ -108,6 +110,12 @@ def limits(advice: Advice, engine: EngineAdvice) -> Iterator[str]:
         )
     if advice.tp_size > 1:
         yield "One GPU's share was served alone, so the times leave out communication."
+    if engine.tiles_left_out:
+        yield f"The tuned tiles were not tried, since {engine.tiles_left_out}."
+    elif any(TILES in x.choices for x in engine.launches) and TILES not in engine.advised.choices:
+        yield "The tuned tiles were tried, and are not advised."
+    if TILES_STAND_IN in engine.advised.settings.variables.values():
+        yield f"Put the path of the folder from tune in place of {TILES_STAND_IN}."
     if engine.advised.server and default.server:
         captured = engine.advised.server.captured_tokens
         if captured > default.server.captured_tokens:
@@ -203,4 +211,5 @@ def cut_engines_table(engine: EngineAdvice) -> list[Table]:
 
 
 def _flags(launch: CommandLine) -> str:
-    return shlex.join(launch.settings.arguments) or "default"
+    flags = shlex.join(launch.settings.arguments) or "default"
+    return flags + " and the tuned tiles" * (TILES in launch.choices)

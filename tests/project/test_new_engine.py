@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.matrix.advice.races import tuned
 from tests.support import contenders, copy_checkout, narrowbench
 
 TOY = Path(__file__).with_name("toy_engine")
@@ -47,7 +48,11 @@ def advise(tmp_path):
     return ["advise", tmp_path, "toy", "--m=8", *traffic, *ON_CPU, "--out", tmp_path / "out"]
 
 
-def test_it_is_advised_on_its_own_server(root, advise, tmp_path):
+def test_it_is_advised_on_its_own_server_and_then_with_tiles(root, advise, tmp_path, monkeypatch):
+    case = {"n": 128, "k": 256, "experts": 4, "top_k": 2, "format": "bf16"}
+    files = {"configs/E=4.json": '{"step_s": 0.0025}'}
+    tiles = tuned(tmp_path / "my tiles", files, case, env="toy-1.0", gpu=None, variable="TOY_TILES")
+    monkeypatch.setenv("TOY_TILES", str(tiles))  # As `tune` suggests. No server may inherit it.
     result = narrowbench(*advise, "--rounds=2", "--max-rounds=2", root=root)
     assert result.returncode == 0, result.stderr
     assert f"toy serve {tmp_path} --experts once" in result.stdout
@@ -59,6 +64,17 @@ def test_it_is_advised_on_its_own_server(root, advise, tmp_path):
     assert advised["first_token_ms"] >= 20
     rows = [row for row in contenders(tmp_path / "out") if row["case"].get("q") == 2048]
     assert ["the prompt is too long" in row["reason"] for row in rows] == [True, True]
+
+    more = "--rounds=2", "--max-rounds=2", "--resume", "--tiles", tiles
+    result = narrowbench(*advise, *more, root=root)
+    assert result.returncode == 0, result.stderr
+    assert f"TOY_TILES='{tiles}' toy serve {tmp_path} --experts once\n" in result.stdout
+    (engine,) = json.loads((tmp_path / "out/advice.json").read_text())["engines"]
+    assert engine["launches"][0]["served"][0] == default
+    assert engine["launches"][1]["served"][0]["token_ms"] == pytest.approx(2.5, rel=0.15)
+    assert not [
+        x for x in (tmp_path / "out").iterdir() if x.is_file() and b"my tiles" in x.read_bytes()
+    ]
 
 
 def test_a_server_that_cannot_start_is_named_with_its_first_cause(root, advise, monkeypatch):

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import os
 import time
 import traceback
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from narrowbench.harness.records.reasons import Reason
 from narrowbench.harness.records.results import Measurement, Status
 from narrowbench.harness.records.servers import ServerFacts, ServerJob
 from narrowbench.harness.records.text import error_text
+from narrowbench.harness.records.tiles import write_tile_files
 from narrowbench.harness.worker.serving import load, steps
 from narrowbench.harness.worker.serving.client import Client, RefusedError
 from narrowbench.harness.worker.serving.dummy_model import write_model
@@ -28,6 +30,7 @@ from narrowbench.harness.worker.serving.process import (
 )
 
 _POLL_S = 0.2
+_TILES = "tiles"  # Within the server's working folder.
 # Of the host's patience. After it, the host would start the same server again for the next cell.
 _SHARE_OF_TIMEOUT = 0.95
 
@@ -79,6 +82,12 @@ class _Server:
         port, key = free_port(LOOPBACK), new_key()
         command = [self._job.vendor, *engine.dummy_server(model, port, key), *self._job.arguments]
         variables = {**engine.variables, **self._job.variables}
+        if engine.tiles:
+            # `tune` tells its user to export this, and the default must not get those tiles.
+            os.environ.pop(engine.tiles.variable, None)
+            if self._job.tile_files:
+                write_tile_files(self._job.tile_files, self._folder / _TILES)
+                variables[engine.tiles.variable] = _TILES
         self._process = ServerProcess(command, variables, self._folder)
         self._client = Client(f"http://{LOOPBACK}:{port}", key, vocabulary)
         while not await self._client.is_ready():

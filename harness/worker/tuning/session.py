@@ -35,6 +35,7 @@ from narrowbench.harness.records.tile_jobs import (
     TileTrial,
     TuningJob,
 )
+from narrowbench.harness.records.tiles import write_tile_files
 from narrowbench.harness.timing.fixed_count import fixed_count_sampler
 from narrowbench.harness.worker.precompile.forks import Variant, compile_variants, missing_variants
 
@@ -52,9 +53,7 @@ def failure(error: Exception) -> TileOutcome:
 
 
 def load_files(engine: ExpertTiles, files: dict[str, str], folder: Path) -> None:
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8")
+    write_tile_files(files, folder)
     os.environ[engine.variable] = str(folder.absolute())
     engine.forget_files()
 

@@ -70,13 +70,14 @@ def preview(spec: RunSpec) -> None:
         terminal.say("Cells in other formats than the model's own are for the lossy command line.")
 
 
-def conclude(spec: RunSpec, outcome: RunOutcome, model: Model) -> int:
+def conclude(spec: RunSpec, outcome: RunOutcome, model: Model, tiles: Path | None) -> int:
     """Write and show the advice. Give the exit status."""
     folder = outcome.folder
     report, evidence = write_report(folder, []), open_evidence(folder)
     assert evidence is not None
     written = write_advice(folder)
-    advice = advice_of(evidence, folder, str(_served(model.path)) if model.path else None)
+    paths = (str(_served(path)) if path else None for path in (model.path, tiles))
+    advice = advice_of(evidence, folder, *paths)
     show(advice)
     for line in (*summary.warnings(report.results, report.frame), f"Advice: {written[0]}"):
         terminal.say(line)

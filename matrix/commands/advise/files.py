@@ -28,8 +28,10 @@ def open_evidence(folder: Path) -> AdviceResults | None:
     )
 
 
-def advice_of(evidence: AdviceResults, folder: Path, model_path: str | None = None) -> Advice:
-    advice, file = advise(evidence, model_path), folder / _VERIFICATION_FILE
+def advice_of(
+    evidence: AdviceResults, folder: Path, model_path: str | None = None, tiles: str | None = None
+) -> Advice:
+    advice, file = advise(evidence, model_path, tiles), folder / _VERIFICATION_FILE
     if not file.is_file():
         return advice
     try:

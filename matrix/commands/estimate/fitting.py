@@ -12,6 +12,7 @@ from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.models.truncation import checkpoint_of
 from narrowbench.matrix.catalog.models.whole_model import whole_model
 from narrowbench.reports.analysis.advice.backend_results import AdviceResults
+from narrowbench.reports.analysis.advice.engines import TILES
 from narrowbench.reports.analysis.advice.memory import pipeline_stages
 from narrowbench.reports.analysis.advice.served_lines import advise
 from narrowbench.reports.analysis.estimate.calibration import Calibration, StoredAdvice
@@ -86,7 +87,8 @@ def _advice(results: Results, gpu: str) -> Iterator[StoredAdvice]:
         # Without a server, nothing has added the pipeline stages that such a model needs.
         is_too_large = pipeline_stages(advice.weight_bytes, advice.memory_bytes or 1) > 1
         for engine in advice.engines:
-            if advice.ep_size > 1 or advice.needs_path or (is_too_large and engine.pp_size == 1):
+            needs_path = advice.needs_path or TILES in engine.advised.choices
+            if advice.ep_size > 1 or needs_path or (is_too_large and engine.pp_size == 1):
                 continue
             yield StoredAdvice(
                 model=advice.model,

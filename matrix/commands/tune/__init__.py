@@ -7,6 +7,7 @@ from functools import partial
 
 from narrowbench import __version__
 from narrowbench.harness.records.tile_jobs import TuningJob
+from narrowbench.harness.records.tiles import RECORD_FILE
 from narrowbench.matrix.base import source, terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.workspace import workspace
@@ -25,7 +26,7 @@ from narrowbench.reports.results.writing import require_plain, write_files
 
 def tune(plan: TuningPlan, execution: ExecutionOptions, rounds: int) -> None:
     start, folder = time.monotonic(), store.choose_folder(execution.out, resume=False)
-    output.require_free(folder, [output.RECORD_FILE])
+    output.require_free(folder, [RECORD_FILE])
     require_plain(folder, output.LOG_FILE)
     with open_setup(plan, execution, partial(output.keep_log, folder)) as setup:
         folder.mkdir(parents=True, exist_ok=True)
@@ -46,7 +47,7 @@ def tune(plan: TuningPlan, execution: ExecutionOptions, rounds: int) -> None:
     rejected = list(evaluator.rejected.values())
     record = output.record(facts, layers, rejected, list(files))
     # Each appears whole or not at all, since a server may be watching the folder.
-    texts = files | {output.RECORD_FILE: record}
+    texts = files | {RECORD_FILE: record}
     write_files(folder, {name: text.encode() for name, text in texts.items()})
     output.show(plan, layers, rejected, folder, list(files))
 

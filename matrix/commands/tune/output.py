@@ -9,6 +9,7 @@ from typing import Any
 
 from narrowbench.harness.records.cases import fields_text, shape_text
 from narrowbench.harness.records.jsonl import plain
+from narrowbench.harness.records.tiles import RECORD_FILE
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.privacy import scrub
@@ -18,7 +19,7 @@ from narrowbench.matrix.commands.tune.layers import TuningPlan
 from narrowbench.reports.results.writing import require_plain
 from narrowbench.reports.tables.table import Table
 
-RECORD_FILE, LOG_FILE = "tuning.json", "tuning.log"
+LOG_FILE = "tuning.log"
 _HEADERS = ["Tokens", "Default µs", "Best µs", "Speedup", "95% interval", "Best tile", "Written"]
 _KINDS = {"wrong": "wrong", "timeout": "hung"}
 _MOST_SHOWN = 3

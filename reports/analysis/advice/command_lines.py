@@ -21,7 +21,7 @@ from narrowbench.reports.analysis.advice.backend_selection import (
     goals_of,
     mixed,
 )
-from narrowbench.reports.analysis.advice.engines import Choices
+from narrowbench.reports.analysis.advice.engines import TILES, Choices
 from narrowbench.reports.analysis.advice.findings import (
     ADVISED,
     DEFAULT,
@@ -42,9 +42,10 @@ _CASTS = "the casts of activations to 8 bits, most of which a server fuses into 
 class LayerAdviser:
     """Advises from the lone layers. A list of backends' results has one for each flag."""
 
-    def __init__(self, evidence: AdviceResults, env: str, model: str) -> None:
+    def __init__(self, evidence: AdviceResults, env: str, model: str, tiles: str) -> None:
+        """`model` and `tiles` are the paths or names that the command lines get."""
         self._question, self._engine = evidence.as_served(env), evidence.engines[env]
-        self._evidence, self._env, self._model = evidence, env, model
+        self._evidence, self._env, self._model, self._tiles = evidence, env, model, tiles
         self._selectors = [
             BackendSelector(contest, self._question) for contest in evidence.contests(env)
         ]
@@ -77,6 +78,9 @@ class LayerAdviser:
         trials = [trial for _, trial in self.selected(choices)]
         launch = self._launch(purpose, trials, self._defaults)
         settings = self._engine.settings(choices)
+        if TILES in choices and (tiles := self._question.tiles):
+            settings.variables[tiles.variable] = self._tiles
+            launch = replace(launch, steps=[])  # The lone layers ran without them.
         command = self._engine.command(self._model, self._question, settings)
         return replace(launch, command=command, settings=settings, choices=choices)
 

@@ -8,6 +8,8 @@ from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer
 
 # The value of each flag that a command line sets.
 Choices = dict[str, str]
+# Among them, this stands for the files from `tune`, which an engine takes by a variable.
+TILES = "--tiles"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +132,7 @@ class EngineSpec:
         backends = (self.backend(flag, choices) for flag in self.flags if flag.name in choices)
         return ServerSettings(
             {name: value for backend in backends for name, value in backend.variables.items()},
-            [word for pair in choices.items() for word in pair],
+            [word for pair in choices.items() if pair[0] != TILES for word in pair],
         )
 
     def sharing(self, tp_size: int, ep_size: int) -> list[str]:

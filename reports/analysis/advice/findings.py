@@ -13,6 +13,7 @@ Verdict = (
     | FaultKind
 )
 DEFAULT, ADVISED, LOSSY, TRIED = "default", "advised", "lossy", "tried"
+TILES_STAND_IN = "TILES"  # For the path of the folder from `tune`, since results hold no paths.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +142,7 @@ class EngineAdvice:
     checks: list[Check] = field(default_factory=list)
     formats: list[FormatFinding] = field(default_factory=list)
     pp_size: int = 1
+    tiles_left_out: str | None = None  # Why no server got the tiles from `tune`.
     is_finished: bool = True  # Whether every server that was to be tried has been.
 
     def launch(self, purpose: str) -> CommandLine | None:

@@ -10,10 +10,12 @@ from narrowbench.reports.analysis.advice import step_parts
 from narrowbench.reports.analysis.advice.backend_results import AdviceResults
 from narrowbench.reports.analysis.advice.backend_selection import MARGIN
 from narrowbench.reports.analysis.advice.command_lines import LayerAdviser
+from narrowbench.reports.analysis.advice.engines import TILES
 from narrowbench.reports.analysis.advice.findings import (
     ADVISED,
     DEFAULT,
     LOSSY,
+    TILES_STAND_IN,
     TRIED,
     Advice,
     Check,
@@ -29,11 +31,14 @@ from narrowbench.reports.analysis.comparison_rules import Outcome, outcome
 from narrowbench.reports.analysis.total_error import total_error
 
 
-def advise(evidence: AdviceResults, path: str | None = None) -> Advice:
-    """Make the advice for each engine. `path` is that of a model on this machine."""
+def advise(evidence: AdviceResults, path: str | None = None, tiles: str | None = None) -> Advice:
+    """Make the advice for each engine.
+
+    `path` is that of a model on this machine, and `tiles` that of the folder from `tune`.
+    """
     question, engines = evidence.question, []
     for env in evidence.engines:
-        layers = LayerAdviser(evidence, env, path or question.model)
+        layers = LayerAdviser(evidence, env, path or question.model, tiles or TILES_STAND_IN)
         adviser = _ServerAdviser(evidence, env, layers) if question.has_servers else layers
         engines.append(adviser.advice())
     return Advice(
@@ -82,7 +87,17 @@ class _ServerAdviser:
             command=advice.advised.command,
             captured_tokens=facts.captured_tokens if facts else None,
             pp_size=search.stages,
+            tiles_left_out=self._why_no_tiles(),
         )
+
+    def _why_no_tiles(self) -> str | None:
+        tiles, search = self._evidence.question.tiles, self._search
+        if not tiles or tiles.env != self._env or search.lacking:
+            return None
+        if tiles.gpu != self._evidence.run.gpu:
+            return f"they were tuned on {tiles.gpu or 'a CPU'}"
+        is_tried = any(TILES in result.choices for result in search.tried)
+        return None if is_tried else "the backend that reads them has no time"
 
     def _launch(self, result: ServerResult, purpose: str) -> CommandLine:
         errors = {

@@ -12,7 +12,7 @@ from narrowbench.harness.records.advice_request import phase_of
 from narrowbench.harness.records.cells import Cell
 from narrowbench.reports.analysis.advice.backend_results import AdviceResults, BackendResult
 from narrowbench.reports.analysis.advice.backend_selection import MARGIN, BackendSelector
-from narrowbench.reports.analysis.advice.engines import Choices, LossyFlag
+from narrowbench.reports.analysis.advice.engines import TILES, Choices, LossyFlag
 from narrowbench.reports.analysis.advice.memory import pipeline_stages
 from narrowbench.reports.analysis.advice.server_results import (
     SEARCH_ROUND,
@@ -85,6 +85,7 @@ class ServerSearch:
         lossy = [flag for flag, _ in self.lossy_flags().values()]
         # In another format, only the default's kernels were checked.
         reset = {x.name for x in self._engine.flags if any(x.kind in own.kinds for own in lossy)}
+        reset |= {TILES for flag in self._engine.flags if flag.is_tunable and flag.name in reset}
         kept = {name: value for name, value in self.best.choices.items() if name not in reset}
         if lossy and (trial := self._try(kept | {flag.name: flag.value for flag in lossy})):
             self.lossy = trial if self._beats(trial, self.best) else None
@@ -143,8 +144,18 @@ class ServerSearch:
             for trial in selector.candidates():
                 if self._may_show(selector.contest.default, trial, default):
                     yield {selector.contest.flag.name: trial.backend.value}
+        yield from self._with_tiles()
         if engine.step_flag and facts.step_tokens < min(self._traffic.prompt_tokens, _LARGEST_STEP):
             yield {engine.step_flag: str(2 * facts.step_tokens)}
+
+    def _with_tiles(self) -> Iterator[Choices]:
+        """Give the backend that reads the tuned tiles, unless it has a fault."""
+        tiles = self._question.tiles
+        if tiles and (tiles.env, tiles.gpu) == (self._env, self._evidence.run.gpu):
+            for contest in (selector.contest for selector in self._selectors):
+                for trial in contest.rivals:
+                    if trial.backend.is_tunable and not trial.fault:
+                        yield {contest.flag.name: trial.backend.value, TILES: "tuned"}
 
     def _may_show(self, old: BackendResult, new: BackendResult, default: ServerResult) -> bool:
         """Tell whether a backend saves more in some step than a server's noise would hide."""

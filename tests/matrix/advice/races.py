@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.results import METHODS, Activity, Gpu, Measurement, Process
+from narrowbench.harness.records.tiles import write_tile_files
 from narrowbench.matrix.base.source import Harness
 from narrowbench.matrix.commands.advise.files import advice_files
 from narrowbench.matrix.planning.advice import Effort, plan_advice
@@ -102,3 +103,11 @@ class Advised:
 
     def launch(self, purpose):
         return next(item for item in self.engine["launches"] if item["purpose"] == purpose)
+
+
+def tuned(folder, files, case, **fields):
+    """Write a folder as `tune` does, with what `advise` reads of its record."""
+    record = {"env": "vllm-0.36.0", "gpu": {"name": H100.name}, "files": list(files)}
+    record |= {"variable": "VLLM_TUNED_CONFIG_FOLDER", "counts": [{"case": case}], **fields}
+    write_tile_files(files | {"tuning.json": json.dumps(record)}, folder)
+    return folder

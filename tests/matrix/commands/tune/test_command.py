@@ -13,6 +13,8 @@ from narrowbench.matrix.base import source
 from narrowbench.matrix.cli import main
 from narrowbench.matrix.commands.tune import grid, layers
 from narrowbench.matrix.planning.selection import Selection
+from narrowbench.matrix.planning.tuned_tiles import read_tiles
+from tests.matrix.advice.races import plan
 from tests.support import ON_CPU, processes_with, script
 
 CONFIG = {
@@ -69,6 +71,10 @@ def test_the_best_right_tile_is_written_whatever_the_others_do(
     assert (one["written_for"], sixteen["written_for"]) == (None, [13, 24])
     assert sixteen["interval"][0] < 2 < sixteen["interval"][1]
     assert len(sixteen["default_us"]) == len(sixteen["best_us"]) == 2
+
+    question = plan(tmp_path / "config.json").question
+    (stored,) = read_tiles(out, question, [record["env"]]).files.values()
+    assert json.loads(stored) == written
 
     rejected = {str(Tile(**item["tile"])): item for item in record["rejected"]}
     for tile, (kind, text) in {

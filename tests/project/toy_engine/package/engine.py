@@ -1,4 +1,7 @@
-"""A server that gives each request a token every 10 ms, or every 5 with `--experts once`."""
+"""A server that gives each request a token every 10 ms, or every 5 with `--experts once`.
+
+A tile file may give another time.
+"""
 
 import argparse
 import asyncio
@@ -8,6 +11,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from aiohttp import web
@@ -31,6 +35,10 @@ def hold_the_model(loaded):
 
 
 def application(options):
+    step_s = 0.005 if options.experts == "once" else 0.01
+    if folder := os.environ.get("TOY_TILES"):
+        step_s = json.loads(Path(folder, "configs/E=4.json").read_text())["step_s"]
+
     async def models(request):
         return web.json_response({"data": [{"id": "toy"}]})
 
@@ -41,7 +49,7 @@ def application(options):
         if len(body["prompt"]) > LONGEST_PROMPT:
             raise web.HTTPBadRequest(text="the prompt is too long")
         await (reply := web.StreamResponse()).prepare(request)
-        first, step_s = time.monotonic() + PROMPT_S, 0.005 if options.experts == "once" else 0.01
+        first = time.monotonic() + PROMPT_S
         for count in range(body["max_tokens"]):
             await asyncio.sleep(first + count * step_s - time.monotonic())
             usage = json.dumps({"usage": {"completion_tokens": count + 1}})
@@ -55,6 +63,8 @@ def application(options):
 
 
 class Toy(engine.Engine):
+    tiles = SimpleNamespace(variable="TOY_TILES")
+
     def parse(self, arguments):
         parser = argparse.ArgumentParser()
         for name in ("command", "model", "--port", "--key", "--experts", "--graphs"):

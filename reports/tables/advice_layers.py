@@ -236,7 +236,7 @@ def _untuned(engine: EngineAdvice) -> Iterator[str]:
 
 
 def _slow(engine: EngineAdvice) -> Iterator[str]:
-    for is_slow, why in ((True, "as slow to compile; --slow adds them"), (False, "by --impl")):
+    for is_slow, why in ((True, ", as slow to compile; --slow adds them"), (False, " in this run")):
         left_out = [
             f"{flag.flag} {', '.join(values)}"
             for flag in engine.flags
@@ -249,7 +249,7 @@ def _slow(engine: EngineAdvice) -> Iterator[str]:
             )
         ]
         if left_out:
-            yield f"Not tried, {why}: {'; '.join(left_out)}."
+            yield f"Not tried{why}: {'; '.join(left_out)}."
 
 
 def _backends(flag: FlagFinding) -> Table:

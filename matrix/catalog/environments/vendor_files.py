@@ -86,6 +86,8 @@ class BackendEntry(TomlTable):
             is_slow="advise" in self.slow_for,
             rounding=self.rounding,
             is_tunable=self.is_tunable,
+            min_capability=self.needs.get("min_capability"),
+            max_capability=self.needs.get("max_capability"),
         )
 
 

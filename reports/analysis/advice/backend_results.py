@@ -10,7 +10,7 @@ from typing import Literal
 
 from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer
 from narrowbench.harness.records.cases import parts_of
-from narrowbench.harness.records.reasons import NOT_REACHED, OTHER_GPU
+from narrowbench.harness.records.reasons import NOT_REACHED
 from narrowbench.harness.records.results import Measurement, Run
 from narrowbench.reports.analysis.advice.engines import Backend, EngineSpec, Flag
 from narrowbench.reports.analysis.collate import collate, records
@@ -45,7 +45,6 @@ class BackendResult:
     device_us: Times = field(default_factory=dict)
     # By the number of tokens, then in the order of the layers.
     rows: dict[int, list[Measurement]] = field(default_factory=dict)
-    needs_other_gpu: bool = False
 
     @property
     def rounds(self) -> int:
@@ -80,12 +79,6 @@ class FlagResults:
     layers: list[AskedLayer]
     default: BackendResult
     rivals: list[BackendResult]
-
-    @property
-    def is_for_other_gpus(self) -> bool:
-        results = (self.default, *self.rivals)
-        tried = [one for one in results if not (one.fault and one.fault.kind == "left out")]
-        return bool(tried) and all(one.needs_other_gpu for one in tried)
 
 
 class AdviceResults:
@@ -138,7 +131,15 @@ class AdviceResults:
             for flag in self.engines[env].flags
             if (layers := flag.covered(question))
         ]
-        return [contest for contest in found if not contest.is_for_other_gpus] or found
+        found = [replace(x, rivals=list(filter(self._is_of_interest, x.rivals))) for x in found]
+        here = [
+            x for x in found if any(y.backend.runs_on(self.gpu) for y in (x.default, *x.rivals))
+        ]
+        return here or found
+
+    def _is_of_interest(self, rival: BackendResult) -> bool:
+        """Tell whether a rival was tried, or could be on this GPU."""
+        return rival.backend.runs_on(self.gpu) or not rival.fault or rival.fault.kind != "left out"
 
     def in_format(self, env: str, kinds: Iterable[str], format: str) -> list[BackendResult]:
         """Give the default's result for each of these kinds of layer, had they this format.
@@ -178,11 +179,7 @@ class AdviceResults:
                 faults.append(replace(fault, layer=layer.name, tokens=tokens))
         if faults:
             worst = min(faults, key=lambda fault: _WORST_FIRST.index(fault.kind))
-            causes = [
-                row.cause for by_layer in found.values() for row in itertools.chain(*by_layer)
-            ]
-            other_gpu = any(cause and cause.code in OTHER_GPU for cause in causes)
-            return BackendResult(backend, worst, needs_other_gpu=other_gpu)
+            return BackendResult(backend, worst)
 
         device: Times = defaultdict(list)
         for tokens, by_layer in found.items():

@@ -1,10 +1,12 @@
 """What can be set in a serving engine. Its file in `matrix/vendors/` fills these in."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from narrowbench.harness.records.advice_request import AdviceRequest, AskedLayer
+from narrowbench.harness.records.results import Gpu
 
 # The value of each flag that a command line sets.
 Choices = dict[str, str]
@@ -26,6 +28,14 @@ class Backend:
     is_tunable: bool = False  # By `narrowbench tune`.
     is_slow: bool = False  # To compile.
     rounding: str | None = None  # Why its error is larger than the default's.
+    min_capability: list[int] | None = None
+    max_capability: list[int] | None = None
+
+    def runs_on(self, gpu: Gpu | None) -> bool:
+        """Tell whether it is for this GPU. Without one, only a measurement can say."""
+        if not (gpu and (found := list(map(int, re.findall(r"[0-9]{1,9}", gpu.capability))))):
+            return True
+        return (self.min_capability or found) <= found <= (self.max_capability or found)
 
     def op_for(self, layer: AskedLayer) -> str:
         return self.measured_as.get(layer.op or "", layer.op or "")

@@ -41,12 +41,22 @@ def test_a_clear_winner_for_each_flag_goes_into_one_command_line(tmp_path):
     assert f"--slow adds them: {slow}" in found.text
 
 
+@pytest.mark.parametrize(
+    ("capability", "value"), [("9.0", "flashinfer_deepgemm"), ("10.0", "flashinfer_cutlass")]
+)
+def test_slow_is_offered_only_for_backends_that_this_gpu_has(tmp_path, capability, value):
+    order, gpu = plan("Qwen3-32B-FP8", ["sglang"], quick=True), replace(H100, capability=capability)
+    found = race(tmp_path, {}, order, gpu=gpu)
+    assert f"--slow adds them: --fp8-gemm-backend {value};" in found.text
+
+
 def test_sglangs_nvfp4_layers_have_a_flag_only_on_blackwell(tmp_path):
     stated = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
     config = load_models().configs["Qwen/Qwen3-8B"] | {"quantization_config": stated}
     (tmp_path / "config.json").write_text(json.dumps(config))
     order = plan(tmp_path, ["sglang"], quick=True)
-    blackwell = race(tmp_path / "new", {"sglang/linear-flashinfer-cudnn": taking(50)}, order)
+    faster, gpu = {"sglang/linear-flashinfer-cudnn": taking(50)}, replace(H100, capability="10.0")
+    blackwell = race(tmp_path / "new", faster, order, gpu=gpu)
     assert blackwell.command.endswith(" --fp4-gemm-backend flashinfer_cudnn")
 
     cause = Reason.of("other-gpu", needed="10.0 or later", found="9.0")
@@ -251,7 +261,7 @@ def test_the_h100s_own_rows_leave_deepgemm_to_a_real_server(tmp_path):
     assert [launch["command"] for launch in found.engine["launches"]] == [SERVE]
     assert found.backends("verdict")["deep_gemm"] == "mixed"
     assert "so this is an estimate, and a server may gain nothing." in found.text
-    assert "Not tried, by --impl: --moe-backend cutlass, marlin" in found.text
+    assert "Not tried in this run: --moe-backend cutlass, marlin" in found.text
 
 
 @pytest.mark.parametrize("winner", [None, "vllm/marlin"])

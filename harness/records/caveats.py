@@ -182,7 +182,7 @@ CAVEATS = (
         Caveat(
             name=f"{library}-marlin-tiny-scales",
             ops=("nvfp4-w4a16-gemm",),
-            impls=(f"{library}/marlin", f"{library}/linear-marlin"),
+            impls=impls,
             library=library,
             releases=(release,),
             since=since,
@@ -193,7 +193,10 @@ CAVEATS = (
             is_reachable=True,
             reach="That happens in a server too, to a block 28,000 times smaller than the largest",
         )
-        for library, release, since in (("vllm", "0.36.0", "0.26.0"), ("sglang", "0.5.23", None))
+        for library, release, since, impls in (
+            ("vllm", "0.36.0", "0.26.0", ("vllm/marlin",)),
+            ("sglang", "0.5.23", None, ("sglang/marlin", "sglang/linear-marlin")),
+        )
     ),
     Caveat(
         name="vllm-scale-floor",

@@ -8,7 +8,6 @@ import typer
 from typer import Argument, Option
 
 from narrowbench.harness.records.advice_request import Traffic
-from narrowbench.harness.records.cells import Device
 from narrowbench.harness.records.results import Cache
 from narrowbench.matrix.cli import options
 from narrowbench.matrix.cli.layers import Model
@@ -39,7 +38,7 @@ def advise(
         settings=Annotated[
             Texts, Option("--set", metavar="routing=VALUE", help="uniform, skewed or a file.")
         ],
-        device=Annotated[Device, Option(help="The engines' kernels need cuda.")],
+        device=options.EngineDevice,
     ),
     traffic: Traffic = group(traffic_options),
     verify: Annotated[

@@ -86,6 +86,7 @@ Pythons = Annotated[
     Texts, Option(metavar="[ENV=]PATH", help="Use this interpreter as it is. Repeatable.")
 ]
 DeviceChoice = Annotated[Device, Option(help="cpu is for trying things out.")]
+EngineDevice = Annotated[Device, Option(help="The engines' kernels need cuda.")]
 Gpu = Annotated[
     str | None,
     Option(metavar="INDEX|UUID", help="Several with commas, or all. Default: the first visible."),

@@ -100,7 +100,8 @@ def run(
 
     # Python's last collection would walk all of pandas and matplotlib.
     atexit.register(gc.freeze)
-    raise typer.Exit(command.conclude(outcome, baseline or []))
+    users_impl = next((cell.impl for cell in spec.plan if spec.matrix.is_users(cell)), None)
+    raise typer.Exit(command.conclude(outcome, baseline or [], users_impl))
 
 
 @with_groups

@@ -26,6 +26,7 @@ def tune(
         ("suites", "quick", "slow", "trust", "impls", "shapes", "shape_files", "models", "kernels"),
         tp_sizes=options.OneTpSize,
         ep_sizes=options.OneEpSize,
+        device=options.EngineDevice,
         settings=Annotated[
             options.Texts,
             Option("--set", metavar="FIELD=VALUE", help="Of the suite moe, such as format=bf16."),
@@ -43,9 +44,15 @@ def tune(
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="The limit for one tile to compile, or to run.")
     ] = 120,
+    dry_run: options.DryRun = False,
 ) -> None:
     """Find checked tiles for a model's experts, and write the files that the engine loads."""
     from narrowbench.matrix.commands import tune as command
+    from narrowbench.matrix.commands.tune.dry_run import preview
     from narrowbench.matrix.commands.tune.layers import plan_tuning
 
-    command.tune(plan_tuning(model, env, selection), replace(execution, timeout_s=timeout), rounds)
+    plan = plan_tuning(model, env, selection)
+    if dry_run:
+        preview(plan, execution)
+    else:
+        command.tune(plan, replace(execution, timeout_s=timeout), rounds)

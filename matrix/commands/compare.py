@@ -35,7 +35,10 @@ def _show_text(comparison: Comparison, conclusion: Conclusion) -> None:
     _show_lines([conclusion.text, comparison.tally])
     terminal.show_tables(worst_cells(comparison))
     _show_lines([*warnings(comparison), *left_out])
-    terminal.show_tables([table for table in tables if table not in long])
+    shown = [table for table in tables if table not in long]
+    terminal.show_tables(shown)
+    if sys.stdout.isatty() and sum(len(table.rows) for table in shown) > _MOST_DETAILS:
+        _show_lines([conclusion.text])
 
 
 def _show_lines(lines: list[str]) -> None:

@@ -31,14 +31,27 @@ def preview(
     spec: RunSpec, execution: ExecutionOptions, cluster: Cluster | None, on: GpuModel | None = None
 ) -> None:
     """Show what a run would do. Refuse what it would refuse, as far as that shows without a GPU."""
-    interpreters = parse_interpreters(execution.pythons, execution.runner, spec.resolve, spec.envs)
     folder = store.choose_folder(execution.out, resume=execution.resume)
     if spec.device == "cpu":
         find_gpus(spec.device, execution.gpu)
     submission = [_submission(spec, execution, cluster)] if cluster else []
     cells = _unfinished(spec, folder) if run_file(folder).exists() else spec.plan
-    needed = {cell.env for cell in cells}
-    kinds = _runner_kinds(execution.runner, may_use_docker=spec.device == "cuda" and not cluster)
+    tables = [
+        kernels_on(on, spec, cells) if on else _cell_table(cells),
+        _file_table(spec, folder),
+        environment_table(spec, execution, {cell.env for cell in cells}, on_cluster=bool(cluster)),
+    ]
+    terminal.show_tables([table for table in tables if table.rows])
+    for line in (*submission, *slow_lines(spec.slow_left_out), _tally(spec, cells, folder)):
+        terminal.say(line)
+
+
+def environment_table(
+    spec: RunSpec, execution: ExecutionOptions, needed: set[str], *, on_cluster: bool = False
+) -> Table:
+    """Tabulate what would be installed for each needed environment."""
+    interpreters = parse_interpreters(execution.pythons, execution.runner, spec.resolve, spec.envs)
+    kinds = _runner_kinds(execution.runner, may_use_docker=spec.device == "cuda" and not on_cluster)
     setups = [
         [env.name, kind, work]
         for env in spec.envs
@@ -46,19 +59,9 @@ def preview(
         for kind, work in _setups(env, spec.locks.get(env.name), kinds, interpreters)
     ]
     choice = "The run takes docker if that can reach the GPU, and else venv."
-    tables = [
-        kernels_on(on, spec, cells) if on else _cell_table(cells),
-        _file_table(spec, folder),
-        Table(
-            "Environments",
-            ["Environment", "Runner", "What a run would do first"],
-            setups,
-            caption=choice * any(kind == "docker" != execution.runner for _, kind, _ in setups),
-        ),
-    ]
-    terminal.show_tables([table for table in tables if table.rows])
-    for line in (*submission, *slow_lines(spec.slow_left_out), _tally(spec, cells, folder)):
-        terminal.say(line)
+    caption = choice * any(kind == "docker" != execution.runner for _, kind, _ in setups)
+    headers = ["Environment", "Runner", "What a run would do first"]
+    return Table("Environments", headers, setups, caption=caption)
 
 
 def _submission(spec: RunSpec, execution: ExecutionOptions, cluster: Cluster) -> str:

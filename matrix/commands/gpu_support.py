@@ -19,10 +19,12 @@ def kernels_on(gpu: GpuModel, spec: RunSpec, cells: list[Cell]) -> Table:
     """Tabulate the planned kernels that this GPU would run, by operation and format."""
     evidence = {env.name: read_evidence(env, spec.locks.get(env.name)) for env in spec.envs}
     found: dict[tuple[str, str], dict[str, dict[str, None]]] = {}
+    # Two releases of one vendor are proven apart.
+    has_twins = len({env.vendor for env in spec.envs}) < len(spec.envs)
     for cell in (cell for cell in cells if cell.role == "contender"):
         own = found.setdefault((cell.op, format_of(cell.case) or ""), defaultdict(dict))
         if proof := _proof(evidence[cell.env], cell, gpu.capability):
-            own[proof][cell.impl] = None
+            own[proof][cell.impl + f"@{cell.env}" * has_twins] = None
     proofs = [
         x for x in (_HARDWARE, _CONTRACT, _UNKNOWN) if any(x in own for own in found.values())
     ]

@@ -1,5 +1,6 @@
 """`narrowbench run`: plan, measure, then report."""
 
+import shlex
 from pathlib import Path
 
 from narrowbench.harness.records.reasons import NOT_REACHED
@@ -18,7 +19,7 @@ from narrowbench.reports.tables.provenance import lock_warnings
 from narrowbench.reports.tables.table import Table, printable
 
 
-def conclude(outcome: RunOutcome, baselines: list[str]) -> int:
+def conclude(outcome: RunOutcome, baselines: list[str], users_impl: str | None = None) -> int:
     """Write and show the report. Give the exit status."""
     report = write_report(outcome.folder, baselines)
     results, frame = report.results, report.frame
@@ -30,6 +31,9 @@ def conclude(outcome: RunOutcome, baselines: list[str]) -> int:
     reached = (row for row in results.measurements if row.cause != NOT_REACHED)
     if any(row.status in ("error", "timeout") for row in reached):
         terminal.say(f"The workers' output, with any traceback: {outcome.folder / 'logs'}")
+    if users_impl:
+        words = ["report", outcome.folder, "--impl", f"{users_impl.partition('/')[0]}/*"]
+        terminal.say(f"For a pull request: narrowbench {shlex.join(map(str, words))}")
     terminal.say(f"To paste: {outcome.folder / ReportFormat.SUMMARY.file}")
     terminal.say(f"Report: {outcome.folder / ReportFormat.MARKDOWN.file}")
     return INTERRUPTED if outcome.interrupted else exit_status(results.measurements)

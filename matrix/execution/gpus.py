@@ -32,7 +32,8 @@ def find_gpus(device: Device, requested: str | None) -> list[HostGpu]:
     except NoGpuError as error:
         raise NoGpuError(
             f"cannot benchmark without a GPU: {error}. "
-            "For the CPU demo, run `nox` or `narrowbench run torch --device cpu`."
+            "For the CPU demo, run `nox` or `narrowbench run torch --device cpu`, which takes "
+            "your --kernel too."
         ) from error
     if len(models := dict.fromkeys(gpu.name for gpu in gpus)) > 1:
         raise UsageError(f"a run has one GPU model, but --gpu names {' and '.join(models)}")

@@ -54,12 +54,16 @@ def read_tiles(folder: Path, question: AdviceRequest, envs: list[str]) -> TunedT
 
 
 def _read_record(folder: Path) -> _Record:
+    if not folder.is_dir():
+        fault = "is a file; give its folder" if folder.exists() else "does not exist"
+        raise UsageError(f"--tiles takes a folder from tune, and {folder} {fault}")
     if not (path := folder / RECORD_FILE).is_file():
         raise UsageError(f"--tiles takes a folder from tune, and {folder} has no {RECORD_FILE}")
     try:
         record = _Record.model_validate(parse_json(read_text(path), path))
     except ValidationError as error:
-        raise UsageError(f"{path} is damaged, at {error.errors()[0]['loc']}") from error
+        where = ".".join(map(str, error.errors()[0]["loc"])) or "its start"
+        raise UsageError(f"{path} is damaged, at {where}. Run tune again.") from error
     if not (record.variable.isidentifier() and all(map(is_tile_path, record.files))):
         raise UsageError(f"{path} is damaged: it names what tune never writes")
     return record

@@ -68,7 +68,7 @@ def about_gaps(old: Side, new: Side, pairing: Pairing, cells: list[Judged]) -> l
             found.append(f"{name} stopped early: {missing} not made.")
     paired = {row["env"] for row, _ in pairing.pairs}
     if gone := dict.fromkeys(row["env"] for row in pairing.only_old if row["env"] not in paired):
-        found.append(f"NEW has no cell of {', '.join(gone)}.")
+        found.append(f"NEW has none of OLD's cells of {', '.join(gone)}.")
     # What fails a gate is in the table. These failures have no baseline to be worse than.
     failing = [cell.new for cell in cells if cell.gates and cell.verdict is Verdict.NEVER_OK]
     failing += [row for row in pairing.only_new if row["status"] != "wrong"]

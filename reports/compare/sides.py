@@ -51,7 +51,8 @@ def find_environment(run: Run, wanted: str, defaults: Container[str] = ()) -> Pl
     found = [env for env in found if env.name.partition("+")[0] in defaults] or found
     if len(found) != 1:
         names = ", ".join(env.name for env in found or run.environments)
-        raise ReportError(f"{wanted!r} {'could be any' if found else 'is none'} of {names}")
+        fault = "could be any" if found else "is none"
+        raise ReportError(f"{wanted!r} {fault} of the run's environments: {names}")
     return found[0]
 
 

@@ -29,9 +29,8 @@ def _legend(tables: list[Table]) -> str:
     wrong = ["A wrong kernel failed the check of its output, so it has no time."] * (
         "wrong" in text
     )
-    return " ".join(
-        [*marks, *wrong, "A dash is a case that the kernel or its engine refuses.", _ERRORS]
-    )
+    dash = "A dash in place of a time is a case that the kernel or its engine refuses."
+    return " ".join([*marks, *wrong, dash, _ERRORS])
 
 
 def summary_parts(report: Report) -> list[DocumentPart]:

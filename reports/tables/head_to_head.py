@@ -48,7 +48,7 @@ def verdict(pairs: list[HeadToHead]) -> str:
         mean = figures.ratio(geometric_mean(speedups))
         parts.append(f"Against the best rival: {outcomes}; geometric mean {mean}.")
     elif counts["ok"]:
-        parts.append("No right rival ran on the same inputs.")
+        parts.append("No right rival ran on the same inputs. --baseline can name an emulation.")
     return " ".join(parts)
 
 

@@ -165,7 +165,8 @@ def about_rounds(results: Results, frame: pd.DataFrame) -> list[str]:
     is_contested, is_ok = frame["run"].isin(contests), frame["status"] == "ok"
     if (is_ok & ~is_contested & (frame["rounds"] == 1)).any():
         found.append(
-            "One round gives no interval, so a small lead may be noise. Add --resume --rounds 3."
+            "One round gives no interval, so a small lead may be noise. "
+            "Repeat the command with --resume --rounds 3."
         )
     planned = sum(len(run.plan) for run in results.runs.values())
     if extra := [row for row in results.measurements[planned:] if row.run not in contests]:

@@ -18,11 +18,12 @@ RUN = ["run", "torch", "--suite=fp8-quant", f"--kernel={ROOT}/examples/triton_ke
 
 
 @pytest.mark.slow
-def test_the_expert_layer_passes_the_check_and_refuses_no_probe(tmp_path):
+def test_the_expert_layer_passes_the_check_and_refuses_no_probe(tmp_path, capsys):
     run = ["run", "torch", "--suite=moe", f"--kernel={EXPERT_LAYER}", "--impl=mine/*"]
     assert cli.main([*run, *ON_CPU, f"--out={tmp_path}"]) == 0
     (row,) = contenders(tmp_path)
     assert (row["status"], row["notes"], row["unranked"]) == ("ok", [], None)
+    assert f"narrowbench report {tmp_path} --impl 'mine/*'\n" in capsys.readouterr().err
 
 
 def test_the_manual_shows_the_expert_layer_as_it_is():

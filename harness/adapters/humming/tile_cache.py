@@ -21,7 +21,9 @@ def keep_tile_choices() -> None:
     if not (find_spec("humming") and (cache := os.environ.get("HUMMING_CACHE_DIR"))):
         return
     tune: Any = importlib.import_module("humming.tune")
-    choose = tune._get_heuristics_config
+    # Other releases lack this function, and every backend's layer is built after this call.
+    if (choose := getattr(tune, "_get_heuristics_config", None)) is None:
+        return
 
     @functools.cache
     def kept(*question: Any) -> Any:

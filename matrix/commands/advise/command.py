@@ -60,6 +60,10 @@ def preview(spec: RunSpec) -> None:
         engine = load_engines().engines[env.vendor]
         default = engine.command(spec.question.model, spec.question, ServerSettings({}, []))
         terminal.say(f"The default for {env.name} is: {default}")
+        planned = {(cell.op, cell.impl) for cell in spec.plan if cell.env == env.name}
+        for flag in engine.flags:
+            if values := [x.value for x in flag.backends if planned & x.impls.items()]:
+                terminal.say(f"  It would try {flag.name}: {', '.join(dict.fromkeys(values))}")
     if spec.question.files and (traffic := spec.question.traffic):
         terminal.say(
             "After the lone layers, it would start a few real servers on dummy weights, for two or "

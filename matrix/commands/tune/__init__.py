@@ -9,7 +9,7 @@ from narrowbench import __version__
 from narrowbench.harness.records.tile_jobs import TuningJob
 from narrowbench.harness.records.tiles import RECORD_FILE
 from narrowbench.matrix.base import source, terminal
-from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.base.errors import NoGpuError, UsageError
 from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.commands.tune import output, steps
 from narrowbench.matrix.commands.tune.evaluator import TileEvaluator
@@ -59,7 +59,15 @@ def open_setup(
     """Build the environment, then claim the GPU, and give what a tuning worker needs."""
     spec, (env,) = plan.spec, plan.spec.envs
     interpreters = parse_interpreters(execution.pythons, execution.runner, spec.resolve, [env])
-    if len(gpus := find_gpus(spec.device, execution.gpu)) > 1:
+    if spec.device == "cpu" and not interpreters:
+        raise UsageError(f"{env.name}'s kernels need a GPU, so --device cpu can tune nothing")
+    try:
+        gpus = find_gpus(spec.device, execution.gpu)
+    except NoGpuError as error:
+        raise NoGpuError(
+            f"tune measures on a GPU, but {error.__cause__ or error}. --dry-run needs none."
+        ) from error
+    if len(gpus) > 1:
         raise UsageError("tune takes one GPU")
     gpu = gpus[0] if gpus else None
     runner = choose_runners(execution.runner, spec.locks, interpreters, gpu, terminal.say)[env.name]

@@ -82,7 +82,8 @@ def test_no_kernel_that_needs_fp4_hardware_is_let_onto_hopper():
     assert admitted((10, 0), "nvfp4-quant") == set(IMPLEMENTATIONS["nvfp4-quant"])
     gemms = set(IMPLEMENTATIONS["nvfp4-gemm"])
     assert admitted((10, 0), "nvfp4-gemm") == gemms - {"vllm/b12x", "flashinfer/b12x"}
-    assert admitted((12, 0), "nvfp4-gemm") == gemms - {"flashinfer/trtllm", "flashinfer/cute-dsl"}
+    data_centre = {"flashinfer/trtllm", "flashinfer/cute-dsl", "sglang/linear-flashinfer-trtllm"}
+    assert admitted((12, 0), "nvfp4-gemm") == gemms - data_centre
 
 
 @pytest.mark.slow

@@ -111,6 +111,13 @@ def test_tiles_for_something_else_are_refused_before_any_work(
 def test_a_folder_that_is_not_from_tune_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"takes a folder from tune, and .* has no tuning\.json"):
         order(tmp_path)
+    with pytest.raises(UsageError, match="absent does not exist"):
+        order(tmp_path / "absent")
+    (tmp_path / "tuning.json").write_text("{}")
+    with pytest.raises(UsageError, match="is a file; give its folder"):
+        order(tmp_path / "tuning.json")
+    with pytest.raises(UsageError, match=r"is damaged, at env\. Run tune again"):
+        order(tmp_path)
 
 
 def test_tiles_saved_on_windows_are_the_same_tiles(tiles):

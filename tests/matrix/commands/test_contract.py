@@ -7,9 +7,11 @@ from dataclasses import replace
 
 import pytest
 
+from narrowbench.harness.records.job import adapter_key
 from narrowbench.matrix.catalog.environments.evidence import Evidence, read_evidence, write_evidence
 from narrowbench.matrix.catalog.environments.locks import read_lock
 from narrowbench.matrix.catalog.environments.vendors import load_matrix
+from narrowbench.matrix.execution.contract_check import contract_cells
 from tests.support import checkout_with_kernels, copy_checkout, edit, narrowbench
 
 MATRIX = load_matrix()
@@ -77,8 +79,12 @@ def test_torchao_from_its_lock_passes_except_where_the_adapter_was_spoiled(tmp_p
 
 
 @pytest.mark.parametrize("env", MATRIX.environments(), ids=lambda env: env.name)
-def test_every_lock_has_had_its_contract_check(env):
-    assert read_evidence(env).contract_checked
+def test_every_adapter_of_every_lock_has_passed_its_contract_check_or_is_absent(env):
+    known = read_evidence(env)
+    cells = (cell for cell in contract_cells(MATRIX, env) if cell.impl in env.implementations)
+    adapters = {adapter_key(cell.op, cell.impl) for cell in cells}
+    assert known.contract_checked
+    assert adapters - known.contract_checked.keys() - known.absent.keys() == set()
 
 
 def test_evidence_is_for_one_lock_and_one_kind_of_gpu(tmp_path):

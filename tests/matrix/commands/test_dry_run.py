@@ -125,3 +125,27 @@ def test_it_refuses_what_the_run_would(dry_run, option, message):
 def test_it_names_the_backends_that_wait_for_slow(dry_run):
     said = dry_run("run", "vllm", "--suite=moe", "--quick").err
     assert "which --slow adds: vllm/flashinfer-cutlass, vllm/humming." in said
+
+
+def test_tune_lists_each_layer_and_what_it_would_install(dry_run):
+    shown = dry_run("tune", "DeepSeek-V3", "sglang", "--tp-sizes=8", "--m=1", "--m=64", "--out=t")
+    table = re.sub(" +", " ", shown.out)
+    assert "\nexperts n=256,k=7168,experts=256,top_k=8 fp8-block 1, 64\n" in table
+    assert " n=256,k=7168,experts=257,top_k=9 fp8-block 1, 64\n" in table
+    assert " venv Download " in table
+    assert "under --moe-runner-backend triton, would go to t." in shown.err
+
+
+def test_tune_on_the_cpu_is_refused_before_an_engine_is_installed(capsys, tmp_path):
+    assert cli.main(["tune", "Qwen3-30B-A3B-FP8", "--device=cpu"]) == 2
+    assert "--device cpu can tune nothing" in capsys.readouterr().err
+    assert not (tmp_path / "cache/venvs").exists()
+
+
+def test_advise_lists_only_the_flags_that_the_model_has_layers_for(dry_run):
+    experts, dense = (
+        dry_run("advise", model, "vllm").err for model in ("Qwen3-30B-A3B-FP8", "Qwen3-8B")
+    )
+    assert "It would try --moe-backend: triton, deep_gemm, " in experts
+    assert "It would try --attention-backend: FLASH_ATTN, TRITON_ATTN\n" in dense
+    assert "--moe-backend" not in dense

@@ -13,8 +13,8 @@ from narrowbench.matrix.catalog.gpus import find_gpu_model, names_by_capability
 def kernels_on(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(gpu):
-        assert cli.main(["run", "vllm", "sglang", "--runner=venv", "--dry-run", "--on", gpu]) == 0
+    def run(gpu, envs=("vllm", "sglang")):
+        assert cli.main(["run", *envs, "--runner=venv", "--dry-run", "--on", gpu]) == 0
         table = capsys.readouterr().out.partition("Environments")[0]
         return re.sub(" +", " ", table)
 
@@ -36,6 +36,11 @@ def test_an_a100_has_int8_and_marlin_but_no_fp8_products(kernels_on):
 def test_only_hopper_has_run_on_hardware(kernels_on):
     assert "Run on hardware" in kernels_on("H200")
     assert "Run on hardware" not in kernels_on("rtx5090")
+
+
+def test_two_releases_of_one_vendor_are_told_apart(kernels_on):
+    table = kernels_on("a100", ["vllm-0.35.0", "vllm-0.36.0"])
+    assert "\nfp8-linear vllm/default@vllm-0.35.0, vllm/default@vllm-0.36.0\n" in table
 
 
 def test_a_gpu_that_was_not_checked_is_promised_nothing(kernels_on):

@@ -239,8 +239,8 @@ def test_an_upgrade_is_paired_with_what_it_replaced_and_the_changes_are_listed(t
     [
         ("{0}@env-1 {0}@env+mine", 1, "1 slower"),
         ("{0}@env-1+mine {0}@env-2", 0, "1 faster"),
-        ("{0}@env {0}@env+mine", 2, "'env' could be any of env-1, env-2"),
-        ("{0}@other {0}", 2, "'other' is none of env-1, env-1+mine, env-2"),
+        ("{0}@env {0}@env+mine", 2, "'env' could be any of the run's environments: env-1, env-2"),
+        ("{0}@other {0}", 2, "'other' is none of the run's environments: env-1, env-1+mine, env-2"),
         ("{0} {0}/absent", 2, "does not exist"),
         ("{0} {0} --threshold nan", 2, "--threshold must be from 0"),
     ],

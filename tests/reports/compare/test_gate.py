@@ -98,7 +98,7 @@ def test_a_baseline_that_mostly_failed_is_no_baseline(gate, word, status):
 @pytest.mark.parametrize(("options", "status"), [([], 0), (["--strict"], 3)])
 def test_an_environment_that_vanished_is_named(gate, options, status):
     found, report = gate(BASE + cells([1], env="other-1"), BASE, *options)
-    assert (found, report["warnings"][1]) == (status, "NEW has no cell of other-1.")
+    assert (found, report["warnings"][1]) == (status, "NEW has none of OLD's cells of other-1.")
 
 
 @pytest.mark.parametrize("was", ["ok", "unsupported", "error", "timeout", "unreached", "absent"])

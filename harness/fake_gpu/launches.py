@@ -12,13 +12,14 @@ from torch.utils._pytree import tree_map_only
 
 from narrowbench.harness.fake_gpu.device import CudaMeansCpu
 
-# torch's own kernels that have no twin on the CPU.
+# torch's own kernels that have no twin on the CPU, or in some release only a narrower one.
 _ATEN_LAUNCHES = (
+    "aten::_scaled_mm",
     *("aten::_scaled_mm_v2", "aten::_scaled_addmm_", "aten::_scaled_grouped_mm_v2"),
     *("aten::_convert_weight_to_int4pack", "aten::_weight_int4pack_mm"),
 )
-# How Python says that a call does not fit a function's parameters.
-_OTHER_PARAMETERS = re.compile(r"\(\) (takes |missing \d|got an unexpected keyword)")
+# How a shape function fails if its parameters are out of date, or it works only in torch.compile.
+_UNUSABLE = re.compile(r"\(\) (takes |missing \d|got an unexpected keyword)|'fake_device'")
 _ON_CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 
@@ -132,10 +133,10 @@ def _unwritten_output(operator: Any, args: Any, kwargs: Any) -> Any:
         raise NoOutputError(f"{operator.name()} needs a GPU")
     try:
         return tree_map_only(Tensor, lambda x: _like(x, "cpu"), operator(*args, **kwargs))
-    except TypeError as error:
-        if not _OTHER_PARAMETERS.search(str(error)):
+    except (TypeError, AttributeError) as error:
+        if not _UNUSABLE.search(str(error)):
             raise
-        # The arguments fit the schema, so it is the vendor's shape function that is out of date.
+        # The arguments fit the schema, so it is the vendor's shape function that is at fault.
         raise NoOutputError(f"{operator.name()} needs a GPU") from error
 
 

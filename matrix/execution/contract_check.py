@@ -17,13 +17,15 @@ from narrowbench.matrix.catalog.environments.evidence import read_evidence, writ
 from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
 from narrowbench.matrix.catalog.inputs.shape_text import fits, parse_shape
 from narrowbench.matrix.catalog.suites import Suite, load_suites
-from narrowbench.matrix.execution.tasks import run_task
+from narrowbench.matrix.execution.tasks import run_tasks
 from narrowbench.matrix.planning.plan import make_plan
 from narrowbench.matrix.planning.selection import Selection
 from narrowbench.matrix.runners import Runner
 
 # No two sides are equal, and the first of each kind needs padding.
 _SHAPES = ["6x384x256", "128x384x512", "144x160", "256x384"]
+_TASK = "harness.worker.contract.adapter_calls:check_adapters"
+_WORKER_BYTES = 4 * 2**30  # An engine, its layers and a compiler.
 
 Findings = dict[tuple[str, str], dict[str, list[Clause]]]
 
@@ -71,13 +73,11 @@ def check_adapters(
         vendor: matrix.implementations["moe"][backend.impls["moe"]].adapter
         for vendor, (_, backend) in load_engines().tunable().items()
     }
-    for capability in capabilities:
-        terminal.say(f"{cells[0].env}: as if on compute capability {capability}")
-        arguments = {"capability": capability, "cells": plain(cells)}
-        arguments |= {"addresses": matrix.adapters(cells), "tunable": tunable}
-        answer = run_task(
-            runner, stage, "harness.worker.contract.adapter_calls:check_adapters", arguments
-        )
+    terminal.say(f"{cells[0].env}: as if on compute capability {', '.join(capabilities)}")
+    common = {"cells": plain(cells), "addresses": matrix.adapters(cells), "tunable": tunable}
+    calls = [common | {"capability": capability} for capability in capabilities]
+    answers = run_tasks(runner, stage, _TASK, calls, _WORKER_BYTES)
+    for capability, answer in zip(capabilities, answers, strict=True):
         if verbose:
             terminal.say(answer.log)
         for clause in (Clause(**record) for record in answer.records):

@@ -1,12 +1,13 @@
 """Have a worker do something other than measure."""
 
 import json
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from narrowbench.harness.records.host_capacity import process_capacity
 from narrowbench.harness.records.job import TASK_FILE, Task
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import SetupError
@@ -62,6 +63,20 @@ def run_task(
     with claim(gpu, terminal.say), closing(WorkerProcess(site, records, prefix=prefix)) as worker:
         worker.has_ended(timeout_s)
         return _answer(worker, worker.read(0), timeout_s)
+
+
+def run_tasks(
+    runner: Runner, stage: Path, function: str, calls: list[dict[str, Any]], bytes_each: int
+) -> Iterator[Answer]:
+    """Call a function with each set of arguments, in as many workers at once as fit. No GPU."""
+    site = WorkerSite(runner, runner.install(stage, terminal.say), stage, None)
+    at_once = max(process_capacity(bytes_each), 1)
+    for first in range(0, len(calls), at_once):
+        with ExitStack() as stack:
+            jobs = (task_records(site, function, call) for call in calls[first : first + at_once])
+            for worker in [stack.enter_context(closing(WorkerProcess(site, x))) for x in jobs]:
+                worker.has_ended(_TIMEOUT_S)
+                yield _answer(worker, worker.read(0), _TIMEOUT_S)
 
 
 def task_records(site: WorkerSite, function: str, arguments: dict[str, Any]) -> dict[str, Task]:

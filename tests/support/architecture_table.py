@@ -124,7 +124,7 @@ def _stored_inside(kind):
     """Give a multimodal model's tensors. Its checkpoints may rename those of its decoder."""
     config = CONFIG_MAPPING[kind]()
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), built.no_init_weights():
             model = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)](config)
     except Exception:  # Its defaults do not fit together, or it needs another package.
         return []

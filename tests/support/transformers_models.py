@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.initialization import no_init_weights
 
 transformers.logging.set_verbosity_error()
 
@@ -61,7 +62,7 @@ def model_class(config):
 
 def build(fields):
     config = _config(fields)
-    with torch.device("meta"):
+    with torch.device("meta"), no_init_weights():
         return model_class(type(config))(config)
 
 

@@ -16,6 +16,7 @@ from tests.support import (
     checkout_with_kernels,
     contenders,
     copy_checkout,
+    edit,
     narrowbench,
     processes_with,
     records,
@@ -119,6 +120,14 @@ def test_a_vendor_image_compiles_for_hopper(tmp_path, env, nvcc):
 @pytest.mark.usefixtures("kept_jit_cache")
 def test_the_contract_check_passes_in_the_image(tmp_path, env):
     build_image(env)
-    result = narrowbench("contract", env, "--runner", "docker", root=copy_checkout(tmp_path))
+    root = copy_checkout(tmp_path)
+    if env == "torch":
+        # These two reach every adapter, and test_own_kernels.py compiles for Ampere and 10.0.
+        edit(
+            root / "matrix/commands/contract/__init__.py",
+            '"8.0", "8.6", "8.9", "9.0", "10.0"',
+            '"9.0"',
+        )
+    result = narrowbench("contract", env, "--runner", "docker", root=root)
     assert result.returncode == 0, result.stdout + result.stderr
     assert " ok " in result.stdout

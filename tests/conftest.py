@@ -16,6 +16,9 @@ os.environ["TEST_PYTHON"] = sys.executable  # For tests/support/stub-python.
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Every core has its own tests, so more threads would only wait for each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Page faults are slow in a virtual machine, so child processes take large pages and keep them.
+_MALLOC = "hugetlb=1", f"mmap_threshold={2**25}", f"trim_threshold={2**28}"
+os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{x}" for x in _MALLOC))
 
 # Tests that share one of these fixtures share an engine or a run, so they run in one process.
 GROUPS = {
@@ -36,6 +39,12 @@ def pytest_collection_modifyitems(items):
             is_apart = group == "engines" and "apptainer" in item.name
             item.add_marker(pytest.mark.xdist_group("apptainer" if is_apart else group))
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Spare the collector the imported modules. It took a fifth of some tests' time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _open_bench(device):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tomllib
 
-import jsonschema
+import jsonschema_rs
 import pytest
 
 from tests.support import ON_CPU, ON_STUB, ROOT, narrowbench, records, script, strict_json
@@ -42,7 +42,7 @@ def test_the_demo_installs_the_lock_and_writes_a_report_marked_as_a_cpu_run(tmp_
     schema = strict_json((ROOT / "reports/results.schema.json").read_text())
     for kind in ("run", "process", "measurement"):
         for record in records(folder, kind):
-            jsonschema.validate(record, schema)
+            jsonschema_rs.validate(schema, record)
 
 
 @pytest.mark.slow

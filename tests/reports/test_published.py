@@ -7,7 +7,7 @@ import re
 import statistics
 from collections import Counter, defaultdict
 
-import jsonschema
+import jsonschema_rs
 import pytest
 import torch
 
@@ -61,7 +61,7 @@ def test_each_report_is_what_the_code_gives(folder):
 @pytest.mark.slow
 @every_folder
 def test_each_record_fits_the_schema_and_names_no_path(folder):
-    validator = jsonschema.Draft202012Validator(
+    validator = jsonschema_rs.Draft202012Validator(
         strict_json((ROOT / "reports/results.schema.json").read_text())
     )
     for kind in ("run", "process", "measurement"):

@@ -156,17 +156,23 @@ def small(tmp_path_factory, private_index):
 
 
 @pytest.fixture(scope="session")
-def base_archive(tmp_path_factory):
-    """A base with the recipe's Debian packages, so that each engine need not fetch them."""
-    require_engine("docker")
-    base = os.environ.get("NARROWBENCH_BASE_IMAGE", "python:3.11-slim-bookworm")
-    install = "apt-get update && apt-get install -y --no-install-recommends g++ libnuma1"
-    recipe = f"FROM {base}\nRUN {install} && apt-get clean\n".encode()
+def base_image(tmp_path_factory):
+    """The recipe's steps up to its Debian packages, so that no later build need fetch them."""
+    base = os.environ.get("NARROWBENCH_BASE_IMAGE")
+    recipe = (ROOT / "docker/Dockerfile").read_text().partition("\nENV ")[0].encode()
+    build = ["docker", "build", "-q", "-t", BASE, *[f"--build-arg=BASE_IMAGE={base}"] * bool(base)]
     # One process of the tests builds it, and the others then find it in Docker's cache.
     with holding(tmp_path_factory.getbasetemp().parent / "base.lock"):
-        subprocess.run(["docker", "build", "-q", "-t", BASE, "-"], input=recipe, check=True)
+        subprocess.run([*build, "-"], input=recipe, check=True)
+    return BASE
+
+
+@pytest.fixture(scope="session")
+def base_archive(tmp_path_factory, request):
+    require_engine("docker")
+    base = request.getfixturevalue("base_image")
     archive = tmp_path_factory.mktemp("base") / "base.tar"
-    subprocess.run(["docker", "save", "-o", archive, BASE], check=True)
+    subprocess.run(["docker", "save", "-o", archive, base], check=True)
     return archive
 
 
@@ -199,5 +205,7 @@ def build_image(env):
 
 
 @pytest.fixture(scope="session")
-def image_id():
+def image_id(request):
+    if "torch" in os.environ.get("NARROWBENCH_TEST_IMAGES", "").split():
+        request.getfixturevalue("base_image")
     return build_image("torch")

@@ -3,6 +3,7 @@
 Importing takes most of a small run's time. Each command still gets a process of its own.
 """
 
+import gc
 import multiprocessing
 import os
 import pkgutil
@@ -80,6 +81,8 @@ def run_forked(package, arguments, **options):
 
 
 def _become_command(package, arguments, variables, cwd, outputs, prepare):
+    gc.freeze()  # Or its first collection would copy every page of the server's.
+    gc.set_threshold(50_000)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Shells may ignore it.
     for descriptor, file in enumerate(outputs, start=1):
         os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)

@@ -1,6 +1,7 @@
 """The layers that are read are those of the same model on the meta device."""
 
 import dataclasses
+import gc
 import json
 import random
 import re
@@ -28,6 +29,7 @@ def built():
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         from tests.support import transformers_models
 
+        gc.freeze()
         yield transformers_models
 
 

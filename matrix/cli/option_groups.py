@@ -5,12 +5,13 @@ A command takes a group as a parameter whose default is `group(function)`, and g
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
 from narrowbench.harness.records.advice_request import Traffic
 from narrowbench.matrix.cli import options
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _Parameters = list[inspect.Parameter]
 # Each user holds a connection, and a process may have 1024 files open.
 _MOST_TOKENS, _MOST_USERS = 1 << 20, 1000
+_TOKEN_UNITS = {"": 1, "k": 1000, "K": 1024}  # As in vLLM's own options.
 
 
 @dataclass(frozen=True)
@@ -103,13 +105,21 @@ def selection_options(
     )
 
 
+def _token_option(least: int, words: str) -> Any:
+    def parse(text: str | int) -> int:
+        found = re.fullmatch(r"([0-9]{1,9})([kK]?)", str(text))
+        if not found:
+            raise BadParameter(f"{text!r} is not a number of tokens, such as 500 or 32k.")
+        if not least <= (tokens := int(found[1]) * _TOKEN_UNITS[found[2]]) <= _MOST_TOKENS:
+            raise BadParameter(f"{text} is not from {least} to {_MOST_TOKENS}.")
+        return tokens
+
+    return Option(metavar="N", parser=parse, help=f"{words} 32k is 32000, and 32K is 32768.")
+
+
 def traffic_options(
-    prompt_tokens: Annotated[
-        int, Option(metavar="N", min=1, max=_MOST_TOKENS, help="Of a usual request.")
-    ] = Traffic.prompt_tokens,
-    output_tokens: Annotated[
-        int, Option(metavar="N", min=2, max=_MOST_TOKENS, help="Of its answer.")
-    ] = Traffic.output_tokens,
+    prompt_tokens: Annotated[int, _token_option(1, "Of a usual request.")] = Traffic.prompt_tokens,
+    output_tokens: Annotated[int, _token_option(2, "Of its answer.")] = Traffic.output_tokens,
     users: Annotated[
         options.Sizes,
         Option(metavar="N...", min=1, max=_MOST_USERS, help="Requests at once. Default: 1 16 128."),

@@ -25,8 +25,14 @@ def saved(folder, config):
     return folder
 
 
+def test_a_capital_k_is_1024_tokens():
+    traffic = "--prompt-tokens=2K", "--output-tokens=1k", "--users=1"
+    (entry,) = entries("Qwen3-8B", "vllm", "--on=h200", *traffic, is_default=True)
+    assert entry["cache_bytes"] == (2048 + 1000) * 36 * 2 * 8 * 128 * 2
+
+
 def test_a_llama_70b_in_fp8_needs_two_h100s_at_32k_tokens():
-    options = "vllm", "--on=H100", "--prompt-tokens=32000", "--users=1"
+    options = "vllm", "--on=H100", "--prompt-tokens=32k", "--users=1"
     one, two = entries(LLAMA_70B, *options, is_default=True)
     assert [(x["tp_size"], x["fits"], x["smallest_tp_size"]) for x in (one, two)] == [
         (1, False, 2),
@@ -126,6 +132,9 @@ def test_a_size_far_from_those_measured_is_named(tmp_path):
         ("Qwen3-8B --on mi300x", "Only NVIDIA's are supported"),
         ("Qwen3-8B torch --on h200", "those are vllm-0.36.0 and sglang-0.5.23"),
         ("Qwen3-8B --on h200 --prompt-tokens 50000", "takes at most 40960"),
+        ("Qwen3-8B --on h200 --prompt-tokens 1.5k", "not a number of tokens, such as 500 or 32k"),
+        ("Qwen3-8B --on h200 --output-tokens 1", "1 is not from 2 to 1048576"),
+        ("Qwen3-8B --on h200 --prompt-tokens 2000k", "2000k is not from 1 to 1048576"),
         ("Qwen3-8B --on h200 --tp-sizes 3", "3 does not divide"),
     ],
 )

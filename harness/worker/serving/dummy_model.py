@@ -2,7 +2,9 @@
 
 import json
 import os
+from itertools import chain, islice, product
 from pathlib import Path
+from string import ascii_letters
 from typing import Any
 
 # What a family's checkpoints state and the engines read, but transformers has no default for.
@@ -46,14 +48,19 @@ def _write(files: dict[str, str], folder: Path) -> None:
 
 
 def _tokenizer(size: int) -> dict[str, Any]:
-    """Give each token a word, so that the server turns its output into text as it usually does."""
+    """Give each token a word, so that the server turns its output into text as it usually does.
+
+    A word is read back as its own token, so a client that sends text reaches every expert too.
+    """
     letters = map(chr, range(ord("!"), ord("~") + 1))
-    words = [_END, *letters, "Ġ", *(f"Ġw{number}" for number in range(size))][:size]
+    spaced = ("Ġ" + "".join(word) for word in product(ascii_letters, repeat=4))
+    words = islice(chain([_END, *letters, "Ġ"], spaced), size)
+    vocabulary = {word: number for number, word in enumerate(words)}
     bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     return {
         "version": "1.0",
         "added_tokens": [],
         "pre_tokenizer": bytewise,
         "decoder": bytewise,
-        "model": {"type": "BPE", "vocab": {word: i for i, word in enumerate(words)}, "merges": []},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "ignore_merges": True},
     }

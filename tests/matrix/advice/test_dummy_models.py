@@ -68,7 +68,8 @@ def test_a_built_in_models_cut_is_a_whole_config_with_the_same_layers(tmp_path, 
     assert json.loads((folder / "config.json").read_text())["architectures"][0].endswith("CausalLM")
     assert lookup.read_layers(str(folder)).layers == checkpoint.on_one_gpu(tp_size).layers
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    assert (len(tokenizer), len(tokenizer.decode([200, size - 1]).split())) == (size, 2)
+    text = tokenizer.decode(tokens := [200, 5000, size - 1])
+    assert (len(tokenizer), len(text.split()), tokenizer.encode(text)) == (size, 3, tokens)
 
 
 @pytest.mark.slow

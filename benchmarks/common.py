@@ -2,15 +2,21 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from narrowbench.matrix.base import source
 from narrowbench.matrix.base.paths import ROOT
+from narrowbench.matrix.base.workspace import workspace
+from narrowbench.matrix.downloads.files import download_root
 
 
 def timed(command: list[Any], *, may_fail: bool = False, **variables: Any) -> float:
@@ -23,6 +29,26 @@ def timed(command: list[Any], *, may_fail: bool = False, **variables: Any) -> fl
 
 def narrowbench(*arguments: Any, **variables: Any) -> float:
     return timed([sys.executable, ROOT / "narrowbench", *arguments], **variables)
+
+
+@contextmanager
+def own_caches(folder: Path) -> Iterator[None]:
+    """Keep what is compiled in this folder, so that a new one is cold. Downloads stay shared."""
+    folder.mkdir(parents=True, exist_ok=True)
+    link = folder / download_root().name
+    if download_root().exists() and not link.exists():
+        link.symlink_to(download_root())
+    with mock.patch.dict(os.environ, NARROWBENCH_CACHE=str(folder.absolute())):
+        yield
+
+
+@contextmanager
+def stage_with(module: Path) -> Iterator[Path]:
+    """Give a copy of the harness in which a task can name this module's functions."""
+    with workspace() as stage:
+        source.stage_harness(stage)
+        shutil.copy(module, stage / "narrowbench")
+        yield stage
 
 
 def publish(folder: Path, name: str, figures: dict[str, Any]) -> None:

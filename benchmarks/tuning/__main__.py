@@ -10,7 +10,6 @@ import json
 import math
 import os
 import random
-import shutil
 import sys
 import tempfile
 import time
@@ -20,14 +19,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest import mock
 
-from benchmarks.common import narrowbench, publish, timed
+from benchmarks.common import narrowbench, own_caches, publish, stage_with, timed
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.tile_jobs import TileTrial
 from narrowbench.harness.records.tiles import Tile
-from narrowbench.matrix.base import source
-from narrowbench.matrix.base.workspace import workspace
 from narrowbench.matrix.commands.tune import open_setup
 from narrowbench.matrix.commands.tune.evaluator import TileEvaluator, tokens_of
 from narrowbench.matrix.commands.tune.grid import AXES
@@ -174,10 +170,7 @@ def _task(plan: TuningPlan, python: str, function: str, tiles: list[Tile]) -> li
         "cases": [cell.case for cell in _cells(plan)],
         "tiles": list(map(asdict, tiles)),
     }
-    with workspace() as stage:
-        source.stage_harness(stage)
-        module = Path(__file__).with_name(f"{function.partition(':')[0]}.py")
-        shutil.copy(module, stage / "narrowbench")
+    with stage_with(Path(__file__).with_name(f"{function.partition(':')[0]}.py")) as stage:
         runner = ExistingRunner(Path(python))
         return run_task(runner, stage, function, arguments, gpu=choose_gpu()).records
 
@@ -188,10 +181,7 @@ def _cells(plan: TuningPlan) -> list[Cell]:
 
 @contextmanager
 def _cold_caches() -> Iterator[None]:
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, NARROWBENCH_CACHE=cache),
-    ):
+    with tempfile.TemporaryDirectory() as cache, own_caches(Path(cache)):
         yield
 
 

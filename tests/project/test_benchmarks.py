@@ -5,15 +5,19 @@ import importlib
 import pytest
 
 from benchmarks import reporting
+from benchmarks.flag_sweep import __main__ as flag_sweep
 from benchmarks.tuning import __main__ as tuning
 from narrowbench.harness.adapters.user import kernels
+from narrowbench.matrix.catalog.environments.engines import load_engines
+from narrowbench.reports.analysis.advice.server_results import launch_name
 from narrowbench.reports.results.load import load_results
 from tests.support import ROOT
 
 _MODULES = sorted(file.stem for file in ROOT.glob("benchmarks/[a-z]*.py"))
+_TASKS = ["tuning.sweep", "tuning.vendor_tuner", "flag_sweep.vendor_client"]
 
 
-@pytest.mark.parametrize("name", [*_MODULES, "tuning.sweep", "tuning.vendor_tuner"])
+@pytest.mark.parametrize("name", [*_MODULES, *_TASKS])
 def test_each_benchmark_imports(name):
     assert importlib.import_module(f"benchmarks.{name}").__doc__
 
@@ -33,3 +37,19 @@ def test_the_sample_of_the_vendors_grid_has_each_shape_of_tile_once():
     sample = tuning.stratified(groups)
     assert (len(groups), len(sample)) == (320, 40)
     assert len({(tile.m, tile.n, tile.k, tile.warps) for tile in sample}) == 40
+
+
+def test_the_advised_line_is_set_against_the_sweep_without_adding_to_its_time():
+    swept, advised = flag_sweep.grid(load_engines().engines["vllm"]), {"--moe-backend": "marlin"}
+    names = [launch_name("vllm", choices) for choices in swept]
+    launches = {name: {"tokens_per_second": 1000, "s": 100} for name in names}
+    launches[names[3]] = {"failure": "out of memory", "s": 50}
+    launches[names[4]]["tokens_per_second"] = 2000
+    launches["vllm/moe-backend=marlin"] = {"tokens_per_second": 1900, "s": 100}
+    assert flag_sweep.verdict({"launches": launches, "advise_s": 250}, swept, advised) == {
+        "advised": "vllm/moe-backend=marlin",
+        "sweeps_best": names[4],
+        "advised_behind": 0.05,
+        "sweep_s": 750,
+        "speedup": 3,
+    }

@@ -1,0 +1,1 @@
+"""Set `advise` against a sweep of flags with the engine's own benchmark."""

@@ -13,12 +13,15 @@ _ENGINE_NAMES = {
     "--tp-sizes": ("--tp", "-tp", "--tp-size", "--tensor-parallel-size"),
     "--ep-sizes": ("--ep", "--ep-size", "--expert-parallel-size", "--enable-expert-parallel"),
 }
+_ANOTHER_GPU = "For a GPU that you do not have, use `narrowbench estimate MODEL --on GPU`."
 
 
 class ListOptionsCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         known = {name for parameter in self.params for name in parameter.opts}
         for typed in (argument.partition("=")[0] for argument in args):
+            if typed == "--on" and typed not in known:
+                ctx.fail(f"No such option: --on. {_ANOTHER_GPU}")
             for own, theirs in _ENGINE_NAMES.items():
                 if typed in theirs and own in known:
                     ctx.fail(f"No such option: {typed}. Here it is {own} N.")

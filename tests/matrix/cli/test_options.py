@@ -24,3 +24,9 @@ def test_help_offers_several_gpus_only_where_they_are_used(command, capsys):
     assert main([command, "--help"]) == 0
     said = " ".join(capsys.readouterr().out.split())
     assert ("Several with commas, or all" in said) == (command in ("run", "reproduce"))
+
+
+@pytest.mark.parametrize("command", ["advise", "tune", "layers"])
+def test_naming_another_gpu_leads_to_estimate(command, capsys):
+    assert main([command, "DeepSeek-V3", "--on", "h200"]) == 2
+    assert "use `narrowbench estimate MODEL --on GPU`" in capsys.readouterr().err

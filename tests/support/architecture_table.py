@@ -99,6 +99,9 @@ def _entry(model, wanted, outer):
         for field in dataclasses.fields(config)
         if field.name in wanted & sizing and isinstance(field.default, int | float | str)
     }
+    # Mistral's code names that list, but gives every block the window unless a config has one.
+    if {"layer_types", "sliding_window"} <= sizing and not hasattr(model.config, "layer_types"):
+        defaults["has_uniform_window"] = True
     namings = [_naming(model.state_dict()), _naming(built.stored_weights(model))]
     namings += [(namings[0][0], _naming(x)[1]) for x in map(_stored_inside, outer) if x]
     return {

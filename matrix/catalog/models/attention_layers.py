@@ -93,6 +93,8 @@ def _window(config: Config, architecture: Architecture, index: int, kind: str) -
         return "it is in chunks"
     if not size or "layer_types" not in architecture.fields:
         return size
+    if config.defaults.get("has_uniform_window"):
+        return size
     has_pattern = "sliding_window_pattern" in config.defaults
     if has_pattern and (interval := config.count("sliding_window_pattern")):
         return size if (index + 1) % interval else 0

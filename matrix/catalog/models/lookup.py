@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import StringConstraints
+from pydantic import AfterValidator, StringConstraints
 
 from narrowbench.harness.records.cases import Case
 from narrowbench.harness.records.results import PlannedAttention, PlannedModel, Weight
@@ -24,9 +24,13 @@ from narrowbench.matrix.catalog.suites import load_suites
 from narrowbench.matrix.catalog.toml_files import TomlTable, load_table
 
 
+def _nullable(value: Any) -> Any:
+    return None if value == "null" else value
+
+
 class Models(TomlTable):
     models: dict[str, list[Annotated[str, StringConstraints(pattern=r"^\d+(\*x\d+|x\d+\*)$")]]]
-    configs: dict[str, dict[str, Any]]
+    configs: dict[str, dict[str, Annotated[Any, AfterValidator(_nullable)]]]
 
 
 @dataclass(frozen=True)

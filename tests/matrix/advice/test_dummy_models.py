@@ -38,6 +38,13 @@ def test_a_stored_config_has_no_path_and_names_no_code():
     assert json.loads(text)["num_experts"] == 128
 
 
+@pytest.mark.parametrize(
+    ("name", "field"), [("Mistral-Large", "sliding_window"), ("DeepSeek-Coder", "q_lora_rank")]
+)
+def test_a_server_gets_a_null_where_the_real_config_has_one(name, field):
+    assert json.loads(files_of(lookup.find_one(name).checkpoint)["config.json"])[field] is None
+
+
 def test_vllm_is_given_no_server_to_ask_for_kernels():
     with pytest.raises(requests.exceptions.InvalidSchema):
         requests.Session().get_adapter(ENGINE.variables["FLASHINFER_CUBINS_REPOSITORY"])

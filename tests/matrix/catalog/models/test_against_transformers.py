@@ -159,6 +159,7 @@ def test_attention_has_the_caches_and_windows_that_transformers_gives_it(built):
     for kind in TYPES:
         fields = built.least_config(kind)
         share = read_or_none(built.saved_config(fields))
+        assert not (share and "no layer_types" in str(share.attention_left_out)), kind
         if share and share.attention and not share.attention_left_out:
             ours = Counter()
             for layer in share.attention:

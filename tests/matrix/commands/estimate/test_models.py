@@ -33,10 +33,23 @@ def default_of(name, env="vllm", **traffic):
         ("Llama-3.1-8B-Instruct", 2 * 8.030e9),
         ("Qwen3-30B-A3B", 2 * 30.53e9),
         ("gpt-oss-120b", 65.25e9),
+        ("Mistral-Large", 2 * 122.6e9),
     ],
 )
 def test_a_model_weighs_what_its_published_files_do(name, size):
     assert default_of(name)[0].weight_bytes == pytest.approx(size, rel=0.002)
+
+
+@pytest.mark.parametrize("name", lookup.load_models().configs)
+def test_every_built_in_model_is_read_whole(name):
+    assert lookup.find_one(name).checkpoint.on_one_gpu().attention_left_out == []
+
+
+def test_a_mistrals_window_is_in_every_block_and_mistral_large_has_none():
+    small = Checkpoint("mine", "mine", {"model_type": "mistral", "sliding_window": 4096})
+    shares = (x.on_one_gpu() for x in (small, lookup.find_one("Mistral-Large").checkpoint))
+    found = [(layer.window, layer.count) for share in shares for layer in share.attention]
+    assert found == [(4096, 32), (0, 88)]
 
 
 def test_a_head_that_is_the_embedding_counts_once():

@@ -46,6 +46,10 @@ class Engine(ABC):
         """Read the checkpoint's format with the engine's loader, which raises if it refuses."""
 
     @abstractmethod
+    def build_model(self, configured: Any) -> torch.nn.Module:
+        """Build the model on the meta device. That reads fields which configuring does not."""
+
+    @abstractmethod
     def dummy_server(self, model: Path, port: int, key: str) -> list[str]:
         """Give the arguments that serve a model on dummy weights, to this machine and this key."""
 

@@ -4,8 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from narrowbench.harness.adapters import engine
 from narrowbench.harness.adapters.common import layer_building
+from narrowbench.harness.adapters.sglang import startup
 from narrowbench.harness.adapters.sglang.tuning import SglangTiles
 from narrowbench.harness.records.servers import Limits
 
@@ -32,12 +35,17 @@ class Sglang(engine.Engine):
         return configured
 
     def is_quantised(self, configured: Any) -> bool:
-        from sglang.srt.configs.load_config import LoadConfig
-        from sglang.srt.configs.model_config import ModelConfig
-        from sglang.srt.model_loader.loader import _get_quantization_config
+        *_, quantisation = _loader_configs(configured)
+        return quantisation is not None
 
-        model = ModelConfig.from_server_args(configured)
-        return _get_quantization_config(model, LoadConfig()) is not None
+    def build_model(self, configured: Any) -> torch.nn.Module:
+        from sglang.srt.model_loader.loader import _initialize_model
+
+        config, *others = _loader_configs(configured)
+        x = torch.empty(0, dtype=config.dtype)
+        with startup.published(configured, x), torch.device("meta"):
+            model: torch.nn.Module = _initialize_model(config, *others)
+        return model
 
     def dummy_server(self, model: Path, port: int, key: str) -> list[str]:
         place = "--host", engine.LOOPBACK, "--port", str(port), "--api-key", key
@@ -60,6 +68,16 @@ class Sglang(engine.Engine):
             on_load(runner.model, lambda: _limits(runner))
 
         ModelRunner.load_model = load_model
+
+
+def _loader_configs(configured: Any) -> tuple[Any, Any, Any]:
+    """Give the configs of the model, of its loading and of its quantisation."""
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.model_loader.loader import _get_quantization_config
+
+    model, loading = ModelConfig.from_server_args(configured), LoadConfig()
+    return model, loading, _get_quantization_config(model, loading)
 
 
 def _limits(runner: Any) -> Limits:

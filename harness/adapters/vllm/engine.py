@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from narrowbench.harness.adapters import engine
+from narrowbench.harness.adapters.vllm import startup
 from narrowbench.harness.adapters.vllm.tuning import VllmTiles
 from narrowbench.harness.records.servers import Limits
 
@@ -42,6 +45,16 @@ class Vllm(engine.Engine):
 
     def is_quantised(self, configured: Any) -> bool:
         return configured.quant_config is not None  # Configuring has read it.
+
+    def build_model(self, configured: Any) -> torch.nn.Module:
+        from vllm import distributed
+        from vllm.model_executor.model_loader.utils import initialize_model
+
+        distributed.destroy_model_parallel()  # An earlier dense model made no group for experts.
+        x = torch.empty(0, dtype=configured.model_config.dtype)
+        with startup.configured(configured, x), torch.device("meta"):
+            model: torch.nn.Module = initialize_model(configured)
+        return model
 
     def dummy_server(self, model: Path, port: int, key: str) -> list[str]:
         place = "--host", engine.LOOPBACK, "--port", str(port), "--api-key", key

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from narrowbench.harness.adapters import HOPPER, engine
 from narrowbench.harness.fake_gpu.device import CudaMeansCpu, pretend_gpu
@@ -67,8 +68,9 @@ def _configured(own: engine.Engine, name: str, fields: dict[str, Any]) -> Any:
 
 
 def _accepted(own: engine.Engine, name: str, fields: dict[str, Any]) -> list[str]:
-    with _refusals(name):
-        _configured(own, name, fields)
+    # A model may keep further streams, and this one is never run.
+    with _refusals(name), mock.patch.multiple("torch.cuda", Stream=mock.Mock, Event=mock.Mock):
+        own.build_model(_configured(own, name, fields))
     return [name]
 
 

@@ -8,8 +8,16 @@ from string import ascii_letters
 from typing import Any
 
 # What a family's checkpoints state and the engines read, but transformers has no default for.
-_UNSTATED = {
+_UNSTATED: dict[str, dict[str, Any]] = {
+    "deepseek_v2": {"moe_layer_freq": 1, "scoring_func": "softmax", "n_group": 1, "topk_group": 1},
     "deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    "minimax_m2": {
+        "rotary_dim": 64,
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+        "use_qk_norm": True,
+        "qk_norm_type": "per_layer",
+    },
 }
 _END, _TOKENIZER = "<|endoftext|>", "tokenizer.json"
 

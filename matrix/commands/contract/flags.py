@@ -16,14 +16,8 @@ from narrowbench.matrix.execution.tasks import Answer, WorkerFailedError, run_ta
 from narrowbench.matrix.runners import Runner
 from narrowbench.reports.analysis.advice.engines import EngineSpec
 
-# With their TP sizes: experts, latent attention, MXFP4, no experts, and compressed-tensors.
-_MODELS = {
-    "Qwen3-30B-A3B-FP8": 1,
-    "DeepSeek-V3": 8,
-    "gpt-oss-20b": 1,
-    "Qwen3-32B-FP8": 2,
-    "Meta-Llama-3.1-8B-Instruct-FP8-dynamic": 1,
-}
+# So that a model cut to one GPU's share is built too.
+_TP_SIZES = {"deepseek-ai/DeepSeek-V3": 8, "Qwen/Qwen3-32B-FP8": 2}
 _HOPPER = "9.0"
 _TASK = "harness.worker.contract.flags:check_flags"
 
@@ -52,7 +46,7 @@ def check_flags(env: Environment, runner: Runner, stage: Path, *, verbose: bool)
         "vendor": env.vendor,
         "lines": command_lines(engine),
         "variables": sorted({name for backend in backends for name in backend.variables}),
-        "jobs": {name: plain(_job(env.vendor, name, size)) for name, size in _MODELS.items()},
+        "jobs": plain(_built_in_servers(env.vendor)),
         "checkpoints": {
             name: _example(env.vendor, engine, name) for name in load_engines().features
         },
@@ -79,6 +73,13 @@ def _example(vendor: str, engine: EngineSpec, name: str) -> tuple[Any, bool]:
     return plain(job), bool(load_engines().refusal(engine, checkpoint))
 
 
-def _job(vendor: str, name: str, tp_size: int) -> ServerJob:
-    share = share_of(lookup.find_one(name).checkpoint, tp_size)
-    return ServerJob(vendor=vendor, files=files_of(share))
+def _built_in_servers(vendor: str) -> dict[str, ServerJob]:
+    """Give a job for each built-in model that `advise` would start a server of."""
+    checkpoints = (lookup.find_one(name).checkpoint for name in lookup.load_models().configs)
+    return {
+        x.name.rpartition("/")[2]: ServerJob(
+            vendor=vendor, files=files_of(share_of(x, _TP_SIZES.get(x.name, 1)))
+        )
+        for x in checkpoints
+        if not x.needs_own_code
+    }

@@ -80,6 +80,19 @@ def test_a_built_in_models_cut_is_a_whole_config_with_the_same_layers(tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "read_by_engines"),
+    [
+        ("MiniMax-M2.5", {"rotary_dim": 64, "scoring_func": "sigmoid"}),
+        ("DeepSeek-Coder-V2-Lite", {"n_group": 1, "topk_group": 1}),
+    ],
+)
+def test_a_built_in_model_gets_the_fields_that_transformers_lacks(tmp_path, name, read_by_engines):
+    write_model(files_of(lookup.find_one(name).checkpoint), tmp_path)
+    assert read_by_engines.items() <= json.loads((tmp_path / "config.json").read_text()).items()
+
+
+@pytest.mark.slow
 def test_a_router_on_dummy_weights_is_made_to_use_its_experts_evenly():
     from transformers import AutoConfig, AutoModel
 

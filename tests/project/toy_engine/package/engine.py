@@ -79,6 +79,9 @@ class Toy(engine.Engine):
     def is_quantised(self, configured):
         return False
 
+    def build_model(self, configured):
+        return torch.nn.Linear(1, 1)
+
     def dummy_server(self, model, port, key):
         return ["serve", str(model), "--port", str(port), "--key", key]
 

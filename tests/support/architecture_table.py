@@ -60,7 +60,8 @@ def table():
     decoders, types = decoder_types(), {}
     text = "".join((ROOT / f"matrix/catalog/models/{x}.py").read_text() for x in _READERS)
     wanted = {prefix + word for word in re.findall(r'"(\w+)"', text) for prefix in ("", "swa_")}
-    wanted |= {"vocab_size", "tie_word_embeddings"}  # They size the embedding and the head.
+    # They size the embeddings and the head.
+    wanted |= {"vocab_size", "vocab_size_per_layer_input", "tie_word_embeddings"}
     for kind in sorted({*CAUSAL, *decoders.values()} - decoders.keys() - _MISREAD):
         try:
             model = built.build(built.least_config(kind))

@@ -30,6 +30,13 @@ def state_elements(config: Config, layer: str, width: int) -> int:
     return width * next(filter(None, sizes), 0)
 
 
+def state_itemsize(config: Config) -> int | None:
+    """Give the bytes of each number in a state, unless the engine chooses them."""
+    stated = config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype")
+    is_kimi = config.get("linear_attn_config") or config.count("linear_num_heads")
+    return 4 if is_kimi else {"float32": 4, "bfloat16": 2, "float16": 2}.get(str(stated))
+
+
 def _lightning(config: Config, split: Split) -> Iterator[Part]:
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     width = split.share(heads, _HEADS) * config.size("head_dim", hidden // heads)

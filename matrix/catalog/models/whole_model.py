@@ -6,13 +6,14 @@ from narrowbench.harness.records.advice_request import AskedLayer
 from narrowbench.matrix.catalog.models.config import Config, decoder_config, nested_configs
 from narrowbench.matrix.catalog.models.feed_forward import has_gate
 from narrowbench.matrix.catalog.models.layers import Checkpoint, Layer, ModelShard
-from narrowbench.matrix.catalog.models.recurrent import state_elements
+from narrowbench.matrix.catalog.models.recurrent import state_elements, state_itemsize
 from narrowbench.reports.analysis.estimate.model import WholeModel
 
 USUAL_VOCABULARY = 150_000
 # How the names of left-out parts begin: those that this module adds, and those that nothing sizes.
-_ADDED = ("the embedding and", "the routers", "the vision encoder")
+_ADDED = ("the embedding and", "the routers", "the vision encoder", "the per-layer inputs")
 _UNSIZED = ("some attention", "the compressed", "the linear attention or", "the layers of the kind")
+_LATENT_SIZES = {320, 512, 576}  # For any other, vLLM caches every head's keys and values.
 
 
 def whole_model(checkpoint: Checkpoint, share: ModelShard) -> WholeModel:
@@ -23,10 +24,15 @@ def whole_model(checkpoint: Checkpoint, share: ModelShard) -> WholeModel:
     stated = [x["tie_word_embeddings"] for x in chain if "tie_word_embeddings" in x]
     is_tied = stated[-1] if stated else decoder.get("tie_word_embeddings")
     vision = _encoder_weights(outer.table("vision_config")) // share.tp_size
-    states = sum(state_elements(decoder, x.name, x.k) * x.count for x in share.layers)
+    inputs = _per_layer_weights(decoder, hidden) * share.blocks // share.tp_size
+    states = {x: size for x in share.layers if (size := state_elements(decoder, x.name, x.k))}
     left_out = [x for x in (*share.left_out, *share.attention_left_out) if not x.startswith(_ADDED)]
     if outer.get("vision_config"):
         left_out.append("the vision encoder's time" if vision else "the vision encoder")
+    if inputs:
+        left_out.append("the per-layer inputs' time")
+    if sizes := {x.head_dim for x in share.attention if x.latent} - _LATENT_SIZES:
+        left_out.append(f"some attention, whose latent size of {min(sizes)} an engine may expand")
     if states:
         left_out.append("the arithmetic inside the linear attention or Mamba layers")
     return WholeModel(
@@ -52,8 +58,10 @@ def whole_model(checkpoint: Checkpoint, share: ModelShard) -> WholeModel:
             if x.experts
         ],
         head=_bf16("output head", words, hidden, 1),
-        other_bytes=2 * (vision + (0 if is_tied else words * hidden)),
-        state_bytes=4 * states,  # In FP32.
+        other_bytes=2 * (vision + inputs + (0 if is_tied else words * hidden)),
+        state_layers=sum(layer.count for layer in states),
+        state_elements=sum(layer.count * size for layer, size in states.items()),
+        state_itemsize=state_itemsize(decoder),
         most_tokens=checkpoint.most_tokens,
         left_out=left_out,
     )
@@ -86,6 +94,12 @@ def _weighted(layer: Layer) -> AskedLayer:
 
 def _bf16(name: str, n: int, k: int, count: int) -> AskedLayer:
     return AskedLayer(name=name, kind="dense", format="bf16", count=count, case={"n": n, "k": k})
+
+
+def _per_layer_weights(decoder: Config, hidden: int) -> int:
+    """Count a block's own embedding and its three projections, which the small Gemmas have."""
+    words = decoder.count("vocab_size_per_layer_input")
+    return decoder.count("hidden_size_per_layer_input") * (words + 3 * hidden)
 
 
 def _encoder_weights(config: Config) -> int:

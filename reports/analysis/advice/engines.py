@@ -104,6 +104,17 @@ class ServerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CacheLayout:
+    """How an engine shares its cache among full, window and recurrent layers."""
+
+    pads_groups: bool = False  # Whether each kind's layers take room in groups of one size.
+    window_share: float | None = None  # Of the cache's tokens, if window layers get a fixed one.
+    state_share: float | None = None  # Of its memory, if recurrent states get a fixed one.
+    state_copies: int = 1  # That it counts for each sequence, for its prefix cache.
+    state_itemsize: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineSpec:
     oldest: str
     serve: list[str]  # The model comes next.
@@ -122,7 +133,7 @@ class EngineSpec:
     # For `estimate`. By operation: what a server runs, where no flag's default has been measured.
     stand_ins: dict[str, list[str]] = field(default_factory=dict)
     mixes_phases: bool = True  # Whether a step may both read prompts and decode.
-    window_share: float | None = None  # Of the cache's tokens, if window layers get a fixed one.
+    cache: CacheLayout = field(default_factory=CacheLayout)
     # The model types whose shared expert it may run as one more expert.
     fuses_shared: list[str] = field(default_factory=list)
     refuses: list[str] = field(default_factory=list)  # Features of a checkpoint.

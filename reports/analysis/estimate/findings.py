@@ -154,7 +154,7 @@ class Estimator:
 
     def _cache_bytes(self, server: EstimatedServer, users: int) -> int:
         length = self.traffic.prompt_tokens + self.traffic.output_tokens
-        return round(users * server.sequence_bytes(length))
+        return round(users * server.cache.user_bytes(length))
 
     def _fits(self, server: EstimatedServer, users: int) -> bool:
         return self._cache_bytes(server, users) <= server.free_bytes

@@ -22,7 +22,9 @@ class WholeModel:
     routers: list[AskedLayer]
     head: AskedLayer
     other_bytes: int  # The embedding, unless it is the head, and any vision encoder.
-    state_bytes: int = 0  # Of one sequence, in linear attention or Mamba layers.
+    state_layers: int = 0  # Of linear attention or Mamba.
+    state_elements: int = 0  # Of one sequence, in all of those.
+    state_itemsize: int | None = None  # If the model states it.
     most_tokens: int | None = None
     left_out: list[str] = field(default_factory=list)
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from narrowbench.harness.records.advice_request import AskedLayer
-from narrowbench.harness.records.kv_formats import KV_FORMATS
 from narrowbench.reports.analysis.advice.engines import EngineSpec
+from narrowbench.reports.analysis.estimate.cache import SequenceCache
 from narrowbench.reports.analysis.estimate.calibration import Calibration, EngineFit
 from narrowbench.reports.analysis.estimate.model import WholeModel
 from narrowbench.reports.analysis.estimate.work import attention_kind, kernel_name, work_of
@@ -94,19 +93,12 @@ class EstimatedServer:
     def cache_tokens(self) -> int:
         """Give the cache's capacity as the engine reports it: for sequences of the most tokens."""
         length = self.model.most_tokens or self.fit.server.step_tokens
-        # A window's layers also keep the tokens of two steps that are under way.
-        each = self.sequence_bytes(length, 2 * self.fit.server.step_tokens)
+        each = self.cache.reported_bytes(length, self.fit.server.step_tokens)
         return max(0, round(length * self.free_bytes / max(1, each)))
 
-    def sequence_bytes(self, length: int, past_window: int = 0) -> float:
-        windows = [int(layer.case.get("window", 0)) for layer in self.model.attention]
-        total = float(self.model.state_bytes)
-        for layer, window in zip(self.model.attention, windows, strict=True):
-            kept = min(length, window + past_window) if window else float(length)
-            if window and (share := self.engine.window_share):
-                kept = length if all(windows) else share * length
-            total += layer.count * kept * _token_bytes(layer)
-        return total
+    @property
+    def cache(self) -> SequenceCache:
+        return SequenceCache(self.model, self.engine.cache)
 
     def _step_us(self, tokens: float, sequences: float) -> float:
         """Give a step's time without its attention."""
@@ -119,7 +111,7 @@ class EstimatedServer:
         return products_us + model.blocks * server.block_us + rest_us
 
     def _attention_us(self, sequences: float, new: int, context: float) -> float:
-        state_us = 2 * sequences * self.model.state_bytes / (1e3 * self.gpu.ceilings.gb_s)
+        state_us = 2 * sequences * self.cache.state_bytes / (1e3 * self.gpu.ceilings.gb_s)
         return self._time_us(self._attention(sequences, new, context)) + state_us
 
     def _time_us(self, calls: Iterator[Call]) -> float:
@@ -145,9 +137,3 @@ class EstimatedServer:
                 case |= {"kv_heads": case["heads"], "head_dim": _EXPANDED_HEAD}
                 format = "bf16"
             yield kernel_name(format, attention_kind(case)), case, layer.count
-
-
-def _token_bytes(layer: AskedLayer) -> int:
-    kv_heads, size, owns = (int(layer.case[x]) for x in ("kv_heads", "head_dim", "owns_cache"))
-    is_latent = bool(layer.case.get("latent"))
-    return owns * KV_FORMATS[layer.format].token_bytes(kv_heads, size, is_latent=is_latent)

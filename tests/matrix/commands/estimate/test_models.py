@@ -13,7 +13,7 @@ from narrowbench.matrix.commands.estimate.calibrations import find_calibration
 from narrowbench.matrix.commands.estimate.command import estimate
 from narrowbench.reports.analysis.estimate.work import work_of
 from narrowbench.reports.tables.estimate import screen
-from tests.matrix.catalog.models.configs import FAMILIES, LLAMA, NEMOTRON, QWEN_HYBRID
+from tests.matrix.catalog.models.configs import FAMILIES, LLAMA, NEMOTRON
 
 
 def whole(config):
@@ -66,9 +66,16 @@ def test_a_vision_encoders_weights_count():
     assert model.left_out == ["the vision encoder's time"]
 
 
-def test_a_hybrid_model_keeps_a_state_for_each_user():
-    # Three blocks of the four have 6 heads, each with an FP32 matrix of 16 by 24.
-    assert whole(QWEN_HYBRID).state_bytes == 3 * 6 * 16 * 24 * 4
+def test_a_small_gemmas_embeddings_for_each_block_count():
+    assert whole({"model_type": "gemma4_text"}).weight_bytes == pytest.approx(
+        10154355712, rel=0.005
+    )
+
+
+def test_a_latent_size_that_an_engine_may_expand_gets_no_estimate():
+    checkpoint = Checkpoint("mine", "mine", {"model_type": "minicpm3", "v_head_dim": 64})
+    with pytest.raises(UsageError, match="latent size of 288"):
+        estimate(checkpoint, find_calibration("h200"), [], Traffic(), [])
 
 
 def test_experts_without_a_gate_have_two_matrices():

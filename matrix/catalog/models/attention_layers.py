@@ -91,9 +91,8 @@ def _window(config: Config, architecture: Architecture, index: int, kind: str) -
         return 0
     if "attention_chunk_size" in architecture.fields and config.get("attention_chunk_size"):
         return "it is in chunks"
-    if not size or "layer_types" not in architecture.fields:
-        return size
-    if config.defaults.get("has_uniform_window"):
+    is_uniform = "layer_types" not in architecture.fields or "has_uniform_window" in config.defaults
+    if not size or is_uniform:
         return size
     has_pattern = "sliding_window_pattern" in config.defaults
     if has_pattern and (interval := config.count("sliding_window_pattern")):

@@ -6,12 +6,13 @@ from narrowbench.matrix.catalog.models.config import Config
 from narrowbench.matrix.catalog.models.parts import Linear, Part, Split
 
 _HEADS = "{} linear attention heads"
+_ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 def recurrent(config: Config, split: Split) -> Iterator[Part]:
     if config.count("linear_num_key_heads"):
         yield from _gated_delta(config, split)
-    elif config.get("linear_attn_config") or config.count("linear_num_heads"):
+    elif _is_kimi_delta(config):
         yield from _kimi_delta(config, split)
     elif config.count("mamba_num_heads"):
         yield from _mamba2(config, split)
@@ -33,8 +34,11 @@ def state_elements(config: Config, layer: str, width: int) -> int:
 def state_itemsize(config: Config) -> int | None:
     """Give the bytes of each number in a state, unless the engine chooses them."""
     stated = config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype")
-    is_kimi = config.get("linear_attn_config") or config.count("linear_num_heads")
-    return 4 if is_kimi else {"float32": 4, "bfloat16": 2, "float16": 2}.get(str(stated))
+    return 4 if _is_kimi_delta(config) else _ITEMSIZES.get(str(stated))
+
+
+def _is_kimi_delta(config: Config) -> bool:
+    return bool(config.get("linear_attn_config") or config.count("linear_num_heads"))
 
 
 def _lightning(config: Config, split: Split) -> Iterator[Part]:

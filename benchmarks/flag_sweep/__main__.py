@@ -9,6 +9,8 @@ import itertools
 import json
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.commands.advise.files import advice_of, open_evidence
 from narrowbench.matrix.execution.gpus import choose_gpu
 from narrowbench.matrix.execution.installing import install
-from narrowbench.matrix.execution.tasks import WorkerFailedError, run_task
+from narrowbench.matrix.execution.tasks import Answer, WorkerFailedError, run_task
 from narrowbench.matrix.planning.server_rounds import server_job
 from narrowbench.matrix.runners.local import ExistingRunner
 from narrowbench.reports.analysis.advice.backend_results import AdviceResults
@@ -33,7 +35,7 @@ from narrowbench.reports.analysis.advice.server_results import (
 )
 
 MODEL, VENDOR, USERS = "Qwen3-30B-A3B-FP8", "vllm", 32
-_NAME = "flag-sweep"
+_NAME, _CLIENT = "flag-sweep", Path(__file__).with_name("vendor_client.py")
 
 
 def grid(engine: EngineSpec) -> list[Choices]:
@@ -62,10 +64,13 @@ def main(out: Path, python: Path) -> None:
     advised = next(launch.choices for launch in advice.launches if launch.command == advice.command)
     swept, launches = grid(evidence.engines[advice.env]), figures.setdefault("launches", {})
     figures |= {"model": MODEL, "users": USERS, "gpu": evidence.run.gpu, "env": advice.env}
-    with own_caches(out / "sweep-cache"):
+    (env,), runner, gpu = load_matrix().select([advice.env]), ExistingRunner(python), choose_gpu()
+    with own_caches(out / "sweep-cache"), stage_with(_CLIENT) as stage:
+        ready = install(env, read_lock(env), runner, stage, gpu, terminal.say)
+        task = partial(run_task, runner, stage, "vendor_client:served", gpu=gpu, installation=ready)
         for choices in (*swept, advised):
             if (name := launch_name(VENDOR, choices)) not in launches:
-                launches[name] = _measure(evidence, advice.env, name, python, out / "model")
+                launches[name] = _measure(task, _arguments(evidence, env.name, name, out / "model"))
                 publish(out, _NAME, figures)
     publish(out, _NAME, figures | verdict(figures, swept, advised))
 
@@ -85,23 +90,21 @@ def verdict(figures: dict[str, Any], swept: list[Choices], advised: Choices) -> 
     }
 
 
-def _measure(
-    evidence: AdviceResults, env_name: str, name: str, python: Path, model: Path
-) -> dict[str, Any]:
+def _arguments(evidence: AdviceResults, env: str, name: str, model: Path) -> dict[str, Any]:
     traffic = evidence.question.traffic
     assert traffic is not None
-    (cell,) = server_cells(traffic, [], env_name, name, SEARCH_ROUND)
+    (cell,) = server_cells(traffic, [], env, name, SEARCH_ROUND)
     job = server_job(evidence.run, cell)
-    arguments = {"job": plain(job), "model": str(model.absolute()), "traffic": plain(traffic)}
-    (env,), runner, gpu = load_matrix().select([env_name]), ExistingRunner(python), choose_gpu()
-    with stage_with(Path(__file__).with_name("vendor_client.py")) as stage:
-        ready = install(env, read_lock(env), runner, stage, gpu, terminal.say)
-        start, task = time.perf_counter(), "vendor_client:served"
-        try:
-            (found,) = run_task(runner, stage, task, arguments, gpu=gpu, installation=ready).records
-        except WorkerFailedError as error:
-            found = {"failure": scrub(str(error))}
-        return {**found, "s": round(time.perf_counter() - start, 1)}
+    return {"job": plain(job), "model": str(model.absolute()), "traffic": plain(traffic)}
+
+
+def _measure(task: Callable[[dict[str, Any]], Answer], arguments: dict[str, Any]) -> dict[str, Any]:
+    start = time.perf_counter()
+    try:
+        (found,) = task(arguments).records
+    except WorkerFailedError as error:
+        found = {"failure": scrub(str(error))}
+    return {**found, "s": round(time.perf_counter() - start, 1)}
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ import pytest
 import trustme
 
 from narrowbench.matrix.base.workspace import holding
+from narrowbench.matrix.runners import docker_engine
+from narrowbench.matrix.runners.inside import LEASE_LABEL
 from tests.support import ROOT, copy_checkout, edit, narrowbench
 
 TOKEN, SECRET_PATH = "s3cr3t-t0ken", "t34m-r3p0"
@@ -209,3 +211,15 @@ def image_id(request):
     if "torch" in os.environ.get("NARROWBENCH_TEST_IMAGES", "").split():
         request.getfixturevalue("base_image")
     return build_image("torch")
+
+
+@pytest.fixture
+def containers(private_cache):
+    """Lists this test's Docker containers, by their leases. Other tests share the engine."""
+
+    def leases():
+        found = docker_engine.connect().api.containers(all=True, filters={"label": LEASE_LABEL})
+        paths = (Path(item["Labels"][LEASE_LABEL]) for item in found)
+        return [path for path in paths if path.is_relative_to(private_cache)]
+
+    return leases

@@ -4,7 +4,6 @@ import contextlib
 import os
 import random
 import signal
-import subprocess
 import time
 from collections import Counter
 from pathlib import Path
@@ -136,11 +135,10 @@ def test_ten_kills_lose_and_double_nothing_that_a_real_worker_measured(tmp_path,
     endure(10, ["run", "torch", *REAL_PLAN, *ON_CPU], tmp_path, private_cache)
 
 
-def test_ten_kills_leave_no_docker_container(image_id, tmp_path, private_cache):
+def test_ten_kills_leave_no_docker_container(image_id, containers, tmp_path, private_cache):
     require_engine("docker")
     endure(10, ["run", "torch", *CONTAINER_PLAN, "--runner=docker"], tmp_path, private_cache)
-    listing = ["docker", "ps", "-aq", f"--filter=label={LEASE_LABEL}"]
-    wait_until(lambda: not subprocess.check_output(listing), 30)
+    wait_until(lambda: not containers(), 30)
 
 
 @pytest.mark.parametrize("kind", ["podman", "apptainer"])

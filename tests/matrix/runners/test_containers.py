@@ -10,7 +10,6 @@ from narrowbench.matrix.base import source
 from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.runners import Launch, docker_engine
 from narrowbench.matrix.runners.container import container_settings
-from narrowbench.matrix.runners.inside import LABEL
 from tests.support import (
     ROOT,
     checkout_with_kernels,
@@ -30,14 +29,6 @@ ONE_CASE = [*IN_DOCKER, "--shape", "16x256x256", "--impl", "test/*"]
 
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("images")]
-
-
-@pytest.fixture
-def containers(image_id):
-    client = docker_engine.connect()
-    return lambda: client.containers.list(
-        all=True, filters={"label": LABEL, "ancestor": image_id}, ignore_removed=True
-    )
 
 
 def test_the_harness_runs_in_the_image_through_to_a_report(tmp_path, image_id, containers):
@@ -63,7 +54,7 @@ def test_a_second_build_reuses_the_image(image_id):
     assert (result.stdout.split()[1], result.stderr) == (image_id, "")
 
 
-def test_a_crash_and_a_hang_each_cost_one_cell_and_no_container(tmp_path, containers):
+def test_a_crash_and_a_hang_each_cost_one_cell_and_no_container(tmp_path, image_id, containers):
     root, out = checkout_with_kernels(tmp_path, "segfaults", "hangs", "correct"), tmp_path / "out"
     narrowbench(*ONE_CASE, "--timeout", 15, "--out", out, root=root)
 
@@ -73,7 +64,7 @@ def test_a_crash_and_a_hang_each_cost_one_cell_and_no_container(tmp_path, contai
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_no_container_outlives_the_host(tmp_path, containers, stop):
+def test_no_container_outlives_the_host(tmp_path, image_id, containers, stop):
     root = checkout_with_kernels(tmp_path, "hangs")
     host = start_narrowbench(*ONE_CASE, "--out", tmp_path / "out", root=root)
     wait_until(lambda: processes_with("hung-compiler /narrowbench"))

@@ -10,7 +10,6 @@ from narrowbench.matrix.catalog.environments.locks import Lock
 from narrowbench.matrix.runners import HostGpu, docker_engine, gpu_trial
 from narrowbench.matrix.runners.choice import choose_runners
 from narrowbench.matrix.runners.gpu_requests import GPU_REQUESTS
-from narrowbench.matrix.runners.inside import LABEL
 from tests.support.engines import BASE
 
 ABSENT = HostGpu("GPU-absent", "H100", "9.0")
@@ -24,11 +23,10 @@ extern "C" int cuInit(unsigned) {
 
 
 @pytest.fixture
-def client(base_archive, monkeypatch):
+def client(base_archive, containers, monkeypatch):
     monkeypatch.setenv("NARROWBENCH_BASE_IMAGE", BASE)
-    yield (client := docker_engine.connect())
-    left = client.containers.list(all=True, filters={"label": LABEL}, ignore_removed=True)
-    assert [item for item in left if item.labels[LABEL].startswith("trial-")] == []
+    yield docker_engine.connect()
+    assert containers() == []
 
 
 def test_auto_goes_on_to_venv_with_each_refusal_and_docker_itself_stops(client):

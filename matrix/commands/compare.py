@@ -1,5 +1,6 @@
 """Show the outcome of `compare` or `reproduce`."""
 
+import os
 import sys
 
 from narrowbench.matrix.base import terminal
@@ -14,8 +15,8 @@ _MOST_DETAILS = 20
 
 def show_comparison(comparison: Comparison, conclusion: Conclusion, form: str) -> int:
     """Show a comparison in this format, and give the exit status."""
-    # Whatever becomes of stdout, a person or a log gets the verdict.
-    if form != "text" or not sys.stdout.isatty():
+    # Whatever becomes of stdout, a person or a log gets the verdict, and only once.
+    if form != "text" or not os.path.sameopenfile(1, 2):
         cautions = [] if form == "text" else warnings(comparison)
         for line in (conclusion.text, comparison.tally, *cautions):
             terminal.say(printable(line))

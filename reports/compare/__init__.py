@@ -44,10 +44,15 @@ class Comparison:
 
     @property
     def tally(self) -> str:
-        yardsticks = [cell for cell in self.cells if not cell.gates]
-        found = _tally(self.gating, "cell")
-        warning = _tally(yardsticks, "yardstick, which only warns", "yardsticks, which only warn")
-        return f"{found} {warning}" if yardsticks else found
+        """Count the verdicts. As in a run's verdict, the total omits cells that are never ok."""
+        timed = [cell for cell in self.gating if cell.verdict is not Verdict.NEVER_OK]
+        sentences = [_tally(timed, "cell")]
+        if others := len(self.gating) - len(timed):
+            sentences.append(f"{counted(others, 'other is', 'others are')} {Verdict.NEVER_OK}.")
+        if yardsticks := [cell for cell in self.cells if not cell.gates]:
+            nouns = "yardstick, which only warns", "yardsticks, which only warn"
+            sentences.append(_tally(yardsticks, *nouns))
+        return " ".join(sentences)
 
 
 def _tally(cells: list[Judged], *nouns: str) -> str:

@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -15,6 +17,7 @@ from narrowbench.reports.compare import as_gate, as_reproduction, compare
 from narrowbench.reports.compare.sides import open_side
 from narrowbench.reports.output import comparison as render
 from narrowbench.reports.results.load import load_results
+from tests.support import ROOT
 from tests.support.stored import markdown_of, rounds, row, tables, write
 
 STEADY = [100, 100.2, 99.9]
@@ -292,3 +295,23 @@ def test_across_gpus_ranks_and_roofline_fractions_are_shown(tmp_path):
 def test_a_vendors_name_means_its_default_among_several_versions(tmp_path):
     write(tmp_path, [r for env in ("env-1", "env-2") for r in rounds("a/x", scaled(1), env=env)])
     assert [env.name for env in open_side(f"{tmp_path}@env", ["env-2"]).envs] == ["env-2"]
+
+
+def test_a_cell_that_is_ok_on_neither_side_is_counted_apart(tmp_path, capsys):
+    rows = [*rounds("a/x", STEADY), row("a/absent", None, status="unsupported")]
+    folders = write(tmp_path / "old", rows), write(tmp_path / "new", rows, run="b")
+    assert cli.main(["compare", *map(str, folders)]) == 0
+    assert capsys.readouterr().out.splitlines()[:2] == [
+        "Passed: no regression. Covers 1 of OLD's 1 cell and 1 of NEW's 1.",
+        "1 cell: 1 same. 1 other is ok on neither side.",
+    ]
+
+
+@pytest.mark.parametrize("errors", [subprocess.STDOUT, subprocess.PIPE], ids=["merged", "apart"])
+def test_each_log_gets_the_verdict_once(tmp_path, errors):
+    rows = rounds("a/x", STEADY)
+    folders = write(tmp_path / "old", rows), write(tmp_path / "new", rows, run="b")
+    command = [sys.executable, ROOT / "narrowbench", "compare", *folders]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=errors, text=True, check=True)
+    logs = [log for log in (done.stdout, done.stderr) if log is not None]
+    assert {log.count("Passed: no regression.") for log in logs} == {1}

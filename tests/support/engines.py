@@ -216,9 +216,10 @@ def image_id(request):
 @pytest.fixture
 def containers(private_cache):
     """Lists this test's Docker containers, by their leases. Other tests share the engine."""
+    engine = docker_engine.connect().api
 
     def leases():
-        found = docker_engine.connect().api.containers(all=True, filters={"label": LEASE_LABEL})
+        found = engine.containers(all=True, filters={"label": LEASE_LABEL})
         paths = (Path(item["Labels"][LEASE_LABEL]) for item in found)
         return [path for path in paths if path.is_relative_to(private_cache)]
 

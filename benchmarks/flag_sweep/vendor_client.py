@@ -50,7 +50,7 @@ def served(job: dict[str, Any], model: str, traffic: dict[str, Any]) -> Iterator
 
 
 async def _ready(job: ServerJob, model: Path) -> Server:
-    server = Server(job, model, Path("server").absolute())
+    server = Server(job, model, Path.cwd())
     await server.until_ready()
     await server.client.close()
     return server

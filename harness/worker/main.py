@@ -17,6 +17,7 @@ from pathlib import Path
 from narrowbench.harness.records import jsonl
 from narrowbench.harness.records.job import (
     EVENTS_FILE,
+    JOB_FILE,
     LEASE_FILE,
     STANDBY_FILE,
     TASK_FILE,
@@ -61,7 +62,7 @@ def main() -> None:
         jsonl.append(folder / EVENTS_FILE, list(records))
         return
     gc.disable()  # Until the imports are done, which make many objects and little garbage.
-    if (folder / STANDBY_FILE).exists():
+    if (folder / STANDBY_FILE).exists() and not (folder / JOB_FILE).exists():
         stand_by(folder)
     job = Job.read(folder)
     toolchain.configure(Path(job.jit_cache))

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from narrowbench.harness.records.cells import Cell
@@ -23,6 +24,7 @@ from narrowbench.matrix.execution.pool import WorkerPool
 from narrowbench.matrix.execution.progress import RunProgress
 from narrowbench.matrix.execution.release_check import require_adapters_fit
 from narrowbench.matrix.execution.scheduler import Scheduler
+from narrowbench.matrix.execution.server_starts import ServerStarts
 from narrowbench.matrix.execution.supervisor import Context, Setup, Supervisor
 from narrowbench.matrix.planning.gpu_split import split
 from narrowbench.matrix.planning.run_spec import RunSpec
@@ -200,8 +202,10 @@ def _run_share(
         if failure := supervisors[name].run(cells):
             terminal.say(f"{name} could not run: {failure}")
 
-    scheduler = Scheduler(context, supervisors, pool, cap)
     with claim(gpu, terminal.say, context.stop), closing(pool):
+        likely = partial(spec.likely_servers, context.store.folder)
+        servers = ServerStarts(context, supervisors, pool, gpu, likely)
+        scheduler = Scheduler(context, supervisors, pool, cap, servers)
         due = [cell for cell in share if cell.key not in times]
         scheduler.precompile(due)
         for turn in scheduler.turns(due):

@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pynvml
@@ -87,6 +87,15 @@ def driver() -> Iterator[None]:
         raise NoGpuError(f"the NVIDIA driver cannot describe the GPU ({error})") from error
     finally:
         pynvml.nvmlShutdown()
+
+
+def used_bytes(gpu: HostGpu | None) -> int:
+    """Give the memory that all processes hold on a GPU, or 0 if the driver will not say."""
+    if gpu:
+        with suppress(NoGpuError), driver():
+            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+            return int(pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+    return 0
 
 
 def choose_gpu(requested: str | None = None) -> HostGpu:

@@ -9,6 +9,7 @@ from operator import attrgetter
 from narrowbench.harness.records.cells import Cell
 from narrowbench.matrix.execution.batches import batches
 from narrowbench.matrix.execution.pool import WorkerPool, pool_size
+from narrowbench.matrix.execution.server_starts import ServerStarts
 from narrowbench.matrix.execution.supervisor import Context, Supervisor
 
 Turn = list[Cell]
@@ -16,9 +17,15 @@ Turn = list[Cell]
 
 class Scheduler:
     def __init__(
-        self, context: Context, supervisors: dict[str, Supervisor], pool: WorkerPool, cap: int
+        self,
+        context: Context,
+        supervisors: dict[str, Supervisor],
+        pool: WorkerPool,
+        cap: int,
+        servers: ServerStarts,
     ) -> None:
         self._context, self._supervisors, self._pool = context, supervisors, pool
+        self._servers = servers
         self._size, self._cap = pool_size(context.compile_jobs, context.workers), cap
 
     def precompile(self, cells: list[Cell]) -> None:
@@ -45,9 +52,8 @@ class Scheduler:
     def turns(self, cells: list[Cell]) -> Iterator[Turn]:
         """Give each turn once the workers that start with it are ready."""
         turns = [list(own) for _, own in itertools.groupby(cells, attrgetter("round", "env"))]
-        if cells and cells[0].is_server:  # It starts alone, since its start is timed.
-            self._pool.close()
-            yield from turns
+        if cells and cells[0].is_server:
+            yield from self._servers.in_turn(turns)
             return
         for start in range(0, len(turns), self._size):
             together = turns[start : start + self._size]

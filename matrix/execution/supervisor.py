@@ -119,6 +119,11 @@ class Supervisor:
         """Start a worker that imports only torch and the harness, for any user's kernel."""
         self._prestart(f"{self._env} user", [])
 
+    def prestart_server(self, cells: list[Cell]) -> None:
+        """Start the server for these cells, and hold it before it touches the GPU."""
+        if not self._failure:
+            self._pool.try_start(server_key(cells), self._site, {JOB_FILE: self._job(cells)})
+
     def _prestart(self, key: str, addresses: list[str]) -> None:
         if not self._failure:
             capability, cache = self._gpu.capability if self._gpu else None, self._site.jit_cache
@@ -204,14 +209,13 @@ class Supervisor:
             raise StoppedError
 
     def _start(self) -> WorkerProcess:
-        job, is_users = (
-            self._job(list(self._pending)),
-            self._context.matrix.is_users(self._pending[0]),
-        )
-        if not (worker := self._pool.take(f"{self._env} user" if is_users else self._env)):
+        job = self._job(list(self._pending))
+        key = f"{self._env} user" if self._context.matrix.is_users(job.cells[0]) else self._env
+        if not (worker := self._pool.take(server_key(job.cells) if job.server else key)):
             return WorkerProcess(self._site, {JOB_FILE: job})
         try:
-            worker.send(JOB_FILE, job)
+            if not job.server:  # A held server has had its job from the start.
+                worker.send(JOB_FILE, job)
         except BaseException:
             worker.close()
             raise
@@ -348,6 +352,11 @@ class Supervisor:
         if row.role != "ceiling" and row.check_seed is not None:
             cause = cause.adding(**replay_fields(row, self._run, self._context.matrix))
         return cause
+
+
+def server_key(cells: list[Cell]) -> str:
+    """Give the pool's key for the server that is to measure just these cells."""
+    return repr([cell.key for cell in cells])
 
 
 def _require_disk_space(reason: str, folder: Path) -> None:

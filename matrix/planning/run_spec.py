@@ -69,6 +69,12 @@ class RunSpec:
             policy = EliminationRounds()
         return ServerRounds(policy, self.verifies) if self.question.has_servers else policy
 
+    def likely_servers(self, folder: Path) -> list[list[Cell]]:
+        """Give the cells of each server that its question is likely to need yet."""
+        from narrowbench.matrix.planning.server_rounds import coming_servers
+
+        return [] if self.plan[0].is_server else coming_servers(folder, self.verifies)
+
     @property
     def needs_one_gpu(self) -> bool:
         """Tell whether its times are added up, and so must all come from one card."""

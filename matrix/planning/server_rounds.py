@@ -1,4 +1,4 @@
-"""The servers of `advise`, which start one at a time once the lone layers have had their rounds."""
+"""The servers of `advise`, which run one at a time once the lone layers have had their rounds."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,25 +26,27 @@ class ServerRounds:
         return self.layers.label
 
     def next_cells(self, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
-        return self.layers.next_cells(share, times, folder) or next_server(folder, self.verifies)
+        return self.layers.next_cells(share, times, folder) or self._next_server(folder)
 
     def lacking(self, share: list[Cell], times: Times, folder: Path) -> list[Cell]:
-        return self.layers.lacking(share, times, folder) or next_server(folder, self.verifies)
+        return self.layers.lacking(share, times, folder) or self._next_server(folder)
 
     def environments(self, plan: list[Cell], lacking: list[Cell]) -> set[str]:
         return {cell.env for cell in plan if lacking}
 
+    def _next_server(self, folder: Path) -> list[Cell]:
+        return next(iter(coming_servers(folder, self.verifies)), [])
 
-def next_server(folder: Path, verifies: bool) -> list[Cell]:
-    """Give the cells of the next server to start for this folder."""
+
+def coming_servers(folder: Path, verifies: bool) -> list[list[Cell]]:
+    """Give the cells of this folder's next server, and of each that is likely to follow."""
     results = load_results([folder])
     (run,) = results.runs.values()
     evidence = AdviceResults(results, run, load_engines().engines)
     started = {row.env for row in results.measurements if row.process}
     searches = [ServerSearch(evidence, env) for env in evidence.engines if env in started]
-    lacking = [search.lacking for search in searches]
-    lacking += [search.to_verify() for search in searches if verifies]
-    return next(filter(None, lacking), [])
+    searching = [cells for search in searches for cells in search.to_search()]
+    return searching or [cells for search in searches if verifies for cells in search.to_verify()]
 
 
 def server_job(run: Run, cell: Cell) -> ServerJob:

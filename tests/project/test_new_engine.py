@@ -53,8 +53,10 @@ def test_it_is_advised_on_its_own_server_and_then_with_tiles(root, advise, tmp_p
     files = {"configs/E=4.json": '{"step_s": 0.0025}'}
     tiles = tuned(tmp_path / "my tiles", files, case, env="toy-1.0", gpu=None, variable="TOY_TILES")
     monkeypatch.setenv("TOY_TILES", str(tiles))  # As `tune` suggests. No server may inherit it.
-    result = narrowbench(*advise, "--rounds=2", "--max-rounds=2", root=root)
+    monkeypatch.setenv("TOY_LOG", str(log := tmp_path / "log"))
+    result = narrowbench(*advise, "--rounds=2", "--max-rounds=2", "--jobs=4", root=root)
     assert result.returncode == 0, result.stderr
+    assert log.read_text().split()[::3] == ["import"] * 4 + ["load"] * 2
     assert f"toy serve {tmp_path} --experts once" in result.stdout
     (engine,) = json.loads((tmp_path / "out/advice.json").read_text())["engines"]
     default, advised = (launch["served"][0] for launch in engine["launches"])
@@ -62,6 +64,9 @@ def test_it_is_advised_on_its_own_server_and_then_with_tiles(root, advise, tmp_p
     assert default["tokens_per_second"] == pytest.approx(4 * 32 / 0.33, rel=0.15)
     assert (default["token_ms"], advised["token_ms"]) == pytest.approx((10, 5), rel=0.15)
     assert advised["first_token_ms"] >= 20
+    # The second was held for the default's two windows of 3 s, which is no part of its start.
+    first, second = (launch["server"]["start_s"] for launch in engine["launches"])
+    assert second < first + 6
     rows = [row for row in contenders(tmp_path / "out") if row["case"].get("q") == 2048]
     assert ["the prompt is too long" in row["reason"] for row in rows] == [True, True]
 
@@ -98,13 +103,13 @@ def test_no_server_outlives_a_command_that_is_killed(root, advise, tmp_path, mon
             b"D",
         )
 
-    monkeypatch.setenv("TOY_PIDS", str(file := tmp_path / "pids"))
-    arguments = [*advise, "--rounds=2", "--max-rounds=2"]
+    monkeypatch.setenv("TOY_LOG", str(log := tmp_path / "log"))
+    arguments = [*advise, "--rounds=2", "--max-rounds=2", "--jobs=2"]
     with subprocess.Popen([sys.executable, root / "narrowbench", *arguments]) as command:
         try:
-            wait_until(lambda: file.exists() and file.read_text().endswith("\n"))
-            pids = file.read_text().split()
-            assert list(map(is_running, pids)) == [True, True]
+            wait_until(lambda: log.exists() and "load" in log.read_text())
+            pids = set(filter(str.isdigit, log.read_text().split()))
+            assert list(map(is_running, pids)) == [True] * 4  # One server runs, and one is held.
         finally:
             command.kill()
     wait_until(lambda: not any(map(is_running, pids)))

@@ -38,7 +38,7 @@ FUNCTIONS = {
     "nvmlDeviceGetUUID": lambda handle: handle,
     "nvmlDeviceGetName": lambda handle: "Fake GPU",
     "nvmlDeviceGetCudaComputeCapability": _capability,
-    "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=80 << 30),
+    "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=80 << 30, used=0),
     "nvmlDeviceGetEnforcedPowerLimit": lambda handle: 700_000 if handle == UUIDS[0] else 400_000,
     "nvmlDeviceGetMaxClockInfo": lambda handle, clock: 1980,
     "nvmlDeviceGetClockInfo": lambda handle, clock: 1200,

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from narrowbench.harness.records.cells import UnsupportedError
-from narrowbench.harness.records.job import Event, Finished, Job
+from narrowbench.harness.records.job import STANDBY_FILE, Event, Finished, Job
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.operations.servers import SERVING
 from narrowbench.harness.records.reasons import Reason
@@ -34,13 +34,16 @@ async def measure_cells(job: Job, folder: Path, emit: Callable[[Event], None]) -
     model = Path(job.jit_cache, "models", f"{digest}-{job.harness_digest[:8]}")
     server: Server | None = None
     facts: ServerFacts | None = None
+    if (folder / STANDBY_FILE).exists():
+        # If this raises, the host starts another worker in its turn, which reports the fault.
+        (server := Server(job.server, model, folder)).hold()
     for cell in job.cells:
         start, row = time.perf_counter(), Measurement.pending(cell, job.method, job.run)
         row = replace(row, input_digest=digest, op_revision=describe(cell.op).revision)
         try:
             if not failure:
                 async with asyncio.timeout(_SHARE_OF_TIMEOUT * job.timeout_s):
-                    server = server or Server(job.server, model, folder / "server")
+                    server = server or Server(job.server, model, folder)
                     facts = facts or await server.until_ready()
                     row = replace(await _timed(server, facts, row), status="ok", server=facts)
         except RefusedError as refusal:

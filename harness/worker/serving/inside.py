@@ -2,6 +2,7 @@
 
 multiprocessing imports this module again in each process that it spawns. The hook spreads the
 dummy weights' routing, and answers the worker's questions, each of which comes with a signal.
+A server that was started ahead of its turn waits there too, before it touches the GPU.
 """
 
 import json
@@ -16,10 +17,12 @@ import torch
 
 from narrowbench.harness.adapters.common.dummy_routing import spread_routing
 from narrowbench.harness.adapters.engine import load_engine
+from narrowbench.harness.records.job import STANDBY_FILE
 from narrowbench.harness.records.jsonl import plain
 from narrowbench.harness.records.servers import Limits
 from narrowbench.harness.timing.trace import OpenTrace
 from narrowbench.harness.worker.serving.process import ANSWER, ASKING, HOLDER, LAUNCH, QUESTION
+from narrowbench.harness.worker.standby import await_turn
 
 
 def _hook(model: torch.nn.Module, limits: Callable[[], Limits]) -> None:
@@ -46,3 +49,5 @@ if __name__ == "__main__":
     load_engine(sys.argv[0]).main()
 elif __name__ == "__mp_main__":
     load_engine(json.loads(Path(LAUNCH).read_text())[0]).watch_loading(_hook)
+    if (Path.cwd().parent / STANDBY_FILE).exists():
+        await_turn(Path.cwd().parent)

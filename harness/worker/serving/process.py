@@ -58,15 +58,19 @@ class ServerProcess:
                 self._output.append(line)
                 print(line, end="", flush=True)
 
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
     def require_running(self) -> None:
-        if (status := self._process.poll()) is not None:
-            raise ChildProcessError(f"it ended with status {status}")
+        if not self.is_running:
+            raise ChildProcessError(f"it ended with status {self._process.returncode}")
 
     def first_error(self) -> str | None:
         """Give the first error that it printed. Its other processes then only repeat that one."""
         self._reader.join(_DYING_S)
         text = "".join(self._output)
-        is_broken = "Traceback" in text or self._process.poll() is not None
+        is_broken = "Traceback" in text or not self.is_running
         cause = _CAUSE.search(text, max(0, text.find("Traceback")))
         return cause[0].strip() if cause and is_broken else None
 

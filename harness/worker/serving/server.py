@@ -6,11 +6,13 @@ import time
 from pathlib import Path
 
 from narrowbench.harness.adapters.engine import LOOPBACK, load_engine
+from narrowbench.harness.records.job import WAITING_FILE
 from narrowbench.harness.records.servers import ServerFacts, ServerJob
 from narrowbench.harness.records.tiles import write_tile_files
 from narrowbench.harness.worker.serving.client import Client
 from narrowbench.harness.worker.serving.dummy_model import write_model
 from narrowbench.harness.worker.serving.process import ServerProcess, free_port, new_key
+from narrowbench.harness.worker.standby import await_turn
 
 _POLL_S = 0.2
 _TILES = "tiles"  # Within the server's working folder.
@@ -18,9 +20,9 @@ _TILES = "tiles"  # Within the server's working folder.
 
 class Server:
     def __init__(self, job: ServerJob, model: Path, folder: Path) -> None:
-        """Start it, in a new working folder. The model's files are written to `model`."""
-        engine = load_engine(job.vendor)
-        folder.mkdir()
+        """Start it, in a new folder within the worker's. The model's files go to `model`."""
+        engine, self._worker_folder = load_engine(job.vendor), folder
+        (folder := folder / "server").mkdir()
         vocabulary, port = write_model(job.files, model), free_port(LOOPBACK)
         self.url, self.key = f"http://{LOOPBACK}:{port}", new_key()
         command = [job.vendor, *engine.dummy_server(model, port, self.key), *job.arguments]
@@ -33,6 +35,14 @@ class Server:
                 variables[engine.tiles.variable] = _TILES
         self.process = ServerProcess(command, variables, folder)
         self.client = Client(self.url, self.key, vocabulary)
+
+    def hold(self) -> None:
+        """Wait for its turn on the GPU. That wait is no part of its start-up time."""
+        while self.process.is_running and not (self._worker_folder / WAITING_FILE).exists():
+            time.sleep(_POLL_S)
+        since = time.monotonic()
+        await_turn(self._worker_folder)
+        self.process.started += time.monotonic() - since
 
     async def until_ready(self) -> ServerFacts:
         while not await self.client.is_ready():

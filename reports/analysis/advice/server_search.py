@@ -40,6 +40,8 @@ class ServerSearch:
         self.lacking: list[Cell] = []  # Of the server that is to start next.
         self.best: ServerResult | None = None
         self.lossy: ServerResult | None = None  # If it is faster still.
+        # The best flags so far, and the changes to them that are still to be tried.
+        self._remaining: tuple[Choices, list[Choices]] | None = None
         self._search()
 
     @property
@@ -49,14 +51,25 @@ class ServerSearch:
         memory = gpu.memory_bytes if gpu and has_flag else None
         return pipeline_stages(self._question.weight_bytes, memory) if memory else 1
 
-    def to_verify(self) -> list[Cell]:
-        """Give the next start of --verify. Servers take turns, so a drift falls on all alike."""
+    def to_search(self) -> list[list[Cell]]:
+        """Give the search's next start, and those that follow if one more change at most stays."""
+        if not self.lacking:
+            return []
+        likely: list[Choices] = []
+        if self._remaining:
+            best, changes = self._remaining
+            for base in (best | next(iter(changes), {}), best):
+                likely += [base, *(base | change for change in changes[1:]), self._lossy_of(base)]
+        results = map(self._stored, filter(self._goes_together, likely))
+        starts = [self.lacking, *(self._lacking(result, SEARCH_ROUND) for result in results)]
+        return list({cells[0].impl: cells for cells in starts if cells}.values())
+
+    def to_verify(self) -> list[list[Cell]]:
+        """Give the starts that --verify lacks. Servers take turns, so a drift falls on all."""
         shown = [x for x in dict.fromkeys([*self.tried[:1], self.best, self.lossy]) if x]
-        for round in range(SEARCH_ROUND + 1, SEARCH_ROUND + 1 + self._question.rounds):
-            for result in (x for x in shown if not x.failure):
-                if lacking := self._lacking(result, round):
-                    return lacking
-        return []
+        rounds = range(SEARCH_ROUND + 1, SEARCH_ROUND + 1 + self._question.rounds)
+        starts = (self._lacking(x, round) for round in rounds for x in shown if not x.failure)
+        return list(filter(None, starts))
 
     def lossy_flags(self) -> dict[str, tuple[LossyFlag, list[BackendResult]]]:
         """Give those that the model can take, by name, with the lone layers that checked each."""
@@ -70,25 +83,30 @@ class ServerSearch:
     def _search(self) -> None:
         fitting = {self._engine.pp_flag or "": str(self.stages)} if self.stages > 1 else {}
         if not (default := self._try(fitting)):
+            self._remaining = fitting, list(self._guessed_changes())
             return
         failure = default.search.failure or ""
         remedy = next((x for words, x in self._engine.remedies.items() if words in failure), {})
         first = self._try(fitting | remedy | self._replacements(has_failed=bool(failure)))
         if not first or first.search.failure:
             return
-        self.best = first
-        for change in self._changes(first):
+        self.best, changes = first, list(self._changes(first))
+        for place, change in enumerate(changes):
             if self._goes_together(choices := self.best.choices | change):
                 if not (trial := self._try(choices)):
+                    self._remaining = self.best.choices, changes[place:]
                     return
                 self.best = trial if self._beats(trial, self.best) else self.best
+        if self.lossy_flags() and (trial := self._try(self._lossy_of(self.best.choices))):
+            self.lossy = trial if self._beats(trial, self.best) else None
+
+    def _lossy_of(self, choices: Choices) -> Choices:
         lossy = [flag for flag, _ in self.lossy_flags().values()]
         # In another format, only the default's kernels were checked.
         reset = {x.name for x in self._engine.flags if any(x.kind in own.kinds for own in lossy)}
         reset |= {TILES for flag in self._engine.flags if flag.is_tunable and flag.name in reset}
-        kept = {name: value for name, value in self.best.choices.items() if name not in reset}
-        if lossy and (trial := self._try(kept | {flag.name: flag.value for flag in lossy})):
-            self.lossy = trial if self._beats(trial, self.best) else None
+        kept = {name: value for name, value in choices.items() if name not in reset}
+        return kept | {flag.name: flag.value for flag in lossy}
 
     def _replacements(self, *, has_failed: bool) -> Choices:
         """Give the fastest right backend for each default that must go, whatever that costs.
@@ -106,14 +124,17 @@ class ServerSearch:
 
     def _try(self, choices: Choices) -> ServerResult | None:
         """Give a server's result, or note that it is still to be measured."""
-        impl = launch_name(self._vendor, choices)
-        if known := next((x for x in self.tried if x.impl == impl), None):
+        result = self._stored(choices)
+        if known := next((x for x in self.tried if x.impl == result.impl), None):
             return known
-        rows = [x for x in self._evidence.server_rows if (x.env, x.impl) == (self._env, impl)]
-        result = ServerResult(choices, impl, rows)
         self.lacking = self._lacking(result, SEARCH_ROUND)
         self.tried += [] if self.lacking else [result]
         return None if self.lacking else result
+
+    def _stored(self, choices: Choices) -> ServerResult:
+        impl = launch_name(self._vendor, choices)
+        rows = [x for x in self._evidence.server_rows if (x.env, x.impl) == (self._env, impl)]
+        return ServerResult(choices, impl, rows)
 
     def _lacking(self, result: ServerResult, round: int) -> list[Cell]:
         stored = {row.key for row in result.rows}
@@ -138,8 +159,8 @@ class ServerSearch:
         """Give what is worth a start. Graphs are first: in a wait, no kernel gains."""
         facts, engine = default.search.facts, self._engine
         assert facts is not None
-        if engine.graph_flag and (tokens := _graph_tokens(default)) > facts.captured_tokens:
-            yield {engine.graph_flag: str(min(tokens, facts.step_tokens))} | engine.with_graphs
+        if (tokens := _graph_tokens(default)) > facts.captured_tokens:
+            yield from self._with_graphs(min(tokens, facts.step_tokens))
         for selector in self._selectors:
             for trial in selector.candidates():
                 if self._may_show(selector.contest.default, trial, default):
@@ -147,6 +168,19 @@ class ServerSearch:
         yield from self._with_tiles()
         if engine.step_flag and facts.step_tokens < min(self._traffic.prompt_tokens, _LARGEST_STEP):
             yield {engine.step_flag: str(2 * facts.step_tokens)}
+
+    def _guessed_changes(self) -> Iterator[Choices]:
+        """Give what may be worth a start, before the default's server has shown what is."""
+        yield from self._with_graphs(max(self._traffic.prefills))
+        for selector in self._selectors:
+            yield from (
+                {selector.contest.flag.name: x.backend.value} for x in selector.candidates()
+            )
+        yield from self._with_tiles()
+
+    def _with_graphs(self, tokens: int) -> Iterator[Choices]:
+        if flag := self._engine.graph_flag:
+            yield {flag: str(tokens)} | self._engine.with_graphs
 
     def _with_tiles(self) -> Iterator[Choices]:
         """Give the backend that reads the tuned tiles, unless it has a fault."""

@@ -343,3 +343,28 @@ def test_a_servers_rows_are_exported_but_never_ranked_as_kernels(tmp_path):
         "fp8-gemm",
         "attention",
     }
+
+
+def foreseen(tmp_path, outcomes, spec, fields):
+    """Give each start, and the servers that were foreseen before each."""
+    starts, seen = [], []
+
+    def noting(cell):
+        if cell.op == "serving":
+            starts.append((cell.round, cell.impl))
+            seen.append([(x[0].round, x[0].impl) for x in spec.likely_servers(tmp_path)])
+        return fields(cell)
+
+    race(tmp_path, outcomes, spec, server=noting)
+    return starts, seen
+
+
+@pytest.mark.parametrize("gain", [1.9, 0.9])
+def test_a_search_in_which_no_backend_stays_is_foreseen_whole(tmp_path, gain):
+    fields = server({GRAPHS: gain, MARLIN: 0.9, CACHE: 1.2})
+    starts, seen = foreseen(tmp_path, {"vllm/marlin": taking(50)}, order(verifies=True), fields)
+    assert len(starts) == (13 if gain > 1 else 10)
+    assert set(starts[:4]) < set(seen[0])
+    assert len(seen[0]) == 6
+    assert [own[0] for own in seen] == starts
+    assert seen[4] == starts[4:]  # Those of --verify.

@@ -23,7 +23,14 @@ LONGEST_PROMPT, PROMPT_S = 2000, 0.02
 watchers = []
 
 
+def log(step):
+    if file := os.environ.get("TOY_LOG"):
+        with Path(file).open("a") as stream:
+            print(step, os.getppid(), os.getpid(), file=stream)
+
+
 def hold_the_model(loaded):
+    log("load")
     if os.environ.get("TOY_TROUBLE") == "too large":
         raise MemoryError("the weights do not fit")
     limits = Limits(captured_tokens=64, step_tokens=2048, cache_tokens=10**6)
@@ -92,12 +99,11 @@ class Toy(engine.Engine):
         while not loaded.wait(0.1):
             if not holder.is_alive():
                 raise RuntimeError("see above")
-        if file := os.environ.get("TOY_PIDS"):
-            Path(file).write_text(f"{os.getpid()} {holder.pid}\n")
         place = {"host": engine.LOOPBACK, "port": int(options.port)}
         web.run_app(application(options), **place, handler_cancellation=True)
 
     def watch_loading(self, on_load):
+        log("import")
         watchers.append(on_load)
 
 

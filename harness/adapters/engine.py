@@ -16,8 +16,10 @@ LOOPBACK = "127.0.0.1"
 OFFLINE = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 OFFLINE["TIKTOKEN_ENCODINGS_BASE"] = os.devnull  # Or gpt-oss's chat vocabulary is downloaded.
 
-# Gets the loaded model, and a function that reads the engine's limits once it is serving.
-OnLoad = Callable[[torch.nn.Module, Callable[[], Limits]], None]
+# Gets the model once its dummy weights are drawn, before the engine lays them out for its kernels.
+OnDraw = Callable[[torch.nn.Module], None]
+# Gets a function that reads the engine's limits once it is serving.
+OnLoad = Callable[[Callable[[], Limits]], None]
 
 
 class Engine(ABC):
@@ -58,8 +60,8 @@ class Engine(ABC):
         """Run the engine's own program on `sys.argv`."""
 
     @abstractmethod
-    def watch_loading(self, on_load: OnLoad) -> None:
-        """Have `on_load` called in this process, if it loads the model."""
+    def watch_loading(self, on_draw: OnDraw, on_load: OnLoad) -> None:
+        """Have both called in this process, if it loads the model."""
 
 
 def load_engine(vendor: str) -> Engine:

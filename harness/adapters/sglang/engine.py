@@ -58,16 +58,21 @@ class Sglang(engine.Engine):
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = layer_building.rendezvous()
         main()
 
-    def watch_loading(self, on_load: engine.OnLoad) -> None:
+    def watch_loading(self, on_draw: engine.OnDraw, on_load: engine.OnLoad) -> None:
         from sglang.srt.model_executor.model_runner import ModelRunner
+        from sglang.srt.model_loader import loader
 
-        load = ModelRunner.load_model
+        draw, load = loader.initialize_dummy_weights, ModelRunner.load_model
+
+        def draw_weights(model: torch.nn.Module) -> None:
+            draw(model)
+            on_draw(model)
 
         def load_model(runner: Any) -> None:
             load(runner)
-            on_load(runner.model, lambda: _limits(runner))
+            on_load(lambda: _limits(runner))
 
-        ModelRunner.load_model = load_model
+        loader.initialize_dummy_weights, ModelRunner.load_model = draw_weights, load_model
 
 
 def _loader_configs(configured: Any) -> tuple[Any, Any, Any]:

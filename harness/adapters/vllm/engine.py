@@ -65,16 +65,21 @@ class Vllm(engine.Engine):
 
         main()
 
-    def watch_loading(self, on_load: engine.OnLoad) -> None:
+    def watch_loading(self, on_draw: engine.OnDraw, on_load: engine.OnLoad) -> None:
+        from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
         from vllm.v1.worker.gpu_worker import Worker
 
-        load = Worker.load_model
+        draw, load = DummyModelLoader.load_weights, Worker.load_model
+
+        def load_weights(loader: Any, model: torch.nn.Module, model_config: Any) -> None:
+            draw(loader, model, model_config)
+            on_draw(model)
 
         def load_model(worker: Any, **options: Any) -> None:
             load(worker, **options)
-            on_load(worker.get_model(), lambda: _limits(worker))
+            on_load(lambda: _limits(worker))
 
-        Worker.load_model = load_model
+        DummyModelLoader.load_weights, Worker.load_model = load_weights, load_model
 
 
 def _limits(worker: Any) -> Limits:

@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from narrowbench.harness.adapters import HOPPER, engine
+from narrowbench.harness.adapters.common import dummy_weights
 from narrowbench.harness.fake_gpu.device import CudaMeansCpu, pretend_gpu
 from narrowbench.harness.fake_gpu.driver import ensure_driver
 from narrowbench.harness.fake_gpu.launches import Launches
@@ -70,12 +71,14 @@ def _configured(own: engine.Engine, name: str, fields: dict[str, Any]) -> Any:
 def _accepted(own: engine.Engine, name: str, fields: dict[str, Any]) -> list[str]:
     # A model may keep further streams, and this one is never run.
     with _refusals(name), mock.patch.multiple("torch.cuda", Stream=mock.Mock, Event=mock.Mock):
-        own.build_model(_configured(own, name, fields))
+        model = own.build_model(_configured(own, name, fields))
+    if any(map(dummy_weights.is_quantised, dummy_weights.routers(model).values())):
+        raise ValueError(f"{name}: the engine quantises its routers, which no checkpoint does")
     return [name]
 
 
 def _watched(own: engine.Engine) -> list[str]:
-    own.watch_loading(lambda model, limits: None)
+    own.watch_loading(lambda model: None, lambda limits: None)
     return ["the hook in its loader"]
 
 

@@ -40,6 +40,10 @@ def _write(files: dict[str, str], folder: Path) -> None:
             "dtype": "bfloat16",
             **_UNSTATED.get(config["model_type"], {}),
         }
+        # Qwen's checkpoints name each router, which vLLM would otherwise quantise.
+        if config["model_type"] == "qwen3_moe" and (stated := config.get("quantization_config")):
+            blocks = range(config["num_hidden_layers"])
+            stated["modules_to_not_convert"] = [f"model.layers.{i}.mlp.gate" for i in blocks]
     size: int = (config.get("text_config") or config).get("vocab_size") or (
         AutoConfig.for_model(**config).get_text_config().vocab_size
     )

@@ -1,7 +1,7 @@
 """The server's own program, with a hook in the process that holds the GPU.
 
-multiprocessing imports this module again in each process that it spawns. The hook spreads the
-dummy weights' routing, and answers the worker's questions, each of which comes with a signal.
+multiprocessing imports this module again in each process that it spawns. The hook redraws the
+dummy weights, and answers the worker's questions, each of which comes with a signal.
 A server that was started ahead of its turn waits there too, before it touches the GPU.
 """
 
@@ -13,9 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from narrowbench.harness.adapters.common.dummy_routing import spread_routing
+from narrowbench.harness.adapters.common.dummy_weights import redraw
 from narrowbench.harness.adapters.engine import load_engine
 from narrowbench.harness.records.job import STANDBY_FILE
 from narrowbench.harness.records.jsonl import plain
@@ -25,8 +23,7 @@ from narrowbench.harness.worker.serving.process import ANSWER, ASKING, HOLDER, L
 from narrowbench.harness.worker.standby import await_turn
 
 
-def _hook(model: torch.nn.Module, limits: Callable[[], Limits]) -> None:
-    spread_routing(model)
+def _hook(limits: Callable[[], Limits]) -> None:
     trace = OpenTrace()
     answers: dict[str, Callable[[], Any]] = {
         "limits": limits,
@@ -48,6 +45,6 @@ if __name__ == "__main__":
     sys.argv = json.loads(Path(LAUNCH).read_text())
     load_engine(sys.argv[0]).main()
 elif __name__ == "__mp_main__":
-    load_engine(json.loads(Path(LAUNCH).read_text())[0]).watch_loading(_hook)
+    load_engine(json.loads(Path(LAUNCH).read_text())[0]).watch_loading(redraw, _hook)
     if (Path.cwd().parent / STANDBY_FILE).exists():
         await_turn(Path.cwd().parent)

@@ -9,7 +9,7 @@ import pytest
 import requests
 import torch
 
-from narrowbench.harness.adapters.common.dummy_routing import spread_routing
+from narrowbench.harness.adapters.common.dummy_weights import redraw
 from narrowbench.harness.adapters.vllm.engine import ENGINE
 from narrowbench.harness.worker.contract.flags import parsed
 from narrowbench.harness.worker.serving.dummy_model import write_model
@@ -108,7 +108,7 @@ def test_a_router_on_dummy_weights_is_made_to_use_its_experts_evenly():
     )
     tokens = torch.randperm(4096)[None, :512]
     model(tokens)
-    spread_routing(model)
+    redraw(model)
     model(tokens)
     assert loads[0].count_nonzero() <= 3
     assert 32 < loads[1].min() <= loads[1].max() < 128
@@ -132,10 +132,61 @@ def test_a_sigmoid_router_uses_its_experts_evenly_whatever_the_engine_puts_in_it
             parameter.data.fill_(norm_weight)
     chosen = []
     model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, given: chosen.append(given[1]))
-    spread_routing(model)
+    redraw(model)
     model(torch.randperm(1024)[None])
     loads = chosen[0].flatten().bincount(minlength=128)
     assert 32 < loads.min() <= loads.max() < 100  # 64 each, on average.
+
+
+@pytest.mark.slow
+def test_a_prompts_tokens_stay_apart_in_deep_blocks_whose_weights_are_large():
+    from transformers import AutoConfig, AutoModel
+
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 8, "vocab_size": 512, "head_dim": 32}
+    counts = {"num_hidden_layers": 8, "num_experts": 16, "num_experts_per_tok": 2}
+    torch.manual_seed(0)
+    model = AutoModel.from_config(AutoConfig.for_model("qwen3_moe", **sizes, **counts))
+    # A product multiplies its input by 2.7, as with vLLM's dummy FP8 weights for Qwen3-30B-A3B.
+    for name, parameter in model.named_parameters():
+        if "norm" not in name:
+            parameter.data.normal_(std=2.7 * parameter.shape[-1] ** -0.5)
+    chosen = []
+    model.layers[-1].mlp.experts.register_forward_pre_hook(lambda _, given: chosen.append(given[1]))
+    redraw(model)
+    model(torch.randperm(512)[None])
+    loads = chosen[0].flatten().bincount(minlength=16)
+    assert 32 < loads.min() <= loads.max() < 100  # 64 each, on average.
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("weight", torch.float8_e4m3fn),
+        ("w13_weight", torch.uint8),
+        ("weight", torch.int8),
+        ("qweight", torch.int32),
+        ("w2_weight_packed", torch.int32),
+    ],
+)
+def test_quantised_weights_that_an_engine_left_at_zero_get_random_bits(name, dtype):
+    layer = torch.nn.Module()
+    for own in (name, "weight_scale", "weight_g_idx"):
+        layer.register_parameter(own, torch.nn.Parameter(torch.zeros(64, 64, dtype=dtype), False))
+    redraw(torch.nn.ModuleDict({"proj": layer}))
+    weight, *others = (x.view(torch.uint8) for x in layer.parameters())
+    assert len(weight.unique()) >= 128
+    assert getattr(layer, name).float().isfinite().all()
+    assert not any(x.any() for x in others)
+
+
+@pytest.mark.slow
+def test_a_built_in_fp8_models_routers_stay_unquantised(tmp_path):
+    write_model(files_of(lookup.find_one(QWEN).checkpoint), tmp_path)
+    stated = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert stated["modules_to_not_convert"][::47] == [
+        "model.layers.0.mlp.gate",
+        "model.layers.47.mlp.gate",
+    ]
 
 
 def test_a_parsers_refusal_is_an_error_that_names_the_flag():

@@ -34,8 +34,9 @@ def hold_the_model(loaded):
     if os.environ.get("TOY_TROUBLE") == "too large":
         raise MemoryError("the weights do not fit")
     limits = Limits(captured_tokens=64, step_tokens=2048, cache_tokens=10**6)
-    for on_load in watchers:
-        on_load(torch.nn.Linear(1, 1), lambda: limits)
+    for on_draw, on_load in watchers:
+        on_draw(torch.nn.Linear(1, 1))
+        on_load(lambda: limits)
     loaded.set()
     while True:
         time.sleep(1)
@@ -102,9 +103,9 @@ class Toy(engine.Engine):
         place = {"host": engine.LOOPBACK, "port": int(options.port)}
         web.run_app(application(options), **place, handler_cancellation=True)
 
-    def watch_loading(self, on_load):
+    def watch_loading(self, on_draw, on_load):
         log("import")
-        watchers.append(on_load)
+        watchers.append((on_draw, on_load))
 
 
 ENGINE = Toy()

@@ -53,10 +53,15 @@ async def serve(client: Client, users: int, prompt_tokens: int, output_tokens: i
 
 
 def counted_windows(times: list[float]) -> list[float]:
-    """Give the last two if they are steady, and at the limit the later half. Else give none."""
-    last = times[-2:]
-    if len(last) > 1 and max(last) <= min(_STEADY * min(last), _STALLED * min(times)):
-        return last
+    """Give the last two if they are steady, and at the limit the later half. Else give none.
+
+    Two slow ones may both be stalls, so they need a third. An early window can be the fastest by
+    far, since prompts that queued during a stall share their steps.
+    """
+    for needed, slowest in ((2, _STALLED * min(times, default=0)), (3, math.inf)):
+        last = times[-needed:]
+        if len(last) == needed and max(last) <= min(_STEADY * min(last), slowest):
+            return last[-2:]
     return times[_MOST_WINDOWS // 2 :] if len(times) >= _MOST_WINDOWS else []
 
 

@@ -166,6 +166,7 @@ def test_a_scaled_rope_lengthens_the_context(fields, most):
         ([900], []),
         ([1900, 880, 900], [880, 900]),
         ([880, 1900, 1940], []),  # Two stalls in a row.
+        ([521, 1106, 1177, 793, 794, 787], [794, 787]),  # As gpt-oss-20b gave on an H100.
         ([880, 1900] * 5, []),
         ([1900, 880] * 6, [1900, 880] * 3),
     ],

@@ -20,6 +20,7 @@ def server_tables(results: Results) -> list[Table]:
         if run.question and not run.has_advice
     }
     rows = [x for x in results.measurements if x.run in models and x.server and x.samples_us]
+    rows.sort(key=lambda row: (models[row.run].lower(), row.env, len(row.impl), row.round))
 
     def cells(op: str) -> list[list[str]]:
         return [

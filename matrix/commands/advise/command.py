@@ -36,7 +36,7 @@ def forewarn(
     assert spec.question is not None
     say_which_model(name, model)
     if spec.question.files and not is_dry:
-        terminal.say("After the lone layers, a few servers start. Each takes two or three minutes.")
+        terminal.say("After the lone layers, a few servers start. Each takes one to three minutes.")
     if spec.device == "cpu" and not execution.pythons:
         terminal.say("The engines' kernels need a GPU, so --device cpu can give no advice.")
 
@@ -66,7 +66,7 @@ def preview(spec: RunSpec) -> None:
                 terminal.say(f"  It would try {flag.name}: {', '.join(dict.fromkeys(values))}")
     if spec.question.files and (traffic := spec.question.traffic):
         terminal.say(
-            "After the lone layers, it would start a few real servers on dummy weights, for two or "
+            "After the lone layers, it would start a few real servers on dummy weights, for one to "
             "three minutes each: the default, then one for each promising flag. On the loopback "
             f"address, {', '.join(map(str, traffic.users))} users would send each "
             f"{traffic.prompt_tokens} tokens and ask for {traffic.output_tokens}."

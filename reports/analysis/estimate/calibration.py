@@ -49,6 +49,8 @@ class ServerFit:
     slowdown: float = 1  # At the power limit, of a kernel that keeps the tensor cores busy.
     host_block_us: float = 0  # In a step outside a graph, beside the kernels' own launches.
     reserve_bytes: int = 0  # Neither weights nor cache.
+    # By the weights' format: what padding and copies add to the reserve, as a share of the weights.
+    format_reserves: dict[str, float] = field(default_factory=dict)
     captured_tokens: int = 0
     step_tokens: int = 1
 

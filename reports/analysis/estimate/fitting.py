@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from narrowbench.harness.records.cases import Case
@@ -38,7 +38,7 @@ class Fitter:
     known: list[Calibration]  # For what the results lack.
 
     def calibrations(self) -> list[Calibration]:
-        """Fit each GPU that has its ceilings. Those with servers come first, and lend to others."""
+        """Fit each GPU that has its ceilings."""
         gpus = {item.process: item.gpu for item in self.results.processes if item.gpu}
         rows, described = defaultdict(list), dict[str, Gpu]()
         for row in filter(kernel_fits.is_usable, self.results.measurements):
@@ -49,11 +49,8 @@ class Fitter:
             for name, own in sorted(rows.items())
             if (ceilings := kernel_fits.ceilings_of(own))
         ]
-        found: list[Calibration] = []
-        for source in sorted(sources, key=lambda x: not any(row.is_server for row in x.rows)):
-            alike = [x for x in sources if x.gpu.capability == source.gpu.capability]
-            found.append(_GpuFitter(self, source, alike, [*found, *self.known]).calibration())
-        return sorted(found, key=lambda item: item.gpu)
+        fitters = [_GpuFitter(self, source, sources) for source in sources]
+        return [fitter.calibration(fitters) for fitter in fitters]
 
 
 def _bare(gpu: Gpu, ceilings: Ceilings) -> Calibration:
@@ -83,34 +80,31 @@ class _Source:
 
 
 class _GpuFitter:
-    def __init__(
-        self, fitter: Fitter, source: _Source, alike: list[_Source], known: list[Calibration]
-    ) -> None:
-        self._fitter, self._source, self._alike, self._gpu = fitter, source, alike, source.gpu
-        # The most similar GPU first.
-        self._known = sorted(
-            known,
-            key=lambda x: (
-                x.capability != self._gpu.capability,
-                abs(x.ceilings.gb_s - self._gpu.ceilings.gb_s),
-            ),
-        )
+    def __init__(self, fitter: Fitter, source: _Source, sources: list[_Source]) -> None:
+        self._fitter, self._source, self._gpu = fitter, source, source.gpu
+        self._alike = [x for x in sources if x.gpu.capability == self._gpu.capability]
+        self._known = sorted(fitter.known, key=self._distance)
+        self._measured: dict[tuple[str, str | None], list[MeasuredServer]] = {}
 
-    def calibration(self) -> Calibration:
-        kernels = {env: self._kernels(env) for env in self._fitter.engines}
-        servers = {env: list(self._servers(env, own)) for env, own in kernels.items()}
+    def calibration(self, peers: list["_GpuFitter"]) -> Calibration:
+        """Make it. `peers` are all the GPUs of the results, and lend it their servers."""
         engines = {}
         for env, (vendor, _) in self._fitter.engines.items():
-            if servers[env]:
-                server, accuracy = self._server_fit(env, servers), self._accuracy(env, servers)
+            served = (peer for peer in peers if peer.servers(env))
+            if peer := min(served, key=lambda x: self._distance(x._gpu), default=None):
+                server, accuracy = peer._server_fit(env, peers), peer._accuracy(env, peers)
             elif lender := self._lender(vendor):
                 server, accuracy = lender[1].server, lender[1].accuracy
             else:
                 continue
             engines[env] = EngineFit(
-                vendor=vendor, kernels=kernels[env], server=server, accuracy=accuracy
+                vendor=vendor, kernels=self._kernels(env), server=server, accuracy=accuracy
             )
         return replace(self._gpu, engines=engines)
+
+    def _distance(self, other: Calibration) -> tuple[bool, float]:
+        unlike = other.capability != self._gpu.capability
+        return unlike, abs(other.ceilings.gb_s - self._gpu.ceilings.gb_s)
 
     def _lender(self, vendor: str) -> tuple[Calibration, EngineFit] | None:
         fits = ((gpu, fit) for gpu in self._known for fit in gpu.engines.values())
@@ -140,11 +134,19 @@ class _GpuFitter:
                 found[kernel] = fit
         return dict(sorted(found.items()))
 
-    def _servers(self, env: str, kernels: Kernels) -> Iterator[MeasuredServer]:
+    def servers(self, env: str, without: WholeModel | None = None) -> list[MeasuredServer]:
+        """Give this GPU's default servers, with kernels that were fitted without a model's."""
+        key = env, without.name if without else None
+        if key not in self._measured:
+            self._measured[key] = list(self._read_servers(env, without))
+        return self._measured[key]
+
+    def _read_servers(self, env: str, without: WholeModel | None) -> Iterator[MeasuredServer]:
         (vendor, engine), by_run = self._fitter.engines[env], defaultdict(list)
         for row in self._source.rows:
             if row.server and (row.env, row.impl) == (env, launch_name(vendor, {})):
                 by_run[row.run].append(row)
+        kernels = self._kernels(env, without) if by_run else {}
         fit = EngineFit(vendor=vendor, kernels=kernels, server=ServerFit(gpu=self._gpu.gpu))
         for name, rows in by_run.items():
             model = self._fitter.model_of(self._fitter.results.runs[name])
@@ -152,31 +154,33 @@ class _GpuFitter:
             if rows[0].server and not estimate.lacking():
                 yield MeasuredServer(estimate, rows, rows[0].server)
 
-    def _server_fit(self, env: str, servers: dict[str, list[MeasuredServer]]) -> ServerFit:
-        """Fit the steps of all engines' servers, and then this engine's own."""
+    def _server_fit(
+        self, env: str, peers: list["_GpuFitter"], without: WholeModel | None = None
+    ) -> ServerFit:
+        """Fit the steps of all servers, then this engine's on every GPU, and then those here."""
         lender = self._lender(self._fitter.engines[env][0])
-        prior = lender[1].server if lender else ServerFit(gpu=self._gpu.gpu)
-        fit = server_fits.fit_steps([x for own in servers.values() for x in own], prior)
-        return server_fits.fit_engine(servers[env], fit) if servers[env] else fit
+        fit = lender[1].server if lender else ServerFit(gpu=self._gpu.gpu)
+        fit = server_fits.fit_steps(_fitted_to(peers, self._fitter.engines, without), fit)
+        for gpus in dict.fromkeys([tuple(peers), (self,)]):
+            if servers := _fitted_to(gpus, [env], without):
+                fit = server_fits.fit_engine(servers, fit)
+        return fit
 
-    def _accuracy(self, env: str, servers: dict[str, list[MeasuredServer]]) -> Accuracy | None:
+    def _accuracy(self, env: str, peers: list["_GpuFitter"]) -> Accuracy | None:
         """Estimate each model from a fit without its servers, nor its shapes if others remain."""
         misses: dict[str, list[float]] = defaultdict(list)
-        models = {server.estimate.model.name: server.estimate.model for server in servers[env]}
+        models = {x.estimate.model.name: x.estimate.model for x in self.servers(env)}
+        has_lender = bool(self._lender(self._fitter.engines[env][0]))
         for name, model in models.items():
-            again = {x: list(self._servers(x, self._kernels(x, model))) for x in servers}
-            others = {
-                x: [y for y in own if y.estimate.model.name != name] for x, own in again.items()
-            }
-            has_lender = bool(self._lender(self._fitter.engines[env][0]))
-            if not (has_lender or any(others.values())):
+            if not (has_lender or _fitted_to(peers, self._fitter.engines, model)):
                 return None
-            fit = self._server_fit(env, others)
-            for server in (x for x in again[env] if x.estimate.model.name == name):
+            fit = self._server_fit(env, peers, model)
+            # Another engine's servers say nothing of this one's graphs and reserve.
+            knows_engine = has_lender or _fitted_to(peers, [env], model)
+            for server in (x for x in self.servers(env, model) if x.estimate.model.name == name):
                 limited = replace(fit, step_tokens=server.facts.step_tokens)
                 for what, ratio in server.ratios(limited):
-                    # Another engine's servers say nothing of this one's graphs and reserve.
-                    if has_lender or others[env] or what not in _OF_THE_ENGINE:
+                    if knows_engine or what not in _OF_THE_ENGINE:
                         misses[what].append(abs(ratio - 1))
         found = {
             what: Miss(mean=statistics.mean(own), worst=max(own), count=len(own))
@@ -186,6 +190,14 @@ class _GpuFitter:
         return Accuracy(
             gpu=self._gpu.gpu, models=sorted(models), **{x: found.get(x) for x in names}
         )
+
+
+def _fitted_to(
+    gpus: Iterable[_GpuFitter], envs: Collection[str], without: WholeModel | None
+) -> list[MeasuredServer]:
+    """Give these engines' servers on these GPUs, but for a model's."""
+    servers = (x for gpu in gpus for env in envs for x in gpu.servers(env, without))
+    return [x for x in servers if not (without and x.estimate.model.name == without.name)]
 
 
 def _of_others(cells: list[TimedCell], model: WholeModel | None) -> list[TimedCell]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from narrowbench.reports.analysis.advice.engines import EngineSpec
@@ -15,6 +15,11 @@ from narrowbench.reports.analysis.estimate.work import attention_kind, kernel_na
 _EXPANDED_HEAD = 160
 # An engine's reserve was measured on a large GPU. On a small one, it takes smaller steps.
 _MOST_RESERVED = 0.2
+# After a rest, a GPU runs at full clocks for about this long before its power limit holds it back.
+_BURST_US = 20_000
+# Their lone layers leave out the cast, which reads each token twice: for its scale, and to cast it.
+_SCALED_BY_TOKEN = ("fp8-channel", "int8-channel")
+_SMALL_KERNELS = 5  # Of a usual block: two norms, the rotation, the activation and one more.
 
 # A kernel, its case, and how often a step runs it.
 Call = tuple[str, dict[str, Any], float]
@@ -31,7 +36,13 @@ class EstimatedServer:
         return self._step_us(users, users) + self._attention_us(users, 1, context)
 
     def prefill_us(self, tokens: int) -> float:
-        """Give the device's time for one prompt, in as many steps as it takes."""
+        """Give the device's time for one prompt on an idle server."""
+        unlimited = replace(self.fit, server=replace(self.fit.server, slowdown=1))
+        rested_us = replace(self, fit=unlimited)._sustained_prefill_us(tokens)
+        limited = max(0, 1 - _BURST_US / rested_us)
+        return rested_us + limited * (self._sustained_prefill_us(tokens) - rested_us)
+
+    def _sustained_prefill_us(self, tokens: int) -> float:
         steps = math.ceil(tokens / self.fit.server.step_tokens)
         return steps * self._step_us(tokens / steps, 1) + self._attention_us(1, tokens, tokens)
 
@@ -82,7 +93,9 @@ class EstimatedServer:
 
     @property
     def reserve_bytes(self) -> int:
-        return min(self.fit.server.reserve_bytes, round(_MOST_RESERVED * self.gpu.memory_bytes))
+        server, model = self.fit.server, self.model
+        usual = min(server.reserve_bytes, _MOST_RESERVED * self.gpu.memory_bytes)
+        return round(usual + server.format_reserves.get(model.format, 0) * model.weight_bytes)
 
     @property
     def free_bytes(self) -> int:
@@ -105,10 +118,14 @@ class EstimatedServer:
         model, server = self.model, self.fit.server
         # A block's two norms each read and write the residual and one more BF16 row.
         moved = 16 * model.hidden * model.blocks
-        moved += sum(2 * x.count * int(x.case["n"]) for x in model.layers if x.kind == "dense")
+        dense = [layer for layer in model.layers if layer.kind == "dense"]
+        cast = [layer for layer in dense if layer.format in _SCALED_BY_TOKEN]
+        moved += sum(2 * layer.count * int(layer.case["n"]) for layer in dense)
+        moved += sum(5 * layer.count * int(layer.case["k"]) for layer in cast)
+        blocks = model.blocks + sum(layer.count for layer in cast) / _SMALL_KERNELS
         rest_us = tokens * moved / (1e3 * self.gpu.ceilings.gb_s)
         products_us = self._time_us(self._products(tokens, sequences))
-        return products_us + model.blocks * server.block_us + rest_us
+        return products_us + blocks * server.block_us + rest_us
 
     def _attention_us(self, sequences: float, new: int, context: float) -> float:
         state_us = 2 * sequences * self.cache.state_bytes / (1e3 * self.gpu.ceilings.gb_s)

@@ -1,6 +1,7 @@
 """Fit the rest of a step to whole servers, and measure how far the estimates miss."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,8 @@ from narrowbench.reports.analysis.estimate.server import EstimatedServer
 # Each parameter, with a change of it that costs the fit as much as missing one step by 3%.
 _PARAMETERS = {"block_us": 5, "slowdown": 0.05}
 _LEAST, _PULL = (0, 1), 0.03
+# Of the weights. A smaller difference between reserves may be activations, and not the format.
+_LEAST_FORMAT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -76,12 +79,19 @@ def fit_engine(servers: list[MeasuredServer], prior: ServerFit) -> ServerFit:
         captured_tokens=min(server.facts.captured_tokens for server in servers),
         step_tokens=min(server.facts.step_tokens for server in servers),
     )
-    bare = replace(fit, host_block_us=0, reserve_bytes=0)
+    bare = replace(fit, host_block_us=0, reserve_bytes=0, format_reserves={})
     hosts = [time_us for server in servers for time_us in _host_block_us(server, bare)]
+    reserves = [(server.estimate.model, _reserve_bytes(server, bare)) for server in servers]
+    usual, shares = statistics.median_low(own for _, own in reserves), defaultdict(list)
+    for model, own in reserves:
+        if (share := (own - usual) / model.weight_bytes) > _LEAST_FORMAT_SHARE:
+            shares[model.format].append(share)
     return replace(
         fit,
         host_block_us=max(0, statistics.median_low(hosts)) if hosts else prior.host_block_us,
-        reserve_bytes=max(0, round(statistics.mean(_reserve_bytes(x, bare) for x in servers))),
+        reserve_bytes=max(0, round(usual)),
+        format_reserves=prior.format_reserves
+        | {format: statistics.mean(own) for format, own in shares.items()},
     )
 
 

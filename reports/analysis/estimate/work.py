@@ -49,7 +49,7 @@ def work_of(kernel: str, case: Mapping[str, Any]) -> Work:
 
 def _dense(format: str, case: Mapping[str, Any]) -> Work:
     m, n, k = case["m"], case["n"], case["k"]
-    cast = 3 * m * k if format == "fp8-block" else 0  # A server fuses the other formats' casts.
+    cast = 3 * m * k if format == "fp8-block" else 0  # Only its lone layer has the cast.
     streamed = n * k * bytes_of_a_weight(format, case) + 2 * m * (n + k)
     return Work(streamed, 2 * m * n * k, cast, 2 * n * k)
 

@@ -47,7 +47,7 @@ def test_a_llama_70b_in_fp8_needs_two_h100s_at_32k_tokens():
     assert "With an FP8 cache in vllm-0.36.0, it needs 1 GPU for 1 user." in text
     assert two["cache_users"] == two["cache_tokens"] // 32128 == 8
     assert "Left out: communication between GPUs" in text
-    assert "has been measured on the NVIDIA H100 80GB HBM3, so the error here may be" in text
+    assert "for 4 models left out of the fit, on the NVIDIA H100 80GB HBM3, the estimate" in text
 
 
 def test_each_format_has_its_size_and_its_error():

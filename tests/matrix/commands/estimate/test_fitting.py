@@ -79,6 +79,7 @@ def test_a_folder_gives_its_gpus_memory_and_rates_and_borrows_from_its_own_kind(
     # A decode reads 15.1 GB of weights at 800 GB/s, and then has its fixed costs.
     assert 18_900 < json.loads(result.stdout)[0]["decode_us"] < 24_000
     assert "Measured only on the NVIDIA H200, and scaled" in result.stderr
+    assert "has been measured on the New GPU, so the error here may be larger" in result.stderr
 
 
 def test_another_kind_of_gpu_borrows_no_kernel(tmp_path):
@@ -115,19 +116,51 @@ def test_the_shipped_calibrations_are_those_of_the_published_runs():
     assert made == close, "run nox -s publish"
 
 
+@pytest.mark.slow
+def test_a_models_servers_on_another_gpu_have_no_part_in_its_measured_error():
+    results = load_results(run_folders(PUBLISHED))
+
+    def slowed(row):
+        run = results.runs[row.run]
+        if not (row.is_server and "H100" in run.gpu and "30B" in run.question.model):
+            return row
+        return replace(row, kernels=[replace(x, end_us=9 * x.end_us) for x in row.kernels])
+
+    changed = replace(results, measurements=list(map(slowed, results.measurements)))
+    _, h200 = calibrations_of(changed, [])
+    # That is SGLang's only model on the H200.
+    vllm, sglang = (fit.accuracy.decode.mean for fit in h200.engines.values())
+    shipped = [fit.accuracy.decode.mean for fit in find_calibration("h200").engines.values()]
+    assert sglang == pytest.approx(shipped[1], rel=0.01)
+    assert vllm > 1.5 * shipped[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "env", "tokens", "field", "measured", "within"),
+    [
+        ("gpt-oss-20b", "sglang", 1000, "cache_tokens", 1_173_746, 0.02),  # It pads MXFP4.
+        ("Qwen3-14B-FP8-dynamic", "vllm", 8192, "prefill_us", 276_000, 0.08),  # With its casts.
+        ("meta-llama/Llama-3.1-8B-Instruct", "vllm", 1024, "prefill_us", 21_700, 0.1),  # A burst.
+    ],
+)
+def test_an_estimate_is_near_the_h100s_server(model, env, tokens, field, measured, within):
+    options = "--on=h100", f"--prompt-tokens={tokens}", "--format=json"
+    entries = json.loads(narrowbench("estimate", model, env, *options).stdout)
+    assert entries[0][field] == pytest.approx(measured, rel=within)
+
+
 def test_the_manual_gives_the_measured_error():
-    vllm, sglang = (fit.accuracy for fit in find_calibration("h200").engines.values())
-
-    def cell(miss):
-        return f"{100 * miss.mean:.2g}% ({100 * miss.worst:.2g}%)"
-
     page = (ROOT / "docs/published.md").read_text()
-    assert f"| vLLM | {cell(vllm.decode)} | {cell(vllm.prefill)} | " in page
-    assert f"| SGLang | {cell(sglang.decode)} | {cell(sglang.prefill)} | - | - |" in page
-    assert f"| {vllm.tokens_per_second.mean:.1%}, for Llama alone | " in page
-    assert f"| {vllm.cache_tokens.mean:.1%} ({vllm.cache_tokens.worst:.1%}) |" in page
+    for gpu in ("H100", "H200"):
+        fits = find_calibration(gpu).engines.values()
+        for engine, own in zip(("vLLM", "SGLang"), (fit.accuracy for fit in fits), strict=True):
+            misses = own.decode, own.prefill, own.tokens_per_second, own.cache_tokens
+            cells = " | ".join(f"{miss.mean:.1%} ({miss.worst:.0%})" for miss in misses)
+            assert f"| {gpu} | {engine} | {len(own.models)} | {cells} |" in page
+    vllm, readme = find_calibration("h100").engines["vllm-0.36.0"].accuracy, ROOT / "README.md"
+    assert f"real servers by {vllm.decode.mean:.0%} on average." in readme.read_text()
     mean, worst = vllm.prefill.mean, vllm.prefill.worst
-    assert f"by {mean:.0%} on average, and {worst:.0%} at worst" in (ROOT / "README.md").read_text()
+    assert f"by {mean:.0%} on average, and {worst:.0%} at worst" in readme.read_text()
 
 
 @pytest.mark.slow

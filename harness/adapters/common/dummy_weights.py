@@ -8,6 +8,10 @@ _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embedding)\.weight$")
 _ROUTER = re.compile(r"(^|\.)(gate|router)\.weight$")
 _ROUTER_BIAS = re.compile(r"(^|\.)(gate\.bias|router\.bias|e_score_correction_bias|expert_bias)$")
 _WEIGHT = re.compile(r"[._](q?weight|weight_packed)$")
+_SCALE = re.compile(r"weight_scale(?P<of_blocks>_inv)?$")
+_NORM = re.compile(r"norm\.weight$")
+# It gives quantised weights about the size of real ones, and is a normal number in FP8.
+_SCALE_EXPONENT, _E8M0_BIAS = -6, 127
 # Far above a block's output. Attention would otherwise soon make a prompt's tokens all alike.
 _ROUTED_EMBEDDING = 1024
 _UNDER_TWO = 0b1011_1111  # Of an FP8 code. That also rules out NaN.
@@ -17,14 +21,22 @@ _UNDER_TWO = 0b1011_1111  # Of an FP8 code. That also rules out NaN.
 def redraw(model: torch.nn.Module) -> None:
     """Spread the tokens over the experts, and give quantised weights random bits.
 
-    An engine leaves a router's bias to send every token the same way. It also leaves some formats
-    at zero, where a GPU draws less power, and so runs faster.
+    An engine leaves a router's bias to send every token the same way. It may also leave weights at
+    zero, or norms so small that an FP8 cache holds zeros. A GPU then draws less power, and runs
+    faster.
     """
     has_routers = bool(routers(model))
     for seed, (name, parameter) in enumerate(model.named_parameters()):
         data, generator = parameter.data, torch.Generator(parameter.device).manual_seed(seed)
         if _ROUTER_BIAS.search(name):
             data.zero_()
+        elif _NORM.search(name):
+            data.fill_(1)
+        elif scale := _SCALE.search(name):
+            if data.dtype == torch.uint8:
+                data.fill_(_E8M0_BIAS + _SCALE_EXPONENT)
+            elif scale["of_blocks"] or data.itemsize == 1:  # Both engines draw the others small.
+                data.fill_(2**_SCALE_EXPONENT)
         elif is_quantised(data):
             if _WEIGHT.search(name):
                 _fill_bits(data, generator)

@@ -170,13 +170,30 @@ def test_a_prompts_tokens_stay_apart_in_deep_blocks_whose_weights_are_large():
 )
 def test_quantised_weights_that_an_engine_left_at_zero_get_random_bits(name, dtype):
     layer = torch.nn.Module()
-    for own in (name, "weight_scale", "weight_g_idx"):
+    for own in (name, "weight_zero_point", "weight_g_idx"):
         layer.register_parameter(own, torch.nn.Parameter(torch.zeros(64, 64, dtype=dtype), False))
     redraw(torch.nn.ModuleDict({"proj": layer}))
     weight, *others = (x.view(torch.uint8) for x in layer.parameters())
     assert len(weight.unique()) >= 128
     assert getattr(layer, name).float().isfinite().all()
     assert not any(x.any() for x in others)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "left", "drawn"),
+    [
+        ("weight_scale_inv", torch.float32, 1, 2**-6),
+        ("w13_weight_scale", torch.uint8, 127, 121),
+        ("w2_weight_scale", torch.float8_e4m3fn, 0, 2**-6),
+        ("weight_scale", torch.float32, 2**-11, 2**-11),  # INT8's codes are large.
+        ("weight", torch.bfloat16, 2**-11, 1),
+    ],
+)
+def test_scales_and_norms_keep_activations_in_range(name, dtype, left, drawn):
+    layer = torch.nn.Module()
+    layer.register_parameter(name, torch.nn.Parameter(torch.full([4], left).to(dtype), False))
+    redraw(torch.nn.ModuleDict({"input_layernorm" if name == "weight" else "proj": layer}))
+    assert getattr(layer, name).float().tolist() == [drawn] * 4
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from narrowbench.harness.records.results import (
 from narrowbench.harness.records.text import counted
 from narrowbench.matrix.base import paths, terminal
 from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.environments.locks import stored_lock
 from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix, load_matrix
 from narrowbench.matrix.catalog.inputs import tensor_files
@@ -36,6 +37,7 @@ from narrowbench.matrix.execution.store import USER_FOLDER
 from narrowbench.matrix.planning.rounds import choose_cap, in_rounds, require_within_limit
 from narrowbench.matrix.planning.run_spec import RunSpec
 from narrowbench.matrix.runners.choice import parse_interpreters
+from narrowbench.reports.analysis.advice.server_results import choices_of
 from narrowbench.reports.analysis.report import Report
 from narrowbench.reports.compare import as_reproduction, compare
 from narrowbench.reports.compare.sides import Side, find_environment, side_of
@@ -140,7 +142,9 @@ def _require_known(run: Run, cells: list[Cell], matrix: Matrix) -> None:
         raise UsageError("the run's plan has no first round")
     envs = {env.name for env in run.environments}
     for cell in cells:
-        if cell.impl not in matrix.implementations.get(cell.op, {}):
+        if cell.is_server:
+            _require_known_server(run, cell, cells)
+        elif cell.impl not in matrix.implementations.get(cell.op, {}):
             raise UsageError(
                 f"the plan has {cell.impl} for {cell.op}, which this narrowbench lacks; it was "
                 f"made by {run.narrowbench_version}, commit {run.narrowbench_commit or 'unknown'}"
@@ -151,6 +155,17 @@ def _require_known(run: Run, cells: list[Cell], matrix: Matrix) -> None:
     is_known = method.timer in TIMERS and method.cache in get_args(Cache)
     if not (is_known and method.power in get_args(Power)) and method != METHODS["cpu"]:
         raise UsageError(f"this narrowbench cannot measure with {method}")
+
+
+def _require_known_server(run: Run, cell: Cell, cells: list[Cell]) -> None:
+    """Refuse any flag that `advise` could not give, since one might open a port or run code."""
+    vendor = next((env.vendor for env in run.environments if env.name == cell.env), "")
+    engine, is_alone = load_engines().engines.get(vendor), len({x.impl for x in cells}) == 1
+    if not (engine and is_alone and run.question and run.question.files):
+        raise UsageError(f"the plan has the server {cell.impl}, but not as a run of one model")
+    for flag, value in choices_of(cell.impl).items():
+        if not engine.has_choice(flag, value):
+            raise UsageError(f"the plan's server has {flag} {value}, which `advise` never gives")
 
 
 def _environments(run: Run, matrix: Matrix) -> list[Environment]:

@@ -190,7 +190,9 @@ def _judge(old: Row, new: Row, ratio: noise.Estimate | None, tested: float, limi
     # Only cells that differ in nothing have a ratio.
     differing = [] if ratio else _differences(old, new, _IDENTITY)
     error, earlier = new["kernel_error"], old["kernel_error"]
-    if "input_digest" not in differing and error > max(_ERROR_GROWTH * earlier, _ERROR_FLOOR):
+    # A server's rows have no error.
+    has_errors = None not in (error, earlier) and "input_digest" not in differing
+    if has_errors and error > max(_ERROR_GROWTH * earlier, _ERROR_FLOOR):
         reason = f"kernel error rose from {earlier:.3g} to {error:.3g}"
         return Judged(old, new, Verdict.LESS_ACCURATE, reason, *figures)
     if ratio is None:

@@ -19,6 +19,7 @@ from narrowbench.matrix.planning.server_rounds import server_job
 from narrowbench.reports.analysis.advice.server_results import choices_of
 from narrowbench.reports.results.load import load_results
 from tests.matrix.advice.races import H100, QWEN, STEADY, plan, race, taking
+from tests.support import narrowbench
 
 SERVE = f"vllm serve {QWEN}"
 GRAPHS = "--compilation-config.max_prefill_cudagraph_capture_tokens"
@@ -369,3 +370,13 @@ def test_a_search_in_which_no_backend_stays_is_foreseen_whole(tmp_path, gain):
     assert len(seen[0]) == 6
     assert [own[0] for own in seen] == starts
     assert seen[4] == starts[4:]  # Those of --verify.
+
+
+@pytest.mark.parametrize(("gain", "status"), [(2, 3), (1.5, 1)])
+def test_compare_judges_the_servers_of_two_runs(tmp_path, gain, status):
+    for name, own in (("old", 2), ("new", gain)):
+        race(tmp_path / name, {}, order(verifies=True), server=server({GRAPHS: own}))
+    result = narrowbench("compare", tmp_path / "old", tmp_path / "new")
+    # The cells that had one round cannot be judged.
+    assert result.returncode == status, result.stderr
+    assert ("13 same, 1 slower" if status == 1 else "14 same") in result.stdout

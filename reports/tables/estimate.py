@@ -50,7 +50,7 @@ def _servers(estimate: ModelEstimate) -> Table:
         [x.env, str(x.users), *_memory(x, is_asked=estimate.has_given_sizes), *_times(x)]
         for x in shown
     ]
-    firsts = [engine.entries[0] for engine in estimate.engines]
+    firsts = [next(x for x in shown if x.env == engine.env) for engine in estimate.engines]
     kept = joined([f"{x.env} keeps {gib(x.reserve_bytes)}" for x in firsts])
     caption = (
         f"GPUs is the tensor-parallel (TP) size. Each has {gib(firsts[0].memory_bytes)} GiB, of "
@@ -207,6 +207,12 @@ def limits(estimate: ModelEstimate) -> Iterator[str]:
         yield (
             f"Far outside what was measured, so the error may be larger: {kernel} with {axis} = "
             f"{size}, against {measured}."
+        )
+    for engine in (engine for engine in engines if engine.format_reserve):
+        yield (
+            f"{engine.env}: its reserve has {engine.format_reserve:.0%} of the weights for padding "
+            f"and copies, as a measured server in {engine.entries[0].format} needed. For another "
+            "model, that is an extrapolation."
         )
     for engine in (engine for engine in engines if engine.lacks_longest):
         yield (

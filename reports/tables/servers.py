@@ -10,6 +10,10 @@ from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
 
 _KEYS = ["Model", "Server", "Start"]
+_FIRST_DRAW = (
+    " These dummy weights flatter a quantised model: SGLang's were mostly zeros, and vLLM's in FP8 "
+    "sent a prompt's tokens to too few experts."
+)
 
 
 def server_tables(results: Results) -> list[Table]:
@@ -36,7 +40,7 @@ def server_tables(results: Results) -> list[Table]:
         ]
 
     loads = [*_KEYS, "Users", "Tokens in", "Out", "Tokens a second", "First token, ms"]
-    loads += ["Each token, ms", "Cache, tokens"]
+    loads += ["Each token, ms", "Cache, tokens", "Start-up, s"]
     steps = [*_KEYS, "Sequences", "New tokens", "Context", "On the GPU, ms", "Wall clock, ms"]
     return [
         Table(
@@ -45,7 +49,8 @@ def server_tables(results: Results) -> list[Table]:
             cells(SERVING),
             range(2, len(loads)),
             "On dummy weights. Each user sends a new request as soon as the last is answered. A "
-            "rate that never settled is given as the range of its last windows.",
+            "rate that never settled is given as the range of its last windows. Start-up "
+            "includes any compiling." + _FIRST_DRAW * any(row.op_revision == 1 for row in rows),
         ),
         Table(
             "Single steps",
@@ -67,4 +72,5 @@ def _times(row: Measurement) -> list[str]:
         " to ".join(figures.figure(1e6 / own) for own in times),
         *map(figures.figure, (row.latency.first_token_ms, row.latency.token_ms)),
         str(row.server.cache_tokens),
+        f"{row.server.start_s:.0f}",
     ]

@@ -20,6 +20,7 @@ from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.commands.advise.files import advice_of, open_evidence
 from narrowbench.matrix.commands.publish import publications, published_files
 from narrowbench.matrix.commands.report import open_report
+from narrowbench.reports.analysis.advice.server_results import choices_of
 from narrowbench.reports.analysis.attention_sums import attention_sums
 from narrowbench.reports.compare import compare
 from narrowbench.reports.compare.sides import open_side
@@ -230,13 +231,19 @@ def test_the_manual_quotes_the_published_gemms():
     assert all(line.items() <= published[line["Shape"]].items() for line in quoted)
 
 
-def test_the_readme_quotes_the_published_advice():
-    parts = (ROOT / "README.md").read_text().split("\n## ")
-    (part,) = (part for part in parts if "/advice.md)" in part)
-    (link,) = re.findall(r"\(([^(]*/advice.md)\)", part)
-    figures = re.findall(r"from \S+% to \S+%|\d\.\d\dx|--moe-backend \w+", part)
-    assert len(figures) >= 3
-    assert all(figure in (ROOT / link).read_text() for figure in figures)
+def test_the_readme_and_the_manual_quote_the_published_gain_from_graphs():
+    (loads,) = tables((PUBLISHED / "h100/servers/report.md").read_text(), plain=False)["Under load"]
+    default, graphs = (line for line in loads if "30B" in line["Model"])
+    quoted, _ = tables((ROOT / "docs/published.md").read_text(), plain=False)["Advice"]
+    for ours, theirs in zip(quoted, (default, graphs), strict=True):
+        assert {x: ours[x] for x in ours if x != "Flags"}.items() <= theirs.items()
+    readme = (ROOT / "README.md").read_text()
+    assert f"{graphs['Tokens a second']} against {default['Tokens a second']}" in readme
+    flags = (f"{flag} {value}" for flag, value in choices_of(graphs["Server"]).items())
+    assert f"vllm serve {graphs['Model']} {' '.join(flags)}\n" in readme
+    assert (
+        f"cost {1 - int(graphs['Cache, tokens']) / int(default['Cache, tokens']):.0%} of" in readme
+    )
 
 
 def cache_rows(run):

@@ -64,6 +64,10 @@ def preview(spec: RunSpec) -> None:
         for flag in engine.flags:
             if values := [x.value for x in flag.backends if planned & x.impls.items()]:
                 terminal.say(f"  It would try {flag.name}: {', '.join(dict.fromkeys(values))}")
+        if spec.question.files and (
+            sizes := [x for x in (engine.graph_flag, engine.step_flag) if x]
+        ):
+            terminal.say(f"  If a server's steps call for it, it would raise {' or '.join(sizes)}")
     if spec.question.files and (traffic := spec.question.traffic):
         terminal.say(
             "After the lone layers, it would start a few real servers on dummy weights, for one to "

@@ -76,7 +76,9 @@ class EstimatedServer:
         """Give the host's time for a step that is not in a CUDA graph."""
         calls = [*self._products(1, 1), *self._attention(1, 2, 2)]
         launches = sum(count * self.fit.kernels[kernel].host_us for kernel, _, count in calls)
-        return launches + self.model.blocks * self.fit.server.host_block_us
+        server = self.fit.server
+        block_us = server.format_host_us.get(self.model.format, server.host_block_us)
+        return launches + self.model.blocks * block_us
 
     def calls(self, users: int, prompt: int, context: int) -> list[Call]:
         """Give those of a decode and of a prefill, as far as their kernels or sizes differ."""

@@ -14,13 +14,15 @@ from narrowbench.harness.records.results import Measurement
 from narrowbench.harness.records.servers import ServerFacts
 from narrowbench.reports.analysis.advice.step_parts import device_us, waits_for_host
 from narrowbench.reports.analysis.estimate.calibration import ServerFit
+from narrowbench.reports.analysis.estimate.model import WholeModel
 from narrowbench.reports.analysis.estimate.server import EstimatedServer
 
 # Each parameter, with a change of it that costs the fit as much as missing one step by 3%.
 _PARAMETERS = {"block_us": 5, "slowdown": 0.05}
 _LEAST, _PULL = (0, 1), 0.03
-# Of the weights. A smaller difference between reserves may be activations, and not the format.
-_LEAST_FORMAT_SHARE = 0.1
+# A format gets its own figure only this far beyond the usual, since models differ a little anyway.
+_FORMAT_HOST = 1.5  # Times the usual.
+_FORMAT_RESERVE = 0.1  # Of the weights.
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,11 @@ class MeasuredServer:
         for row in self.steps:
             phase = "decode" if row.case["q"] == 1 else "prefill"
             yield phase, _step_us(estimate, row) / device_us(row)
-        # A load with a note never settled.
-        for row in (row for row in self.rows if row.op == SERVING and not row.notes):
+        for row in (row for row in self.rows if row.op == SERVING):
             rate = estimate.tokens_per_second(*map(int, row.parts.sizes.values()))
-            yield "tokens_per_second", rate * statistics.median(row.samples_us) / 1e6
+            # A load with a note never settled. Its last window had the least left to compile.
+            token_us = row.samples_us[-1] if row.notes else statistics.median(row.samples_us)
+            yield "tokens_per_second", rate * token_us / 1e6
         yield "cache_tokens", estimate.cache_tokens / self.facts.cache_tokens
 
 
@@ -79,20 +82,27 @@ def fit_engine(servers: list[MeasuredServer], prior: ServerFit) -> ServerFit:
         captured_tokens=min(server.facts.captured_tokens for server in servers),
         step_tokens=min(server.facts.step_tokens for server in servers),
     )
-    bare = replace(fit, host_block_us=0, reserve_bytes=0, format_reserves={})
-    hosts = [time_us for server in servers for time_us in _host_block_us(server, bare)]
+    bare = replace(fit, host_block_us=0, format_host_us={}, reserve_bytes=0, format_reserves={})
+    hosts = [(x.estimate.model, time_us) for x in servers for time_us in _host_block_us(x, bare)]
+    host_us = statistics.median_low([own for _, own in hosts] or [prior.host_block_us])
     reserves = [(server.estimate.model, _reserve_bytes(server, bare)) for server in servers]
-    usual, shares = statistics.median_low(own for _, own in reserves), defaultdict(list)
-    for model, own in reserves:
-        if (share := (own - usual) / model.weight_bytes) > _LEAST_FORMAT_SHARE:
-            shares[model.format].append(share)
+    reserve = statistics.median_low(own for _, own in reserves)
+    shares = [(model, (own - reserve) / model.weight_bytes) for model, own in reserves]
     return replace(
         fit,
-        host_block_us=max(0, statistics.median_low(hosts)) if hosts else prior.host_block_us,
-        reserve_bytes=max(0, round(usual)),
-        format_reserves=prior.format_reserves
-        | {format: statistics.mean(own) for format, own in shares.items()},
+        host_block_us=max(0, host_us),
+        format_host_us=prior.format_host_us | _by_format(hosts, _FORMAT_HOST * max(0, host_us)),
+        reserve_bytes=max(0, round(reserve)),
+        format_reserves=prior.format_reserves | _by_format(shares, _FORMAT_RESERVE),
     )
+
+
+def _by_format(values: list[tuple[WholeModel, float]], least: float) -> dict[str, float]:
+    """Give the mean for each format of weights, where that is above `least`."""
+    found = defaultdict(list)
+    for model, value in values:
+        found[model.format].append(value)
+    return {name: mean for name, own in found.items() if (mean := statistics.mean(own)) > least}
 
 
 def _step_us(estimate: EstimatedServer, row: Measurement) -> float:

@@ -147,5 +147,6 @@ def test_advise_lists_only_the_flags_that_the_model_has_layers_for(dry_run):
         dry_run("advise", model, "vllm").err for model in ("Qwen3-30B-A3B-FP8", "Qwen3-8B")
     )
     assert "It would try --moe-backend: triton, deep_gemm, " in experts
+    assert "it would raise --compilation-config.max_prefill_cudagraph_capture_tokens or" in experts
     assert "It would try --attention-backend: FLASH_ATTN, TRITON_ATTN\n" in dense
     assert "--moe-backend" not in dense

@@ -1,6 +1,7 @@
 """The fits behind the estimates, and their error on real servers."""
 
 import json
+import lzma
 import shutil
 from dataclasses import asdict, replace
 
@@ -138,13 +139,14 @@ def test_a_models_servers_on_another_gpu_have_no_part_in_its_measured_error():
 @pytest.mark.parametrize(
     ("model", "env", "tokens", "field", "measured", "within"),
     [
+        ("gpt-oss-20b", "vllm", 1000, "tokens_per_second", 1270, 0.2),  # MXFP4's host time.
         ("gpt-oss-20b", "sglang", 1000, "cache_tokens", 1_173_746, 0.02),  # It pads MXFP4.
         ("Qwen3-14B-FP8-dynamic", "vllm", 8192, "prefill_us", 276_000, 0.08),  # With its casts.
         ("meta-llama/Llama-3.1-8B-Instruct", "vllm", 1024, "prefill_us", 21_700, 0.1),  # A burst.
     ],
 )
 def test_an_estimate_is_near_the_h100s_server(model, env, tokens, field, measured, within):
-    options = "--on=h100", f"--prompt-tokens={tokens}", "--format=json"
+    options = "--on=h100", f"--prompt-tokens={tokens}", "--users=32", "--format=json"
     entries = json.loads(narrowbench("estimate", model, env, *options).stdout)
     assert entries[0][field] == pytest.approx(measured, rel=within)
 
@@ -155,12 +157,14 @@ def test_the_manual_gives_the_measured_error():
         fits = find_calibration(gpu).engines.values()
         for engine, own in zip(("vLLM", "SGLang"), (fit.accuracy for fit in fits), strict=True):
             misses = own.decode, own.prefill, own.tokens_per_second, own.cache_tokens
-            cells = " | ".join(f"{miss.mean:.1%} ({miss.worst:.0%})" for miss in misses)
+            cells = " | ".join(f"{100 * x.mean:.2g}% ({100 * x.worst:.2g}%)" for x in misses)
             assert f"| {gpu} | {engine} | {len(own.models)} | {cells} |" in page
-    vllm, readme = find_calibration("h100").engines["vllm-0.36.0"].accuracy, ROOT / "README.md"
-    assert f"real servers by {vllm.decode.mean:.0%} on average." in readme.read_text()
-    mean, worst = vllm.prefill.mean, vllm.prefill.worst
-    assert f"by {mean:.0%} on average, and {worst:.0%} at worst" in readme.read_text()
+    vllm = find_calibration("h100").engines["vllm-0.36.0"].accuracy
+    readme = " ".join((ROOT / "README.md").read_text().split())
+    misses = vllm.decode, vllm.prefill, vllm.tokens_per_second
+    means = "by {:.0%} on average, their prefills by {:.0%} and their tokens a second by {:.0%}."
+    assert means.format(*(miss.mean for miss in misses)) in readme
+    assert "were {:.0%}, {:.0%} and {:.0%}.".format(*(miss.worst for miss in misses)) in readme
 
 
 @pytest.mark.slow
@@ -176,3 +180,36 @@ def test_a_report_of_servers_has_their_figures_and_a_range_for_a_rate_that_never
     text = (PUBLISHED / "h200/servers/report.md").read_text()
     assert "| sglang/default | 1 | 32 | 1000 | 128 | 2108 | 50.3 | 14.9 | 1053530 |" in text
     assert "| vllm/default | 1 | 32 | 1000 | 128 | 515 to 1142 |" in text
+
+
+def test_a_measured_gain_from_graphs_replaces_the_lone_layers_advice():
+    text = narrowbench("estimate", "Qwen3-30B-A3B-FP8", "vllm", "--on=h100").stdout
+    (line,) = (line for line in text.splitlines() if line.startswith("vllm serve"))
+    assert line.split()[3:] == [
+        *("--compilation-config.max_prefill_cudagraph_capture_tokens", "4096"),
+        *("--gpu-memory-utilization", "0.9", "Real", "servers"),
+    ]
+
+
+def test_a_formats_reserve_is_that_of_the_shown_tp_size_and_is_called_an_extrapolation():
+    text = narrowbench("estimate", "gpt-oss-120b", "sglang", "--on=h100", "--users=16").stdout
+    assert "sglang-0.5.23 keeps 23.8 for itself" in text  # 14.6, and 30% of half the weights.
+    assert "For another model, that is an extrapolation." in text
+
+
+@pytest.mark.parametrize(
+    ("flag", "refusal"),
+    [
+        ("gpu-memory-utilization=0.9", None),
+        ("host=0.0.0.0", "the plan's server has --host 0.0.0.0, which `advise` never gives"),
+        ("gpu-memory-utilization=1.0", "--gpu-memory-utilization 1.0, which `advise` never gives"),
+    ],
+)
+def test_a_servers_run_is_reproduced_only_with_flags_that_advise_gives(tmp_path, flag, refusal):
+    shutil.copytree(PUBLISHED / "h100/servers/qwen3-30b-a3b-fp8-vllm-graphs", tmp_path / "run")
+    for file in (tmp_path / "run").glob("*.jsonl.xz"):
+        text = lzma.decompress(file.read_bytes()).decode()
+        file.write_bytes(lzma.compress(text.replace("gpu-memory-utilization=0.9", flag).encode()))
+    result = narrowbench("reproduce", tmp_path / "run", "--dry-run")
+    assert result.returncode == (2 if refusal else 0), result.stderr
+    assert (refusal or "This repeats 4 cells in 3 rounds") in result.stderr

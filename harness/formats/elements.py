@@ -7,6 +7,7 @@ from torch import Tensor
 
 from narrowbench.harness.formats.layouts import pack_nibbles, unpack_nibbles
 
+E8M0_BIAS = 127  # A scale of 2 ** e is stored as the byte e + 127.
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 

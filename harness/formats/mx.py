@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from narrowbench.harness.formats.blocks import block_amax, per_tile, scaled, tiled, untiled
-from narrowbench.harness.formats.elements import Element, power_of_two
+from narrowbench.harness.formats.elements import E8M0_BIAS, Element, power_of_two
 
-_BIAS = 127
 _NAN_BYTE = 255
 
 
@@ -54,7 +53,7 @@ def quantize_mx(
     values = torch.where(per_tile(finite), tiles / per_tile(power_of_two(exponent)), 0)
     return MxTensor(
         data=element.encode(element.round(untiled(values, x.shape))),
-        scales=torch.where(finite, exponent + _BIAS, _NAN_BYTE).to(torch.uint8),
+        scales=torch.where(finite, exponent + E8M0_BIAS, _NAN_BYTE).to(torch.uint8),
         element=element,
         block_size=block_size,
         dim=dim,
@@ -72,8 +71,10 @@ def block_exponents(element: Element, amax: Tensor, scaling: str) -> Tensor:
     exponent = exponent - top_exponent
     if scaling == "rceil":
         exponent += mantissa > top_mantissa
-    return torch.where(amax == 0, -_BIAS, exponent).clamp_(-_BIAS, _BIAS)
+    return torch.where(amax == 0, -E8M0_BIAS, exponent).clamp_(-E8M0_BIAS, E8M0_BIAS)
 
 
 def decode_e8m0(scale_bytes: Tensor) -> Tensor:
-    return power_of_two(scale_bytes.long() - _BIAS).masked_fill_(scale_bytes == _NAN_BYTE, math.nan)
+    return power_of_two(scale_bytes.long() - E8M0_BIAS).masked_fill_(
+        scale_bytes == _NAN_BYTE, math.nan
+    )

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from narrowbench.harness.formats.elements import E2M1, power_of_two
+from narrowbench.harness.formats.elements import E2M1, E8M0_BIAS, power_of_two
 from narrowbench.harness.records.tensors import Packing
 
-_E8M0_BIAS, _INT4_ZERO = 127, 8
+_INT4_ZERO = 8
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # The nibble that holds each of a word's values.
 
 
@@ -28,7 +28,7 @@ def dequantize_stored(
     if zeros is not None:
         values = values - spread(zeros.float())
     if scales.dtype == torch.uint8:
-        scales = power_of_two(scales.long() - _E8M0_BIAS)
+        scales = power_of_two(scales.long() - E8M0_BIAS)
     scales = scales.float()
     if "factor" in pieces:
         scales = scales * pieces["factor"].float().reshape(())

@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from narrowbench.harness.formats.blocks import block_amax, per_tile, tiled, untiled
-from narrowbench.harness.formats.elements import E2M1, E4M3, power_of_two
+from narrowbench.harness.formats.elements import E2M1, E4M3, E8M0_BIAS, power_of_two
 from narrowbench.harness.formats.layouts import pack_nibbles, unpack_nibbles
 from narrowbench.harness.formats.mx import quantize_mx
 from narrowbench.harness.formats.nvfp4 import quantize_nvfp4
@@ -16,7 +16,6 @@ from narrowbench.harness.records.operations.int4 import GROUP_SIZE, SYMMETRIC, W
 
 INT4_ZERO = 8  # The stored nibble of the code 0, unless each group has its own.
 INT4_TOP = 15
-_E8M0_BIAS = 127
 _WHOLE = 0  # As the side of a block: the whole side of the matrix.
 
 
@@ -119,7 +118,7 @@ class Weights:
             return values
         scales = self.scales.float()
         if self.scales.dtype == torch.uint8:
-            scales = power_of_two(self.scales.long() - _E8M0_BIAS).float()
+            scales = power_of_two(self.scales.long() - E8M0_BIAS).float()
         if self.global_scales is not None:
             scales = scales * self.global_scales[..., None, None]
         down, across = scales.shape[-2:]
@@ -189,7 +188,7 @@ def from_codes(form: WeightFormat, codes: Tensor, scales: Tensor, generator: Gen
         return _from_groups(form, groups, zeros, scales.to(form.scale_dtype))
     weights = Weights(form.name, form.encode(codes), scheme=form.scheme)
     if form.name == "mxfp4":
-        return replace(weights, scales=(torch.frexp(scales).exponent + _E8M0_BIAS - 1).byte())
+        return replace(weights, scales=(torch.frexp(scales).exponent + E8M0_BIAS - 1).byte())
     if form.name == "nvfp4":
         factor = scales.max() / 256  # As in a checkpoint, the largest scale is near E4M3's top.
         return replace(weights, scales=(scales / factor).to(form.scale_dtype), global_scales=factor)

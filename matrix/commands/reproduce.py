@@ -140,10 +140,10 @@ def _require_known(run: Run, cells: list[Cell], matrix: Matrix) -> None:
     """Refuse a plan that names what this narrowbench lacks, since the folder may be anyone's."""
     if not cells:
         raise UsageError("the run's plan has no first round")
-    envs = {env.name for env in run.environments}
+    envs, impls = {env.name for env in run.environments}, {cell.impl for cell in cells}
     for cell in cells:
         if cell.is_server:
-            _require_known_server(run, cell, cells)
+            _require_known_server(run, cell, is_alone=len(impls) == 1)
         elif cell.impl not in matrix.implementations.get(cell.op, {}):
             raise UsageError(
                 f"the plan has {cell.impl} for {cell.op}, which this narrowbench lacks; it was "
@@ -157,10 +157,10 @@ def _require_known(run: Run, cells: list[Cell], matrix: Matrix) -> None:
         raise UsageError(f"this narrowbench cannot measure with {method}")
 
 
-def _require_known_server(run: Run, cell: Cell, cells: list[Cell]) -> None:
+def _require_known_server(run: Run, cell: Cell, *, is_alone: bool) -> None:
     """Refuse any flag that `advise` could not give, since one might open a port or run code."""
     vendor = next((env.vendor for env in run.environments if env.name == cell.env), "")
-    engine, is_alone = load_engines().engines.get(vendor), len({x.impl for x in cells}) == 1
+    engine = load_engines().engines.get(vendor)
     if not (engine and is_alone and run.question and run.question.files):
         raise UsageError(f"the plan has the server {cell.impl}, but not as a run of one model")
     for flag, value in choices_of(cell.impl).items():

@@ -4,6 +4,8 @@ import re
 
 import torch
 
+from narrowbench.harness.formats.elements import E8M0_BIAS
+
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embedding)\.weight$")
 _ROUTER = re.compile(r"(^|\.)(gate|router)\.weight$")
 _ROUTER_BIAS = re.compile(r"(^|\.)(gate\.bias|router\.bias|e_score_correction_bias|expert_bias)$")
@@ -11,7 +13,7 @@ _WEIGHT = re.compile(r"[._](q?weight|weight_packed)$")
 _SCALE = re.compile(r"weight_scale(?P<of_blocks>_inv)?$")
 _NORM = re.compile(r"norm\.weight$")
 # It gives quantised weights about the size of real ones, and is a normal number in FP8.
-_SCALE_EXPONENT, _E8M0_BIAS = -6, 127
+_SCALE_EXPONENT = -6
 # Far above a block's output. Attention would otherwise soon make a prompt's tokens all alike.
 _ROUTED_EMBEDDING = 1024
 _UNDER_TWO = 0b1011_1111  # Of an FP8 code. That also rules out NaN.
@@ -34,7 +36,7 @@ def redraw(model: torch.nn.Module) -> None:
             data.fill_(1)
         elif scale := _SCALE.search(name):
             if data.dtype == torch.uint8:
-                data.fill_(_E8M0_BIAS + _SCALE_EXPONENT)
+                data.fill_(E8M0_BIAS + _SCALE_EXPONENT)
             elif scale["of_blocks"] or data.itemsize == 1:  # Both engines draw the others small.
                 data.fill_(2**_SCALE_EXPONENT)
         elif is_quantised(data):

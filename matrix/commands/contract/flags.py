@@ -28,10 +28,7 @@ def command_lines(engine: EngineSpec) -> dict[str, list[str]]:
     Any folder is a model here.
     """
     parts = [engine.sharing(tp_size=2, ep_size=2), ["--revision", "main", "--trust-remote-code"]]
-    parts += [[flag.name, backend.value] for flag in engine.flags for backend in flag.backends]
-    parts += [[flag.name, flag.value] for flag in engine.lossy]
-    further = engine.with_graphs, *engine.remedies.values()
-    parts += [list(pair) for own in further for pair in own.items()]
+    parts += map(list, engine.fixed_choices)
     numbers = {engine.pp_flag: "2", engine.graph_flag: "4096", engine.step_flag: "16384"}
     parts += [[flag, number] for flag, number in numbers.items() if flag]
     return {" ".join(part): [*engine.serve[1:], ".", *part] for part in parts}

@@ -79,8 +79,8 @@ def _served_model(run: Run) -> WholeModel:
 
 def _all_advice(results: Results, gpu: str, known: list[Calibration]) -> list[StoredAdvice]:
     """Give one for each question: from servers if there is such, and else the results' own."""
-    every = [*(x for item in known if item.gpu == gpu for x in item.advice), *_advice(results, gpu)]
-    every[:0] = _larger_graphs(results, gpu)
+    stored = (x for item in known if item.gpu == gpu for x in item.advice)
+    every = [*_larger_graphs(results, gpu), *stored, *_advice(results, gpu)]
     every.sort(key=lambda item: item.is_from_servers)
     return list({(item.model, item.tp_size, item.env): item for item in every}.values())
 
@@ -109,12 +109,12 @@ def _larger_graphs(results: Results, gpu: str) -> Iterator[StoredAdvice]:
 
     Another flag could select a kernel that nothing has checked.
     """
+    runs = {name for name, run in results.runs.items() if run.gpu == gpu and not run.has_advice}
     loads = defaultdict(list)
     for row in results.measurements:
-        run = results.runs[row.run]
-        if row.op == SERVING and row.samples_us and not (row.notes or run.has_advice):
-            loads[run.gpu, row.env, row.input_digest, row.op_revision, row.parts.label].append(row)
-    for rows in (own for key, own in loads.items() if key[0] == gpu):
+        if row.run in runs and row.op == SERVING and row.samples_us and not row.notes:
+            loads[row.env, row.input_digest, row.op_revision, row.parts.label].append(row)
+    for rows in loads.values():
         defaults = [min(row.samples_us) for row in rows if not choices_of(row.impl)]
         best = min(rows, key=lambda row: max(row.samples_us))
         run, choices = results.runs[best.run], choices_of(best.impl)

@@ -149,13 +149,18 @@ class EngineSpec:
     def backend(self, flag: Flag, choices: Choices) -> Backend:
         return next((x for x in flag.backends if x.value == choices.get(flag.name)), flag.default)
 
-    def has_choice(self, flag: str, value: str) -> bool:
-        """Tell whether `advise` could give a server this flag with this value."""
+    @property
+    def fixed_choices(self) -> list[tuple[str, str]]:
+        """Give each flag and value that `advise` can give a server, except the sizes."""
         pairs = [(own.name, backend.value) for own in self.flags for backend in own.backends]
         pairs += [(own.name, own.value) for own in self.lossy]
-        pairs += [x for own in (self.with_graphs, *self.remedies.values()) for x in own.items()]
+        further = self.with_graphs, *self.remedies.values()
+        return pairs + [pair for own in further for pair in own.items()]
+
+    def has_choice(self, flag: str, value: str) -> bool:
+        """Tell whether `advise` could give a server this flag with this value."""
         takes_number = flag in (self.pp_flag, self.graph_flag, self.step_flag)
-        return (flag, value) in pairs or (takes_number and value.isdecimal())
+        return (flag, value) in self.fixed_choices or (takes_number and value.isdecimal())
 
     def settings(self, choices: Choices) -> ServerSettings:
         backends = (self.backend(flag, choices) for flag in self.flags if flag.name in choices)

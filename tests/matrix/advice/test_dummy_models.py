@@ -92,14 +92,18 @@ def test_a_built_in_model_gets_the_fields_that_transformers_lacks(tmp_path, name
     assert read_by_engines.items() <= json.loads((tmp_path / "config.json").read_text()).items()
 
 
-@pytest.mark.slow
-def test_a_router_on_dummy_weights_is_made_to_use_its_experts_evenly():
+def seeded_model(model_type, **fields):
     from transformers import AutoConfig, AutoModel
 
+    torch.manual_seed(0)
+    return AutoModel.from_config(AutoConfig.for_model(model_type, **fields))
+
+
+@pytest.mark.slow
+def test_a_router_on_dummy_weights_is_made_to_use_its_experts_evenly():
     sizes = {"hidden_size": 128, "intermediate_size": 32, "head_dim": 16, "vocab_size": 4096}
     counts = {"num_hidden_layers": 2, "num_local_experts": 16, "num_experts_per_tok": 2}
-    torch.manual_seed(0)
-    model = AutoModel.from_config(AutoConfig.for_model("gpt_oss", **sizes, **counts))
+    model = seeded_model("gpt_oss", **sizes, **counts)
     for parameter in model.parameters():
         parameter.data.uniform_(-1e-3, 1e-3)
     loads = []
@@ -119,13 +123,10 @@ def test_a_router_on_dummy_weights_is_made_to_use_its_experts_evenly():
 def test_a_sigmoid_router_uses_its_experts_evenly_whatever_the_engine_puts_in_its_norms(
     norm_weight,
 ):
-    from transformers import AutoConfig, AutoModel
-
     sizes = {"hidden_size": 2048, "moe_intermediate_size": 8, "vocab_size": 1024}
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "q_lora_rank": 8}
     counts = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 128}
-    torch.manual_seed(0)
-    model = AutoModel.from_config(AutoConfig.for_model("deepseek_v3", **sizes, **heads, **counts))
+    model = seeded_model("deepseek_v3", **sizes, **heads, **counts)
     for name, parameter in model.named_parameters():
         parameter.data.uniform_(-1e-3, 1e-3)
         if "norm" in name:
@@ -140,12 +141,9 @@ def test_a_sigmoid_router_uses_its_experts_evenly_whatever_the_engine_puts_in_it
 
 @pytest.mark.slow
 def test_a_prompts_tokens_stay_apart_in_deep_blocks_whose_weights_are_large():
-    from transformers import AutoConfig, AutoModel
-
     sizes = {"hidden_size": 256, "moe_intermediate_size": 8, "vocab_size": 512, "head_dim": 32}
     counts = {"num_hidden_layers": 8, "num_experts": 16, "num_experts_per_tok": 2}
-    torch.manual_seed(0)
-    model = AutoModel.from_config(AutoConfig.for_model("qwen3_moe", **sizes, **counts))
+    model = seeded_model("qwen3_moe", **sizes, **counts)
     # A product multiplies its input by 2.7, as with vLLM's dummy FP8 weights for Qwen3-30B-A3B.
     for name, parameter in model.named_parameters():
         if "norm" not in name:

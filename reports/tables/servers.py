@@ -11,8 +11,8 @@ from narrowbench.reports.tables.table import Table
 
 _KEYS = ["Model", "Server", "Start"]
 _FIRST_DRAW = (
-    " These dummy weights flatter a quantised model: SGLang's were mostly zeros, and vLLM's in FP8 "
-    "sent a prompt's tokens to too few experts."
+    " These dummy weights probably flatter a quantised model: SGLang's were mostly zeros, and "
+    "vLLM's in FP8 sent a prompt's tokens to too few experts."
 )
 
 

@@ -42,14 +42,16 @@ class Job:
     probed: list[int] = field(default_factory=list)
     # What earlier workers' probes found, by `Cell.variant_key`.
     faults: dict[str, Reason] = field(default_factory=dict)
+    # These are only compiled, for a server that will need their kernels.
+    served: list[Cell] = field(default_factory=list)
     server: ServerJob | None = None  # That all the cells are measured on, in place of adapters.
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
         fields = json.loads((folder / JOB_FILE).read_text(encoding="utf-8"))
-        cells = [Cell(**cell) for cell in fields["cells"]]
+        cells = {name: [Cell(**cell) for cell in fields[name]] for name in ("cells", "served")}
         faults = {key: Reason(**reason) for key, reason in fields["faults"].items()}
-        parsed = {"cells": cells, "method": Method(**fields["method"]), "faults": faults}
+        parsed = {**cells, "method": Method(**fields["method"]), "faults": faults}
         return cls(
             **fields | parsed | {"server": fields["server"] and ServerJob(**fields["server"])}
         )

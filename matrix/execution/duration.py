@@ -1,16 +1,27 @@
 """Roughly how long cells take. The figures are means from an H100 with 16 cores."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from narrowbench.harness.records.advice_request import AdviceRequest
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.operations import describe
+from narrowbench.harness.records.operations.servers import SERVING, STEP
 
 START_S = 30.0  # For an engine's imports, and for the report.
 # In its first round, which has the probes, and in a later one.
 _LAYER_S, _OTHER_S = (0.85, 0.3), (0.15, 0.1)
 # Of a core, for a cell whose kernel is not in the JIT cache.
 _LAYER_COMPILE_S, _OTHER_COMPILE_S = 30.0, 8.0
-_SERVER_S = 20.0  # With its share of the server's start.
+_SERVER_S = {SERVING: 30.0, STEP: 3.0}  # A load's has its share of the server's start.
+_SERVER_COMPILE_S = 90.0
+# The search usually starts the default and two others, and --verify repeats two of them.
+_SEARCHED, _VERIFIED = 3, 2
+
+
+class ServerTime(NamedTuple):
+    measuring_s: float
+    compiling_s: float = 0
 
 
 def _is_layer(cell: Cell) -> bool:
@@ -20,7 +31,7 @@ def _is_layer(cell: Cell) -> bool:
 
 def measuring_s(cell: Cell) -> float:
     if cell.is_server:
-        return _SERVER_S
+        return _SERVER_S[cell.op]
     first, later = _LAYER_S if _is_layer(cell) else _OTHER_S
     return first if cell.round == 1 else later
 
@@ -28,6 +39,17 @@ def measuring_s(cell: Cell) -> float:
 def compiling_s(cells: Iterable[Cell], cores: int) -> float:
     each = (_LAYER_COMPILE_S if _is_layer(c) else _OTHER_COMPILE_S for c in cells)
     return sum(each) / max(1, cores)
+
+
+def usual_servers(
+    question: AdviceRequest, engines: int, *, verifies: bool, compiles: bool
+) -> list[ServerTime]:
+    """Give the time of each server's start that advice usually needs, in their order."""
+    assert question.traffic is not None
+    loads_s = _SERVER_S[SERVING] * len(question.traffic.users)
+    steps_s = _SERVER_S[STEP] * (len(question.traffic.prefills) + 1)
+    searching = [ServerTime(loads_s + steps_s, _SERVER_COMPILE_S * compiles)] * _SEARCHED * engines
+    return searching + [ServerTime(loads_s)] * _VERIFIED * question.rounds * engines * verifies
 
 
 def in_words(seconds: float) -> str:

@@ -137,7 +137,7 @@ def _measure(
             terminal.say(line)
         if shares and (gpu := shares[0][0]):
             due = [cell for _, share in shares for cell in share if cell.key not in times]
-            _announce_duration(context, setups, gpu, due)
+            _announce_duration(context, setups, gpu, due, spec)
         try:
             lanes = {pool.submit(_run_share, context, setups, *share, spec) for share in shares}
             while lanes:
@@ -161,7 +161,7 @@ def _install(
 
 
 def _announce_duration(
-    context: Context, setups: dict[str, Setup], gpu: HostGpu, cells: list[Cell]
+    context: Context, setups: dict[str, Setup], gpu: HostGpu, cells: list[Cell], spec: RunSpec
 ) -> None:
     supervisors = {name: Supervisor(context, x, gpu, WorkerPool()) for name, x in setups.items()}
 
@@ -173,6 +173,14 @@ def _announce_duration(
         for name, supervisor in supervisors.items()
         for cell in supervisor.uncompiled(c for c in cells if c.env == name and cost_s(c))
     ]
+    if spec.question and spec.searches_servers and cells:
+        servers = duration.usual_servers(
+            spec.question, len(setups), verifies=spec.verifies, compiles=bool(uncompiled)
+        )
+    else:  # With the lone layers finished, their rows tell which are to come.
+        coming = spec.likely_servers(context.store.folder)
+        servers = [duration.ServerTime(sum(map(duration.measuring_s, own))) for own in coming]
+    context.progress.expect_servers(servers)
     cores = context.compile_jobs or process_capacity(_BYTES_FOR_A_COMPILER)
     context.progress.expect(cells, cost_s, duration.compiling_s(uncompiled, cores), context.workers)
 

@@ -3,7 +3,7 @@
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import TracebackType
 
 from rich import progress
@@ -41,6 +41,11 @@ class RunProgress:
         self._planned_s = self._done_s = self._spent_s = 0.0
         self._compiled_by, self._lanes = 0.0, 1
         self._compiling_tenths: dict[str, int] = {}
+        self._servers: list[duration.ServerTime] = []
+
+    def expect_servers(self, starts: list[duration.ServerTime]) -> None:
+        """Count these starts in the time left, until `extend` brings real ones in their place."""
+        self._servers = starts
 
     def expect(
         self, cells: list[Cell], cost_s: Callable[[Cell], float], compiling_s: float, lanes: int
@@ -49,6 +54,7 @@ class RunProgress:
         self._cost_s, self._planned_s, self._lanes = cost_s, sum(map(cost_s, cells)), lanes
         self._compiled_by = time.monotonic() + compiling_s
         line = f"This will take {duration.in_words(duration.START_S + self._left_s())}"
+        compiling_s += sum(start.compiling_s for start in self._servers)
         if compiling_s > duration.START_S:
             line += f", of which compiling takes {duration.in_words(compiling_s)}, once"
         _stderr.print(f"{line}.")
@@ -56,7 +62,8 @@ class RunProgress:
     def _left_s(self) -> float:
         pace = (self._spent_s + _USUAL_PACE_S) / (self._done_s + _USUAL_PACE_S)
         compiling_s = max(0.0, self._compiled_by - time.monotonic())
-        return compiling_s + pace * (self._planned_s - self._done_s) / self._lanes
+        cells_s = pace * (self._planned_s - self._done_s) / self._lanes
+        return compiling_s + cells_s + sum(map(sum, self._servers))
 
     def _left(self) -> str:
         return f"{duration.in_words(self._left_s())} left" if self._planned_s else ""
@@ -76,8 +83,9 @@ class RunProgress:
         _stderr.print(f"{env}: {place}")
         self._describe(env)
 
-    def extend(self, cells: Iterable[Cell]) -> None:
+    def extend(self, cells: list[Cell]) -> None:
         with self._turn:
+            del self._servers[: any(cell.is_server for cell in cells)]
             for cell in cells:
                 self._total, self._planned_s = self._total + 1, self._planned_s + self._cost_s(cell)
             self._bar.update(self._task, total=self._total)

@@ -54,6 +54,7 @@ from narrowbench.matrix.execution.worker import (
     WorkerSite,
     last_words,
 )
+from narrowbench.matrix.planning.served_shapes import served_cells
 from narrowbench.matrix.runners import Ending, HostGpu, Installation, Runner
 from narrowbench.matrix.runners.kinds import IMAGE_RUNNERS
 
@@ -239,6 +240,7 @@ class Supervisor:
             seed=context.seed,
             probed=[i for i, cell in enumerate(cells) if cell.key[:-1] in self._probed],
             faults=self._faults,
+            served=served_cells(self._run.question, cells),
             server=self._server(cells[0]),
         )
 

@@ -67,13 +67,18 @@ class RunSpec:
 
         if self.plan[-1].round == 1 < self.max_rounds:
             policy = EliminationRounds()
-        return ServerRounds(policy, self.verifies) if self.question.has_servers else policy
+        return ServerRounds(policy, self.verifies) if self.searches_servers else policy
 
     def likely_servers(self, folder: Path) -> list[list[Cell]]:
         """Give the cells of each server that its question is likely to need yet."""
         from narrowbench.matrix.planning.server_rounds import coming_servers
 
-        return [] if self.plan[0].is_server else coming_servers(folder, self.verifies)
+        return coming_servers(folder, self.verifies) if self.searches_servers else []
+
+    @property
+    def searches_servers(self) -> bool:
+        """Tell whether servers follow its plan. `reproduce` can have them in the plan instead."""
+        return bool(self.question and self.question.has_servers and not self.plan[0].is_server)
 
     @property
     def needs_one_gpu(self) -> bool:

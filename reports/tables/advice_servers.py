@@ -75,11 +75,12 @@ def _cost(launch: CommandLine, default: CommandLine) -> str:
     new, old = launch.server, default.server
     if not (new and old):
         return ""
+    is_first = all(item.starts == 1 for item in launch.served)
     return (
         f"With these flags, the memory that is left holds a KV cache of {new.cache_tokens:,} "
         f"tokens, against {old.cache_tokens:,}. The server started in {new.start_s:.0f} s, "
         f"against {old.start_s:.0f}, without reading weights."
-    )
+    ) + " Any compiling is in those times, and falls mostly on the default's." * is_first
 
 
 def _bars(steps: list[TracedStep]) -> Typed:
@@ -165,7 +166,10 @@ def details(engine: EngineAdvice) -> list[Block]:
         names = "captured_tokens", "step_tokens", "cache_tokens", "start_s"
         facts = (figures.text(getattr(launch.server, name, None)) for name in names)
         rows.append([_flags(launch), *(figures.figure(rates.get(n)) for n in users), *facts])
-    caption = "Tokens a second in each server's first start, by which the flags were chosen."
+    caption = (
+        "Tokens a second in each server's first start, by which the flags were chosen. The start's "
+        "time is that of its last one; a first includes any compiling."
+    )
     tried = Table("The servers that were tried", headers, rows, range(1, len(headers)), caption)
     failures = [f"{_flags(x)}: {x.failure}" for x in engine.launches if x.failure]
     return [tried, *[failures] * bool(failures), *_steps_table(engine)]

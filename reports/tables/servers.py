@@ -10,10 +10,6 @@ from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.table import Table
 
 _KEYS = ["Model", "Server", "Start"]
-_FIRST_DRAW = (
-    " These dummy weights probably flatter a quantised model: SGLang's were mostly zeros, and "
-    "vLLM's in FP8 sent a prompt's tokens to too few experts."
-)
 
 
 def server_tables(results: Results) -> list[Table]:
@@ -50,7 +46,7 @@ def server_tables(results: Results) -> list[Table]:
             range(2, len(loads)),
             "On dummy weights. Each user sends a new request as soon as the last is answered. A "
             "rate that never settled is given as the range of its last windows. Start-up "
-            "includes any compiling." + _FIRST_DRAW * any(row.op_revision == 1 for row in rows),
+            "includes any compiling." + _first_draw(results, rows),
         ),
         Table(
             "Single steps",
@@ -60,6 +56,20 @@ def server_tables(results: Results) -> list[Table]:
             "A prefill's wall clock runs from the request to its first token.",
         ),
     ]
+
+
+def _first_draw(results: Results, rows: list[Measurement]) -> str:
+    """Warn of the faults in the dummy weights of revision 1 that these rows had."""
+    faults = set()
+    for row in (row for row in rows if row.op_revision == 1):
+        question = results.runs[row.run].question
+        layers = {(x.kind, x.format) for x in question.layers} if question else set()
+        if row.impl.startswith("sglang/") and any(format != "bf16" for _, format in layers):
+            faults.add("SGLang's quantised ones were mostly zeros")
+        elif any(kind == "moe" and format.startswith("fp8") for kind, format in layers):
+            faults.add("vLLM's in FP8 sent a prompt's tokens to too few experts")
+    warning = f" These dummy weights probably flatter a server: {', and '.join(sorted(faults))}."
+    return warning * bool(faults)
 
 
 def _times(row: Measurement) -> list[str]:

@@ -172,7 +172,8 @@ def about_rounds(results: Results, frame: pd.DataFrame) -> list[str]:
     if extra := [row for row in results.measurements[planned:] if row.run not in contests]:
         cells, most = {(row.run, row.key[:-1]) for row in extra}, max(row.round for row in extra)
         found.append(f"{counted(len(cells), 'noisy cell')} got extra rounds, up to {most} in all.")
-    if len(rounds := frame.loc[is_ok & is_contested, "rounds"].unique()) > 1:
+    is_backend = is_ok & is_contested & (frame["suite"] != SUITE)
+    if len(rounds := frame.loc[is_backend, "rounds"].unique()) > 1:
         found.append(f"Backends that could win got up to {max(rounds)} rounds, and the rest fewer.")
     return found
 

@@ -20,7 +20,6 @@ from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.commands.advise.files import advice_of, open_evidence
 from narrowbench.matrix.commands.publish import publications, published_files
 from narrowbench.matrix.commands.report import open_report
-from narrowbench.reports.analysis.advice.server_results import choices_of
 from narrowbench.reports.analysis.attention_sums import attention_sums
 from narrowbench.reports.compare import compare
 from narrowbench.reports.compare.sides import open_side
@@ -30,6 +29,7 @@ from narrowbench.reports.plots.styles import style_of
 from narrowbench.reports.results.errors import ReportError
 from narrowbench.reports.results.files import run_folders
 from narrowbench.reports.results.load import load_results
+from narrowbench.reports.tables.summary import about_rounds
 from tests.reports import all_pages
 from tests.support import ROOT, records, strict_json, text_of
 from tests.support.stored import tables
@@ -231,19 +231,30 @@ def test_the_manual_quotes_the_published_gemms():
     assert all(line.items() <= published[line["Shape"]].items() for line in quoted)
 
 
-def test_the_readme_and_the_manual_quote_the_published_gain_from_graphs():
-    (loads,) = tables((PUBLISHED / "h100/servers/report.md").read_text(), plain=False)["Under load"]
-    default, graphs = (line for line in loads if "30B" in line["Model"])
-    quoted, _ = tables((ROOT / "docs/published.md").read_text(), plain=False)["Advice"]
-    for ours, theirs in zip(quoted, (default, graphs), strict=True):
-        assert {x: ours[x] for x in ours if x != "Flags"}.items() <= theirs.items()
-    readme = (ROOT / "README.md").read_text()
-    assert f"{graphs['Tokens a second']} against {default['Tokens a second']}" in readme
-    flags = (f"{flag} {value}" for flag, value in choices_of(graphs["Server"]).items())
-    assert f"vllm serve {graphs['Model']} {' '.join(flags)}\n" in readme
-    assert (
-        f"cost {1 - int(graphs['Cache, tokens']) / int(default['Cache, tokens']):.0%} of" in readme
-    )
+QWEN_ADVICE = PUBLISHED / "h100/advice/qwen3-30b-a3b-fp8/vllm"
+
+
+def test_the_readme_quotes_the_published_advice():
+    (advice,) = advice_of(open_evidence(QWEN_ADVICE), QWEN_ADVICE).engines
+    readme, published = (ROOT / "README.md").read_text(), (QWEN_ADVICE / "advice.md").read_text()
+    (quoted,) = tables(readme, plain=False)["Which flags should I serve my model with?"]
+    assert [quoted] == tables(published, plain=False)["1000 tokens in and 128 out"]
+    assert f"\n{advice.command}\n" in readme
+    share = advice.advised.server.cache_tokens / advice.launches[0].server.cache_tokens
+    assert f"cost {1 - share:.0%} of the KV cache" in " ".join(readme.split())
+
+
+def test_the_search_predicted_the_verified_rates_of_the_published_advice():
+    (advice,) = advice_of(open_evidence(QWEN_ADVICE), QWEN_ADVICE).engines
+    assert [(check.starts, check.holds) for check in advice.checks] == [(2, True)] * 2
+    for (served,) in (advice.launches[0].served, advice.advised.served):
+        assert served.search_tokens_per_second == pytest.approx(served.tokens_per_second, rel=0.03)
+
+
+def test_a_servers_starts_are_not_taken_for_a_backends_rounds():
+    report = open_report([QWEN_ADVICE], [])
+    (line,) = about_rounds(report.results, report.frame)
+    assert line == "Backends that could win got up to 2 rounds, and the rest fewer."
 
 
 def cache_rows(run):
@@ -302,12 +313,18 @@ ADVISED = {
 }
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
 @pytest.mark.parametrize(
-    "model", ["qwen3-30b-a3b-fp8", "deepseek-v3-tp8", "gpt-oss-20b", "qwen3-32b-fp8"]
+    "run",
+    [
+        "qwen3-30b-a3b-fp8/sglang",
+        *(
+            f"{model}/{engine}"
+            for model in ("deepseek-v3-tp8", "gpt-oss-20b", "qwen3-32b-fp8")
+            for engine in ("vllm", "sglang")
+        ),
+    ],
 )
-def test_an_earlier_releases_verification_still_opens(model, engine):
-    run = f"{model}/{engine}"
+def test_an_earlier_releases_verification_still_opens(run):
     folder = PUBLISHED / "h100/advice" / run
     (advice,) = advice_of(open_evidence(folder), folder).engines
     assert {x.purpose: x.choices for x in advice.launches[1:]} == ADVISED.get(run, {})

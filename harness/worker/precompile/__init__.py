@@ -46,18 +46,20 @@ def untried(job: Job) -> list[Cell]:
     return [cell for cell in cells if not mark_path(job, cell).exists()]
 
 
-def untried_probes(job: Job) -> dict[Path, tuple[Cell, bool]]:
-    """Give the probes' cells that have not been tried, by their marks.
+def untried_extras(job: Job) -> dict[Path, tuple[Cell, bool]]:
+    """Give the probes' and a server's cells that have not been tried, by their marks.
 
     True is for the shape that every kernel gets.
     """
     variants = {cell.variant_key: cell for cell in job.cells if cell.role != "ceiling"}
-    probes = {
+    extras = {
         mark_path(job, probe): (probe, place == 0)
         for cell in variants.values()
         for place, probe in enumerate(probe_cells(cell).values())
     }
-    return {mark: probe for mark, probe in probes.items() if not mark.exists()}
+    for cell in job.served:
+        extras.setdefault(mark_path(job, cell), (cell, False))
+    return {mark: extra for mark, extra in extras.items() if not mark.exists()}
 
 
 class Compilers:
@@ -66,7 +68,7 @@ class Compilers:
     def __init__(self, job: Job, folder: Path) -> None:
         cells = untried(job)
         self._job, self._folder = job, folder
-        self._cells = cells + [cell for cell, _ in untried_probes(job).values()]
+        self._cells = cells + [cell for cell, _ in untried_extras(job).values()]
         room = process_capacity(_HOST_BYTES_EACH) // job.workers
         wanted = room if job.compile_jobs is None else job.compile_jobs
         count = min(wanted, len(cells) // _FEWEST_CELLS)

@@ -28,7 +28,7 @@ from narrowbench.harness.worker.precompile import (
     mark_path,
     mark_tried,
     untried,
-    untried_probes,
+    untried_extras,
 )
 
 _START_S, _POLL_S = 300, 0.2
@@ -107,7 +107,7 @@ def _claimed(job: Job, folder: Path) -> Iterator[tuple[Cell, bool]]:
     False is for a shape that a kernel does not get if it is compiled for each.
     """
     cells = untried(job)
-    waiting = [*((cell, True) for cell in openers_first(cells)), *untried_probes(job).values()]
+    waiting = [*((cell, True) for cell in openers_first(cells)), *untried_extras(job).values()]
     # The check needs only some of these, so they only fill the wait for a slow compiler.
     spare = [(cell, False) for cell in map(with_partial_tile, cells) if cell]
     while waiting or (spare and untried(job)):
@@ -168,7 +168,7 @@ def _inputs(
 ) -> Iterator[Any]:
     """Give the inputs of a timed cell, or those of a probe's shape."""
     device, build = torch.device(job.device), OPERATIONS[cell.op].build
-    if cell not in job.cells and cell not in map(with_partial_tile, job.cells):
+    if cell not in (*job.cells, *job.served, *map(with_partial_tile, job.cells)):
         problem = fitted(cell.case, needs, lambda case: build(case, device))[1]
         yield problem.inputs
         for probe in problem.probes if with_probes else ():

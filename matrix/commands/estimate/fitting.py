@@ -1,13 +1,11 @@
 """Fit calibrations to results folders. This needs pandas and SciPy, which are slow to import."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from narrowbench.harness.records.operations.servers import SERVING
 from narrowbench.harness.records.results import Run
 from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.catalog.environments.engines import load_engines
@@ -17,7 +15,6 @@ from narrowbench.reports.analysis.advice.backend_results import AdviceResults
 from narrowbench.reports.analysis.advice.engines import TILES
 from narrowbench.reports.analysis.advice.memory import pipeline_stages
 from narrowbench.reports.analysis.advice.served_lines import advise
-from narrowbench.reports.analysis.advice.server_results import choices_of
 from narrowbench.reports.analysis.estimate.calibration import Calibration, StoredAdvice
 from narrowbench.reports.analysis.estimate.fitting import Fitter
 from narrowbench.reports.analysis.estimate.model import WholeModel
@@ -25,7 +22,6 @@ from narrowbench.reports.results.files import run_folders
 from narrowbench.reports.results.load import Results, load_results
 
 _DIGITS = 4
-_CLEAR_GAIN = 0.25  # Far beyond the noise, since each server may have had one start.
 
 
 def calibrations_of(results: Results, known: list[Calibration]) -> list[Calibration]:
@@ -80,7 +76,7 @@ def _served_model(run: Run) -> WholeModel:
 def _all_advice(results: Results, gpu: str, known: list[Calibration]) -> list[StoredAdvice]:
     """Give one for each question: from servers if there is such, and else the results' own."""
     stored = (x for item in known if item.gpu == gpu for x in item.advice)
-    every = [*_larger_graphs(results, gpu), *stored, *_advice(results, gpu)]
+    every = [*stored, *_advice(results, gpu)]
     every.sort(key=lambda item: item.is_from_servers)
     return list({(item.model, item.tp_size, item.env): item for item in every}.values())
 
@@ -101,32 +97,4 @@ def _advice(results: Results, gpu: str) -> Iterator[StoredAdvice]:
                 env=engine.env,
                 command=engine.command,
                 is_from_servers=bool(engine.advised.served),
-            )
-
-
-def _larger_graphs(results: Results, gpu: str) -> Iterator[StoredAdvice]:
-    """Give each server that was measured apart from any advice, and won by its graphs alone.
-
-    Another flag could select a kernel that nothing has checked.
-    """
-    runs = {name for name, run in results.runs.items() if run.gpu == gpu and not run.has_advice}
-    loads = defaultdict(list)
-    for row in results.measurements:
-        if row.run in runs and row.op == SERVING and row.samples_us and not row.notes:
-            loads[row.env, row.input_digest, row.op_revision, row.parts.label].append(row)
-    for rows in loads.values():
-        defaults = [min(row.samples_us) for row in rows if not choices_of(row.impl)]
-        best = min(rows, key=lambda row: max(row.samples_us))
-        run, choices = results.runs[best.run], choices_of(best.impl)
-        engine = load_engines().engine_of(next(x for x in run.environments if x.name == best.env))
-        is_faster = min(defaults, default=0) > (1 + _CLEAR_GAIN) * max(best.samples_us)
-        if not (is_faster and engine and run.question and not run.question.is_local):
-            continue
-        if choices.keys() == {engine.graph_flag, *engine.with_graphs}:
-            yield StoredAdvice(
-                model=run.question.model,
-                tp_size=run.question.tp_size,
-                env=best.env,
-                command=engine.command(run.question.model, run.question, engine.settings(choices)),
-                is_from_servers=True,
             )

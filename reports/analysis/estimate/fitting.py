@@ -168,7 +168,7 @@ class _GpuFitter:
 
     def _accuracy(self, env: str, peers: list["_GpuFitter"]) -> Accuracy | None:
         """Estimate each model from a fit without its servers, nor its shapes if others remain."""
-        misses: dict[str, list[float]] = defaultdict(list)
+        misses: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         models = {x.estimate.model.name: x.estimate.model for x in self.servers(env)}
         has_lender = bool(self._lender(self._fitter.engines[env][0]))
         for name, model in models.items():
@@ -181,15 +181,21 @@ class _GpuFitter:
                 limited = replace(fit, step_tokens=server.facts.step_tokens)
                 for what, ratio in server.ratios(limited):
                     if knows_engine or what not in _OF_THE_ENGINE:
-                        misses[what].append(abs(ratio - 1))
-        found = {
-            what: Miss(mean=statistics.mean(own), worst=max(own), count=len(own))
-            for what, own in misses.items()
-        }
+                        misses[what][name].append(abs(ratio - 1))
+        found = {what: _miss(list(by_model.values())) for what, by_model in misses.items()}
         names = ("decode", "prefill", *_OF_THE_ENGINE)
         return Accuracy(
             gpu=self._gpu.gpu, models=sorted(models), **{x: found.get(x) for x in names}
         )
+
+
+def _miss(by_model: list[list[float]]) -> Miss:
+    """Sum up the misses. Each model counts once in the mean, however often it was measured."""
+    return Miss(
+        mean=statistics.mean(map(statistics.mean, by_model)),
+        worst=max(map(max, by_model)),
+        count=sum(map(len, by_model)),
+    )
 
 
 def _fitted_to(

@@ -85,6 +85,7 @@ def test_where_the_gpu_waits_for_the_host_graphs_are_advised_with_their_cost(tmp
     assert "| 32 | 1904 (1002) | 1.90x | 105 (200) | 15.8 (29.9) |" in found.text
     assert "a KV cache of 390,000 tokens, against 400,000." in found.text
     assert "started in 120 s, against 50" in found.text
+    assert "Any compiling is in those times" in found.text
     assert "gain less on a host with a faster CPU" in found.text
     assert found.engine["captured_tokens"] == 512
     # 15.4 of the 72 ms are on the device, in three equal parts.

@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from narrowbench.harness.records.advice_request import Traffic
 from narrowbench.matrix.execution import duration
 from narrowbench.matrix.execution.progress import RunProgress
+from narrowbench.reports.analysis.advice.server_results import server_cells
+from tests.matrix.advice.races import plan
 from tests.support.stored import row
 
 
@@ -31,3 +34,16 @@ def test_the_time_left_follows_the_runs_own_pace(capsys):
     for done in rows[:5]:
         progress.advance(replace(done, wall_s=124.0))
     assert capsys.readouterr().err.endswith("ok, about 10 minutes left\n")
+
+
+def test_the_servers_of_advice_count_in_its_time_before_they_are_planned(capsys):
+    question = plan(servers={"traffic": Traffic(users=[32])}).question
+    progress, layer = RunProgress(1, verbose=False), row("a/x", 1)
+    progress.expect_servers(duration.usual_servers(question, 1, verifies=True, compiles=True))
+    progress.expect([layer], duration.measuring_s, 0, 1)
+    # Three starts of 39 s that each compile for 90, and six of 30 s.
+    assert "about 10 minutes, of which compiling takes about 4" in capsys.readouterr().err
+    for turn in (1, 2, 3):
+        progress.extend(server_cells(question.traffic, [], "vllm", "vllm/default", turn))
+    progress.advance(layer)
+    assert capsys.readouterr().err.endswith("ok, about 4 minutes left\n")

@@ -10,7 +10,8 @@ import pytest
 from narrowbench.harness.records.results import Gpu, Process
 from narrowbench.matrix.commands.estimate.calibrations import find_calibration, published
 from narrowbench.matrix.commands.estimate.fitting import calibrations_of
-from narrowbench.reports.analysis.estimate.calibration import Ceilings, KernelFit
+from narrowbench.reports.analysis.estimate import fitting
+from narrowbench.reports.analysis.estimate.calibration import Ceilings, KernelFit, Miss
 from narrowbench.reports.analysis.estimate.kernel_fits import TimedCell, fit_kernel
 from narrowbench.reports.analysis.estimate.work import work_of
 from narrowbench.reports.results.files import run_folders
@@ -182,7 +183,7 @@ def test_a_report_of_servers_has_their_figures_and_a_range_for_a_rate_that_never
     assert "| vllm/default | 1 | 32 | 1000 | 128 | 515 to 1142 |" in text
 
 
-def test_a_measured_gain_from_graphs_replaces_the_lone_layers_advice():
+def test_an_estimate_shows_the_published_advice_from_real_servers():
     text = narrowbench("estimate", "Qwen3-30B-A3B-FP8", "vllm", "--on=h100").stdout
     (line,) = (line for line in text.splitlines() if line.startswith("vllm serve"))
     assert line.split()[3:] == [
@@ -206,10 +207,20 @@ def test_a_formats_reserve_is_that_of_the_shown_tp_size_and_is_called_an_extrapo
     ],
 )
 def test_a_servers_run_is_reproduced_only_with_flags_that_advise_gives(tmp_path, flag, refusal):
-    shutil.copytree(PUBLISHED / "h100/servers/qwen3-30b-a3b-fp8-vllm-graphs", tmp_path / "run")
+    shutil.copytree(PUBLISHED / "h100/servers/qwen3-30b-a3b-fp8-vllm", tmp_path / "run")
     for file in (tmp_path / "run").glob("*.jsonl.xz"):
         text = lzma.decompress(file.read_bytes()).decode()
-        file.write_bytes(lzma.compress(text.replace("gpu-memory-utilization=0.9", flag).encode()))
+        file.write_bytes(lzma.compress(text.replace("vllm/default", f"vllm/{flag}").encode()))
     result = narrowbench("reproduce", tmp_path / "run", "--dry-run")
     assert result.returncode == (2 if refusal else 0), result.stderr
-    assert (refusal or "This repeats 4 cells in 3 rounds") in result.stderr
+    assert (refusal or "This repeats 8 cells in 3 rounds") in result.stderr
+
+
+def test_a_report_of_servers_names_only_the_faults_that_their_dummy_weights_had():
+    h100, h200 = ((PUBLISHED / gpu / "servers/report.md").read_text() for gpu in ("h100", "h200"))
+    assert "flatter a server: SGLang's quantised ones were mostly zeros.\n" in h100
+    assert "mostly zeros, and vLLM's in FP8 sent a prompt's tokens to too few experts." in h200
+
+
+def test_a_model_counts_once_in_the_mean_miss_however_often_it_was_measured():
+    assert fitting._miss([[0.4], [0.1, 0.1, 0.1]]) == Miss(mean=0.25, worst=0.4, count=4)

@@ -1,0 +1,43 @@
+"""Helpers compile the dense layers that a server would compile one at a time."""
+
+from dataclasses import replace
+
+import pytest
+
+from narrowbench.harness.records.advice_request import Traffic
+from narrowbench.matrix import cli
+from narrowbench.matrix.execution import supervisor
+from narrowbench.matrix.planning.served_shapes import served_cells
+from tests.matrix.advice.races import plan
+from tests.support import ON_CPU, contenders
+
+SERVERS = {"traffic": Traffic(users=[32])}
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_each_block_fp8_weight_gets_every_size_of_tile_that_is_not_timed(engine):
+    spec = plan(envs=[engine], servers=SERVERS)
+    served = served_cells(spec.question, spec.plan)
+    assert {(x.op, x.impl) for x in served} == {("fp8-linear", f"{engine}/default")}
+    sizes = {16, 48, *range(64, 4096, 64)} - {1024}
+    shapes = [(m, n, k) for m in sizes for n, k in ((5120, 2048), (2048, 4096))]
+    assert sorted(tuple(map(x.case.get, "mnk")) for x in served) == sorted(shapes)
+
+
+def test_lone_layers_and_other_formats_get_none():
+    for spec in (plan(), plan("Llama-3.1-8B", servers=SERVERS)):
+        assert served_cells(spec.question, spec.plan) == []
+
+
+@pytest.mark.slow
+def test_real_helpers_compile_them_and_none_is_timed(tmp_path, monkeypatch, capsys):
+    def at_other_sizes(question, cells):
+        (*_, last) = (cell for cell in cells if cell.role == "contender")
+        return [replace(last, case={**last.case, "m": m}) for m in range(100, 120)]
+
+    monkeypatch.setattr(supervisor, "served_cells", at_other_sizes)
+    shapes = [f"--shape={m}x128x128" for m in (1, 2, 3, 4)]
+    options = ["--suite=fp8-gemm", "--impl=torch/emulated", *shapes, "--jobs=2", "-v", *ON_CPU]
+    assert cli.main(["run", "torch", *options, "--out", str(tmp_path / "out")]) == 0
+    assert "compiled 28 of 28 cells" in capsys.readouterr().err  # With four timed, and four probes.
+    assert {row["case"]["m"] for row in contenders(tmp_path / "out")} == {1, 2, 3, 4}

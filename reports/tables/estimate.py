@@ -208,11 +208,10 @@ def limits(estimate: ModelEstimate) -> Iterator[str]:
             f"Far outside what was measured, so the error may be larger: {kernel} with {axis} = "
             f"{size}, against {measured}."
         )
-    for engine in (engine for engine in engines if engine.format_reserve):
+    for engine in (engine for engine in engines if engine.has_expert_overhead):
         yield (
-            f"{engine.env}: its reserve has {engine.format_reserve:.0%} of the weights for padding "
-            f"and copies, as a measured server in {engine.entries[0].format} needed. For another "
-            "model, that is an extrapolation."
+            f"{engine.env}: what it keeps for itself grows with the model, since loading experts "
+            f"in {engine.entries[0].format} loses memory to padding, copies and fragmentation."
         )
     for engine in (engine for engine in engines if engine.lacks_longest):
         yield (

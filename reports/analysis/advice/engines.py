@@ -134,6 +134,8 @@ class EngineSpec:
     stand_ins: dict[str, list[str]] = field(default_factory=dict)
     mixes_phases: bool = True  # Whether a step may both read prompts and decode.
     cache: CacheLayout = field(default_factory=CacheLayout)
+    # By compute capability and format: the share of their size that loading adds to experts.
+    expert_overheads: dict[str, dict[str, float]] = field(default_factory=dict)
     # The model types whose shared expert it may run as one more expert.
     fuses_shared: list[str] = field(default_factory=list)
     refuses: list[str] = field(default_factory=list)  # Features of a checkpoint.

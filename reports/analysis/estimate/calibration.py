@@ -50,8 +50,6 @@ class ServerFit:
     host_block_us: float = 0  # In a step outside a graph, beside the kernels' own launches.
     format_host_us: dict[str, float] = field(default_factory=dict)  # Where a format's is far more.
     reserve_bytes: int = 0  # Neither weights nor cache.
-    # By the weights' format: what padding and copies add to the reserve, as a share of the weights.
-    format_reserves: dict[str, float] = field(default_factory=dict)
     captured_tokens: int = 0
     step_tokens: int = 1
 

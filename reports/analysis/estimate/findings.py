@@ -54,7 +54,7 @@ class EngineEstimate:
     borrowed: dict[str, str]  # The GPU that each such kernel was measured on.
     far: dict[tuple[str, str], tuple[int, int, int]]  # By kernel and axis: size, least and most.
     left_out: list[str]
-    format_reserve: float  # The share of the weights that the engine keeps besides.
+    has_expert_overhead: bool
     lacks_longest: int | None  # The model's most tokens, if the cache cannot hold them.
     advice: list[StoredAdvice]
 
@@ -218,7 +218,7 @@ class Estimator:
                 if _is_far(axis, case[axis], *measured)
             },
             left_out=list(dict.fromkeys(x for _, server in shown for x in server.model.left_out)),
-            format_reserve=fit.server.format_reserves.get(self._whole.format, 0),
+            has_expert_overhead=any(server.expert_overhead_bytes for _, server in shown),
             lacks_longest=most if is_short else None,
             advice=[
                 item

@@ -34,7 +34,7 @@ class WholeModel:
 
     @property
     def weight_bytes(self) -> int:
-        return round(sum(map(_bytes, self.weighted))) + self.other_bytes
+        return round(sum(map(bytes_of, self.weighted))) + self.other_bytes
 
     @property
     def format(self) -> str:
@@ -61,5 +61,5 @@ class WholeModel:
         return replace(cached, layers=[replace(layer, format=format) for layer in self.layers])
 
 
-def _bytes(layer: AskedLayer) -> float:
+def bytes_of(layer: AskedLayer) -> float:
     return layer.count * elements(layer) * bytes_of_a_weight(layer.format, layer.case)

@@ -8,7 +8,7 @@ from typing import Any
 from narrowbench.reports.analysis.advice.engines import EngineSpec
 from narrowbench.reports.analysis.estimate.cache import SequenceCache
 from narrowbench.reports.analysis.estimate.calibration import Calibration, EngineFit
-from narrowbench.reports.analysis.estimate.model import WholeModel
+from narrowbench.reports.analysis.estimate.model import WholeModel, bytes_of
 from narrowbench.reports.analysis.estimate.work import attention_kind, kernel_name, work_of
 
 # A prefill expands latent attention's keys and values, to about this size for each head.
@@ -95,9 +95,14 @@ class EstimatedServer:
 
     @property
     def reserve_bytes(self) -> int:
-        server, model = self.fit.server, self.model
-        usual = min(server.reserve_bytes, _MOST_RESERVED * self.gpu.memory_bytes)
-        return round(usual + server.format_reserves.get(model.format, 0) * model.weight_bytes)
+        usual = min(self.fit.server.reserve_bytes, _MOST_RESERVED * self.gpu.memory_bytes)
+        return round(usual + self.expert_overhead_bytes)
+
+    @property
+    def expert_overhead_bytes(self) -> float:
+        shares = self.engine.expert_overheads.get(self.gpu.capability, {})
+        experts = (layer for layer in self.model.layers if layer.kind == "moe")
+        return sum(shares.get(layer.format, 0) * bytes_of(layer) for layer in experts)
 
     @property
     def free_bytes(self) -> int:

@@ -20,9 +20,8 @@ from narrowbench.reports.analysis.estimate.server import EstimatedServer
 # Each parameter, with a change of it that costs the fit as much as missing one step by 3%.
 _PARAMETERS = {"block_us": 5, "slowdown": 0.05}
 _LEAST, _PULL = (0, 1), 0.03
-# A format gets its own figure only this far beyond the usual, since models differ a little anyway.
-_FORMAT_HOST = 1.5  # Times the usual.
-_FORMAT_RESERVE = 0.1  # Of the weights.
+# A format gets its own host time only at this many times the usual, since models differ anyway.
+_FORMAT_HOST = 1.5
 
 
 @dataclass(frozen=True)
@@ -82,18 +81,15 @@ def fit_engine(servers: list[MeasuredServer], prior: ServerFit) -> ServerFit:
         captured_tokens=min(server.facts.captured_tokens for server in servers),
         step_tokens=min(server.facts.step_tokens for server in servers),
     )
-    bare = replace(fit, host_block_us=0, format_host_us={}, reserve_bytes=0, format_reserves={})
+    bare = replace(fit, host_block_us=0, format_host_us={}, reserve_bytes=0)
     hosts = [(x.estimate.model, time_us) for x in servers for time_us in _host_block_us(x, bare)]
     host_us = statistics.median_low([own for _, own in hosts] or [prior.host_block_us])
-    reserves = [(server.estimate.model, _reserve_bytes(server, bare)) for server in servers]
-    reserve = statistics.median_low(own for _, own in reserves)
-    shares = [(model, (own - reserve) / model.weight_bytes) for model, own in reserves]
+    reserve = statistics.median_low(_reserve_bytes(server, bare) for server in servers)
     return replace(
         fit,
         host_block_us=max(0, host_us),
         format_host_us=prior.format_host_us | _by_format(hosts, _FORMAT_HOST * max(0, host_us)),
         reserve_bytes=max(0, round(reserve)),
-        format_reserves=prior.format_reserves | _by_format(shares, _FORMAT_RESERVE),
     )
 
 

@@ -76,11 +76,11 @@ def test_a_folder_gives_its_gpus_memory_and_rates_and_borrows_from_its_own_kind(
     kernels = gpu.engines["vllm-0.36.0"].kernels
     assert kernels["bf16 dense"].memory_share == pytest.approx(0.8, rel=0.05)
     assert kernels["bf16 dense"].borrowed_from is None
-    assert kernels["bf16 decode attention"].borrowed_from == "NVIDIA H200"
+    assert kernels["bf16 decode attention"].borrowed_from == "NVIDIA H100 80GB HBM3"
     result = narrowbench("estimate", "Qwen3-8B", "--on=mine", "--format=json", cwd=tmp_path)
     # A decode reads 15.1 GB of weights at 800 GB/s, and then has its fixed costs.
     assert 18_900 < json.loads(result.stdout)[0]["decode_us"] < 24_000
-    assert "Measured only on the NVIDIA H200, and scaled" in result.stderr
+    assert "Measured only on the NVIDIA H100 80GB HBM3, and scaled" in result.stderr
     assert "has been measured on the New GPU, so the error here may be larger" in result.stderr
 
 
@@ -192,10 +192,10 @@ def test_an_estimate_shows_the_published_advice_from_real_servers():
     ]
 
 
-def test_a_formats_reserve_is_that_of_the_shown_tp_size_and_is_called_an_extrapolation():
+def test_the_experts_overhead_is_that_of_the_shown_tp_size_and_is_explained():
     text = narrowbench("estimate", "gpt-oss-120b", "sglang", "--on=h100", "--users=16").stdout
-    assert "sglang-0.5.23 keeps 23.8 for itself" in text  # 14.6, and 30% of half the weights.
-    assert "For another model, that is an extrapolation." in text
+    assert "sglang-0.5.23 keeps 26.0 for itself" in text  # 14.6, and 40% of half the experts' 56.7.
+    assert "loading experts in mxfp4 loses memory to padding" in text
 
 
 @pytest.mark.parametrize(

@@ -215,7 +215,6 @@ def _run_share(
         servers = ServerStarts(context, supervisors, pool, gpu, likely)
         scheduler = Scheduler(context, supervisors, pool, cap, servers)
         due = [cell for cell in share if cell.key not in times]
-        scheduler.precompile(due)
         for turn in scheduler.turns(due):
             take_turn(turn)
         while extra := policy.next_cells(share, times, context.store.folder):

@@ -28,27 +28,6 @@ class Scheduler:
         self._servers = servers
         self._size, self._cap = pool_size(context.compile_jobs, context.workers), cap
 
-    def precompile(self, cells: list[Cell]) -> None:
-        """Have several environments compile side by side, as one slow module leaves cores idle.
-
-        One alone compiles while its first worker starts.
-        """
-        by_env = {
-            name: own
-            for name, supervisor in self._supervisors.items()
-            if (own := supervisor.uncompiled(cell for cell in cells if cell.env == name))
-        }
-        # Each needs two cores, or it would start no helper.
-        if len(by_env) > 1 and self._size >= 2 * len(by_env):
-            with ThreadPoolExecutor(len(by_env)) as threads:
-                compilers = [
-                    threads.submit(self._supervisors[name].precompile, own, len(by_env))
-                    for name, own in by_env.items()
-                ]
-                for compiler in compilers:
-                    compiler.result()
-            self._context.progress.compiled()
-
     def turns(self, cells: list[Cell]) -> Iterator[Turn]:
         """Give each turn once the workers that start with it are ready."""
         turns = [list(own) for _, own in itertools.groupby(cells, attrgetter("round", "env"))]
@@ -83,4 +62,26 @@ class Scheduler:
                 self._supervisors[turn[0].env].prestart(turn)
             for cell in users:
                 self._supervisors[cell.env].prestart_for_user()
+            self._precompile([cell for turn in together for cell in turn])
             self._pool.await_ready(self._context.stop)
+
+    def _precompile(self, cells: list[Cell]) -> None:
+        """Compile while the held workers import. One that is not held compiles as it starts.
+
+        Environments compile side by side, as one slow module leaves cores idle.
+        """
+        by_env = {
+            name: own
+            for name, supervisor in self._supervisors.items()
+            if (own := supervisor.uncompiled(cell for cell in cells if cell.env == name))
+        }
+        # Each needs two cores, or it would start no helper.
+        if by_env and self._size >= 2 * len(by_env):
+            with ThreadPoolExecutor(len(by_env)) as threads:
+                compilers = [
+                    threads.submit(self._supervisors[name].precompile, own, len(by_env))
+                    for name, own in by_env.items()
+                ]
+                for compiler in compilers:
+                    compiler.result()
+            self._context.progress.compiled()

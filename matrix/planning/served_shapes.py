@@ -16,6 +16,6 @@ def served_cells(question: AdviceRequest | None, cells: list[Cell]) -> list[Cell
         return []
     sizes = [*_FEW_ROWS, *range(_ROWS, max(question.traffic.prefills) + 1, _ROWS)]
     ops = {x.op for x in question.layers if (x.kind, x.format) == ("dense", "fp8-block")}
-    defaults = [x for x in cells if x.op in ops and x.impl.endswith("/default") and x.round == 1]
+    defaults = [replace(x, round=1) for x in cells if x.op in ops and x.impl.endswith("/default")]
     resized = (replace(cell, case={**cell.case, "m": size}) for size in sizes for cell in defaults)
     return list({cell.key: cell for cell in resized if cell not in defaults}.values())

@@ -71,7 +71,8 @@ class Compilers:
         self._cells = cells + [cell for cell, _ in untried_extras(job).values()]
         room = process_capacity(_HOST_BYTES_EACH) // job.workers
         wanted = room if job.compile_jobs is None else job.compile_jobs
-        count = min(wanted, len(cells) // _FEWEST_CELLS)
+        served = sum(not mark_path(job, cell).exists() for cell in job.served)
+        count = min(wanted, (len(cells) + served) // _FEWEST_CELLS)
         self._tuning = BusyTuning(Path(job.jit_cache), busy=count > 1)
         self._helpers = [self._start() for _ in range(count if count > 1 else 0)]
 

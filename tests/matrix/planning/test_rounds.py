@@ -120,6 +120,18 @@ def test_two_environments_compile_side_by_side_before_either_is_timed(tmp_path, 
 
 
 @pytest.mark.slow
+def test_helpers_compile_while_the_workers_of_several_rounds_import(tmp_path, private_cache):
+    root = checkout_with_kernels(tmp_path, "compiles")
+    options = [*SHAPES, "--jobs=2", "--rounds=2", "-v", "--out", tmp_path / "out"]
+    done = narrowbench(*KERNELS, *options, root=root)
+    assert done.returncode == 0, done.stderr
+    meanwhile = done.stderr.partition("workers side by side")[2].partition("existing runner")[0]
+    assert "compiled 8 of 8 cells" in meanwhile
+    for pattern, author in (("*.cubin", "helper"), ("*.best_config", "worker")):
+        assert {file.read_text() for file in private_cache.rglob(pattern)} == {author}
+
+
+@pytest.mark.slow
 def test_a_helper_that_finds_the_gpu_full_tries_again(tmp_path, private_cache):
     root = checkout_with_kernels(tmp_path, "compiles_when_there_is_room")
     narrowbench(*KERNELS, *SHAPES, "--jobs=2", "--out", tmp_path / "out", root=root)

@@ -30,14 +30,15 @@ def test_lone_layers_and_other_formats_get_none():
 
 
 @pytest.mark.slow
-def test_real_helpers_compile_them_and_none_is_timed(tmp_path, monkeypatch, capsys):
+def test_helpers_compile_them_even_if_the_timed_cells_are_compiled(tmp_path, monkeypatch, capsys):
     def at_other_sizes(question, cells):
         (*_, last) = (cell for cell in cells if cell.role == "contender")
         return [replace(last, case={**last.case, "m": m}) for m in range(100, 120)]
 
-    monkeypatch.setattr(supervisor, "served_cells", at_other_sizes)
     shapes = [f"--shape={m}x128x128" for m in (1, 2, 3, 4)]
     options = ["--suite=fp8-gemm", "--impl=torch/emulated", *shapes, "--jobs=2", "-v", *ON_CPU]
+    assert cli.main(["run", "torch", *options, "--out", str(tmp_path / "earlier")]) == 0
+    monkeypatch.setattr(supervisor, "served_cells", at_other_sizes)
     assert cli.main(["run", "torch", *options, "--out", str(tmp_path / "out")]) == 0
-    assert "compiled 28 of 28 cells" in capsys.readouterr().err  # With four timed, and four probes.
+    assert "compiled 20 of 20 cells" in capsys.readouterr().err
     assert {row["case"]["m"] for row in contenders(tmp_path / "out")} == {1, 2, 3, 4}

@@ -7,6 +7,7 @@ from narrowbench.harness.records.advice_request import AdviceRequest
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.operations import describe
 from narrowbench.harness.records.operations.servers import SERVING, STEP
+from narrowbench.reports.analysis.advice.server_results import server_cells, traced_steps
 
 START_S = 30.0  # For an engine's imports, and for the report.
 # In its first round, which has the probes, and in a later one.
@@ -41,15 +42,21 @@ def compiling_s(cells: Iterable[Cell], cores: int) -> float:
     return sum(each) / max(1, cores)
 
 
+def server_time(cells: list[Cell], *, compiles: bool = False) -> ServerTime:
+    """Give the time of the start that measures these cells."""
+    return ServerTime(sum(map(measuring_s, cells)), _SERVER_COMPILE_S * compiles)
+
+
 def usual_servers(
     question: AdviceRequest, engines: int, *, verifies: bool, compiles: bool
 ) -> list[ServerTime]:
     """Give the time of each server's start that advice usually needs, in their order."""
     assert question.traffic is not None
-    loads_s = _SERVER_S[SERVING] * len(question.traffic.users)
-    steps_s = _SERVER_S[STEP] * (len(question.traffic.prefills) + 1)
-    searching = [ServerTime(loads_s + steps_s, _SERVER_COMPILE_S * compiles)] * _SEARCHED * engines
-    return searching + [ServerTime(loads_s)] * _VERIFIED * question.rounds * engines * verifies
+    traffic = question.traffic
+    search = server_time(server_cells(traffic, traced_steps(traffic), "", "", 1), compiles=compiles)
+    repeat = server_time(server_cells(traffic, [], "", "", 1))
+    repeats = _VERIFIED * question.rounds if verifies else 0
+    return [search] * _SEARCHED * engines + [repeat] * repeats * engines
 
 
 def in_words(seconds: float) -> str:

@@ -178,8 +178,7 @@ def _announce_duration(
             spec.question, len(setups), verifies=spec.verifies, compiles=bool(uncompiled)
         )
     else:  # With the lone layers finished, their rows tell which are to come.
-        coming = spec.likely_servers(context.store.folder)
-        servers = [duration.ServerTime(sum(map(duration.measuring_s, own))) for own in coming]
+        servers = list(map(duration.server_time, spec.likely_servers(context.store.folder)))
     context.progress.expect_servers(servers)
     cores = context.compile_jobs or process_capacity(_BYTES_FOR_A_COMPILER)
     context.progress.expect(cells, cost_s, duration.compiling_s(uncompiled, cores), context.workers)

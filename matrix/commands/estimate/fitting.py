@@ -75,8 +75,7 @@ def _served_model(run: Run) -> WholeModel:
 
 def _all_advice(results: Results, gpu: str, known: list[Calibration]) -> list[StoredAdvice]:
     """Give one for each question: from servers if there is such, and else the results' own."""
-    stored = (x for item in known if item.gpu == gpu for x in item.advice)
-    every = [*stored, *_advice(results, gpu)]
+    every = [*(x for item in known if item.gpu == gpu for x in item.advice), *_advice(results, gpu)]
     every.sort(key=lambda item: item.is_from_servers)
     return list({(item.model, item.tp_size, item.env): item for item in every}.values())
 

@@ -14,7 +14,6 @@ from narrowbench.harness.records.results import Measurement
 from narrowbench.harness.records.servers import ServerFacts
 from narrowbench.reports.analysis.advice.step_parts import device_us, waits_for_host
 from narrowbench.reports.analysis.estimate.calibration import ServerFit
-from narrowbench.reports.analysis.estimate.model import WholeModel
 from narrowbench.reports.analysis.estimate.server import EstimatedServer
 
 # Each parameter, with a change of it that costs the fit as much as missing one step by 3%.
@@ -82,23 +81,24 @@ def fit_engine(servers: list[MeasuredServer], prior: ServerFit) -> ServerFit:
         step_tokens=min(server.facts.step_tokens for server in servers),
     )
     bare = replace(fit, host_block_us=0, format_host_us={}, reserve_bytes=0)
-    hosts = [(x.estimate.model, time_us) for x in servers for time_us in _host_block_us(x, bare)]
-    host_us = statistics.median_low([own for _, own in hosts] or [prior.host_block_us])
+    hosts = [(x.estimate.model.format, own) for x in servers for own in _host_block_us(x, bare)]
+    host_us = max(0, statistics.median_low([own for _, own in hosts] or [prior.host_block_us]))
     reserve = statistics.median_low(_reserve_bytes(server, bare) for server in servers)
     return replace(
         fit,
-        host_block_us=max(0, host_us),
-        format_host_us=prior.format_host_us | _by_format(hosts, _FORMAT_HOST * max(0, host_us)),
+        host_block_us=host_us,
+        format_host_us=prior.format_host_us | _slow_formats(hosts, host_us),
         reserve_bytes=max(0, round(reserve)),
     )
 
 
-def _by_format(values: list[tuple[WholeModel, float]], least: float) -> dict[str, float]:
-    """Give the mean for each format of weights, where that is above `least`."""
+def _slow_formats(hosts: list[tuple[str, float]], usual_us: float) -> dict[str, float]:
+    """Give the mean host time of each format of weights that takes far more than the usual."""
     found = defaultdict(list)
-    for model, value in values:
-        found[model.format].append(value)
-    return {name: mean for name, own in found.items() if (mean := statistics.mean(own)) > least}
+    for format, time_us in hosts:
+        found[format].append(time_us)
+    means = {format: statistics.mean(own) for format, own in found.items()}
+    return {format: mean for format, mean in means.items() if mean > _FORMAT_HOST * usual_us}
 
 
 def _step_us(estimate: EstimatedServer, row: Measurement) -> float:

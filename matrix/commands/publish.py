@@ -28,7 +28,7 @@ from narrowbench.reports.results.run_sets import SET_FILE
 
 PUBLISHED = paths.ROOT / "reports/published"
 # With the source and the locks, this keeps a checkout under 15 MB.
-MOST_BYTES = 8_700_000
+MOST_BYTES = 8_600_000
 _SHARED_LOCKS = "shared-locks"
 
 

@@ -171,11 +171,11 @@ def accuracy(estimate: ModelEstimate) -> Iterator[str]:
             "room in the cache": found.cache_tokens,
         }
         models = counted(len(found.models), "model")
+        checked = [f"{name} by {_miss(x, len(found.models))}" for name, x in misses.items() if x]
         unchecked = [name for name, miss in misses.items() if not miss]
         yield (
             f"{engine.env}: for {models} left out of the fit, on the {found.gpu}, the estimate "
-            "missed a real server's "
-            f"{joined([f'{name} by {_miss(x)}' for name, x in misses.items() if x])}."
+            f"missed a real server's {joined(checked)}."
             + f" It has not been checked so for {joined(unchecked)}."
             * bool(unchecked)
         )
@@ -187,10 +187,11 @@ def accuracy(estimate: ModelEstimate) -> Iterator[str]:
         )
 
 
-def _miss(miss: Miss) -> str:
+def _miss(miss: Miss, models: int) -> str:
     if miss.count == 1:
         return f"{miss.mean:.0%} in one case"
-    return f"{miss.mean:.0%} on average ({miss.worst:.0%} at worst)"
+    fewer = f", for {miss.models} of the models" * (miss.models < models)
+    return f"{miss.mean:.0%} on average ({miss.worst:.0%} at worst{fewer})"
 
 
 def limits(estimate: ModelEstimate) -> Iterator[str]:

@@ -59,17 +59,12 @@ def server_tables(results: Results) -> list[Table]:
 
 
 def _first_draw(results: Results, rows: list[Measurement]) -> str:
-    """Warn of the faults in the dummy weights of revision 1 that these rows had."""
-    faults = set()
-    for row in (row for row in rows if row.op_revision == 1):
-        question = results.runs[row.run].question
-        layers = {(x.kind, x.format) for x in question.layers} if question else set()
-        if row.impl.startswith("sglang/") and any(format != "bf16" for _, format in layers):
-            faults.add("SGLang's quantised ones were mostly zeros")
-        elif any(kind == "moe" and format.startswith("fp8") for kind, format in layers):
-            faults.add("vLLM's in FP8 sent a prompt's tokens to too few experts")
-    warning = f" These dummy weights probably flatter a server: {', and '.join(sorted(faults))}."
-    return warning * bool(faults)
+    """Warn if any of these rows had the zeros that SGLang's dummy weights were in revision 1."""
+    old = (row for row in rows if row.op_revision == 1 and row.impl.startswith("sglang/"))
+    questions = filter(None, (results.runs[row.run].question for row in old))
+    has_zeros = any(layer.format != "bf16" for own in questions for layer in own.layers)
+    warning = " SGLang's quantised dummy weights were mostly zeros, which probably flatters it."
+    return warning * has_zeros
 
 
 def _times(row: Measurement) -> list[str]:

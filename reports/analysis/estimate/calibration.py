@@ -61,6 +61,7 @@ class Miss:
     mean: float
     worst: float
     count: int
+    models: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -164,7 +164,8 @@ class _GpuFitter:
         for gpus in dict.fromkeys([tuple(peers), (self,)]):
             if servers := _fitted_to(gpus, [env], without):
                 fit = server_fits.fit_engine(servers, fit)
-        return fit
+        # On every GPU, or one that was measured on a busier host would look slower.
+        return server_fits.fit_host(_fitted_to(peers, [env], without), fit)
 
     def _accuracy(self, env: str, peers: list["_GpuFitter"]) -> Accuracy | None:
         """Estimate each model from a fit without its servers, nor its shapes if others remain."""
@@ -195,6 +196,7 @@ def _miss(by_model: list[list[float]]) -> Miss:
         mean=statistics.mean(map(statistics.mean, by_model)),
         worst=max(map(max, by_model)),
         count=sum(map(len, by_model)),
+        models=len(by_model),
     )
 
 

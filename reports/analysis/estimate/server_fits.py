@@ -1,7 +1,6 @@
 """Fit the rest of a step to whole servers, and measure how far the estimates miss."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -44,11 +43,10 @@ class MeasuredServer:
         for row in self.steps:
             phase = "decode" if row.case["q"] == 1 else "prefill"
             yield phase, _step_us(estimate, row) / device_us(row)
-        for row in (row for row in self.rows if row.op == SERVING):
+        # A load with a note never settled, so it has no rate to miss.
+        for row in (row for row in self.rows if row.op == SERVING and not row.notes):
             rate = estimate.tokens_per_second(*map(int, row.parts.sizes.values()))
-            # A load with a note never settled. Its last window had the least left to compile.
-            token_us = row.samples_us[-1] if row.notes else statistics.median(row.samples_us)
-            yield "tokens_per_second", rate * token_us / 1e6
+            yield "tokens_per_second", rate * statistics.median(row.samples_us) / 1e6
         yield "cache_tokens", estimate.cache_tokens / self.facts.cache_tokens
 
 
@@ -72,33 +70,29 @@ def fit_steps(servers: list[MeasuredServer], prior: ServerFit) -> ServerFit:
 
 
 def fit_engine(servers: list[MeasuredServer], prior: ServerFit) -> ServerFit:
-    """Fit one engine's own servers: their steps, their limits, their host time and reserve."""
+    """Fit one engine's own servers: their steps, their limits and their reserve."""
     fit = replace(
         fit_steps(servers, prior),
         gpu=servers[0].estimate.gpu.gpu,
         # Some models get larger graphs, by the engine's own rules.
         captured_tokens=min(server.facts.captured_tokens for server in servers),
         step_tokens=min(server.facts.step_tokens for server in servers),
+        reserve_bytes=0,
     )
-    bare = replace(fit, host_block_us=0, format_host_us={}, reserve_bytes=0)
-    hosts = [(x.estimate.model.format, own) for x in servers for own in _host_block_us(x, bare)]
-    host_us = max(0, statistics.median_low([own for _, own in hosts] or [prior.host_block_us]))
-    reserve = statistics.median_low(_reserve_bytes(server, bare) for server in servers)
-    return replace(
-        fit,
-        host_block_us=host_us,
-        format_host_us=prior.format_host_us | _slow_formats(hosts, host_us),
-        reserve_bytes=max(0, round(reserve)),
-    )
+    reserve = statistics.median_low(_reserve_bytes(server, fit) for server in servers)
+    return replace(fit, reserve_bytes=max(0, round(reserve)))
 
 
-def _slow_formats(hosts: list[tuple[str, float]], usual_us: float) -> dict[str, float]:
-    """Give the mean host time of each format of weights that takes far more than the usual."""
-    found = defaultdict(list)
-    for format, time_us in hosts:
-        found[format].append(time_us)
-    means = {format: statistics.mean(own) for format, own in found.items()}
-    return {format: mean for format, mean in means.items() if mean > _FORMAT_HOST * usual_us}
+def fit_host(servers: list[MeasuredServer], prior: ServerFit) -> ServerFit:
+    """Fit one engine's host time. Each format's least counts, since a busy host only adds."""
+    bare, least = replace(prior, host_block_us=0, format_host_us={}), dict[str, float]()
+    for server in servers:
+        format = server.estimate.model.format
+        for time_us in _host_block_us(server, bare):
+            least[format] = min(time_us, least.get(format, time_us))
+    usual_us = max(0, statistics.median_low(least.values() or [prior.host_block_us]))
+    slow = {format: own for format, own in least.items() if own > _FORMAT_HOST * usual_us}
+    return replace(prior, host_block_us=usual_us, format_host_us=prior.format_host_us | slow)
 
 
 def _step_us(estimate: EstimatedServer, row: Measurement) -> float:
@@ -107,11 +101,11 @@ def _step_us(estimate: EstimatedServer, row: Measurement) -> float:
 
 
 def _host_block_us(server: MeasuredServer, bare: ServerFit) -> list[float]:
-    """Give it from the shortest step that waited for the host, if any did. Noise only adds."""
+    """Give the host's time for a block, beside its launches, in each step that waited for it."""
     outside = (row for row in server.steps if int(row.case["q"]) > server.facts.captured_tokens)
-    waits = sorted(row.host_us or 0 for row in outside if waits_for_host(row))
+    waits = (row.host_us or 0 for row in outside if waits_for_host(row))
     estimate = server.under(bare)
-    return [(time_us - estimate.host_us) / estimate.model.blocks for time_us in waits[:1]]
+    return [(time_us - estimate.host_us) / estimate.model.blocks for time_us in waits]
 
 
 def _reserve_bytes(server: MeasuredServer, bare: ServerFit) -> float:

@@ -140,7 +140,14 @@ def test_a_models_servers_on_another_gpu_have_no_part_in_its_measured_error():
 @pytest.mark.parametrize(
     ("model", "env", "tokens", "field", "measured", "within"),
     [
-        ("gpt-oss-20b", "vllm", 1000, "tokens_per_second", 1270, 0.2),  # MXFP4's host time.
+        (
+            "Qwen3-30B-A3B-FP8",
+            "vllm",
+            1000,
+            "tokens_per_second",
+            1107,
+            0.1,
+        ),  # It waits for the host.
         ("gpt-oss-20b", "sglang", 1000, "cache_tokens", 1_173_746, 0.02),  # It pads MXFP4.
         ("Qwen3-14B-FP8-dynamic", "vllm", 8192, "prefill_us", 276_000, 0.08),  # With its casts.
         ("meta-llama/Llama-3.1-8B-Instruct", "vllm", 1024, "prefill_us", 21_700, 0.1),  # A burst.
@@ -160,12 +167,28 @@ def test_the_manual_gives_the_measured_error():
             misses = own.decode, own.prefill, own.tokens_per_second, own.cache_tokens
             cells = " | ".join(f"{100 * x.mean:.2g}% ({100 * x.worst:.2g}%)" for x in misses)
             assert f"| {gpu} | {engine} | {len(own.models)} | {cells} |" in page
-    vllm = find_calibration("h100").engines["vllm-0.36.0"].accuracy
+    vllm = [find_calibration(gpu).engines["vllm-0.36.0"].accuracy for gpu in ("h100", "h200")]
+    steps = [miss for own in vllm for miss in (own.decode, own.prefill)]
     readme = " ".join((ROOT / "README.md").read_text().split())
-    misses = vllm.decode, vllm.prefill, vllm.tokens_per_second
-    means = "by {:.0%} on average, their prefills by {:.0%} and their tokens a second by {:.0%}."
-    assert means.format(*(miss.mean for miss in misses)) in readme
-    assert "were {:.0%}, {:.0%} and {:.0%}.".format(*(miss.worst for miss in misses)) in readme
+    assert max(miss.mean for miss in steps) < 0.05
+    assert f"under 5% on average, and by {max(x.worst for x in steps):.0%} at worst" in readme
+    assert f"up to {max(own.tokens_per_second.worst for own in vllm):.0%} off" in readme
+
+
+def test_a_rate_that_never_settled_has_no_part_in_the_measured_error():
+    text = narrowbench("estimate", "gpt-oss-20b", "vllm", "--on=h100").stdout
+    assert "for 4 models left out of the fit" in text
+    assert "tokens a second by 6% on average (11% at worst, for 3 of the models)" in text
+
+
+def test_a_busy_host_does_not_make_its_gpu_look_slower():
+    # This model's server gave 918 tokens a second on the H200, and 1107 on the H100.
+    options = "Qwen3-30B-A3B-FP8", "vllm", "--users=32", "--format=json"
+    h100, h200 = (
+        json.loads(narrowbench("estimate", *options, "--on", gpu).stdout)[0]["tokens_per_second"]
+        for gpu in ("h100", "h200")
+    )
+    assert h100 < h200 < 1.15 * h100
 
 
 @pytest.mark.slow
@@ -180,7 +203,7 @@ def test_a_reports_page_has_estimates_and_the_published_command_lines():
 def test_a_report_of_servers_has_their_figures_and_a_range_for_a_rate_that_never_settled():
     text = (PUBLISHED / "h200/servers/report.md").read_text()
     assert "| sglang/default | 1 | 32 | 1000 | 128 | 2108 | 50.3 | 14.9 | 1053530 |" in text
-    assert "| vllm/default | 1 | 32 | 1000 | 128 | 515 to 1142 |" in text
+    assert "| vllm/default | 1 | 32 | 1000 | 128 | 930 to 1301 |" in text
 
 
 def test_an_estimate_shows_the_published_advice_from_real_servers():
@@ -216,11 +239,12 @@ def test_a_servers_run_is_reproduced_only_with_flags_that_advise_gives(tmp_path,
     assert (refusal or "This repeats 8 cells in 3 rounds") in result.stderr
 
 
-def test_a_report_of_servers_names_only_the_faults_that_their_dummy_weights_had():
-    h100, h200 = ((PUBLISHED / gpu / "servers/report.md").read_text() for gpu in ("h100", "h200"))
-    assert "flatter a server: SGLang's quantised ones were mostly zeros.\n" in h100
-    assert "mostly zeros, and vLLM's in FP8 sent a prompt's tokens to too few experts." in h200
+def test_a_report_of_servers_warns_only_of_those_whose_dummy_weights_were_zeros():
+    h100 = (PUBLISHED / "h100/servers/report.md").read_text()
+    assert "SGLang's quantised dummy weights were mostly zeros" in h100
+    bf16 = narrowbench("report", PUBLISHED / "h100/servers/llama-3.1-8b-sglang").stdout
+    assert bf16.count("Start-up includes any compiling.\n") == 1
 
 
 def test_a_model_counts_once_in_the_mean_miss_however_often_it_was_measured():
-    assert fitting._miss([[0.4], [0.1, 0.1, 0.1]]) == Miss(mean=0.25, worst=0.4, count=4)
+    assert fitting._miss([[0.4], [0.1, 0.1, 0.1]]) == Miss(mean=0.25, worst=0.4, count=4, models=2)

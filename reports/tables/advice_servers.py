@@ -124,9 +124,8 @@ def limits(advice: Advice, engine: EngineAdvice) -> Iterator[str]:
     shown = filter(None, map(engine.launch, (DEFAULT, ADVISED, LOSSY)))
     if unsteady := [x.purpose for x in shown if not all(item.is_steady for item in x.served)]:
         yield (
-            f"With the {' and the '.join(unsteady)} flags, the rate never settled, so it may be "
-            "too low, and a gain over it too high. An engine stalls while it compiles a kernel; "
-            "the next start compiles less."
+            f"With the {' and the '.join(unsteady)} flags, the rate never settled, so it is "
+            "uncertain, and so is any gain. A busy host can cause that."
         )
     if failed := [x for x in engine.launches if x.failure]:
         yield f"The server failed with: {'; '.join(map(_flags, failed))}. advice.md says why."

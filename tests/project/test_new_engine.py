@@ -56,7 +56,7 @@ def test_it_is_advised_on_its_own_server_and_then_with_tiles(root, advise, tmp_p
     monkeypatch.setenv("TOY_LOG", str(log := tmp_path / "log"))
     result = narrowbench(*advise, "--rounds=2", "--max-rounds=2", "--jobs=4", root=root)
     assert result.returncode == 0, result.stderr
-    assert log.read_text().split()[::3] == ["import"] * 4 + ["load"] * 2
+    assert log.read_text().split()[::3] == ["import"] * 5 + ["load"] * 2
     assert f"toy serve {tmp_path} --experts once" in result.stdout
     (engine,) = json.loads((tmp_path / "out/advice.json").read_text())["engines"]
     default, advised = (launch["served"][0] for launch in engine["launches"])
@@ -80,6 +80,16 @@ def test_it_is_advised_on_its_own_server_and_then_with_tiles(root, advise, tmp_p
     assert not [
         x for x in (tmp_path / "out").iterdir() if x.is_file() and b"my tiles" in x.read_bytes()
     ]
+
+
+def test_a_server_that_stalls_evenly_to_compile_gets_its_later_rate(root, advise, monkeypatch):
+    monkeypatch.setenv("TOY_TROUBLE", "compiles")
+    result = narrowbench(*advise, "--rounds=2", "--max-rounds=2", root=root)
+    assert result.returncode == 0, result.stderr
+    (engine,) = json.loads((advise[-1] / "advice.json").read_text())["engines"]
+    (default,) = engine["launches"][0]["served"]
+    assert default["tokens_per_second"] == pytest.approx(4 * 32 / 0.33, rel=0.15)
+    assert (default["token_ms"], default["is_steady"]) == (pytest.approx(10, rel=0.15), True)
 
 
 def test_a_server_that_cannot_start_is_named_with_its_first_cause(root, advise, monkeypatch):

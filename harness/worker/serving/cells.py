@@ -64,7 +64,7 @@ async def measure_cells(job: Job, folder: Path, emit: Callable[[Event], None]) -
 async def _timed(server: Server, facts: ServerFacts, row: Measurement) -> Measurement:
     sizes = [int(size) for size in row.parts.sizes.values()]
     if row.op == SERVING:
-        served = await load.serve(server.client, *sizes)
+        served = await load.serve(server.client, server.process, *sizes)
         return replace(row, samples_us=served.token_us, latency=served.latency, notes=served.notes)
     sequences, new, context = sizes
     if new > 1:

@@ -1,7 +1,7 @@
 """The server's own program, with a hook in the process that holds the GPU.
 
 multiprocessing imports this module again in each process that it spawns. The hook redraws the
-dummy weights, and answers the worker's questions, each of which comes with a signal.
+dummy weights, records compiling, and answers the worker's questions, which come with a signal.
 A server that was started ahead of its turn waits there too, before it touches the GPU.
 """
 
@@ -19,6 +19,7 @@ from narrowbench.harness.records.job import STANDBY_FILE
 from narrowbench.harness.records.jsonl import plain
 from narrowbench.harness.records.servers import Limits
 from narrowbench.harness.timing.trace import OpenTrace
+from narrowbench.harness.worker.serving.compile_time import record_triton
 from narrowbench.harness.worker.serving.process import ANSWER, ASKING, HOLDER, LAUNCH, QUESTION
 from narrowbench.harness.worker.standby import await_turn
 
@@ -36,6 +37,7 @@ def _hook(limits: Callable[[], Limits]) -> None:
         draft.write_text(json.dumps(plain(answers[Path(QUESTION).read_text()]())))
         draft.replace(ANSWER)
 
+    record_triton(Path.cwd())
     signal.signal(ASKING, answer)
     Path(HOLDER).write_text(str(os.getpid()))
 

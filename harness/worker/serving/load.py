@@ -9,6 +9,7 @@ from itertools import count
 
 from narrowbench.harness.records.servers import Latency
 from narrowbench.harness.worker.serving.client import Client
+from narrowbench.harness.worker.serving.process import ServerProcess
 
 # Lengths vary by this much either way, or the users would keep in step.
 SPREAD = 0.2
@@ -18,6 +19,7 @@ LEAST_WINDOW_S, MOST_WINDOW_S = 3.0, 15.0
 _FEWEST_PROMPTS, _MOST_WINDOWS = 4, 12
 # Of a window's time: over its neighbour's, and over the shortest so far.
 _STEADY, _STALLED = 1.05, 1.25
+_MOST_COMPILING = 0.02  # Of a window that counts.
 _UNSTEADY = f"its rate was still changing after {_MOST_WINDOWS} windows"
 # Their multiples spread evenly over 0 to 1, so that even a few requests have the mean lengths.
 _STRIDES = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
@@ -30,8 +32,13 @@ class Served:
     notes: list[str]
 
 
-async def serve(client: Client, users: int, prompt_tokens: int, output_tokens: int) -> Served:
-    """Measure in windows, until the rate is steady. An engine stalls to compile in some."""
+async def serve(
+    client: Client, server: ServerProcess, users: int, prompt_tokens: int, output_tokens: int
+) -> Served:
+    """Measure in windows, until the rate is steady. Those in which it compiles are left out.
+
+    A new server may compile for minutes, and so evenly that its windows agree at a false rate.
+    """
     lengths = varied_lengths(prompt_tokens, output_tokens, client.most_tokens)
 
     async def user(place: int) -> None:
@@ -44,19 +51,25 @@ async def serve(client: Client, users: int, prompt_tokens: int, output_tokens: i
 
     async with client.running(map(user, range(users))):
         await client.until_all_have_begun()
-        starts, times = list[float](), list[float]()
+        starts, times, left_out = list[float](), list[float](), list[tuple[float, float]]()
         while not (kept := counted_windows(times)):
-            starts.append(time.perf_counter())
-            times.append(await _window(client, max(users, _FEWEST_PROMPTS)))
-        latency = _latency(client, starts[-len(kept)])
+            start, before_s = time.perf_counter(), server.compile_s()
+            token_us = await _window(client, max(users, _FEWEST_PROMPTS))
+            end, compile_s = time.perf_counter(), server.compile_s() - before_s
+            if compile_s > _MOST_COMPILING * (end - start):
+                print(f"a window is left out, for {compile_s:.2f} s of compiling")
+                left_out.append((start, end))
+            else:
+                starts.append(start)
+                times.append(token_us)
+        latency = _latency(client, [(0, starts[-len(kept)]), *left_out])
     return Served(kept, latency, [_UNSTEADY] * (len(kept) > 2))
 
 
 def counted_windows(times: list[float]) -> list[float]:
     """Give the last two if they are steady, and at the limit the later half. Else give none.
 
-    Two slow ones may both be stalls, so they need a third. An early window can be the fastest by
-    far, since prompts that queued during a stall share their steps.
+    Two slow ones need a third, since they may be stalls that `compile_s` does not see.
     """
     for needed, slowest in ((2, _STALLED * min(times, default=0)), (3, math.inf)):
         last = times[-needed:]
@@ -78,26 +91,32 @@ def varied_lengths(
 async def _window(client: Client, prompts: int) -> float:
     """Give the µs for each token.
 
-    It ends as a request is sent, so that few users' window holds whole requests.
+    It ends as a request is sent, so that few users' window holds whole requests. At its limit it
+    ends with a token, and so never within a stall.
     """
     start, tokens, sent = time.perf_counter(), client.tokens, len(client.requests)
     while True:
-        before = len(client.requests)
+        before, earlier_tokens = len(client.requests), client.tokens
         await client.pause()
         seconds, after = time.perf_counter() - start, len(client.requests)
         is_full = seconds >= LEAST_WINDOW_S and after > before and after - sent >= prompts
-        if (is_full or seconds >= MOST_WINDOW_S) and client.tokens > tokens:
+        is_over = seconds >= MOST_WINDOW_S and client.tokens > earlier_tokens
+        if (is_full or is_over) and client.tokens > tokens:
             return round(seconds * 1e6 / (client.tokens - tokens), 3)
 
 
-def _latency(client: Client, since: float) -> Latency:
-    """Give the medians of the requests since a moment, or of all if they were too long for that."""
+def _latency(client: Client, left_out: list[tuple[float, float]]) -> Latency:
+    """Give the median waits outside these spans, or of all if they were too long for that."""
+
+    def counts(since: float, until: float) -> bool:
+        return not any(since < end and start < until for start, end in left_out)
+
     begun = [x for x in client.requests if x.tokens]
     going = [x for x in begun if x.tokens > x.first_tokens] or begun
-    firsts = [x for x in begun if x.sent >= since] or begun
+    firsts = [x for x in begun if counts(x.sent, x.first)] or begun
     longest = max(x.tokens for x in going)
     # A request that has only just begun has met few of the others' prompts.
-    rests = [x for x in going if x.first >= since and 2 * x.tokens >= longest] or going
+    rests = [x for x in going if counts(x.first, x.last) and 2 * x.tokens >= longest] or going
     each = ((x.last - x.first) / max(1, x.tokens - x.first_tokens) for x in rests)
     return Latency(
         first_token_ms=round(1e3 * statistics.median(x.first - x.sent for x in firsts), 3),

@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from narrowbench.harness.worker.serving import compile_time
+
 # Files in the server's working folder, which `inside` shares.
 LAUNCH, HOLDER, QUESTION, ANSWER = "launch.json", "holder", "question", "answer.json"
 ASKING = signal.SIGUSR2
@@ -74,12 +76,20 @@ class ServerProcess:
         cause = _CAUSE.search(text, max(0, text.find("Traceback")))
         return cause[0].strip() if cause and is_broken else None
 
+    @property
+    def _holder(self) -> int:
+        """Give the process that holds the GPU."""
+        return int((self._folder / HOLDER).read_text())
+
+    def compile_s(self) -> float:
+        return compile_time.compile_s(self._folder, self._holder)
+
     async def ask(self, question: str) -> Any:
         """Ask the process that holds the GPU."""
         answer = self._folder / ANSWER
         answer.unlink(missing_ok=True)
         (self._folder / QUESTION).write_text(question)
-        os.kill(int((self._folder / HOLDER).read_text()), ASKING)
+        os.kill(self._holder, ASKING)
         while not answer.exists():
             self.require_running()
             await asyncio.sleep(_POLL_S)

@@ -171,7 +171,8 @@ class ServerSearch:
 
     def _guessed_changes(self) -> Iterator[Choices]:
         """Give what may be worth a start, before the default's server has shown what is."""
-        yield from self._with_graphs(max(self._traffic.prefills))
+        for share in (1, 2):  # A model with a slower prefill needs the smaller graphs.
+            yield from self._with_graphs(max(self._traffic.prefills) // share)
         for selector in self._selectors:
             yield from (
                 {selector.contest.flag.name: x.backend.value} for x in selector.candidates()

@@ -168,7 +168,7 @@ def test_a_scaled_rope_lengthens_the_context(fields, most):
         ([900], []),
         ([1900, 880, 900], [880, 900]),
         ([880, 1900, 1940], []),  # Two stalls in a row.
-        ([521, 1106, 1177, 793, 794, 787], [794, 787]),  # As gpt-oss-20b gave on an H100.
+        ([521, 793, 794, 787], [794, 787]),
         ([880, 1900] * 5, []),
         ([1900, 880] * 6, [1900, 880] * 3),
     ],
@@ -368,9 +368,15 @@ def test_a_search_in_which_no_backend_stays_is_foreseen_whole(tmp_path, gain):
     starts, seen = foreseen(tmp_path, {"vllm/marlin": taking(50)}, order(verifies=True), fields)
     assert len(starts) == (13 if gain > 1 else 10)
     assert set(starts[:4]) < set(seen[0])
-    assert len(seen[0]) == 6
+    assert len(seen[0]) == 7
     assert [own[0] for own in seen] == starts
     assert seen[4] == starts[4:]  # Those of --verify.
+
+
+def test_the_smaller_graphs_of_a_model_with_a_slow_prefill_are_foreseen(tmp_path):
+    starts, seen = foreseen(tmp_path, {}, order(), server({}, host_us=20_000))
+    assert "=2048+" in starts[1][1]
+    assert set(starts) < set(seen[0])
 
 
 @pytest.mark.parametrize(("gain", "status"), [(2, 3), (1.5, 1)])

@@ -24,6 +24,16 @@ def test_each_block_fp8_weight_gets_every_size_of_tile_that_is_not_timed(engine)
     assert sorted(tuple(map(x.case.get, "mnk")) for x in served) == sorted(shapes)
 
 
+def test_vllms_mxfp4_experts_get_both_kernels_of_each_32_tokens():
+    spec = plan("gpt-oss-20b", envs=["vllm", "sglang"], servers=SERVERS)
+    served = served_cells(spec.question, spec.plan)
+    assert {(x.op, x.impl, x.case["format"]) for x in served} == {("moe", "vllm/default", "mxfp4")}
+    timed = {32, 1024, 4096}
+    assert len(served) == 256 - len(timed)
+    kernels = {(-(-m // 32), m % 16 == 0) for m in (*timed, *(x.case["m"] for x in served))}
+    assert kernels == {(-(-m // 32), m % 16 == 0) for m in range(1, 4097)}
+
+
 def test_lone_layers_and_other_formats_get_none():
     for spec in (plan(), plan("Llama-3.1-8B", servers=SERVERS)):
         assert served_cells(spec.question, spec.plan) == []

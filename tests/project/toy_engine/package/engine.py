@@ -1,6 +1,6 @@
 """A server that gives each request a token every 10 ms, or every 5 with `--experts once`.
 
-A tile file may give another time.
+A tile file may give another time. With TOY_TROUBLE=compiles, it stalls evenly in its first 10 s.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import asyncio
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -20,6 +21,7 @@ from narrowbench.harness.adapters import engine
 from narrowbench.harness.records.servers import Limits
 
 LONGEST_PROMPT, PROMPT_S = 2000, 0.02
+COMPILER = [sys.executable, "-c", "import time\nwhile time.process_time() < 0.5: pass"]
 watchers = []
 
 
@@ -29,7 +31,7 @@ def log(step):
             print(step, os.getppid(), os.getpid(), file=stream)
 
 
-def hold_the_model(loaded):
+def hold_the_model(loaded, gpu):
     log("load")
     if os.environ.get("TOY_TROUBLE") == "too large":
         raise MemoryError("the weights do not fit")
@@ -38,11 +40,15 @@ def hold_the_model(loaded):
         on_draw(torch.nn.Linear(1, 1))
         on_load(lambda: limits)
     loaded.set()
+    for _ in range(10 * (os.environ.get("TOY_TROUBLE") == "compiles")):
+        time.sleep(0.5)
+        with gpu:
+            subprocess.run(COMPILER, check=True)
     while True:
         time.sleep(1)
 
 
-def application(options):
+def application(options, gpu):
     step_s = 0.005 if options.experts == "once" else 0.01
     if folder := os.environ.get("TOY_TILES"):
         step_s = json.loads(Path(folder, "configs/E=4.json").read_text())["step_s"]
@@ -60,6 +66,8 @@ def application(options):
         first = time.monotonic() + PROMPT_S
         for count in range(body["max_tokens"]):
             await asyncio.sleep(first + count * step_s - time.monotonic())
+            with gpu:  # Every request waits for a compiler.
+                pass
             usage = json.dumps({"usage": {"completion_tokens": count + 1}})
             await reply.write(f"data: {usage}\n\n".encode())
         return reply
@@ -95,13 +103,14 @@ class Toy(engine.Engine):
 
     def main(self):
         options, context = self.parse(sys.argv[1:]), multiprocessing.get_context("spawn")
-        holder = context.Process(target=hold_the_model, args=[loaded := context.Event()])
+        loaded, gpu = context.Event(), context.Lock()
+        holder = context.Process(target=hold_the_model, args=[loaded, gpu])
         holder.start()
         while not loaded.wait(0.1):
             if not holder.is_alive():
                 raise RuntimeError("see above")
         place = {"host": engine.LOOPBACK, "port": int(options.port)}
-        web.run_app(application(options), **place, handler_cancellation=True)
+        web.run_app(application(options, gpu), **place, handler_cancellation=True)
 
     def watch_loading(self, on_draw, on_load):
         log("import")

@@ -15,7 +15,10 @@ from narrowbench.matrix.cli.options import Sizes, Texts
 def estimate(
     model: Model,
     on: Annotated[
-        str, Option(metavar="GPU|DIR", help="h100, h200, or a folder of results from any GPU.")
+        list[str],
+        Option(
+            metavar="GPU|DIR", help="h100, h200, or a folder of results from any GPU. Repeatable."
+        ),
     ],
     envs: Annotated[Texts, Argument(metavar="[ENV]...", help="Default: vllm and sglang.")] = None,
     traffic: Traffic = group(traffic_options),
@@ -32,6 +35,6 @@ def estimate(
 
     found = find_one(model)
     say_which_model(model, found)
-    gpu = command.gpu_for(on, found.checkpoint, traffic)
-    estimated = command.estimate(found.checkpoint, gpu, envs or [], traffic, tp_sizes or [])
-    command.show(*estimated, form)
+    gpus = [command.gpu_for(text, found.checkpoint, traffic) for text in command.named_gpus(on)]
+    asked = envs or [], traffic, tp_sizes or []
+    command.show([command.estimate(found.checkpoint, gpu, *asked) for gpu in gpus], form)

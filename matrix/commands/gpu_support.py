@@ -5,6 +5,7 @@ from collections import defaultdict
 from narrowbench.harness.records.cases import format_of
 from narrowbench.harness.records.cells import Cell
 from narrowbench.harness.records.job import adapter_key
+from narrowbench.harness.records.operations import describe
 from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.environments.evidence import Evidence, read_evidence
 from narrowbench.matrix.catalog.environments.vendors import Environment, Matrix
@@ -34,8 +35,11 @@ def kernels_on(gpu: GpuModel, spec: RunSpec, cells: list[Cell]) -> Table:
         if own
     ]
     idle = [f"{op} ({form})" if form else op for (op, form), own in found.items() if not own]
+    ops = dict.fromkeys(op for (op, _), own in found.items() if own)
     caption = [
+        *(f"{op}: {describe(op).title}." for op in ops),
         f"Nothing would run for {', '.join(idle)}." * bool(idle),
+        "For attention, add --suite attention." * all(op != "attention" for op, _ in found),
         "A run would try every kernel that is listed." * (_UNKNOWN not in proofs and bool(rows)),
         f"{_HARDWARE} means on some GPU of this capability, perhaps in another format."
         * (_HARDWARE in proofs),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from narrowbench.harness.records.text import counted
 from narrowbench.reports.analysis.estimate.calibration import Miss, StoredAdvice
 from narrowbench.reports.analysis.estimate.findings import (
+    NOTABLE_WAIT,
     USUAL_CACHES,
     EngineEstimate,
     Estimate,
@@ -12,18 +13,21 @@ from narrowbench.reports.analysis.estimate.findings import (
     by_formats,
     by_users,
     chosen,
+    gains,
 )
+from narrowbench.reports.results.names import is_in
 from narrowbench.reports.tables.estimate_answer import answer, gib, joined
 from narrowbench.reports.tables.table import Table
 
-_NOTABLE_WAIT, _WAITS = 1.1, "*"
+_WAITS, _WITH_NO_WAIT = "*", ", or "
 # No server with a shorter decode step has been measured.
 _SHORT_STEP_US = 2000
 _WEIGHTS_CAPTION = (
-    "Each needs a checkpoint in that format: FP8-dynamic is fp8-channel, W8A8 is int8-channel, and "
+    "Each needs a checkpoint in that format: FP8-dynamic is fp8-channel, Qwen's and DeepSeek's own "
+    "FP8 is fp8-block, FP8 with one scale for a matrix is fp8-tensor, W8A8 is int8-channel, and "
     "AWQ and GPTQ are int4. The error is one layer's, against unquantised weights, so widening a "
-    "quantised checkpoint gains nothing. It is for Gaussian inputs, without the outliers that cost "
-    "INT8 most. Task accuracy is not measured."
+    "quantised checkpoint does not lower it. It is for Gaussian inputs, without the outliers that "
+    "cost INT8 and fp8-tensor most. Task accuracy is not measured."
 )
 _TIMES = ["Decode step, ms", "Prefill, ms", "Tokens a second"]
 
@@ -55,7 +59,8 @@ def _servers(estimate: ModelEstimate) -> Table:
     caption = (
         f"GPUs is the tensor-parallel (TP) size. Each has {gib(firsts[0].memory_bytes)} GiB, of "
         f"which {kept} for itself. Cache is what these users need on each. A decode step gives "
-        "every user one token, and a prefill reads one prompt; both are the GPU's time."
+        "every user one token, and a prefill reads one prompt; both are the GPU's time. Tokens "
+        "a second is all users' output together, and includes the time to read their prompts."
     )
     if any(x.ep_size > 1 for x in shown):
         caption += " EP marks expert parallelism, which that TP size needs to keep experts whole."
@@ -111,7 +116,8 @@ def _formats(estimate: ModelEstimate) -> list[Table]:
     captions = {"Weights": _WEIGHTS_CAPTION, "KV cache": cache_caption}
     return [
         Table(
-            f"{name} in other formats, in {engine.env}",
+            f"{name} in other formats, in {engine.env}"
+            + ", on the fewest of those GPUs that fit" * estimate.has_given_sizes,
             ["Format", size, "Error, %", *rates],
             rows,
             range(1, 3 + len(rates)),
@@ -138,10 +144,8 @@ def _is_best(entry: Estimate, *rivals: Estimate) -> bool:
 def _against(entry: Estimate, default: Estimate) -> str:
     if not entry.fits:
         return "does not fit"
-    if entry is not default and default.fits and default.tp_size == entry.tp_size:
-        gain = f" ({entry.tokens_per_second / default.tokens_per_second:.2f}x)"
-    else:
-        gain = ""
+    ratios = [] if entry is default else [f"{x:.2f}x" for x in gains(entry, default)]
+    gain = f" ({_WITH_NO_WAIT.join(ratios)})" * bool(ratios)
     is_plain = entry.tp_size == default.tp_size == 1
     return _rate(entry) + f" on {counted(entry.tp_size, 'GPU')}" * (not is_plain) + gain
 
@@ -171,7 +175,7 @@ def accuracy(estimate: ModelEstimate) -> Iterator[str]:
             "room in the cache": found.cache_tokens,
         }
         models = counted(len(found.models), "model")
-        checked = [f"{name} by {_miss(x, len(found.models))}" for name, x in misses.items() if x]
+        checked = [f"{name} by {_miss(x, found.models)}" for name, x in misses.items() if x]
         unchecked = [name for name, miss in misses.items() if not miss]
         yield (
             f"{engine.env}: for {models} left out of the fit, on the {found.gpu}, the estimate "
@@ -187,11 +191,12 @@ def accuracy(estimate: ModelEstimate) -> Iterator[str]:
         )
 
 
-def _miss(miss: Miss, models: int) -> str:
+def _miss(miss: Miss, models: list[str]) -> str:
     if miss.count == 1:
         return f"{miss.mean:.0%} in one case"
-    fewer = f", for {miss.models} of the models" * (miss.models < models)
-    return f"{miss.mean:.0%} on average ({miss.worst:.0%} at worst{fewer})"
+    others = [name for name in models if name not in miss.models]
+    unchecked = f", but not checked for {joined(others)}" * bool(others)
+    return f"{miss.mean:.0%} on average ({miss.worst:.0%} at worst{unchecked})"
 
 
 def limits(estimate: ModelEstimate) -> Iterator[str]:
@@ -216,8 +221,10 @@ def limits(estimate: ModelEstimate) -> Iterator[str]:
         )
     for engine in (engine for engine in engines if engine.lacks_longest):
         yield (
-            f"{engine.env}: the cache has no room for the model's longest sequence, of "
-            f"{engine.lacks_longest:,} tokens, so give the server a shorter limit."
+            f"{engine.env}: on the fewest GPUs, the cache has no room for the model's longest "
+            f"sequence, of {engine.lacks_longest:,} tokens."
+            + " vLLM then starts only with a shorter limit, such as --max-model-len auto."
+            * is_in("vllm", engine.env)
         )
     if any(x.is_default and x.decode_us < _SHORT_STEP_US for own in engines for x in own.entries):
         yield "Steps this short may wait for the engine's scheduler, so the rate may be far lower."
@@ -231,7 +238,10 @@ def wait_note(tables: list[Table]) -> list[str]:
         f"A {_WAITS} marks a rate that is held back by over a tenth, as the GPU waits for the CPU "
         "in prefills. A faster CPU helps, and `narrowbench advise` tries flags that end the wait."
     )
-    return [note] * any(_WAITS in cell for x in tables for row in x.rows for cell in row[1:])
+    cells = [cell for x in tables for row in x.rows for cell in row[1:]]
+    if any(_WITH_NO_WAIT in cell for cell in cells):
+        note += " Of two gains, the second is what the format gives once neither server waits."
+    return [note] * any(_WAITS in cell for cell in cells)
 
 
 def overview(estimates: list[ModelEstimate]) -> Table:
@@ -263,4 +273,4 @@ def _rate(entry: Estimate) -> str:
 
 
 def _waits(entry: Estimate) -> bool:
-    return entry.host_slowdown > _NOTABLE_WAIT
+    return entry.host_slowdown > NOTABLE_WAIT

@@ -9,10 +9,15 @@ from narrowbench.reports.analysis.estimate.findings import (
     Estimate,
     ModelEstimate,
     by_formats,
+    by_users,
+    chosen,
+    gains,
 )
 
 # The most usual FP8 checkpoints have it, and it needs no calibration data.
 _USUAL_QUANTISATION = "fp8-channel"
+_TIGHT = 0.02  # Of a GPU's memory. An engine's reserve is known to about that.
+_GPUS_IN_A_NODE = 8
 
 
 def answer(estimate: ModelEstimate) -> list[str]:
@@ -21,7 +26,10 @@ def answer(estimate: ModelEstimate) -> list[str]:
         f"An estimate, not a measurement: {estimate.model} on the {estimate.gpu}, with "
         f"{traffic.prompt_tokens} tokens in and {traffic.output_tokens} out."
     )
-    return [heading, " ".join([*_gpus_needed(estimate), *_other_formats(estimate)])]
+    return [
+        heading,
+        " ".join([*gpus_needed(estimate), *_communication(estimate), *_other_formats(estimate)]),
+    ]
 
 
 def memory_needed(estimate: ModelEstimate) -> str:
@@ -34,16 +42,32 @@ def memory_needed(estimate: ModelEstimate) -> str:
     )
 
 
-def _gpus_needed(estimate: ModelEstimate) -> Iterator[str]:
-    envs, is_shared = defaultdict(list), False
+def gpus_needed(estimate: ModelEstimate) -> Iterator[str]:
+    envs, tight = defaultdict(list), []
     for engine in estimate.engines:
         entries = [x for x in engine.entries if x.is_default]
         envs[_needs(entries)].append(engine.env)
-        is_shared |= any(x.tp_size > 1 for x in entries)
+        shown = map(chosen, by_users(entries).values())
+        tight += [x for x in shown if 0 <= _spare_bytes(x) < _TIGHT * x.memory_bytes][:1]
     for text, names in envs.items():
         yield f"It {text}." if len(envs) == 1 else f"In {joined(names)}, it {text}."
-    if is_shared:
+    for entry in tight:
+        yield (
+            f"For {counted(entry.users, 'user')} in {entry.env}, it only just fits, with "
+            f"{gib(_spare_bytes(entry))} GiB to spare."
+        )
+
+
+def _spare_bytes(entry: Estimate) -> int:
+    return entry.memory_bytes - entry.weight_bytes - entry.reserve_bytes - entry.cache_bytes
+
+
+def _communication(estimate: ModelEstimate) -> Iterator[str]:
+    most = max(x.tp_size for engine in estimate.engines for x in engine.entries if x.is_default)
+    if most > 1:
         yield "On several GPUs it will be slower than this, which leaves out their communication."
+    if most > _GPUS_IN_A_NODE:
+        yield f"Over {_GPUS_IN_A_NODE} GPUs usually span nodes, where that costs far more."
 
 
 def _needs(entries: list[Estimate]) -> str:
@@ -72,16 +96,19 @@ def _other_formats(estimate: ModelEstimate) -> Iterator[str]:
         yield f"With an FP8 cache in {engine.env}, it {_needs(_fitting(cached))}."
     if default.format != "bf16" or not (own := found.get((_USUAL_QUANTISATION, default.kv_format))):
         return
-    gains = [
-        f"{x.tokens_per_second / old.tokens_per_second:.1f}"
-        for x, old in zip(own, usual, strict=True)
-        if x.fits and old.fits and x.tp_size == old.tp_size
-    ]
-    ends = dict.fromkeys(end(gains, key=float) for end in (min, max) if gains)
+    ratios = [gain for pair in zip(own, usual, strict=True) for gain in gains(*pair)]
     changes = [_needs(_fitting(own))] * any(map(_needs_fewer, own, usual))
-    changes += [f"gives {' to '.join(ends)} times the tokens a second on as many GPUs"] * bool(ends)
+    if ratios:
+        ends = " to ".join(dict.fromkeys(f"{end(ratios):.1f}" for end in (min, max)))
+        sizes = {x.tp_size for x in usual if x.fits}
+        place = f"at TP {' and '.join(map(str, sorted(sizes)))}"
+        place = place if estimate.has_given_sizes else "on as many GPUs"
+        changes.append(f"gives {ends} times the tokens a second {place}")
     if changes:
-        yield f"Quantised to {_USUAL_QUANTISATION}, in {engine.env} it {', and '.join(changes)}."
+        yield (
+            f"Quantised to {_USUAL_QUANTISATION}, the most usual kind of FP8, in {engine.env} it "
+            f"{', and '.join(changes)}."
+        )
 
 
 def _fitting(entries: list[Estimate]) -> list[Estimate]:

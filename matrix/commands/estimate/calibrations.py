@@ -19,7 +19,7 @@ CALIBRATING_RUN = (
 
 
 class UnmeasuredGpuError(UsageError):
-    """--on names a GPU that has no published run."""
+    """--on names a GPU that has no published run. It has the cause, and then what to do."""
 
 
 @functools.cache
@@ -46,9 +46,10 @@ def find_calibration(text: str) -> Calibration:
         name = " ".join([model.name, *map(str.upper, variant)])
         raise UnmeasuredGpuError(
             f"there are no times for the {name}, since runs are published only for the SXM cards "
-            f"of the {' and the '.join(by_name)}. To see which kernels it would run: narrowbench "
-            f"run vllm sglang --dry-run --on {model.name.lower().replace(' ', '')}. With one at "
-            f"hand, run `{CALIBRATING_RUN}`, and estimate with --on mine"
+            f"of the {' and the '.join(by_name)}.",
+            "To see which kernels it would run: narrowbench run vllm sglang --dry-run --on "
+            f"{model.name.lower().replace(' ', '')}. With one at hand, run `{CALIBRATING_RUN}`, "
+            "and estimate with --on mine",
         )
     from narrowbench.matrix.commands.estimate.fitting import fit_folder
 

@@ -2,7 +2,10 @@
 
 import functools
 import json
-from dataclasses import asdict
+import re
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from narrowbench.harness.records.advice_request import Traffic
 from narrowbench.matrix.base import terminal
@@ -22,20 +25,37 @@ from narrowbench.reports.analysis.estimate.findings import Estimator, ModelEstim
 from narrowbench.reports.analysis.estimate.model import WholeModel
 from narrowbench.reports.results.names import is_in
 from narrowbench.reports.tables import estimate as tables
-from narrowbench.reports.tables.estimate_answer import memory_needed
+from narrowbench.reports.tables.estimate_answer import gpus_needed, memory_needed
 from narrowbench.reports.tables.table import Table
 
 
+def named_gpus(texts: list[str]) -> list[str]:
+    """Give each GPU or folder of --on once. Commas part them, except in a folder's name."""
+    parts = ([text] if Path(text).expanduser().is_dir() else text.split(",") for text in texts)
+    return list(dict.fromkeys(part for own in parts for part in own))
+
+
 def gpu_for(text: str, checkpoint: Checkpoint, traffic: Traffic) -> Calibration:
-    """Find what --on names. For a GPU with no times, the error gives the memory that is needed."""
+    """Find what --on names. For a GPU with no times, the error says what fits."""
     try:
         return find_calibration(text)
     except UnmeasuredGpuError as error:
-        try:
-            found, _ = estimate(checkpoint, published()[0], [], traffic, [1], with_formats=False)
-        except UsageError:  # It would be about a GPU that the user did not name.
-            raise error from None
-        raise UsageError(f"{error}\n{memory_needed(found)}") from None
+        cause, how = error.args
+        with suppress(UsageError):  # It would be about a GPU that the user did not name.
+            cause += f"\n{_what_fits(text, checkpoint, traffic)}"
+        raise UsageError(f"{cause}\n{how}") from None
+
+
+def _what_fits(text: str, checkpoint: Checkpoint, traffic: Traffic) -> str:
+    """Say what memory it takes, and how many GPUs if the name has their size."""
+    gpu = published()[0]
+    needed = memory_needed(estimate(checkpoint, gpu, [], traffic, [1], with_formats=False)[0])
+    if not (size := re.search(r"(?<!\d)([1-9]\d{0,2}) ?gi?b", text.lower())):
+        return f"{needed} For the number of GPUs, add their memory, as in --on a100-80gb."
+    sized = replace(gpu, memory_bytes=int(size[1]) << 30)
+    found, _ = estimate(checkpoint, sized, [], traffic, [], with_formats=False)
+    reserve = f"Each is taken to have {size[1]} GiB, and the engines' reserves on the {gpu.gpu}."
+    return " ".join([needed, *gpus_needed(found), reserve])
 
 
 def estimate(
@@ -97,7 +117,7 @@ def _envs(gpu: Calibration, names: list[str]) -> list[str]:
         if not any(is_in(name, env) for env in gpu.engines):
             raise UsageError(
                 f"{name!r} is not an engine that was measured on the {gpu.gpu}; those are "
-                f"{' and '.join(gpu.engines)}"
+                f"{' and '.join(gpu.engines)}. For several GPUs, repeat --on"
             )
     if not gpu.engines:
         raise UsageError(f"no engine has been measured on the {gpu.gpu}")
@@ -114,16 +134,19 @@ def _obstacle(estimator: Estimator, checkpoint: Checkpoint, env: str) -> str | N
     return None
 
 
-def show(found: ModelEstimate, reasons: list[str], form: str) -> None:
-    for reason in reasons:
+def show(estimates: list[tuple[ModelEstimate, list[str]]], form: str) -> None:
+    """Show each GPU's estimate."""
+    every = [found for found, _ in estimates]
+    for reason in dict.fromkeys(reason for _, reasons in estimates for reason in reasons):
         terminal.warn(f"{reason}, so that engine is left out")
     if form == "json":
-        entries = [asdict(entry) for engine in found.engines for entry in engine.entries]
-        print(json.dumps(entries, indent=2))
-        for line in ("These are estimates.", *tables.accuracy(found), *tables.limits(found)):
+        engines = (engine for found in every for engine in found.engines)
+        print(json.dumps([asdict(x) for engine in engines for x in engine.entries], indent=2))
+        notes = (line for x in every for line in (*tables.accuracy(x), *tables.limits(x)))
+        for line in dict.fromkeys(["These are estimates.", *notes]):
             terminal.say(line)
         return
-    for block in tables.screen(found):
+    for block in (block for found in every for block in tables.screen(found)):
         if isinstance(block, Table):
             terminal.show_tables([block])
         else:

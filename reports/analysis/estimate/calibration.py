@@ -61,7 +61,7 @@ class Miss:
     mean: float
     worst: float
     count: int
-    models: int
+    models: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,12 +15,14 @@ from narrowbench.reports.analysis.estimate.work import DENSE, EXPERTS, kernel_na
 TP_SIZES = (1, 2, 4, 8, 16)
 _FAR = 4  # Times the largest measured size, or the least.
 USUAL_CACHES = ("bf16", "fp8")
+NOTABLE_WAIT = 1.1  # As a factor on a rate.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
     """An entry of `estimate --format json`. Bytes are those of each GPU."""
 
+    gpu: str
     env: str
     tp_size: int
     ep_size: int  # Above 1 only where TP would cut through the experts' scales.
@@ -55,7 +57,7 @@ class EngineEstimate:
     far: dict[tuple[str, str], tuple[int, int, int]]  # By kernel and axis: size, least and most.
     left_out: list[str]
     has_expert_overhead: bool
-    lacks_longest: int | None  # The model's most tokens, if the cache cannot hold them.
+    lacks_longest: int | None  # The model's most tokens, if a usual cache cannot hold them.
     advice: list[StoredAdvice]
 
 
@@ -71,6 +73,18 @@ class ModelEstimate:
 def chosen(entries: list[Estimate]) -> Estimate:
     """Give, of one format and number of users, the entry with the fewest GPUs that fits."""
     return next((entry for entry in entries if entry.fits), entries[0])
+
+
+def gains(entry: Estimate, default: Estimate) -> list[float]:
+    """Give its rate over the default's, if they compare, and then that with no wait for the host.
+
+    A flag can end the wait, so a gain that rests on it needs no other format.
+    """
+    if not (entry.fits and default.fits and entry.tp_size == default.tp_size):
+        return []
+    gain = entry.tokens_per_second / default.tokens_per_second
+    waits = entry.host_slowdown / default.host_slowdown
+    return [gain] + [gain * waits] * (max(waits, 1 / waits) > NOTABLE_WAIT)
 
 
 def by_users(entries: Iterable[Estimate]) -> dict[int, list[Estimate]]:
@@ -173,6 +187,7 @@ class Estimator:
         load = users, traffic.prompt_tokens, traffic.output_tokens
         rate = server.tokens_per_second(*load)
         return Estimate(
+            gpu=self.gpu.gpu,
             env=env,
             tp_size=model.tp_size,
             ep_size=model.ep_size,
@@ -202,7 +217,9 @@ class Estimator:
     ) -> EngineEstimate:
         fit, most = self.gpu.engines[env], self._whole.most_tokens
         calls = [call for x, server in shown for call in self._block_calls(server, x.users)]
-        is_short = any(x.fits and x.cache_tokens < (most or 0) for x, _ in shown)
+        cached = by_formats(entries).get((self._whole.format, "fp8"), [])
+        usual = [*(x for x, _ in shown), *cached]
+        is_short = any(x.fits and x.cache_tokens < (most or 0) for x in usual)
         sizes = {entry.tp_size for entry, _ in shown if entry.ep_size == 1}
         return EngineEstimate(
             env=env,

@@ -183,20 +183,20 @@ class _GpuFitter:
                 for what, ratio in server.ratios(limited):
                     if knows_engine or what not in _OF_THE_ENGINE:
                         misses[what][name].append(abs(ratio - 1))
-        found = {what: _miss(list(by_model.values())) for what, by_model in misses.items()}
+        found = {what: _miss(by_model) for what, by_model in misses.items()}
         names = ("decode", "prefill", *_OF_THE_ENGINE)
         return Accuracy(
             gpu=self._gpu.gpu, models=sorted(models), **{x: found.get(x) for x in names}
         )
 
 
-def _miss(by_model: list[list[float]]) -> Miss:
+def _miss(by_model: Mapping[str, list[float]]) -> Miss:
     """Sum up the misses. Each model counts once in the mean, however often it was measured."""
     return Miss(
-        mean=statistics.mean(map(statistics.mean, by_model)),
-        worst=max(map(max, by_model)),
-        count=sum(map(len, by_model)),
-        models=len(by_model),
+        mean=statistics.mean(map(statistics.mean, by_model.values())),
+        worst=max(map(max, by_model.values())),
+        count=sum(map(len, by_model.values())),
+        models=sorted(by_model),
     )
 
 

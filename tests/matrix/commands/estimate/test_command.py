@@ -50,6 +50,38 @@ def test_a_llama_70b_in_fp8_needs_two_h100s_at_32k_tokens():
     assert "for 4 models left out of the fit, on the NVIDIA H100 80GB HBM3, the estimate" in text
 
 
+def test_a_fit_that_is_tight_or_needs_a_shorter_context_says_so():
+    def text(*options):
+        return narrowbench("estimate", LLAMA_70B, "vllm", "--on=h100", *options).stdout
+
+    tight, roomy = (text("--prompt-tokens=32K", f"--users={users}") for users in (8, 4))
+    assert "For 8 users in vllm-0.36.0, it only just fits, with 0.0 GiB to spare" in tight
+    assert "only just" not in roomy
+    # In the second, only the FP8 cache fits on one GPU.
+    for options in (["--users=1"], ["--users=1", "--prompt-tokens=32k"]):
+        assert "starts only with a shorter limit, such as --max-model-len auto" in text(*options)
+    assert "--max-model-len" not in roomy
+
+
+def test_a_gain_that_rests_on_the_wait_for_the_host_is_also_given_without_it():
+    options = "gpt-oss-120b", "vllm", "--on=h200", "--users=128"
+    (own,), (other,) = (entries(*options, format=x, kv_format="bf16") for x in ("mxfp4", "nvfp4"))
+    gain = other["tokens_per_second"] / own["tokens_per_second"]
+    unhindered = gain * other["host_slowdown"] / own["host_slowdown"]
+    assert unhindered < 1 < gain
+    text = narrowbench("estimate", *options).stdout
+    assert f"({gain:.2f}x, or {unhindered:.2f}x)" in text
+    assert "the second is what the format gives once neither server waits" in text
+
+
+@pytest.mark.parametrize("on", [["--on=h100", "--on=h200"], ["--on=h100,h200,h100"]])
+def test_several_gpus_each_get_their_estimate(on):
+    options = "Qwen3-8B", "vllm", "--users=1"
+    apart = [x for gpu in ("h100", "h200") for x in entries(*options, "--on", gpu, is_default=True)]
+    assert entries(*options, *on, is_default=True) == apart
+    assert [x["gpu"] for x in apart] == ["NVIDIA H100 80GB HBM3", "NVIDIA H200"]
+
+
 def test_each_format_has_its_size_and_its_error():
     found = entries("Qwen3-8B", "--on=h200", "--users=1", env="vllm-0.36.0")
     by_format = {(x["format"], x["kv_format"]): x for x in found}
@@ -74,7 +106,7 @@ def test_the_answer_says_what_quantising_gains_and_hides_the_caches_that_gain_no
     plain, small = (entries(*options, format=x, kv_format="bf16") for x in ("bf16", "fp8-channel"))
     gain = small[0]["tokens_per_second"] / plain[0]["tokens_per_second"]
     text = narrowbench("estimate", *options).stdout
-    assert f"Quantised to fp8-channel, in vllm-0.36.0 it gives {gain:.1f} times the" in text
+    assert f"the most usual kind of FP8, in vllm-0.36.0 it gives {gain:.1f} times the" in text
     assert "8 other formats are no faster" in text
     assert "turboquant" not in text
 
@@ -126,6 +158,10 @@ def test_a_size_far_from_those_measured_is_named(tmp_path):
     [
         ("Qwen3-8B --on a100", "run vllm sglang --dry-run --on a100"),
         ("Qwen3-8B --on 4090 --users 16", "take 15.3 GiB, and the cache for this traffic 2.5 for"),
+        ("Qwen3-8B --on a100", "add their memory, as in --on a100-80gb"),
+        (f"{LLAMA_70B} --on A100-SXM4-40GB --users 1", "only just fits, with 0.4 GiB"),
+        (f"{LLAMA_70B} --on a100-80gb --users 128", "It needs 2 GPUs for 128 users."),
+        ("Qwen3-8B --on h100 h200", "For several GPUs, repeat --on"),
         ("Qwen3-8B --on h100-pcie", "no times for the H100 PCIE"),
         ("Qwen3-8B --on h200-nvl", "no times for the H200 NVL"),
         ("llama-70b-fp8 --on h200", f"did you mean {LLAMA_70B}?"),

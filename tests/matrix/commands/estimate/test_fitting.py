@@ -173,12 +173,15 @@ def test_the_manual_gives_the_measured_error():
     assert max(miss.mean for miss in steps) < 0.05
     assert f"under 5% on average, and by {max(x.worst for x in steps):.0%} at worst" in readme
     assert f"up to {max(own.tokens_per_second.worst for own in vllm):.0%} off" in readme
+    sglang = [gpu.engines["sglang-0.5.23"].accuracy for gpu in published()]
+    worst = max(miss.worst for own in sglang for miss in (own.decode, own.prefill))
+    assert f"its steps were up to {worst:.0%} off" in readme
 
 
 def test_a_rate_that_never_settled_has_no_part_in_the_measured_error():
     text = narrowbench("estimate", "gpt-oss-20b", "vllm", "--on=h100").stdout
     assert "for 4 models left out of the fit" in text
-    assert "tokens a second by 6% on average (11% at worst, for 3 of the models)" in text
+    assert "by 6% on average (11% at worst, but not checked for openai/gpt-oss-20b)" in text
 
 
 def test_a_busy_host_does_not_make_its_gpu_look_slower():
@@ -247,4 +250,5 @@ def test_a_report_of_servers_warns_only_of_those_whose_dummy_weights_were_zeros(
 
 
 def test_a_model_counts_once_in_the_mean_miss_however_often_it_was_measured():
-    assert fitting._miss([[0.4], [0.1, 0.1, 0.1]]) == Miss(mean=0.25, worst=0.4, count=4, models=2)
+    miss = fitting._miss({"b": [0.4], "a": [0.1, 0.1, 0.1]})
+    assert miss == Miss(mean=0.25, worst=0.4, count=4, models=["a", "b"])

@@ -96,7 +96,7 @@ def _other_formats(estimate: ModelEstimate) -> Iterator[str]:
         yield f"With an FP8 cache in {engine.env}, it {_needs(_fitting(cached))}."
     if default.format != "bf16" or not (own := found.get((_USUAL_QUANTISATION, default.kv_format))):
         return
-    ratios = [gain for pair in zip(own, usual, strict=True) for gain in gains(*pair)]
+    ratios = [min(both) for both in map(gains, own, usual) if both]
     changes = [_needs(_fitting(own))] * any(map(_needs_fewer, own, usual))
     if ratios:
         ends = " to ".join(dict.fromkeys(f"{end(ratios):.1f}" for end in (min, max)))

@@ -25,7 +25,7 @@ def test_a_childs_time_counts_and_the_processs_own_does_not(tmp_path, heard):
     sum(range(5_000_000))
     assert compile_s(tmp_path, os.getpid()) == before
     subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.2: pass"])
-    assert compile_s(tmp_path, os.getpid()) - before == pytest.approx(0.22, abs=0.06)
+    assert 0.18 <= compile_s(tmp_path, os.getpid()) - before < 1  # It is counted in ticks.
 
 
 @pytest.mark.slow

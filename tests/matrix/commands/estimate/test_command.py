@@ -74,6 +74,12 @@ def test_a_gain_that_rests_on_the_wait_for_the_host_is_also_given_without_it():
     assert "the second is what the format gives once neither server waits" in text
 
 
+def test_the_answer_claims_no_gain_that_needs_other_flags():
+    text = narrowbench("estimate", "Qwen3-8B", "vllm", "--on=h100", "--users=16").stdout
+    assert "(1.14x, or 1.31x)" in text
+    assert "it gives 1.1 times the tokens a second" in text
+
+
 @pytest.mark.parametrize("on", [["--on=h100", "--on=h200"], ["--on=h100,h200,h100"]])
 def test_several_gpus_each_get_their_estimate(on):
     options = "Qwen3-8B", "vllm", "--users=1"

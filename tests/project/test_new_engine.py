@@ -56,7 +56,7 @@ def test_it_is_advised_on_its_own_server_and_then_with_tiles(root, advise, tmp_p
     monkeypatch.setenv("TOY_LOG", str(log := tmp_path / "log"))
     result = narrowbench(*advise, "--rounds=2", "--max-rounds=2", "--jobs=4", root=root)
     assert result.returncode == 0, result.stderr
-    assert log.read_text().split()[::3] == ["import"] * 5 + ["load"] * 2
+    assert log.read_text().split()[::3] == ["import"] * 4 + ["load"] * 2
     assert f"toy serve {tmp_path} --experts once" in result.stdout
     (engine,) = json.loads((tmp_path / "out/advice.json").read_text())["engines"]
     default, advised = (launch["served"][0] for launch in engine["launches"])

@@ -60,6 +60,8 @@ class ServerSearch:
             best, changes = self._remaining
             for base in (best | next(iter(changes), {}), best):
                 likely += [base, *(base | change for change in changes[1:]), self._lossy_of(base)]
+            if not self.tried:  # A model with a slower prefill gets smaller graphs.
+                likely += [best | x for x in self._with_graphs(max(self._traffic.prefills) // 2)]
         results = map(self._stored, filter(self._goes_together, likely))
         starts = [self.lacking, *(self._lacking(result, SEARCH_ROUND) for result in results)]
         return list({cells[0].impl: cells for cells in starts if cells}.values())
@@ -171,8 +173,7 @@ class ServerSearch:
 
     def _guessed_changes(self) -> Iterator[Choices]:
         """Give what may be worth a start, before the default's server has shown what is."""
-        for share in (1, 2):  # A model with a slower prefill needs the smaller graphs.
-            yield from self._with_graphs(max(self._traffic.prefills) // share)
+        yield from self._with_graphs(max(self._traffic.prefills))
         for selector in self._selectors:
             yield from (
                 {selector.contest.flag.name: x.backend.value} for x in selector.candidates()

@@ -47,7 +47,7 @@ def _servers(estimate: ModelEstimate) -> Table:
     shown = [
         x
         for engine in estimate.engines
-        for own in by_users(x for x in engine.entries if x.is_default).values()
+        for own in by_users(engine.defaults).values()
         for x in (own if estimate.has_given_sizes else [chosen(own)])
     ]
     rows = [
@@ -226,7 +226,7 @@ def limits(estimate: ModelEstimate) -> Iterator[str]:
             + " vLLM then starts only with a shorter limit, such as --max-model-len auto."
             * is_in("vllm", engine.env)
         )
-    if any(x.is_default and x.decode_us < _SHORT_STEP_US for own in engines for x in own.entries):
+    if any(x.decode_us < _SHORT_STEP_US for own in engines for x in own.defaults):
         yield "Steps this short may wait for the engine's scheduler, so the rate may be far lower."
     left_out = [*dict.fromkeys(part for engine in engines for part in engine.left_out)]
     yield f"Left out: {'; '.join([*left_out, 'prefix caching', 'speculative decoding'])}."
@@ -251,7 +251,7 @@ def overview(estimates: list[ModelEstimate]) -> Table:
         [estimate.model, x.env, str(x.users), str(x.tp_size) if x.fits else "-", *_times(x)]
         for estimate in estimates
         for engine in estimate.engines
-        for x in map(chosen, by_users(x for x in engine.entries if x.is_default).values())
+        for x in map(chosen, by_users(engine.defaults).values())
     ]
     traffic = estimates[0].traffic
     caption = (

@@ -45,9 +45,8 @@ def memory_needed(estimate: ModelEstimate) -> str:
 def gpus_needed(estimate: ModelEstimate) -> Iterator[str]:
     envs, tight = defaultdict(list), []
     for engine in estimate.engines:
-        entries = [x for x in engine.entries if x.is_default]
-        envs[_needs(entries)].append(engine.env)
-        shown = map(chosen, by_users(entries).values())
+        envs[_needs(engine.defaults)].append(engine.env)
+        shown = map(chosen, by_users(engine.defaults).values())
         tight += [x for x in shown if 0 <= _spare_bytes(x) < _TIGHT * x.memory_bytes][:1]
     for text, names in envs.items():
         yield f"It {text}." if len(envs) == 1 else f"In {joined(names)}, it {text}."
@@ -63,7 +62,7 @@ def _spare_bytes(entry: Estimate) -> int:
 
 
 def _communication(estimate: ModelEstimate) -> Iterator[str]:
-    most = max(x.tp_size for engine in estimate.engines for x in engine.entries if x.is_default)
+    most = max(x.tp_size for engine in estimate.engines for x in engine.defaults)
     if most > 1:
         yield "On several GPUs it will be slower than this, which leaves out their communication."
     if most > _GPUS_IN_A_NODE:

@@ -60,6 +60,11 @@ class EngineEstimate:
     lacks_longest: int | None  # The model's most tokens, if a usual cache cannot hold them.
     advice: list[StoredAdvice]
 
+    @property
+    def defaults(self) -> list[Estimate]:
+        """Give the entries of the checkpoint as it is."""
+        return [entry for entry in self.entries if entry.is_default]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelEstimate:

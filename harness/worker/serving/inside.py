@@ -19,15 +19,19 @@ from narrowbench.harness.records.job import STANDBY_FILE
 from narrowbench.harness.records.jsonl import plain
 from narrowbench.harness.records.servers import Limits
 from narrowbench.harness.timing.trace import OpenTrace
-from narrowbench.harness.worker.serving.compile_time import record_triton
+from narrowbench.harness.worker.serving.compile_time import record_compilers
 from narrowbench.harness.worker.serving.process import ANSWER, ASKING, HOLDER, LAUNCH, QUESTION
 from narrowbench.harness.worker.standby import await_turn
 
 
 def _hook(limits: Callable[[], Limits]) -> None:
+    def ready() -> Limits:
+        record_compilers(Path.cwd())
+        return limits()
+
     trace = OpenTrace()
     answers: dict[str, Callable[[], Any]] = {
-        "limits": limits,
+        "ready": ready,
         "start trace": trace.start,
         "stop trace": trace.stop,
     }
@@ -37,7 +41,6 @@ def _hook(limits: Callable[[], Limits]) -> None:
         draft.write_text(json.dumps(plain(answers[Path(QUESTION).read_text()]())))
         draft.replace(ANSWER)
 
-    record_triton(Path.cwd())
     signal.signal(ASKING, answer)
     Path(HOLDER).write_text(str(os.getpid()))
 

@@ -49,4 +49,4 @@ class Server:
             self.process.require_running()
             await asyncio.sleep(_POLL_S)
         start_s = round(time.monotonic() - self.process.started, 1)
-        return ServerFacts(**await self.process.ask("limits"), start_s=start_s)
+        return ServerFacts(**await self.process.ask("ready"), start_s=start_s)

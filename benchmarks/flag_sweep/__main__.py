@@ -1,13 +1,16 @@
-"""python -m benchmarks.flag_sweep OUT PYTHON, where PYTHON has vLLM. Not yet run on a GPU.
+"""Time `advise` at 32 users, and then eight launches under `vllm bench serve`.
 
-It times `advise` for Qwen3-30B-A3B-FP8 at 32 users, and then eight launches under
-`vllm bench serve`. Each side starts from cold JIT caches. The advised line is measured by that
-client too, outside the sweep's time. A stage or launch that OUT already has is not repeated.
+    python -m benchmarks.flag_sweep OUT PYTHON MODEL linear-backend=marlin
+
+PYTHON has vLLM, and the last word is the backend that the sweep tries. Each side starts from cold
+JIT caches. The advised line is measured by that client too, outside the sweep's time. What OUT
+already has is not repeated; continue only on the same machine, since rates depend on its CPU.
+Not yet run on a GPU.
 """
 
+import argparse
 import itertools
 import json
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +21,7 @@ from benchmarks.common import narrowbench, own_caches, publish, stage_with
 from narrowbench.harness.records.jsonl import plain
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.privacy import scrub
+from narrowbench.matrix.catalog.environments.engines import load_engines
 from narrowbench.matrix.catalog.environments.locks import read_lock
 from narrowbench.matrix.catalog.environments.vendors import load_matrix
 from narrowbench.matrix.commands.advise.files import advice_of, open_evidence
@@ -34,36 +38,55 @@ from narrowbench.reports.analysis.advice.server_results import (
     server_cells,
 )
 
-MODEL, VENDOR, USERS = "Qwen3-30B-A3B-FP8", "vllm", 32
+VENDOR, USERS, ROUNDS = "vllm", 32, 2
 _NAME, _CLIENT = "flag-sweep", Path(__file__).with_name("vendor_client.py")
 
 
-def grid(engine: EngineSpec) -> list[Choices]:
+def grid(engine: EngineSpec, backend: Choices) -> list[Choices]:
     """Give each combination of three changes. `advise` never tries the smaller step limit."""
     assert engine.graph_flag and engine.step_flag  # noqa: PT018
     changes = [
         {engine.graph_flag: "4096"} | engine.with_graphs,
-        {"--moe-backend": "deep_gemm"},
+        backend,
         {engine.step_flag: "4096"},
     ]
     combinations = itertools.product(*([{}, change] for change in changes))
     return [{flag: value for own in parts for flag, value in own.items()} for parts in combinations]
 
 
-def main(out: Path, python: Path) -> None:
-    stored = out / f"{_NAME}.json"
-    figures: dict[str, Any] = json.loads(stored.read_bytes()) if stored.exists() else {}
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("python", type=Path)
+    parser.add_argument("model")
+    parser.add_argument("backend", help="as linear-backend=marlin")
+    given, engine = parser.parse_args(), load_engines().engines[VENDOR]
+    name, _, value = given.backend.partition("=")
+    if not engine.has_choice(flag := f"--{name}", value):
+        known = (f"{own.name[2:]}={x.value}" for own in engine.flags for x in own.backends)
+        parser.error(f"{given.backend!r} is none of {', '.join(dict.fromkeys(known))}")
+    asked = {"model": given.model, "backend": given.backend, "users": USERS, "rounds": ROUNDS}
+    stored = given.out / f"{_NAME}.json"
+    figures = json.loads(stored.read_bytes()) if stored.exists() else asked
+    if differs := [key for key in asked if figures[key] != asked[key]]:
+        parser.error(f"{given.out} holds a sweep with another {' and '.join(differs)}")
+    _complete(figures, grid(engine, {flag: value}), given.out, given.python)
+
+
+def _complete(figures: dict[str, Any], swept: list[Choices], out: Path, python: Path) -> None:
+    """Measure what the figures lack, and store them after each part."""
     if "advise_s" not in figures:
-        options = "--users", USERS, "--python", python, "--out", out / "advice"
+        options = "--users", USERS, "--rounds", ROUNDS, "--python", python, "--out", out / "advice"
         with own_caches(out / "advise-cache"):
-            figures["advise_s"] = round(narrowbench("advise", MODEL, VENDOR, *options), 1)
+            seconds = narrowbench("advise", figures["model"], VENDOR, *options)
+        figures["advise_s"] = round(seconds, 1)
         publish(out, _NAME, figures)
     evidence = open_evidence(out / "advice")
     assert evidence is not None
     (advice,) = advice_of(evidence, out / "advice").engines
     advised = next(launch.choices for launch in advice.launches if launch.command == advice.command)
-    swept, launches = grid(evidence.engines[advice.env]), figures.setdefault("launches", {})
-    figures |= {"model": MODEL, "users": USERS, "gpu": evidence.run.gpu, "env": advice.env}
+    launches = figures.setdefault("launches", {})
+    figures |= {"gpu": evidence.run.gpu, "env": advice.env}
     (env,), runner, gpu = load_matrix().select([advice.env]), ExistingRunner(python), choose_gpu()
     with own_caches(out / "sweep-cache"), stage_with(_CLIENT) as stage:
         ready = install(env, read_lock(env), runner, stage, gpu, terminal.say)
@@ -79,12 +102,13 @@ def verdict(figures: dict[str, Any], swept: list[Choices], advised: Choices) -> 
     """Set the advised line against the sweep's best. A launch that failed costs only its time."""
     names, ours = [launch_name(VENDOR, choices) for choices in swept], launch_name(VENDOR, advised)
     rates = {name: own.get("tokens_per_second", 0) for name, own in figures["launches"].items()}
-    best = max(names, key=rates.__getitem__)
+    if not rates[best := max(names, key=rates.__getitem__)]:
+        raise SystemExit("No launch of the sweep served, so it has no best and no time to beat.")
     sweep_s = sum(figures["launches"][name]["s"] for name in names)
     return {
         "advised": ours,
         "sweeps_best": best,
-        "advised_behind": round(1 - rates[ours] / rates[best], 4) if rates[best] else None,
+        "advised_behind": round(1 - rates[ours] / rates[best], 4),
         "sweep_s": round(sweep_s, 1),
         "speedup": round(sweep_s / figures["advise_s"], 1),
     }
@@ -108,4 +132,4 @@ def _measure(task: Callable[[dict[str, Any]], Answer], arguments: dict[str, Any]
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main()

@@ -1,6 +1,7 @@
 """The benchmarks need a GPU to run. This much of them can be kept working without one."""
 
 import importlib
+import json
 
 import pytest
 
@@ -40,7 +41,8 @@ def test_the_sample_of_the_vendors_grid_has_each_shape_of_tile_once():
 
 
 def test_the_advised_line_is_set_against_the_sweep_without_adding_to_its_time():
-    swept, advised = flag_sweep.grid(load_engines().engines["vllm"]), {"--moe-backend": "marlin"}
+    swept = flag_sweep.grid(load_engines().engines["vllm"], {"--moe-backend": "deep_gemm"})
+    advised = {"--moe-backend": "marlin"}
     names = [launch_name("vllm", choices) for choices in swept]
     launches = {name: {"tokens_per_second": 1000, "s": 100} for name in names}
     launches[names[3]] = {"failure": "out of memory", "s": 50}
@@ -53,3 +55,34 @@ def test_the_advised_line_is_set_against_the_sweep_without_adding_to_its_time():
         "sweep_s": 750,
         "speedup": 3,
     }
+
+
+def test_a_sweep_in_which_no_launch_served_gives_no_speedup():
+    launches = {"vllm/default": {"failure": "no device", "s": 12}}
+    with pytest.raises(SystemExit, match="No launch of the sweep served"):
+        flag_sweep.verdict({"launches": launches, "advise_s": 250}, [{}], {})
+
+
+def test_the_sweep_has_eight_launches_and_half_of_them_take_the_backend():
+    swept = flag_sweep.grid(load_engines().engines["vllm"], {"--linear-backend": "marlin"})
+    assert len({launch_name("vllm", choices) for choices in swept}) == 8
+    assert [choices.get("--linear-backend") for choices in swept].count("marlin") == 4
+    assert swept[0] == {}
+
+
+@pytest.mark.parametrize(
+    ("model", "backend", "error"),
+    [
+        ("Qwen3-32B-FP8", "linear-backend=merlin", "'linear-backend=merlin' is none of moe-"),
+        ("Qwen3-32B-FP8", "linear-backend=triton", "holds a sweep with another backend\n"),
+        ("Llama-3.1-8B", "linear-backend=marlin", "holds a sweep with another model\n"),
+    ],
+)
+def test_the_sweep_refuses_before_it_measures(model, backend, error, tmp_path, monkeypatch, capsys):
+    figures = {"model": "Qwen3-32B-FP8", "backend": "linear-backend=marlin", "users": 32}
+    (stored := tmp_path / "flag-sweep.json").write_text(text := json.dumps(figures | {"rounds": 2}))
+    monkeypatch.setattr("sys.argv", ["flag_sweep", str(tmp_path), "python", model, backend])
+    with pytest.raises(SystemExit, match="2"):
+        flag_sweep.main()
+    assert error in capsys.readouterr().err
+    assert stored.read_text() == text

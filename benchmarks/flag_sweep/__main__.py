@@ -61,16 +61,19 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("backend", help="as linear-backend=marlin")
     given, engine = parser.parse_args(), load_engines().engines[VENDOR]
-    name, _, value = given.backend.partition("=")
-    if not engine.has_choice(flag := f"--{name}", value):
-        known = (f"{own.name[2:]}={x.value}" for own in engine.flags for x in own.backends)
-        parser.error(f"{given.backend!r} is none of {', '.join(dict.fromkeys(known))}")
+    backends = {
+        f"{flag.name.removeprefix('--')}={backend.value}": {flag.name: backend.value}
+        for flag in engine.flags
+        for backend in flag.backends
+    }
+    if given.backend not in backends:
+        parser.error(f"{given.backend!r} is none of {', '.join(backends)}")
     asked = {"model": given.model, "backend": given.backend, "users": USERS, "rounds": ROUNDS}
     stored = given.out / f"{_NAME}.json"
     figures = json.loads(stored.read_bytes()) if stored.exists() else asked
     if differs := [key for key in asked if figures[key] != asked[key]]:
         parser.error(f"{given.out} holds a sweep with another {' and '.join(differs)}")
-    _complete(figures, grid(engine, {flag: value}), given.out, given.python)
+    _complete(figures, grid(engine, backends[given.backend]), given.out, given.python)
 
 
 def _complete(figures: dict[str, Any], swept: list[Choices], out: Path, python: Path) -> None:

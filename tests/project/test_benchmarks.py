@@ -74,6 +74,7 @@ def test_the_sweep_has_eight_launches_and_half_of_them_take_the_backend():
     ("model", "backend", "error"),
     [
         ("Qwen3-32B-FP8", "linear-backend=merlin", "'linear-backend=merlin' is none of moe-"),
+        ("Qwen3-32B-FP8", "max-num-batched-tokens=2048", "=2048' is none of moe-"),
         ("Qwen3-32B-FP8", "linear-backend=triton", "holds a sweep with another backend\n"),
         ("Llama-3.1-8B", "linear-backend=marlin", "holds a sweep with another model\n"),
     ],

@@ -1,10 +1,10 @@
 """The advice in words. `screen` is what a terminal shows, and `details` the rest."""
 
-import statistics
 from collections.abc import Iterator
 
 from narrowbench.reports.analysis.advice.findings import Advice, EngineAdvice
 from narrowbench.reports.analysis.advice.memory import pipeline_stages
+from narrowbench.reports.analysis.advice.server_gains import is_surely_faster, mean_rate
 from narrowbench.reports.tables import advice_layers as layers
 from narrowbench.reports.tables import advice_servers as servers
 from narrowbench.reports.tables.advice_blocks import Block
@@ -17,12 +17,7 @@ def title(advice: Advice) -> str:
 
 
 def fastest_first(advice: Advice) -> list[EngineAdvice]:
-    return sorted(advice.engines, key=lambda engine: -_rate(engine))
-
-
-def _rate(engine: EngineAdvice) -> float:
-    rates = [item.tokens_per_second for item in engine.advised.served]
-    return statistics.geometric_mean(rates) if rates else 0
+    return sorted(advice.engines, key=lambda engine: -mean_rate(engine.advised.served))
 
 
 def screen(advice: Advice, engine: EngineAdvice) -> list[Block]:
@@ -49,10 +44,12 @@ def details(engine: EngineAdvice) -> list[Block]:
 
 
 def _against_the_others(advice: Advice, engine: EngineAdvice) -> Iterator[str]:
-    first, *others = (item for item in fastest_first(advice) if _rate(item))
+    first, *others = (item for item in fastest_first(advice) if item.advised.served)
     if others and engine is first:
-        lead = _rate(first) / _rate(others[0])
-        yield f"This engine gave {lead:.2f} times the tokens a second of {others[0].env}."
+        own, next_best = first.advised.served, others[0].advised.served
+        lead = mean_rate(own) / mean_rate(next_best)
+        doubt = "" if is_surely_faster(own, next_best) else f" That is {servers.WITHIN_NOISE}."
+        yield f"This engine gave {lead:.2f} times the tokens a second of {others[0].env}.{doubt}"
 
 
 def _loading(advice: Advice) -> Iterator[str]:

@@ -5,23 +5,27 @@ import textwrap
 from collections.abc import Iterator
 
 from narrowbench.harness.records.text import counted
+from narrowbench.reports.analysis.advice.backend_selection import MARGIN
 from narrowbench.reports.analysis.advice.engines import TILES
 from narrowbench.reports.analysis.advice.findings import (
     ADVISED,
     DEFAULT,
     LOSSY,
+    REQUIRED,
     TILES_STAND_IN,
     Advice,
     CommandLine,
     EngineAdvice,
     TracedStep,
 )
+from narrowbench.reports.analysis.advice.server_gains import BETWEEN_STARTS
 from narrowbench.reports.analysis.advice.step_parts import OTHER, PARTS, WAITING
 from narrowbench.reports.analysis.advice.stored_checks import MEASURED_LAYERS
 from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.advice_blocks import Block, Typed, speedup
 from narrowbench.reports.tables.table import Table
 
+WITHIN_NOISE = "within the noise between one start of a server and the next"
 _NAME_WIDTH, _CAUSE_WIDTH, _BAR_WIDTH = 60, 300, 50
 _LETTERS = {name: name[0].upper() for name in (*PARTS.values(), OTHER)} | {WAITING: "."}
 
@@ -31,6 +35,7 @@ def answer(advice: Advice, engine: EngineAdvice) -> list[Block]:
     heading = "Keep the default:" if advised is default else "Launch with:"
     blocks: list[Block] = [heading, Typed([advised.command]), _served(advice, advised, default)]
     if advised is not default:
+        blocks += _doubt(advised, "gain")
         blocks.append(_cost(advised, default) or "The default server failed, so no gain is given.")
     if lossy := engine.launch(LOSSY):
         errors = (f"{flag} adds {100 * x:.2g}%" for flag, x in lossy.added_errors.items())
@@ -38,12 +43,17 @@ def answer(advice: Advice, engine: EngineAdvice) -> list[Block]:
             "Faster still, but lossy:",
             Typed([lossy.command]),
             _served(advice, lossy, default),
+            *_doubt(lossy, "gain over the first line"),
             f"To the error of a layer's output, {' and '.join(errors)}, on Gaussian inputs. Task "
             f"accuracy is not measured. {_cost(lossy, default)}",
         ]
     # The default's shows why the flags help.
     steps = sorted(default.traced, key=lambda step: step.phase != "decode")[:2]
     return blocks + ["Where the default's time goes:", _bars(steps)] * bool(steps)
+
+
+def _doubt(launch: CommandLine, gain: str) -> list[str]:
+    return [f"The {gain} is {WITHIN_NOISE}, so you may see none."] * (launch.is_gain_sure is False)
 
 
 def _served(advice: Advice, launch: CommandLine, default: CommandLine) -> Table:
@@ -91,8 +101,12 @@ def _bars(steps: list[TracedStep]) -> Typed:
             so_far += time_us
             bar = bar.ljust(round(_BAR_WIDTH * so_far / whole), _LETTERS[name])
         lines.append(f"{bar}  {_step_name(step)}, {figures.figure(whole / 1000)} ms")
-    used = (name for name in _LETTERS if any(name in step.parts_us for step in steps))
-    return Typed([*lines, "   ".join(f"{_LETTERS[name]} {name}" for name in used)], "text")
+    key = "   ".join(f"{_LETTERS[name]} {name}" for name in _parts(steps))
+    return Typed([*lines, key], "text")
+
+
+def _parts(steps: list[TracedStep]) -> list[str]:
+    return [name for name in _LETTERS if any(name in step.parts_us for step in steps)]
 
 
 def _step_name(step: TracedStep) -> str:
@@ -130,7 +144,10 @@ def limits(advice: Advice, engine: EngineAdvice) -> Iterator[str]:
     if failed := [x for x in engine.launches if x.failure]:
         yield f"The server failed with: {'; '.join(map(_flags, failed))}. advice.md says why."
     if not engine.checks:
-        yield "Each server was measured once. Add --verify --resume for an interval."
+        yield (
+            f"Each server was measured once, and two starts can differ by {BETWEEN_STARTS:.0%}. "
+            "Add --verify --resume for an interval."
+        )
 
 
 def why_none(engine: EngineAdvice) -> str:
@@ -143,7 +160,7 @@ def why_none(engine: EngineAdvice) -> str:
 
 def check_lines(engine: EngineAdvice) -> Iterator[str]:
     for check in engine.checks:
-        is_named = check.purpose in (DEFAULT, ADVISED, LOSSY)
+        is_named = check.purpose in (DEFAULT, REQUIRED, ADVISED, LOSSY)
         name = f"the {check.purpose} flags" if is_named else f"the flags for {check.purpose}"
         if check.failure:
             cause = textwrap.shorten(check.failure, _CAUSE_WIDTH)
@@ -152,7 +169,9 @@ def check_lines(engine: EngineAdvice) -> Iterator[str]:
             kernels = "; ".join(kernel[:_NAME_WIDTH] for kernel in check.missing_kernels)
             yield f"Not verified: with {name}, the engine's trace lacks {kernels}."
         if check.is_slower:
-            yield f"Not verified: {name} were slower than the default, and are withdrawn."
+            yield f"Not verified: {name} were slower than the first line above, and are withdrawn."
+        elif check.gains_too_little and not check.failure:
+            yield f"Measured again, {name} gained under {MARGIN:.0%}, so they are withdrawn."
 
 
 def details(engine: EngineAdvice) -> list[Block]:
@@ -175,12 +194,13 @@ def details(engine: EngineAdvice) -> list[Block]:
 
 
 def _steps_table(engine: EngineAdvice) -> list[Table]:
-    headers = ["Flags", "Step", "Wall clock", *map(str.capitalize, _LETTERS)]
+    parts = _parts([step for launch in engine.launches for step in launch.traced])
+    headers = ["Flags", "Step", "Wall clock", *map(str.capitalize, parts)]
     rows = [
         [
             _flags(launch),
             _step_name(step),
-            *map(figures.figure, (step.wall_us, *map(step.parts_us.get, _LETTERS))),
+            *map(figures.figure, (step.wall_us, *map(step.parts_us.get, parts))),
         ]
         for launch in engine.launches
         for step in launch.traced

@@ -13,6 +13,8 @@ Verdict = (
     | FaultKind
 )
 DEFAULT, ADVISED, LOSSY, TRIED = "default", "advised", "lossy", "tried"
+# The flags without which the engine is wrong or does not start, if the advice has others too.
+REQUIRED = "required"
 TILES_STAND_IN = "TILES"  # For the path of the folder from `tune`, since results hold no paths.
 
 
@@ -65,6 +67,7 @@ class Served:
     token_ms: float
     is_measured: bool  # If not, it is scaled from one GPU's share of the model.
     starts: int
+    start_rates: list[float]  # The tokens a second in each.
     is_steady: bool  # Whether its rate settled in every start.
     # Of the tokens a second, over the default's.
     speedup: float | None
@@ -101,6 +104,8 @@ class CommandLine:
     server: ServerFacts | None = None
     traced: list[TracedStep] = field(default_factory=list)
     failure: str | None = None
+    # Whether it beats the line that it is offered in place of, beyond the noise between starts.
+    is_gain_sure: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +127,8 @@ class Check:
     starts: int
     failure: str | None
     missing_kernels: list[str]
-    is_slower: bool  # Than the default, beyond the noise, at what the launch is for.
+    is_slower: bool  # Than the line that it would replace, beyond the noise.
+    gains_too_little: bool = False  # To be worth its flags.
     steps: list[TracedStep]
 
     @property

@@ -15,6 +15,7 @@ from narrowbench.reports.analysis.advice.findings import (
     ADVISED,
     DEFAULT,
     LOSSY,
+    REQUIRED,
     TILES_STAND_IN,
     TRIED,
     Advice,
@@ -25,6 +26,7 @@ from narrowbench.reports.analysis.advice.findings import (
     TracedStep,
 )
 from narrowbench.reports.analysis.advice.memory import weight_bytes
+from narrowbench.reports.analysis.advice.server_gains import is_surely_faster
 from narrowbench.reports.analysis.advice.server_results import ServerResult
 from narrowbench.reports.analysis.advice.server_search import ServerSearch
 from narrowbench.reports.analysis.comparison_rules import Outcome, outcome
@@ -65,23 +67,14 @@ class _ServerAdviser:
     def advice(self) -> EngineAdvice:
         search = self._search
         advice = replace(self._layers.advice(), is_finished=not search.lacking)
-        if not (search.best and search.tried):
+        if not search.base:
             # The lone layers' advice stands, as an estimate.
             default, *others = advice.launches
             failure = next((result.failure for result in search.tried if result.failure), None)
             return replace(advice, launches=[replace(default, failure=failure), *others])
-        purposes = {search.tried[0]: DEFAULT}
-        for result, purpose in ((search.best, ADVISED), (search.lossy, LOSSY)):
-            if result:
-                purposes.setdefault(result, purpose)
-        checks = {x: self._check(x, own) for x, own in purposes.items() if x.verifying_starts}
-        for result, check in list(checks.items()):
-            if purposes[result] != DEFAULT and (check.failure or check.is_slower):
-                del purposes[result]
-        purposes |= {result: TRIED for result in search.tried if result not in purposes}
-        launches = [self._launch(result, purpose) for result, purpose in purposes.items()]
+        launches, checks = self._lines(search.base)
         facts = search.tried[0].facts
-        advice = replace(advice, launches=launches, checks=list(checks.values()))
+        advice = replace(advice, launches=launches, checks=checks)
         return replace(
             advice,
             command=advice.advised.command,
@@ -89,6 +82,26 @@ class _ServerAdviser:
             pp_size=search.stages,
             tiles_left_out=self._why_no_tiles(),
         )
+
+    def _lines(self, base: ServerResult) -> tuple[list[CommandLine], list[Check]]:
+        """Give the command lines, the printed ones first, and what --verify found.
+
+        A line is withdrawn unless it still beats the one that it would replace. The base never
+        is, since the default that it replaces is wrong or does not start.
+        """
+        search, default = self._search, self._search.tried[0]
+        checked = {base: ADVISED if base is search.best else REQUIRED} | {default: DEFAULT}
+        checks = [self._check(x, checked[x]) for x in search.tried if x in checked]
+        kept, rivals = {ADVISED: base}, {}
+        for result, purpose in ((search.best, ADVISED), (search.lossy, LOSSY)):
+            if result and result is not base:
+                checks.append(check := self._check(result, purpose, rival := kept[ADVISED]))
+                if not (check.failure or check.is_slower or check.gains_too_little):
+                    kept[purpose], rivals[result] = result, rival
+        purposes = {default: DEFAULT} | {x: own for own, x in kept.items() if x is not default}
+        purposes |= {result: TRIED for result in search.tried if result not in purposes}
+        launches = [self._launch(x, purpose, rivals.get(x)) for x, purpose in purposes.items()]
+        return launches, [check for check in checks if check.starts]
 
     def _why_no_tiles(self) -> str | None:
         tiles, search = self._evidence.question.tiles, self._search
@@ -99,36 +112,41 @@ class _ServerAdviser:
         is_tried = any(TILES in result.choices for result in search.tried)
         return None if is_tried else "the backend that reads them has no time"
 
-    def _launch(self, result: ServerResult, purpose: str) -> CommandLine:
+    def _launch(
+        self, result: ServerResult, purpose: str, rival: ServerResult | None
+    ) -> CommandLine:
         errors = {
             name: max(total_error(x.format_error, x.kernel_error) for x in checked)
             for name, (_, checked) in self._search.lossy_flags().items()
             if name in result.choices
         }
-        launch = self._layers.launch(purpose, result.choices)
+        launch, served = self._layers.launch(purpose, result.choices), self._all_served(result)
         return replace(
             launch,
             steps=[] if errors else launch.steps,
             is_lossy=bool(errors),
             added_errors=errors,
-            served=[self._served(result, users) for users in self._users if result.loads(users)],
+            served=served,
             server=result.facts,
             traced=[self._traced(result, row) for row in result.steps],
             failure=result.failure,
+            is_gain_sure=is_surely_faster(served, self._all_served(rival)) if rival else None,
         )
 
-    def _speedup(self, result: ServerResult, users: int) -> noise.Estimate | None:
-        default = self._search.tried[0]
-        if result is default or not default.search.loads(users):
+    def _speedup(self, new: ServerResult, old: ServerResult, users: int) -> noise.Estimate | None:
+        if new is old or not old.search.loads(users):
             return None
         # One that was only tried has the search's start alone, so it is set against that start.
-        old = (default if result.verifying_starts else default.search).token_us(users)
-        return noise.ratio_of(old, result.token_us(users))
+        old = old if new.verifying_starts else old.search
+        return noise.ratio_of(old.token_us(users), new.token_us(users))
+
+    def _all_served(self, result: ServerResult) -> list[Served]:
+        return [self._served(result, users) for users in self._users if result.loads(users)]
 
     def _served(self, result: ServerResult, users: int) -> Served:
         latencies = [row.latency for row in result.loads(users) if row.latency]
-        speedup, stages = self._speedup(result, users), self._search.stages
-        times = result.token_us(users)
+        speedup = self._speedup(result, self._search.tried[0], users)
+        times, stages = result.token_us(users), self._search.stages
         return Served(
             users=users,
             tokens_per_second=1e6 / statistics.median(times) / stages,
@@ -136,6 +154,7 @@ class _ServerAdviser:
             token_ms=statistics.median(x.token_ms for x in latencies) * stages,
             is_measured=self._evidence.question.tp_size == stages == 1,
             starts=len(times),
+            start_rates=[1e6 / time_us / stages for time_us in times],
             is_steady=not any(row.notes for row in result.loads(users)),
             speedup=speedup.value if speedup else None,
             speedup_interval=speedup.interval() if speedup else None,
@@ -157,10 +176,16 @@ class _ServerAdviser:
             parts_us=step_parts.parts_of(row, kinds),
         )
 
-    def _check(self, result: ServerResult, purpose: str) -> Check:
-        speedups = (self._speedup(result, users) for users in self._users if result.loads(users))
+    def _check(
+        self, result: ServerResult, purpose: str, rival: ServerResult | None = None
+    ) -> Check:
+        """Judge a server's later starts, against those of the one that it would replace."""
+        loaded = filter(result.loads, self._users)
+        found = (self._speedup(result, rival or result, users) for users in loaded)
+        speedups = [speedup for speedup in found if speedup]
         # `outcome` judges times, so it calls a ratio under 1 faster.
-        outcomes = (outcome(x.value, x.interval(len(self._users)), MARGIN) for x in speedups if x)
+        outcomes = (outcome(x.value, x.interval(len(self._users)), MARGIN) for x in speedups)
+        gains = [speedup.value for speedup in speedups]
         blocks = max((model.layers for model in self._evidence.run.models), default=0)
         return Check(
             purpose=purpose,
@@ -169,6 +194,7 @@ class _ServerAdviser:
             failure=result.failure,
             missing_kernels=[] if purpose == LOSSY else self._missing_kernels(result),
             is_slower=Outcome.FASTER in outcomes,
+            gains_too_little=bool(gains) and statistics.geometric_mean(gains) < 1 + MARGIN,
             steps=[self._traced(result, row) for row in result.steps],
         )
 

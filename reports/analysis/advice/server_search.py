@@ -23,8 +23,8 @@ from narrowbench.reports.analysis.advice.server_results import (
 )
 from narrowbench.reports.analysis.advice.step_parts import device_us, tokens_of, waits_for_host
 
-# Where the host sets the pace, two starts of one server differ by this much.
-_NOISE = 0.05
+# A change may cost one number of users this much, since that is within a start's noise.
+_MOST_LOSS = 0.05
 _LARGEST_STEP = 32768
 
 
@@ -38,6 +38,8 @@ class ServerSearch:
         self._selectors = [BackendSelector(x, self._question) for x in evidence.contests(env)]
         self.tried: list[ServerResult] = []  # The default first.
         self.lacking: list[Cell] = []  # Of the server that is to start next.
+        # The default, with any flags without which it is wrong or does not start.
+        self.base: ServerResult | None = None
         self.best: ServerResult | None = None
         self.lossy: ServerResult | None = None  # If it is faster still.
         # The best flags so far, and the changes to them that are still to be tried.
@@ -68,7 +70,7 @@ class ServerSearch:
 
     def to_verify(self) -> list[list[Cell]]:
         """Give the starts that --verify lacks. Servers take turns, so a drift falls on all."""
-        shown = [x for x in dict.fromkeys([*self.tried[:1], self.best, self.lossy]) if x]
+        shown = [x for x in dict.fromkeys([*self.tried[:1], self.base, self.best, self.lossy]) if x]
         rounds = range(SEARCH_ROUND + 1, SEARCH_ROUND + 1 + self._question.rounds)
         starts = (self._lacking(x, round) for round in rounds for x in shown if not x.failure)
         return list(filter(None, starts))
@@ -92,7 +94,8 @@ class ServerSearch:
         first = self._try(fitting | remedy | self._replacements(has_failed=bool(failure)))
         if not first or first.search.failure:
             return
-        self.best, changes = first, list(self._changes(first))
+        self.base = self.best = first
+        changes = list(self._changes(first))
         for place, change in enumerate(changes):
             if self._goes_together(choices := self.best.choices | change):
                 if not (trial := self._try(choices)):
@@ -150,7 +153,8 @@ class ServerSearch:
         ratios = [
             new.search.token_us(n)[0] / old.search.token_us(n)[0] for n in self._traffic.users
         ]
-        return statistics.geometric_mean(ratios) < 1 / (1 + MARGIN) and max(ratios) <= 1 + _NOISE
+        is_gain = statistics.geometric_mean(ratios) < 1 / (1 + MARGIN)
+        return is_gain and max(ratios) <= 1 + _MOST_LOSS
 
     def _goes_together(self, choices: Choices) -> bool:
         backends = {flag.name: self._engine.backend(flag, choices) for flag in self._engine.flags}

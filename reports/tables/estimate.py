@@ -151,9 +151,11 @@ def _against(entry: Estimate, default: Estimate) -> str:
 
 
 def published(advice: list[StoredAdvice]) -> list[Table]:
-    rows = [
-        [x.command, "Real servers" if x.is_from_servers else "Lone layers only"] for x in advice
-    ]
+    def source(item: StoredAdvice) -> str:
+        doubt = "; the gain was within the noise" * item.is_within_noise
+        return f"Real servers{doubt}" if item.is_from_servers else "Lone layers only"
+
+    rows = [[item.command, source(item)] for item in advice]
     caption = (
         "Advice from lone layers has not seen a whole step, so a server may have better flags."
     )

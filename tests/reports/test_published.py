@@ -234,21 +234,55 @@ def test_the_manual_quotes_the_published_gemms():
 QWEN_ADVICE = PUBLISHED / "h100/advice/qwen3-30b-a3b-fp8/vllm"
 
 
+SERVED_ADVICE = [
+    QWEN_ADVICE,
+    PUBLISHED / "h200/advice/llama-3.1-8b",
+    PUBLISHED / "h200/advice/llama-3.1-8b-long-prompts/sglang",
+]
+
+
+def engines_of(folder):
+    return advice_of(open_evidence(folder), folder).engines
+
+
 def test_the_readme_quotes_the_published_advice():
-    (advice,) = advice_of(open_evidence(QWEN_ADVICE), QWEN_ADVICE).engines
-    readme, published = (ROOT / "README.md").read_text(), (QWEN_ADVICE / "advice.md").read_text()
+    readme = (ROOT / "README.md").read_text()
     (quoted,) = tables(readme, plain=False)["Which flags should I serve my model with?"]
-    assert [quoted] == tables(published, plain=False)["1000 tokens in and 128 out"]
+    pages = (tables((x / "advice.md").read_text(), plain=False) for x in SERVED_ADVICE)
+    published = [line for page in pages for (line,) in page.get("1000 tokens in and 128 out", [])]
+    for line, measured in zip(quoted, published, strict=True):
+        assert measured.pop("Users") == "32"
+        assert ({"Gain": "None"} | measured).items() <= line.items()
+    (advice,) = engines_of(QWEN_ADVICE)
     assert f"\n{advice.command}\n" in readme
     share = advice.advised.server.cache_tokens / advice.launches[0].server.cache_tokens
     assert f"cost {1 - share:.0%} of the KV cache" in " ".join(readme.split())
 
 
-def test_the_search_predicted_the_verified_rates_of_the_published_advice():
-    (advice,) = advice_of(open_evidence(QWEN_ADVICE), QWEN_ADVICE).engines
+def test_the_manual_sets_each_published_search_against_its_verification():
+    quoted = tables((ROOT / "docs/published.md").read_text(), plain=False)["Advice"][0]
+    engines = [engine for folder in SERVED_ADVICE for engine in engines_of(folder)]
+    assert all(engine.checks and all(x.holds for x in engine.checks) for engine in engines)
+    printed = (x for engine in engines for x in engine.launches if x.purpose != "tried")
+    for line, launch in zip(quoted, printed, strict=True):
+        (served,) = launch.served
+        rates = (f"{x:.0f}" for x in (served.search_tokens_per_second, served.tokens_per_second))
+        interval = " to ".join(f"{x:.2f}" for x in served.speedup_interval or ()) or "-"
+        assert list(line.values())[2:] == [launch.purpose, *rates, interval]
+
+
+def test_the_search_predicted_qwens_verified_rates():
+    (advice,) = engines_of(QWEN_ADVICE)
     assert [(check.starts, check.holds) for check in advice.checks] == [(2, True)] * 2
     for (served,) in (advice.launches[0].served, advice.advised.served):
         assert served.search_tokens_per_second == pytest.approx(served.tokens_per_second, rel=0.03)
+
+
+def test_llamas_lossless_gain_and_its_engines_lead_are_within_the_noise():
+    vllm, _ = engines_of(SERVED_ADVICE[1])
+    assert [x.is_gain_sure for x in vllm.launches] == [None, False, True]
+    text = (SERVED_ADVICE[1] / "advice.md").read_text()
+    assert "1.04 times the tokens a second of sglang-0.5.23. That is within the noise" in text
 
 
 def test_a_servers_starts_are_not_taken_for_a_backends_rounds():
@@ -355,7 +389,7 @@ def test_llama_with_a_scale_for_each_row_keeps_the_default_and_avoids_humming():
 
 
 def test_of_the_published_advice_only_deepseek_on_eight_h100s_does_not_fit():
-    files = PUBLISHED.glob("*/advice/*/*/advice.md")
+    files = PUBLISHED.rglob("advice.md")
     flagged = {file.parents[1] for file in files if "does not fit" in file.read_text()}
     assert flagged == {PUBLISHED / "h100/advice/deepseek-v3-tp8"}
 

@@ -96,4 +96,5 @@ def _advice(results: Results, gpu: str) -> Iterator[StoredAdvice]:
                 env=engine.env,
                 command=engine.command,
                 is_from_servers=bool(engine.advised.served),
+                is_within_noise=engine.advised.is_gain_sure is False,
             )

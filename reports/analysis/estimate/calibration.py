@@ -91,6 +91,7 @@ class StoredAdvice:
     env: str
     command: str
     is_from_servers: bool  # If not, it is from lone layers.
+    is_within_noise: bool = False  # Its gain over the default is.
 
 
 @dataclass(frozen=True, kw_only=True)

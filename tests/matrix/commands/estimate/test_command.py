@@ -76,8 +76,18 @@ def test_a_gain_that_rests_on_the_wait_for_the_host_is_also_given_without_it():
 
 def test_the_answer_claims_no_gain_that_needs_other_flags():
     text = narrowbench("estimate", "Qwen3-8B", "vllm", "--on=h100", "--users=16").stdout
-    assert "(1.14x, or 1.31x)" in text
+    assert "(1.14x, or 1.30x)" in text
     assert "it gives 1.1 times the tokens a second" in text
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "is_doubted"),
+    [("Llama-3.1-8B", "h200", True), ("Qwen3-30B-A3B-FP8", "h100", False)],
+)
+def test_a_published_line_whose_gain_was_within_the_noise_is_marked(model, gpu, is_doubted):
+    text = narrowbench("estimate", model, "vllm", "--on", gpu).stdout
+    (line,) = (line for line in text.splitlines() if line.startswith("vllm serve"))
+    assert line.endswith("Real servers" + "; the gain was within the noise" * is_doubted)
 
 
 @pytest.mark.parametrize("on", [["--on=h100", "--on=h200"], ["--on=h100,h200,h100"]])

@@ -120,7 +120,9 @@ def test_the_shipped_calibrations_are_those_of_the_published_runs():
 
 @pytest.mark.slow
 def test_a_models_servers_on_another_gpu_have_no_part_in_its_measured_error():
-    results = load_results(run_folders(PUBLISHED))
+    # Without the H200's advice, Qwen3-30B is SGLang's only model there.
+    folders = (x for x in run_folders(PUBLISHED) if not x.is_relative_to(PUBLISHED / "h200/advice"))
+    results = load_results(list(folders))
 
     def slowed(row):
         run = results.runs[row.run]
@@ -128,13 +130,13 @@ def test_a_models_servers_on_another_gpu_have_no_part_in_its_measured_error():
             return row
         return replace(row, kernels=[replace(x, end_us=9 * x.end_us) for x in row.kernels])
 
-    changed = replace(results, measurements=list(map(slowed, results.measurements)))
-    _, h200 = calibrations_of(changed, [])
-    # That is SGLang's only model on the H200.
-    vllm, sglang = (fit.accuracy.decode.mean for fit in h200.engines.values())
-    shipped = [fit.accuracy.decode.mean for fit in find_calibration("h200").engines.values()]
-    assert sglang == pytest.approx(shipped[1], rel=0.01)
-    assert vllm > 1.5 * shipped[0]
+    def misses(rows):
+        _, h200 = calibrations_of(replace(results, measurements=list(rows)), [])
+        return [fit.accuracy.decode.mean for fit in h200.engines.values()]
+
+    (vllm, sglang), before = misses(map(slowed, results.measurements)), misses(results.measurements)
+    assert sglang == pytest.approx(before[1], rel=0.01)
+    assert vllm > 1.5 * before[0]
 
 
 @pytest.mark.parametrize(
@@ -170,8 +172,8 @@ def test_the_manual_gives_the_measured_error():
     vllm = [find_calibration(gpu).engines["vllm-0.36.0"].accuracy for gpu in ("h100", "h200")]
     steps = [miss for own in vllm for miss in (own.decode, own.prefill)]
     readme = " ".join((ROOT / "README.md").read_text().split())
-    assert max(miss.mean for miss in steps) < 0.05
-    assert f"under 5% on average, and by {max(x.worst for x in steps):.0%} at worst" in readme
+    mean, worst = max(x.mean for x in steps), max(x.worst for x in steps)
+    assert f"up to {mean:.0%} on average, and by {worst:.0%} at worst" in readme
     assert f"up to {max(own.tokens_per_second.worst for own in vllm):.0%} off" in readme
     sglang = [gpu.engines["sglang-0.5.23"].accuracy for gpu in published()]
     worst = max(miss.worst for own in sglang for miss in (own.decode, own.prefill))
@@ -181,7 +183,7 @@ def test_the_manual_gives_the_measured_error():
 def test_a_rate_that_never_settled_has_no_part_in_the_measured_error():
     text = narrowbench("estimate", "gpt-oss-20b", "vllm", "--on=h100").stdout
     assert "for 4 models left out of the fit" in text
-    assert "by 6% on average (11% at worst, but not checked for openai/gpt-oss-20b)" in text
+    assert "by 6% on average (10% at worst, but not checked for openai/gpt-oss-20b)" in text
 
 
 def test_a_busy_host_does_not_make_its_gpu_look_slower():

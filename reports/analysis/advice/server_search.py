@@ -63,7 +63,8 @@ class ServerSearch:
             for base in (best | next(iter(changes), {}), best):
                 likely += [base, *(base | change for change in changes[1:]), self._lossy_of(base)]
             if not self.tried:  # A model with a slower prefill gets smaller graphs.
-                likely += [best | x for x in self._with_graphs(max(self._traffic.prefills) // 2)]
+                for graphs in self._with_graphs(max(self._traffic.prefills) // 2):
+                    likely += [best | graphs, self._lossy_of(best | graphs)]
         results = map(self._stored, filter(self._goes_together, likely))
         starts = [self.lacking, *(self._lacking(result, SEARCH_ROUND) for result in results)]
         return list({cells[0].impl: cells for cells in starts if cells}.values())

@@ -433,13 +433,14 @@ def test_a_search_in_which_no_backend_stays_is_foreseen_whole(tmp_path, gain):
     starts, seen = foreseen(tmp_path, {"vllm/marlin": taking(50)}, order(verifies=True), fields)
     assert len(starts) == (13 if gain > 1 else 10)
     assert set(starts[:4]) < set(seen[0])
-    assert len(seen[0]) == 7
+    assert len(seen[0]) == 8
     assert [own[0] for own in seen] == starts
     assert seen[4] == starts[4:]  # Those of --verify.
 
 
-def test_the_smaller_graphs_of_a_model_with_a_slow_prefill_are_foreseen(tmp_path):
-    starts, seen = foreseen(tmp_path, {}, order(), server({}, host_us=20_000))
+@pytest.mark.parametrize("gain", [1, 1.2])
+def test_the_smaller_graphs_of_a_model_with_a_slow_prefill_are_foreseen(tmp_path, gain):
+    starts, seen = foreseen(tmp_path, {}, order(), server({GRAPHS: gain}, host_us=20_000))
     assert "=2048+" in starts[1][1]
     assert set(starts) < set(seen[0])
 

@@ -7,6 +7,7 @@ from narrowbench.harness.records.text import counted
 from narrowbench.reports.compare import cautions
 from narrowbench.reports.compare.changes import ProvenanceChange, ceiling_moves, provenance_changes
 from narrowbench.reports.compare.coverage import Coverage, coverage_of
+from narrowbench.reports.compare.measured_once import excuse_measured_once
 from narrowbench.reports.compare.retuned import excuse_retuned
 from narrowbench.reports.compare.sides import Side, is_unreached, pair_cells
 from narrowbench.reports.compare.verdicts import (
@@ -80,7 +81,8 @@ def compare(old: Side, new: Side, threshold: float, *, strict: bool = False) -> 
     If `strict`, the gate wants every cell of the old side.
     """
     pairing = pair_cells(old, new)
-    judged = excuse_retuned(judge_pairs(pairing.pairs, threshold), old, new)
+    judged = excuse_measured_once(judge_pairs(pairing.pairs, threshold), old, new)
+    judged = excuse_retuned(judged, old, new)
     cells = worst_first(judged + judge_newcomers(pairing.only_new))
     warnings = [
         *cautions.about_gaps(old, new, pairing, cells),

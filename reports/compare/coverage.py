@@ -14,7 +14,7 @@ class Coverage:
     old: int
     new: int
     shared: int  # Timed in OLD, and tried in NEW.
-    unjudged: int  # Of the shared: too noisy, or not comparable.
+    unjudged: int  # Of the shared: too noisy, measured once, or not comparable.
     missing: int  # Of OLD's plan: not in NEW's, not reached by a side, or not comparable.
     across_cards: int  # Of the shared.
 
@@ -37,11 +37,12 @@ def coverage_of(pairing: Pairing, cells: list[Judged]) -> Coverage:
         and not is_unreached(cell.new)
     ]
     lost = (Verdict.NOT_MEASURED, Verdict.NOT_COMPARABLE)
+    unjudged = (Verdict.NO_DATA, Verdict.MEASURED_ONCE, Verdict.NOT_COMPARABLE)
     return Coverage(
         old=count([old for old, _ in pairing.pairs] + pairing.only_old),
         new=count([new for _, new in pairing.pairs] + pairing.only_new),
         shared=len(shared),
-        unjudged=sum(c.verdict in (Verdict.NO_DATA, Verdict.NOT_COMPARABLE) for c in shared),
+        unjudged=sum(cell.verdict in unjudged for cell in shared),
         missing=len(pairing.only_old) + sum(cell.verdict in lost for cell in gating),
         across_cards=sum(cell.changed_card for cell in shared),
     )

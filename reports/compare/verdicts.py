@@ -20,7 +20,7 @@ CARD_ALLOWANCE_US = 0.1
 # Kernel error repeats exactly, unless a kernel adds in a varying order.
 _ERROR_GROWTH, _ERROR_FLOOR = 1.25, 1e-4
 # No noise between processes makes one round this many times as long as all of the other side's.
-_WILD_ROUND = 1.5
+WILD_ROUND = 1.5
 _IDENTITY = [*SETTING, "op_revision", "input_digest"]
 _identity = operator.itemgetter(*_IDENTITY)
 
@@ -37,6 +37,7 @@ class Verdict(StrEnum):
     NOT_COMPARABLE = "not comparable"
     FASTER = "faster"
     FIXED = "now ok"
+    MEASURED_ONCE = "measured once"
     SAME = "same"
     NEVER_OK = "ok on neither side"
 
@@ -222,7 +223,7 @@ def _sign_of_slowing(
         return "slower in every round"
     if ratio > limit + TIE_REACH:
         return "far slower at the median"
-    if max(new) > max(old) * limit * _WILD_ROUND:
+    if max(new) > max(old) * limit * WILD_ROUND:
         return f"one round took {max(new) / max(old):.1f} times OLD's slowest"
     return None
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
+from narrowbench.harness.records.operations.servers import SERVING
 from narrowbench.reports.analysis.collate import Row
 from narrowbench.reports.analysis.noise import CONFIDENCE
 from narrowbench.reports.analysis.sections import geometric_mean
@@ -18,7 +19,8 @@ from narrowbench.reports.tables import figures
 from narrowbench.reports.tables.summary import condition_warnings
 from narrowbench.reports.tables.table import Table
 
-_QUIET = (Verdict.SAME, Verdict.NEVER_OK)
+_UNCHANGED = (Verdict.SAME, Verdict.NEVER_OK)
+_QUIET = (*_UNCHANGED, Verdict.MEASURED_ONCE)
 
 
 def worst_cells(comparison: Comparison) -> list[Table]:
@@ -35,8 +37,10 @@ def further_tables(comparison: Comparison) -> list[Table]:
     if comparison.old.run.gpu != comparison.new.run.gpu:
         moved = [cell for cell in comparison.cells if cell.shares_inputs]
         found += [_standings(moved), _moves(moved)]
-    quiet = [cell for cell in comparison.cells if cell.verdict in _QUIET]
-    found.append(replace(_cells("Unchanged cells", quiet, comparison), detail=True))
+    details = {"Unchanged cells": _UNCHANGED, "Cells measured once": (Verdict.MEASURED_ONCE,)}
+    for title, verdicts in details.items():
+        own = [cell for cell in comparison.cells if cell.verdict in verdicts]
+        found.append(replace(_cells(title, own, comparison), detail=True))
     return [table for table in (*found, _changes(comparison)) if table.rows]
 
 
@@ -74,6 +78,8 @@ def _cells(title: str, cells: list[Judged], comparison: Comparison) -> Table:
     if any(cell.changed_card for cell in cells):
         caption += f", or {limit_across_cards(comparison.threshold) - 1:.1%} across cards"
         caption += f" and at least {CARD_ALLOWANCE_US:g} µs"
+    if any(cell.new["op"] == SERVING for cell in cells):
+        caption += f". The time of {SERVING} is that of a token, over all users"
     has_ratios = any(cell.ratio for cell in cells)
     return Table(
         title, [*headers, "Verdict"], rows, range(3, 7), f"{caption}." if has_ratios else ""

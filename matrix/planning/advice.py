@@ -227,7 +227,7 @@ def _with_servers(
             raise UsageError(f"{option} needs a server, but {obstacle}") from None
         if effort.with_servers:
             terminal.warn(f"only lone layers are measured, and no server: {obstacle}")
-        return question
+        return replace(question, weight_bytes=whole_model(checkpoint, share).weight_bytes)
     alternatives = _attention(share, effort.traffic, "fp8")
     alternatives += [] if share.is_quantised else _requantised(share, effort)
     files, size = truncation.files_of(served), whole_model(served, served.on_one_gpu()).weight_bytes

@@ -63,11 +63,11 @@ def _loading(advice: Advice) -> Iterator[str]:
 
 
 def _too_large(advice: Advice) -> Iterator[str]:
-    weights, memory = advice.weight_bytes, advice.memory_bytes
+    weights, memory = advice.model_bytes, advice.memory_bytes
     if memory and pipeline_stages(weights, memory) > 1:
         yield (
-            f"This model does not fit at TP {advice.tp_size}: the measured layers' weights alone "
-            f"take {weights / 2**30:.1f} GiB of each GPU, which has {memory / 2**30:.1f}. With "
+            f"This model does not fit at TP {advice.tp_size}: its weights take at least "
+            f"{weights / 2**30:.1f} GiB of each GPU, which has {memory / 2**30:.1f}. With "
             "more GPUs in a pipeline, the layers and this advice stay the same, so add the "
             "engine's flag for pipeline parallelism. For a larger TP, ask again with --tp-sizes."
         )

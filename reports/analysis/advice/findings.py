@@ -169,6 +169,7 @@ class Advice:
     gpu: str | None
     memory_bytes: int | None
     weight_bytes: int  # Of the measured layers, on one GPU.
+    model_bytes: int  # Of all the weights on one GPU, or the same if the run did not store that.
     mix: list[int] | None
     traffic: Traffic | None
     engines: list[EngineAdvice]

@@ -43,6 +43,7 @@ def advise(evidence: AdviceResults, path: str | None = None, tiles: str | None =
         layers = LayerAdviser(evidence, env, path or question.model, tiles or TILES_STAND_IN)
         adviser = _ServerAdviser(evidence, env, layers) if question.has_servers else layers
         engines.append(adviser.advice())
+    measured_bytes = weight_bytes(question.as_served(is_fused=False).layers)
     return Advice(
         model=question.model,
         needs_path=question.is_local and path is None,
@@ -51,7 +52,8 @@ def advise(evidence: AdviceResults, path: str | None = None, tiles: str | None =
         ep_size=question.ep_size,
         gpu=evidence.run.gpu,
         memory_bytes=evidence.gpu.memory_bytes if evidence.gpu else None,
-        weight_bytes=weight_bytes(question.as_served(is_fused=False).layers),
+        weight_bytes=measured_bytes,
+        model_bytes=question.weight_bytes or measured_bytes,
         mix=question.tokens if question.is_mix else None,
         traffic=question.traffic,
         engines=engines,

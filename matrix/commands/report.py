@@ -25,7 +25,7 @@ from narrowbench.reports.results.subset import of_impls, of_suites
 _USUAL_TP_SIZES = [1, 2, 4, 8]
 _AFTER_ADVICE = (
     "The report below ranks the kernels of one layer by their time on the device. The advice above "
-    "sums every layer, so where they differ, take your flags from the advice."
+    "is for the whole model, so where they differ, take your flags from the advice."
 )
 
 
@@ -112,7 +112,8 @@ def report(
     advised = [*dict.fromkeys(own for top in folders for own in members(top) if own in asked_in)]
     estimates = page_parts(opened) if "html" in formats else []
     if out is None:
-        found = map(advice_files, advised if formats == ["md"] else [])
+        shown = advised if formats[0] in ("md", "summary") else []
+        found = (advice_files(folder, has_details=formats[0] == "md") for folder in shown)
         if texts := [files["advice.md"] for files in found if files]:
             opening = "\n".join([*texts, _AFTER_ADVICE, "\n"])
             sys.stdout.buffer.write(opening.encode(errors="replace"))

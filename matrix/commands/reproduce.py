@@ -114,6 +114,9 @@ def announce(repeat: Repeat, execution: ExecutionOptions) -> bool:
     terminal.say(
         f"This repeats {cells} in {rounds}, on {'a CPU' if spec.device == 'cpu' else 'a GPU'}."
     )
+    if spec.searches_servers:
+        again = ". The advised ones start again, to verify them" * spec.verifies
+        terminal.say(f"Then real servers start, for one to three minutes each{again}.")
     for name in given:
         terminal.say(f"{name} uses your interpreter, and installs nothing.")
     locks = {name: lock for name, lock in spec.locks.items() if name not in given}

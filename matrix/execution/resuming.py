@@ -23,9 +23,11 @@ def reopen(folder: Path, wanted: Run, own_files: str) -> tuple[Run, dict[Hashabl
         raise UsageError(f"cannot resume {folder}: it holds {len(results.runs)} runs")
     (stored,) = (_extended_to(wanted, run) for run in results.runs.values())
     if differences := list(_differences(stored, wanted)):
+        is_other_harness = stored.harness_digest != wanted.harness_digest
+        where = ", in the version of narrowbench that began it" * is_other_harness
         raise UsageError(
             f"cannot resume {folder}: {'; '.join(differences)}. Repeat the first command with "
-            "--resume, or start a new folder"
+            f"--resume{where}, or start a new folder"
         )
     for name in {plain_name(file) for file in matching(folder, own_files)} - {RUN_FILE}:
         _mend(folder / name)

@@ -13,14 +13,14 @@ from narrowbench.reports.tables.advice_blocks import Block, Typed
 from narrowbench.reports.tables.table import Table
 
 
-def as_files(advice: Advice) -> dict[str, str]:
+def as_files(advice: Advice, *, has_details: bool = True) -> dict[str, str]:
     """Give the texts by their files' names, with the Markdown first."""
-    has_curve = any(len(engine.advised.served) > 1 for engine in advice.engines)
+    has_curve = has_details and any(len(engine.advised.served) > 1 for engine in advice.engines)
     plot = Plot("What does each server give?", "advice.svg", "servers", (advice.engines,))
     blocks = [f"# {markdown.escape(f'Advice for {title(advice)}')}"]
     for engine in fastest_first(advice):
         blocks.append(f"## {markdown.escape(engine.env)}")
-        for block in (*screen(advice, engine), *details(engine)):
+        for block in screen(advice, engine) + details(engine) * has_details:
             blocks += _block(block)
     blocks += [f"![{plot.title}]({plot.file})"] * has_curve
     files = {"advice.md": "\n\n".join(blocks) + "\n", "advice.json": _as_json(advice)}

@@ -70,8 +70,9 @@ def formats_table(engine: EngineAdvice) -> list[Table]:
     ]
     caption = (
         "An estimate from the lone layers with weights, under the default kernels. A server gains "
-        "less. The error is that of a layer's output, on Gaussian weights; task accuracy is not "
-        "measured."
+        "less. To serve a format, you need a checkpoint in it, unless a lossy line has the engine "
+        "quantise. The error is that of a layer's output, on Gaussian values. Real activations "
+        "have outliers, which cost more, above all in INT8. Task accuracy is not measured."
     )
     return [
         Table("Should I quantise, and to what?", headers, rows, range(1, len(headers)), caption)
@@ -170,7 +171,8 @@ def _wrong(flag: FlagFinding) -> Iterator[str]:
             place = f"on the check's hard input {fault.probe}" if fault.probe else place
             if fault.caveats:
                 known = caveat_text(fault.caveats)
-                yield f"{_named(flag, item)} has no time in this run from before caveats. {known}"
+                why = "the release that made this run took a known limit for a fault"
+                yield f"{_named(flag, item)} has no time, since {why}. {known}"
             else:
                 line = f"Avoid {_named(flag, item)}: its output was wrong {place}."
                 yield f"{line} {fault.doubt}".strip()
@@ -266,5 +268,5 @@ def _backends(flag: FlagFinding) -> Table:
         ]
         for item in timed
     ]
-    caption = "µs in one step, on the device."
+    caption = "µs in one step, on the device. The error is a fraction, so 0.002 is 0.2%."
     return Table(f"{flag.flag}: the {flag.layers}", headers, rows, range(2, len(headers)), caption)

@@ -22,7 +22,7 @@ from narrowbench.reports.analysis.advice.server_gains import BETWEEN_STARTS
 from narrowbench.reports.analysis.advice.step_parts import OTHER, PARTS, WAITING
 from narrowbench.reports.analysis.advice.stored_checks import MEASURED_LAYERS
 from narrowbench.reports.tables import figures
-from narrowbench.reports.tables.advice_blocks import Block, Typed, speedup
+from narrowbench.reports.tables.advice_blocks import Block, Typed
 from narrowbench.reports.tables.table import Table
 
 WITHIN_NOISE = "within the noise between one start of a server and the next"
@@ -32,7 +32,10 @@ _LETTERS = {name: name[0].upper() for name in (*PARTS.values(), OTHER)} | {WAITI
 
 def answer(advice: Advice, engine: EngineAdvice) -> list[Block]:
     default, advised = engine.launches[0], engine.advised
-    heading = "Keep the default:" if advised is default else "Launch with:"
+    heading = (
+        "Worth a try, but not proven faster:" if advised.is_gain_sure is False else "Launch with:"
+    )
+    heading = "Keep the default:" if advised is default else heading
     blocks: list[Block] = [heading, Typed([advised.command]), _served(advice, advised, default)]
     if advised is not default:
         blocks += _doubt(advised, "gain")
@@ -58,7 +61,14 @@ def _doubt(launch: CommandLine, gain: str) -> list[str]:
 
 def _served(advice: Advice, launch: CommandLine, default: CommandLine) -> Table:
     assert advice.traffic is not None
-    headers = ["Users", "Tokens a second", "Gain", "First token, ms", "Each token, ms"]
+    headers = [
+        "Users",
+        "Tokens a second",
+        "Gain",
+        "95% interval",
+        "First token, ms",
+        "Each token, ms",
+    ]
     defaults = {item.users: item for item in default.served if launch is not default}
     rows = []
     for new in launch.served:
@@ -68,16 +78,16 @@ def _served(advice: Advice, launch: CommandLine, default: CommandLine) -> Table:
             + (f" ({figures.figure(getattr(old, name))})" if old else "")
             for name in ("tokens_per_second", "first_token_ms", "token_ms")
         )
-        rows.append([str(new.users), rate, speedup(new.speedup, new.speedup_interval), first, each])
-    if not defaults:
+        ends = " to ".join(map(figures.ratio, new.speedup_interval or ())) or figures.ABSENT
+        rows.append([str(new.users), rate, figures.ratio(new.speedup), ends, first, each])
+    if not (defaults and any(item.speedup_interval for item in launch.served)):
         for row in (headers, *rows):
-            del row[2]
+            del row[3 if defaults else 2 : 4]
     starts = launch.served[0].starts
     source = "A real server" if launch.served[0].is_measured else "An estimate from one GPU's share"
     title = f"{advice.traffic.prompt_tokens} tokens in and {advice.traffic.output_tokens} out"
     caption = f"{source}, on dummy weights, over {counted(starts, 'start')}. "
     caption += "The default's figures are in brackets. " * bool(defaults)
-    caption += "± gives the 95% interval. " * (starts > 1 and bool(defaults))
     return Table(title, headers, rows, range(len(headers)), caption + "Waits are medians.")
 
 
@@ -185,8 +195,9 @@ def details(engine: EngineAdvice) -> list[Block]:
         facts = (figures.text(getattr(launch.server, name, None)) for name in names)
         rows.append([_flags(launch), *(figures.figure(rates.get(n)) for n in users), *facts])
     caption = (
-        "Tokens a second in each server's first start, by which the flags were chosen. The start's "
-        "time is that of its last one; a first includes any compiling."
+        "Tokens a second in each server's first start, by which the flags were chosen. Graphs to "
+        "and Step limit are the most tokens in one CUDA graph and in one step. The start's time is "
+        "that of its last one; a first includes any compiling."
     )
     tried = Table("The servers that were tried", headers, rows, range(1, len(headers)), caption)
     failures = [f"{_flags(x)}: {x.failure}" for x in engine.launches if x.failure]
@@ -205,10 +216,13 @@ def _steps_table(engine: EngineAdvice) -> list[Table]:
         for launch in engine.launches
         for step in launch.traced
     ]
-    caption = "A prefill's wall clock runs from the request to its first token."
-    return [Table("Single steps, in µs", headers, rows, range(2, len(headers)), caption)] * bool(
-        rows
+    caption = (
+        "A prefill's wall clock runs from the request to its first token. Its parts cover only the "
+        "time from its first kernel to its last, so they may add up to less. Tracing slows the "
+        "host, so a prefill's wait is an upper bound."
     )
+    table = Table("Single steps, in µs", headers, rows, range(2, len(headers)), caption)
+    return [table] * bool(rows)
 
 
 def cut_engines_table(engine: EngineAdvice) -> list[Table]:

@@ -155,7 +155,11 @@ def published(advice: list[StoredAdvice]) -> list[Table]:
         doubt = "; the gain was within the noise" * item.is_within_noise
         return f"Real servers{doubt}" if item.is_from_servers else "Lone layers only"
 
-    rows = [[item.command, source(item)] for item in advice]
+    rows = []
+    for item in advice:
+        rows.append([item.command, source(item)])
+        if item.lossy_command:
+            rows.append([item.lossy_command, "Real servers; faster, but lossy"])
     caption = (
         "Advice from lone layers has not seen a whole step, so a server may have better flags."
     )

@@ -31,7 +31,7 @@ from narrowbench.reports.results.files import run_folders
 from narrowbench.reports.results.load import load_results
 from narrowbench.reports.tables.summary import about_rounds
 from tests.reports import all_pages
-from tests.support import ROOT, records, strict_json, text_of
+from tests.support import ROOT, narrowbench, records, strict_json, text_of
 from tests.support.stored import tables
 
 PUBLISHED = ROOT / "reports/published"
@@ -252,7 +252,7 @@ def test_the_readme_quotes_the_published_advice():
     published = [line for page in pages for (line,) in page.get("1000 tokens in and 128 out", [])]
     for line, measured in zip(quoted, published, strict=True):
         assert measured.pop("Users") == "32"
-        assert ({"Gain": "None"} | measured).items() <= line.items()
+        assert ({"Gain": "None", "95% interval": "-"} | measured).items() <= line.items()
     (advice,) = engines_of(QWEN_ADVICE)
     assert f"\n{advice.command}\n" in readme
     share = advice.advised.server.cache_tokens / advice.launches[0].server.cache_tokens
@@ -397,3 +397,9 @@ def test_of_the_published_advice_only_deepseek_on_eight_h100s_does_not_fit():
 def test_a_folder_of_models_points_to_a_run_two_levels_down():
     with pytest.raises(ReportError, match=r"did you mean .*/qwen3-32b-fp8/vllm\?$"):
         load_results([PUBLISHED / "h100/advice"])
+
+
+def test_a_repeat_of_published_advice_says_that_servers_follow():
+    said = narrowbench("reproduce", QWEN_ADVICE, "--dry-run").stderr
+    assert "Then real servers start" in said
+    assert "start again, to verify them" in said

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from narrowbench.harness.records.text import harmless
+from narrowbench.harness.records.text import counted, harmless
 from narrowbench.matrix.base import terminal
 from narrowbench.matrix.base.errors import NoGpuError
 from narrowbench.matrix.catalog.environments.engines import load_engines
@@ -19,7 +19,7 @@ from narrowbench.matrix.commands.run import exit_status, write_report
 from narrowbench.matrix.execution.execute import INTERRUPTED, RunOutcome
 from narrowbench.matrix.execution.options import ExecutionOptions
 from narrowbench.matrix.planning.run_spec import RunSpec
-from narrowbench.reports.analysis.advice.engines import ServerSettings
+from narrowbench.reports.analysis.advice.engines import EngineSpec, ServerSettings
 from narrowbench.reports.analysis.advice.findings import Advice
 from narrowbench.reports.tables import summary
 from narrowbench.reports.tables.advice import fastest_first, screen, title
@@ -64,10 +64,8 @@ def preview(spec: RunSpec) -> None:
         for flag in engine.flags:
             if values := [x.value for x in flag.backends if planned & x.impls.items()]:
                 terminal.say(f"  It would try {flag.name}: {', '.join(dict.fromkeys(values))}")
-        if spec.question.files and (
-            sizes := [x for x in (engine.graph_flag, engine.step_flag) if x]
-        ):
-            terminal.say(f"  If a server's steps call for it, it would raise {' or '.join(sizes)}")
+        for line in _server_flags(engine) if spec.question.files else ():
+            terminal.say(f"  {line}")
     if spec.question.files and (traffic := spec.question.traffic):
         terminal.say(
             "After the lone layers, it would start a few real servers on dummy weights, for one to "
@@ -75,7 +73,19 @@ def preview(spec: RunSpec) -> None:
             f"address, {', '.join(map(str, traffic.users))} users would send each "
             f"{traffic.prompt_tokens} tokens and ask for {traffic.output_tokens}."
         )
+        if spec.verifies:
+            rounds = counted(spec.question.rounds, "more time")
+            terminal.say(f"To verify them, each printed server would then start {rounds}.")
         terminal.say("Cells in other formats than the model's own are for the lossy command line.")
+
+
+def _server_flags(engine: EngineSpec) -> Iterator[str]:
+    if sizes := [flag for flag in (engine.graph_flag, engine.step_flag) if flag]:
+        yield f"If a server's steps call for it, it would raise {' or '.join(sizes)}"
+    if engine.with_graphs:
+        yield f"Larger graphs come with {' '.join(map(' '.join, engine.with_graphs.items()))}"
+    if lossy := [f"{flag.name} {flag.value}" for flag in engine.lossy]:
+        yield f"For the lossy line, where the model allows, it would try {' and '.join(lossy)}"
 
 
 def conclude(spec: RunSpec, outcome: RunOutcome, model: Model, tiles: Path | None) -> int:

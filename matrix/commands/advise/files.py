@@ -40,14 +40,14 @@ def advice_of(
         raise UsageError(f"{file} is damaged, or is another run's") from error
 
 
-def advice_files(folder: Path) -> dict[str, str]:
+def advice_files(folder: Path, *, has_details: bool = True) -> dict[str, str]:
     """Give the texts of the advice's files by their names, with the Markdown first.
 
     A run that `advise` did not make has none.
     """
     if not (evidence := open_evidence(folder)):
         return {}
-    return as_files(advice_of(evidence, folder))
+    return as_files(advice_of(evidence, folder), has_details=has_details)
 
 
 def write_advice(folder: Path) -> list[Path]:

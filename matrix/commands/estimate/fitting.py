@@ -13,6 +13,7 @@ from narrowbench.matrix.catalog.models.truncation import checkpoint_of
 from narrowbench.matrix.catalog.models.whole_model import whole_model
 from narrowbench.reports.analysis.advice.backend_results import AdviceResults
 from narrowbench.reports.analysis.advice.engines import TILES
+from narrowbench.reports.analysis.advice.findings import LOSSY
 from narrowbench.reports.analysis.advice.memory import pipeline_stages
 from narrowbench.reports.analysis.advice.served_lines import advise
 from narrowbench.reports.analysis.estimate.calibration import Calibration, StoredAdvice
@@ -85,11 +86,12 @@ def _advice(results: Results, gpu: str) -> Iterator[StoredAdvice]:
         own = replace(results, measurements=[x for x in results.measurements if x.run == run.run])
         advice = advise(AdviceResults(own, run, load_engines().engines))
         # Without a server, nothing has added the pipeline stages that such a model needs.
-        is_too_large = pipeline_stages(advice.weight_bytes, advice.memory_bytes or 1) > 1
+        is_too_large = pipeline_stages(advice.model_bytes, advice.memory_bytes or 1) > 1
         for engine in advice.engines:
             needs_path = advice.needs_path or TILES in engine.advised.choices
             if advice.ep_size > 1 or needs_path or (is_too_large and engine.pp_size == 1):
                 continue
+            lossy = engine.launch(LOSSY)
             yield StoredAdvice(
                 model=advice.model,
                 tp_size=advice.tp_size,
@@ -97,4 +99,5 @@ def _advice(results: Results, gpu: str) -> Iterator[StoredAdvice]:
                 command=engine.command,
                 is_from_servers=bool(engine.advised.served),
                 is_within_noise=engine.advised.is_gain_sure is False,
+                lossy_command=lossy.command if lossy and lossy.is_gain_sure else None,
             )

@@ -92,6 +92,7 @@ class StoredAdvice:
     command: str
     is_from_servers: bool  # If not, it is from lone layers.
     is_within_noise: bool = False  # Its gain over the default is.
+    lossy_command: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

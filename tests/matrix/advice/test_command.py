@@ -48,6 +48,14 @@ def test_report_makes_the_advice_again(finished, tmp_path):
         assert (tmp_path / name).read_text() == (out / name).read_text()
 
 
+def test_a_summary_opens_with_the_advice_but_not_its_details(finished):
+    out = finished[0] / "out"
+    opening = narrowbench("report", out, "--format=summary").stdout.partition("The report below")[0]
+    assert "vllm serve" in opening
+    assert (whole := (out / "advice.md").read_text()).startswith(opening.rstrip())
+    assert "µs in one step, on the device" in whole.removeprefix(opening.rstrip())
+
+
 @pytest.mark.parametrize("as_set", [False, True])
 @pytest.mark.slow
 def test_a_report_of_several_runs_keeps_the_advice_of_each_and_names_its_model(tmp_path, as_set):
@@ -69,6 +77,12 @@ def test_a_dry_run_lists_the_backends_and_needs_no_gpu(tmp_path, private_cache):
     assert result.returncode == 0, result.stderr
     assert all(impl in result.stdout for impl in ("vllm/deepgemm", "vllm/linear-cutlass"))
     assert [*tmp_path.iterdir(), *private_cache.iterdir()] == []
+
+
+def test_a_dry_run_names_the_flags_that_only_servers_try(tmp_path):
+    said = narrowbench("advise", QWEN, "vllm", "--verify", "--rounds=4", "--dry-run", cwd=tmp_path)
+    for words in ("--gpu-memory-utilization 0.9", "--kv-cache-dtype fp8", "start 4 more times"):
+        assert words in said.stderr
 
 
 def test_a_dry_run_of_a_finished_race_has_nothing_left(tmp_path):

@@ -116,6 +116,7 @@ def test_a_failure_is_a_result_and_is_not_tried_until_it_passes(out):
         ([], ('"lock_digest":"', '"lock_digest":"0'), "the lock of torch-2.16.0 differs"),
         ([], ('"gpu":null', '"gpu":"H100"'), "its GPU model is H100"),
         ([], ('"harness_digest":"', '"harness_digest":"0'), "another harness measured it"),
+        ([], ('"harness_digest":"', '"harness_digest":"0'), "in the version of narrowbench that"),
         ([], ('"timer":"host"', '"timer":"graph"'), "it has --timer graph"),
         ([], ('kernel.py":"', 'kernel.py":"0'), "your own files differ (slow_kernel.py)"),
     ],

@@ -86,8 +86,15 @@ def test_the_answer_claims_no_gain_that_needs_other_flags():
 )
 def test_a_published_line_whose_gain_was_within_the_noise_is_marked(model, gpu, is_doubted):
     text = narrowbench("estimate", model, "vllm", "--on", gpu).stdout
-    (line,) = (line for line in text.splitlines() if line.startswith("vllm serve"))
+    line = next(line for line in text.splitlines() if line.startswith("vllm serve"))
     assert line.endswith("Real servers" + "; the gain was within the noise" * is_doubted)
+
+
+def test_a_published_lossy_line_follows_the_first_and_is_marked():
+    text = narrowbench("estimate", "Llama-3.1-8B", "vllm", "--on=h200").stdout
+    first, lossy = (line for line in text.splitlines() if line.startswith("vllm serve"))
+    assert "fp8" not in first
+    assert lossy.endswith("--kv-cache-dtype fp8  Real servers; faster, but lossy")
 
 
 @pytest.mark.parametrize("on", [["--on=h100", "--on=h200"], ["--on=h100,h200,h100"]])

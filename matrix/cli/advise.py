@@ -96,8 +96,8 @@ def advise(
     if dry_run:
         from narrowbench.matrix.commands.dry_run import preview
 
-        preview(spec, execution, cluster)
-        command.preview(spec)
+        if preview(spec, execution, cluster):
+            command.preview(spec)
         return
     if cluster:
         from narrowbench.matrix.execution.slurm import execute_on_cluster

@@ -29,8 +29,11 @@ _MARKERS = LINUX | {"python_version": "3.12", "python_full_version": "3.12.0"}
 
 def preview(
     spec: RunSpec, execution: ExecutionOptions, cluster: Cluster | None, on: GpuModel | None = None
-) -> None:
-    """Show what a run would do. Refuse what it would refuse, as far as that shows without a GPU."""
+) -> list[Cell]:
+    """Show what a run would do, and give the cells that it would start with.
+
+    Refuse what it would refuse, as far as that shows without a GPU.
+    """
     folder = store.choose_folder(execution.out, resume=execution.resume)
     if spec.device == "cpu":
         find_gpus(spec.device, execution.gpu)
@@ -44,6 +47,7 @@ def preview(
     terminal.show_tables([table for table in tables if table.rows])
     for line in (*submission, *slow_lines(spec.slow_left_out), _tally(spec, cells, folder)):
         terminal.say(line)
+    return cells
 
 
 def environment_table(

@@ -13,6 +13,7 @@ from narrowbench.harness.records.results import Activity
 from narrowbench.harness.records.servers import Latency, ServerFacts
 from narrowbench.harness.worker.serving.load import counted_windows, varied_lengths
 from narrowbench.matrix.base.errors import UsageError
+from narrowbench.matrix.base.source import identify_harness
 from narrowbench.matrix.catalog.models.layers import Checkpoint
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.matrix.planning.server_rounds import server_job
@@ -90,6 +91,15 @@ def test_where_the_gpu_waits_for_the_host_graphs_are_advised_with_their_cost(tmp
     assert found.engine["captured_tokens"] == 512
     # 15.4 of the 72 ms are on the device, in three equal parts.
     assert f"AAAAEEEDDDD{'.' * 39}  prefill of 1024 tokens, 72.0 ms" in found.text
+
+
+def test_a_dry_run_of_a_finished_search_promises_servers_only_to_verify(tmp_path):
+    race(tmp_path, {}, order(), harness=identify_harness(), server=server({GRAPHS: 1.9}))
+    again = ["advise", QWEN, "vllm", "--users=32", "--resume", "--dry-run", "--out", tmp_path]
+    said = narrowbench(*again).stderr
+    assert "Dry run: 0 measurements of 0 cells" in said
+    assert "would start" not in said
+    assert "each printed server would then start" in narrowbench(*again, "--verify").stderr
 
 
 @pytest.mark.parametrize(("host_us", "size"), [(20_000, "2048"), (0, None)])

@@ -1,80 +1,27 @@
-"""From servers' stored rows to command lines."""
+"""The search: which servers start, and the command lines that follow from their rows."""
 
-import itertools
-import math
-import statistics
 from dataclasses import replace
 
 import pytest
 
-from narrowbench.harness.records.advice_request import Traffic
 from narrowbench.harness.records.reasons import Reason
-from narrowbench.harness.records.results import Activity
-from narrowbench.harness.records.servers import Latency, ServerFacts
-from narrowbench.harness.worker.serving.load import counted_windows, varied_lengths
-from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.base.source import identify_harness
-from narrowbench.matrix.catalog.models.layers import Checkpoint
 from narrowbench.matrix.commands.report import open_report
 from narrowbench.matrix.planning.server_rounds import server_job
 from narrowbench.reports.analysis.advice.server_results import choices_of
 from narrowbench.reports.results.load import load_results
-from tests.matrix.advice.races import H100, QWEN, STEADY, plan, race, taking
+from tests.matrix.advice.races import H100, QWEN, race, taking
+from tests.matrix.advice.server_rows import (
+    CACHE,
+    GRAPHS,
+    MARLIN,
+    SERVE,
+    SPARE,
+    order,
+    server,
+    tried,
+)
 from tests.support import narrowbench
-
-SERVE = f"vllm serve {QWEN}"
-GRAPHS = "--compilation-config.max_prefill_cudagraph_capture_tokens"
-MARLIN, CACHE = "--moe-backend", "--kv-cache-dtype"
-SPARE = "--gpu-memory-utilization 0.9"
-FACTS = ServerFacts(captured_tokens=512, step_tokens=8192, cache_tokens=400_000, start_s=50)
-LAYERS = ("attention of vllm/default", "moe of vllm/default", "fp8-linear of vllm/default")
-
-
-def order(model=QWEN, users=(32,), *, verifies=False, prompt_tokens=1000, **options):
-    traffic = Traffic(prompt_tokens=prompt_tokens, users=list(users))
-    return plan(model, servers={"traffic": traffic, "verifies": verifies}, **options)
-
-
-def server(gains, host_us=72_000, kernels=LAYERS):
-    """The default gives 1000 tokens a second, and a flag multiplies that by its gain.
-
-    A gain may be a function of the cell, and None is a server that fails. On the device, a step
-    takes 15 µs for each token.
-    """
-
-    def fields(cell):
-        rate, choices = 1000 * STEADY[cell.round], choices_of(cell.impl)
-        for flag in choices:
-            gain = gains.get(flag, 1)
-            if (gain := gain(cell) if callable(gain) else gain) is None:
-                return {"status": "error", "reason": "the server stopped: it broke"}
-            rate *= gain
-        facts = replace(FACTS, captured_tokens=int(choices.get(GRAPHS, 512)))
-        if GRAPHS in choices:
-            facts = replace(facts, cache_tokens=390_000, start_s=120)
-        if cell.op == "serving":
-            latency = Latency(first_token_ms=2e5 / rate, token_ms=3e4 / rate)
-            return {"status": "ok", "server": facts, "samples_us": [1e6 / rate], "latency": latency}
-        each = 15 * cell.case["m"] * cell.case["q"] / len(kernels)
-        laid = [
-            Activity(name=x, start_us=i * each, end_us=(i + 1) * each)
-            for i, x in enumerate(kernels)
-        ]
-        wall = max(laid[-1].end_us, host_us * (cell.case["q"] > facts.captured_tokens))
-        return {
-            "status": "ok",
-            "server": facts,
-            "samples_us": [wall],
-            "host_us": wall,
-            "kernels": laid,
-        }
-
-    return fields
-
-
-def tried(found):
-    rows = load_results([found.folder]).measurements
-    return list(dict.fromkeys((row.round, row.impl) for row in rows if row.is_server))
 
 
 def test_where_the_gpu_waits_for_the_host_graphs_are_advised_with_their_cost(tmp_path):
@@ -143,48 +90,6 @@ def test_a_backend_that_only_noise_keeps_from_winning_gets_a_server(tmp_path):
     found = race(tmp_path, noisy, order(), server=server({MARLIN: 1.2}, 0))
     assert found.backends("verdict")["marlin"] == "inconclusive"
     assert found.command == f"{SERVE} --moe-backend marlin"
-
-
-def test_traffic_that_is_longer_than_the_models_context_is_refused():
-    with pytest.raises(UsageError, match=r"make 131128 tokens, .* at most 131072"):
-        order("Llama-3.1-8B", prompt_tokens=131_000)
-    assert order("Llama-3.1-8B", prompt_tokens=130_000).question.files
-
-
-@pytest.mark.parametrize(("most", "longest"), [(math.inf, 4800), (4096, 4088), (4000, 4000)])
-def test_the_load_varies_its_lengths_only_within_the_servers_context(most, longest):
-    totals = list(map(sum, itertools.islice(varied_lengths(3500, 500, most), 2000)))
-    assert longest * 0.99 < max(totals) <= min(most, longest + 1)
-    assert statistics.mean(totals) == pytest.approx(4000, rel=0.002)
-
-
-@pytest.mark.parametrize(
-    ("fields", "most"),
-    [
-        ({"rope_scaling": None}, 40960),
-        ({"rope_scaling": {"factor": 4.0, "original_max_position_embeddings": 32768}}, 131072),
-        ({"rope_parameters": {"factor": 2}}, 81920),
-        ({"max_position_embeddings": None}, None),
-    ],
-)
-def test_a_scaled_rope_lengthens_the_context(fields, most):
-    config = {"model_type": "qwen3", "hidden_size": 256, "max_position_embeddings": 40960}
-    assert Checkpoint("a", "a", config | fields).most_tokens == most
-
-
-@pytest.mark.parametrize(
-    ("times", "kept"),
-    [
-        ([900], []),
-        ([1900, 880, 900], [880, 900]),
-        ([880, 1900, 1940], []),  # Two stalls in a row.
-        ([521, 793, 794, 787], [794, 787]),
-        ([880, 1900] * 5, []),
-        ([1900, 880] * 6, [1900, 880] * 3),
-    ],
-)
-def test_a_load_ends_with_two_steady_windows_that_are_no_stalls(times, kept):
-    assert counted_windows(times) == kept
 
 
 def test_a_gain_over_a_default_that_never_settled_is_marked(tmp_path):
@@ -314,96 +219,6 @@ def test_a_model_that_does_not_fit_gets_pipeline_stages_and_is_an_estimate(tmp_p
     assert (job.arguments, '"num_hidden_layers": 24' in job.files["config.json"]) == ([], True)
 
 
-def test_verify_starts_the_shown_servers_in_turn_and_leaves_the_searchs_start_out(tmp_path):
-    gains = {GRAPHS: lambda cell: 2 if cell.round == 1 else 1.5}
-    found = race(tmp_path, {}, order(verifies=True), server=server(gains))
-    names = ["vllm/default", f"vllm/{GRAPHS[2:]}=4096+gpu-memory-utilization=0.9"]
-    assert {x for x in tried(found) if x[0] > 1} == {(n, x) for n in (2, 3, 4) for x in names}
-    (served,) = found.launch("advised")["served"]
-    assert (served["starts"], served["speedup"]) == (3, pytest.approx(1.5))
-    assert served["speedup_interval"] == pytest.approx([1.5, 1.5], rel=0.01)
-    assert served["search_tokens_per_second"] == pytest.approx(2004)
-    assert "Not verified" not in found.text
-
-
-def test_flags_that_verify_finds_slower_are_withdrawn(tmp_path):
-    gains = {GRAPHS: lambda cell: 1.1 if cell.round == 1 else 0.9}
-    found = race(tmp_path, {}, order(verifies=True), server=server(gains))
-    assert found.command == SERVE
-    assert "the advised flags were slower than the first line above, and are" in found.text
-
-
-def later(gain, first=1.2):
-    """A gain that the search sees as `first`. `gain` may give each later start's."""
-    gains = gain if isinstance(gain, tuple) else (gain,) * 3
-    return lambda cell: (first, *gains)[cell.round - 1]
-
-
-@pytest.mark.parametrize("gain", [0.98, 1.02])
-def test_flags_whose_gain_does_not_come_again_are_withdrawn_without_a_failure(tmp_path, gain):
-    found = race(tmp_path, {}, order(verifies=True), server=server({GRAPHS: later(gain)}))
-    assert found.command == SERVE
-    assert "Measured again, the advised flags gained under 3%, so they are withdrawn" in found.text
-    assert "Not verified" not in found.text
-
-
-@pytest.mark.parametrize(
-    ("gain", "verifies", "is_sure"),
-    [
-        (later((1.0, 1.06, 1.12)), True, False),
-        (later(1.06), True, True),
-        (1.06, False, False),
-        (1.12, False, True),
-    ],
-)
-def test_a_gain_within_the_noise_is_said_to_be_so(tmp_path, gain, verifies, is_sure):
-    found = race(tmp_path, {}, order(verifies=verifies), server=server({GRAPHS: gain}))
-    assert GRAPHS in found.command
-    assert found.launch("advised")["is_gain_sure"] == is_sure
-    assert ("The gain is within the noise" in found.text) != is_sure
-
-
-@pytest.mark.parametrize(("gain", "is_kept"), [(0.8, False), (1.01, False), (1.2, True)])
-def test_a_lossy_line_is_verified_against_the_first_line(tmp_path, gain, is_kept):
-    gains = {GRAPHS: 2, CACHE: later(gain)}
-    found = race(tmp_path, {}, order(verifies=True), server=server(gains))
-    assert found.command == f"{SERVE} {GRAPHS} 4096 {SPARE}"
-    assert ("Faster still, but lossy" in found.text) == is_kept
-
-
-@pytest.mark.parametrize(
-    ("gains", "graphs"),
-    [
-        ({MARLIN: 0.8}, False),
-        ({MARLIN: later(None, 0.8)}, False),
-        ({MARLIN: 0.5, GRAPHS: 1.5}, True),
-        ({MARLIN: 0.8, GRAPHS: later(0.9)}, False),
-        ({MARLIN: 0.8, GRAPHS: later(None)}, False),
-    ],
-)
-def test_verify_never_falls_back_to_a_default_that_is_wrong(tmp_path, gains, graphs):
-    wrong = taking(10, status="wrong", reason="a wrong sum", samples_us=[])
-    outcomes = {("moe", "vllm/default"): wrong, "vllm/marlin": taking(50)}
-    found = race(tmp_path, outcomes, order(verifies=True), server=server(gains))
-    assert found.command == f"{SERVE} {MARLIN} marlin" + f" {GRAPHS} 4096 {SPARE}" * graphs
-
-
-def test_verify_never_falls_back_to_a_default_that_does_not_start(tmp_path):
-    def cramped(cell):
-        if "--max-model-len" in choices_of(cell.impl):
-            return server({GRAPHS: later(None)})(cell)
-        return {"status": "error", "reason": "the server stopped: with the model's max seq len"}
-
-    found = race(tmp_path, {}, order(verifies=True), server=cramped)
-    assert found.command == f"{SERVE} --max-model-len auto"
-
-
-def test_verify_names_a_checked_kernel_that_the_server_did_not_run(tmp_path):
-    other = server({}, 0, kernels=[*LAYERS[::2], "another expert kernel"])
-    found = race(tmp_path, {}, order(verifies=True), server=other)
-    assert "the engine's trace lacks moe of vllm/default." in found.text
-
-
 def test_a_default_that_does_not_start_leaves_the_lone_layers_advice_as_an_estimate(tmp_path):
     def broken(cell):
         return {"status": "error", "reason": "the server stopped: MemoryError: too large"}
@@ -453,30 +268,3 @@ def test_the_smaller_graphs_of_a_model_with_a_slow_prefill_are_foreseen(tmp_path
     starts, seen = foreseen(tmp_path, {}, order(), server({GRAPHS: gain}, host_us=20_000))
     assert "=2048+" in starts[1][1]
     assert set(starts) < set(seen[0])
-
-
-@pytest.mark.parametrize(("gain", "status"), [(2, 0), (1.5, 1)])
-def test_compare_judges_the_servers_of_two_runs(tmp_path, gain, status):
-    for name, own in (("old", 2), ("new", gain)):
-        race(tmp_path / name, {}, order(verifies=True), server=server({GRAPHS: own}))
-    result = narrowbench("compare", tmp_path / "old", tmp_path / "new")
-    assert result.returncode == status, result.stderr
-    assert ("13 same, 1 slower" if status == 1 else "14 same") in result.stdout
-    assert "measured once" in result.stdout
-    assert ("Cells to look at" in result.stdout) == bool(status)
-
-
-def test_compare_does_not_pass_servers_that_started_once(tmp_path):
-    race(tmp_path, {}, order(), server=server({GRAPHS: 2}))
-    result = narrowbench("compare", tmp_path, tmp_path)
-    assert result.returncode == 3
-    assert "one start gives no interval; use advise --verify" in result.stdout
-
-
-@pytest.mark.parametrize(("host_us", "status"), [(80_000, 0), (150_000, 3)])
-def test_compare_does_not_pass_a_single_step_that_is_far_slower(tmp_path, host_us, status):
-    for name, own in (("old", 72_000), ("new", host_us)):
-        race(tmp_path / name, {}, order(verifies=True), server=server({GRAPHS: 2}, own))
-    result = narrowbench("compare", tmp_path / "old", tmp_path / "new")
-    assert result.returncode == status, result.stdout
-    assert ("far slower, in its only round" in result.stdout) == bool(status)

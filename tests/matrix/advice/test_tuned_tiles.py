@@ -11,7 +11,7 @@ from narrowbench.matrix.base.errors import UsageError
 from narrowbench.matrix.planning.server_rounds import server_job
 from narrowbench.reports.results.load import load_results
 from tests.matrix.advice.races import QWEN, plan, race, taking, tuned
-from tests.matrix.advice.test_servers import SERVE, server, tried
+from tests.matrix.advice.server_rows import SERVE, server, tried
 
 NAME = "E=128,N=768,device_name=Test_GPU,dtype=fp8_w8a8,block_shape=[128,128].json"
 FILES = {NAME: '{"1": {"BLOCK_SIZE_M": 16}}'}

@@ -13,7 +13,7 @@ from narrowbench.matrix.execution.progress import RunProgress
 from narrowbench.matrix.runners import Installation
 from narrowbench.reports.analysis.advice.server_results import server_cells
 from tests.matrix.advice.races import H100, QWEN, plan, race
-from tests.matrix.advice.test_servers import GRAPHS, order, server
+from tests.matrix.advice.server_rows import GRAPHS, order, server
 from tests.support import fake_nvml
 from tests.support.stored import row
 
